@@ -1,0 +1,30 @@
+"""Reproducible PyTorch experiments: the same bits on any number of ranks, through any crash."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from toolkit.errors import ToolkitError
+
+if TYPE_CHECKING:
+    from toolkit.runtime.learner import Learner
+    from toolkit.runtime.loader import Batch, Loader
+    from toolkit.runtime.rng import seed_everything
+    from toolkit.runtime.run import Run
+
+__version__ = "0.1.0"
+__all__ = ["Batch", "Learner", "Loader", "Run", "ToolkitError", "seed_everything"]
+
+# Imported on first use, so that commands which only read records never wait for torch.
+_HOMES = {
+    "Batch": "toolkit.runtime.loader",
+    "Learner": "toolkit.runtime.learner",
+    "Loader": "toolkit.runtime.loader",
+    "Run": "toolkit.runtime.run",
+    "seed_everything": "toolkit.runtime.rng",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'toolkit' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name]), name)

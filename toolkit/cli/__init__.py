@@ -1,0 +1,1 @@
+"""The `toolkit` command: parsing and printing only."""

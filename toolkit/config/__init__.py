@@ -1,0 +1,1 @@
+"""Compose an experiment's config once with Hydra, validate it and freeze it."""

@@ -1,0 +1,1 @@
+"""Start ranks, watch them and show their progress. Nothing here imports torch."""
