@@ -1,0 +1,5 @@
+"""A mip-NeRF of a moving scene, trained on a NeRF-synthetic or D-NeRF folder."""
+
+from toolkit.experiments.mipnerf_dyn.experiment import main
+
+__all__ = ["main"]

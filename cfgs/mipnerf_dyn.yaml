@@ -1,0 +1,20 @@
+# A mip-NeRF of a moving scene. docs/experiments.md explains each key.
+defaults:
+  - size: cpu
+  - _self_
+
+entry: toolkit.experiments.mipnerf_dyn.main
+
+data:
+  root: null  # a NeRF-synthetic or D-NeRF folder; null generates a scene
+  downscale: 1
+
+model:
+  warp: true
+
+evaluation:
+  split: val
+
+checkpoint:
+  best_metric: val/psnr
+  best_mode: max

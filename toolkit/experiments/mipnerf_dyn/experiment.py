@@ -1,0 +1,67 @@
+"""The experiment's entry: read the scene, train, then evaluate or predict."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import toolkit
+from toolkit.experiments.mipnerf_dyn import spheres
+from toolkit.experiments.mipnerf_dyn.evaluation import Evaluator
+from toolkit.experiments.mipnerf_dyn.model import DynamicMipNerf
+from toolkit.experiments.mipnerf_dyn.pixels import Pixels, already_collated
+from toolkit.experiments.mipnerf_dyn.scene import Scene
+from toolkit.experiments.mipnerf_dyn.settings import Settings, read_settings
+from toolkit.experiments.mipnerf_dyn.training import make_optimizer, make_schedule, pixel_loss
+
+DEBUG_ANIMATION_FRAMES = 2
+
+
+def main(run: toolkit.Run) -> None:
+    settings = read_settings(run.config)
+    scene = _open_scene(run, settings)
+    reported = "test" if run.mode == "predict" else settings.evaluation.split
+    # Training reads a test split too: once the run has hashed its data, it is too late to repair a file.
+    splits = scene.read_splits(required=("train", "val", reported))
+
+    model = DynamicMipNerf(settings.model if scene.moves else replace(settings.model, warp=None))
+    learner = run.learner(
+        "model",
+        model,
+        lambda _: make_optimizer(model, settings.optimizer),
+        schedule=lambda optimizer: make_schedule(optimizer, settings.optimizer, settings.steps),
+    )
+    data = run.loader(
+        Pixels(splits["train"]),
+        batch_size=settings.batch_size,
+        micro_batch_size=settings.micro_batch_size,
+        collate=already_collated,
+    )
+    loss = partial(pixel_loss, random_background=settings.random_background)
+    evaluator = Evaluator(run, model, settings.evaluation.chunk_size)
+    every, animation_frames = settings.evaluation.every, settings.evaluation.animation_frames
+    if run.debug:
+        splits = {name: split.first_frame_only() for name, split in splits.items()}
+        animation_frames = min(animation_frames, DEBUG_ANIMATION_FRAMES)
+
+    for step in run.steps(settings.steps):
+        run.log(learner.update(loss, next(data)))
+        if step == settings.steps or (every and step % every == 0):
+            run.log(evaluator.score(splits["val"]))
+
+    if run.mode == "predict":
+        evaluator.write_views(splits[reported], run.output_dir / reported)
+    else:
+        run.log(evaluator.score(splits[reported], run.output_dir / reported))
+    if run.mode != "eval":
+        path = run.output_dir / "animation.gif"
+        evaluator.write_animation(splits[reported], path, animation_frames, scene_moves=scene.moves)
+
+
+def _open_scene(run: toolkit.Run, settings: Settings) -> Scene:
+    root = settings.data_root
+    if root is None:
+        root = run.dir / "data"
+        with run.main_first():
+            spheres.ensure_scene(root)
+    return Scene(root, settings.downscale)

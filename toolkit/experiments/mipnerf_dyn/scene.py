@@ -1,0 +1,90 @@
+"""A NeRF-synthetic or D-NeRF folder as cameras, times and images."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit import ToolkitError
+from toolkit.experiments.mipnerf_dyn.transforms import Transforms, read_transforms
+from toolkit.experiments.nerf.cameras import Camera, focal_length
+from toolkit.experiments.nerf.pictures import read_rgba
+
+SPLITS = ("train", "val", "test")
+# NeRF-synthetic's convention, which its files leave unsaid.
+DEFAULT_NEAR, DEFAULT_FAR = 2.0, 6.0
+
+
+@dataclass(frozen=True)
+class Split:
+    """Frames that share a camera. Images stay on disk until they are asked for."""
+
+    name: str
+    camera: Camera
+    poses: Tensor  # [frames, 4, 4], float64
+    times: Tensor  # [frames], float64; zero where the file gives none
+    image_paths: list[Path]
+    downscale: int
+
+    def __len__(self) -> int:
+        return len(self.image_paths)
+
+    def first_frame_only(self) -> "Split":
+        return replace(self, poses=self.poses[:1], times=self.times[:1], image_paths=self.image_paths[:1])
+
+    def rgba(self, frame: int) -> Tensor:
+        return read_rgba(self.image_paths[frame], self.downscale)
+
+
+class Scene:
+    """A scene folder, rescaled so that every scene is as deep as NeRF-synthetic's and one model size fits all."""
+
+    def __init__(self, root: Path, downscale: int = 1) -> None:
+        if not root.is_dir():
+            raise ToolkitError(f"{root} is not a folder. Point data.root at a folder with a transforms_train.json.")
+        self._root = root
+        self._downscale = downscale
+        self._train = read_transforms(self._path("train"), default_near=DEFAULT_NEAR, default_far=DEFAULT_FAR)
+
+    @property
+    def moves(self) -> bool:
+        return self._train.has_times
+
+    def read_splits(self, required: Collection[str]) -> dict[str, Split]:
+        """The required splits, and any other that the folder has."""
+        return {name: self.read_split(name) for name in SPLITS if name in required or self._path(name).exists()}
+
+    def read_split(self, name: str) -> Split:
+        """Read a split, decoding each of its images once so that a broken one is found now."""
+        transforms = read_transforms(self._path(name), default_near=self._train.near, default_far=self._train.far)
+        if self.moves and not transforms.has_times:
+            raise ToolkitError(
+                f"{transforms.path} gives its frames no 'time', but {self._train.path.name} does. Add the times."
+            )
+        width, height = self._image_size(transforms)
+        scale = (DEFAULT_FAR - DEFAULT_NEAR) / (self._train.far - self._train.near)
+        focal = focal_length(width, transforms.field_of_view)
+        camera = Camera(width, height, focal, transforms.near * scale, transforms.far * scale)
+        poses = torch.from_numpy(np.stack([frame.pose for frame in transforms.frames]))
+        poses[:, :3, 3] *= scale
+        times = poses.new_tensor([frame.time or 0.0 for frame in transforms.frames])
+        return Split(name, camera, poses, times, [frame.image for frame in transforms.frames], self._downscale)
+
+    def _path(self, split: str) -> Path:
+        return self._root / f"transforms_{split}.json"
+
+    def _image_size(self, transforms: Transforms) -> tuple[int, int]:
+        first, *others = (frame.image for frame in transforms.frames)
+        height, width, _ = read_rgba(first, self._downscale).shape
+        for path in others:
+            other_height, other_width, _ = read_rgba(path, self._downscale).shape
+            if (other_width, other_height) != (width, height):
+                factor = self._downscale
+                raise ToolkitError(
+                    f"{path} is {other_width * factor}x{other_height * factor}, but {first} is "
+                    f"{width * factor}x{height * factor}. The images of a split share one camera: give them one size."
+                )
+        return width, height

@@ -1,0 +1,37 @@
+"""Sines and cosines of doubling frequency, which let an MLP fit fine detail."""
+
+import torch
+from torch import Tensor
+
+from toolkit.experiments.nerf.cones import Gaussians
+
+# A float32 has 24 bits, so shorter waves would encode only rounding error.
+MOST_OCTAVES = 24
+
+
+def positional(values: Tensor, octaves: int) -> Tensor:
+    """The values themselves, then their sines and their cosines."""
+    phases = _by_powers(values, 2, octaves)
+    return torch.cat([values, phases.sin(), phases.cos()], dim=-1)
+
+
+def positional_width(dimensions: int, octaves: int) -> int:
+    return dimensions * (1 + 2 * octaves)
+
+
+def integrated(gaussians: Gaussians, octaves: int) -> Tensor:
+    """The expected sines and cosines over each Gaussian: waves shorter than a frustum fade out."""
+    phases = _by_powers(gaussians.means, 2, octaves)
+    # The floor keeps faded waves out of the denormal range, where CPUs are many times slower.
+    fade = (-0.5 * _by_powers(gaussians.variances, 4, octaves)).clamp(min=-30).exp()
+    return torch.cat([phases.sin() * fade, phases.cos() * fade], dim=-1)
+
+
+def integrated_width(octaves: int) -> int:
+    return 6 * octaves
+
+
+def _by_powers(values: Tensor, base: int, count: int) -> Tensor:
+    """`values * base**k` for each k below `count`, joined along the last axis."""
+    powers = (base ** torch.arange(count, device=values.device)).to(values.dtype)
+    return (values[..., None, :] * powers[:, None]).flatten(-2)
