@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
+    from toolkit.runtime.determinism import seed_everything
     from toolkit.runtime.learner import Learner
     from toolkit.runtime.loader import Batch, Loader
-    from toolkit.runtime.rng import seed_everything
     from toolkit.runtime.run import Run
 
 __version__ = "0.1.0"
@@ -20,7 +20,7 @@ _HOMES = {
     "Learner": "toolkit.runtime.learner",
     "Loader": "toolkit.runtime.loader",
     "Run": "toolkit.runtime.run",
-    "seed_everything": "toolkit.runtime.rng",
+    "seed_everything": "toolkit.runtime.determinism",
 }
 
 

@@ -1,0 +1,1 @@
+"""A backend owns one learner's update and the state behind it."""

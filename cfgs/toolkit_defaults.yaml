@@ -1,0 +1,31 @@
+# Every experiment starts from these keys. docs/config.md explains each.
+entry: ???
+seed: 0
+device: auto
+backend: exact
+precision: fp32
+threads: 1
+
+deepspeed:
+  stage: null
+  config: null
+
+# Nothing below can change a result.
+nproc: auto
+share_gpus: false
+workers: 0
+prefetch: 2
+timeout: 1800
+run_dir: null
+console: auto
+source_limit_mb: 50
+
+checkpoint:
+  every: 1000
+  minutes: 15
+  keep: 3
+  best_metric: val/loss
+  best_mode: min
+
+wandb:
+  mode: disabled

@@ -1,0 +1,105 @@
+"""Run the real `toolkit` command, as a user would, and read what it leaves behind."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from toolkit.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+TOOLKIT = [sys.executable, "-P", "-m", "toolkit"]
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
+
+
+def toolkit(*arguments, cwd, env=None, code=0, timeout=600, **options):
+    """Run the command to its end and check its exit code. `.output` is stdout and stderr together."""
+    done = subprocess.run(
+        [*TOOLKIT, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    done.output = done.stdout + done.stderr
+    assert done.returncode == code, done.output
+    return done
+
+
+def refused(*arguments, cwd, env=None):
+    """The one message with which the command turns down bad input."""
+    done = toolkit(*arguments, cwd=cwd, env=env, code=2)
+    assert "Traceback" not in done.output
+    assert done.stderr.count("error: ") == 1, done.output
+    return done.stderr
+
+
+@contextlib.contextmanager
+def started(*arguments, cwd, env=None):
+    """The command, running in the background. It is killed, if it still lives, when the block ends."""
+    process = subprocess.Popen(
+        [*TOOLKIT, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None or condition(), process.stdout.read()
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def wait_for_step(run_dir, step, process):
+    wait_until(lambda: any(row["step"] >= step for row in rows(run_dir)), process)
+
+
+def kill_9(process):
+    """Kill the launcher alone, and check that all that it started goes with it."""
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait()
+    wait_until(lambda: not any(map(is_alive, descendants)), seconds=10)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def show(run_dir):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["show", str(run_dir), "--json"]) == 0
+    return json.loads(printed.getvalue())
+
+
+def rows(run_dir):
+    path = Path(run_dir, "metrics.jsonl")
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,141 @@
+"""Go on with a run from its newest sound checkpoint, unless that would void its guarantee."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from toolkit.actions.attempt import Ended, Start, run_attempt
+from toolkit.config.compose import Experiment, compose
+from toolkit.config.keys import differences
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.launcher.placement import choose_device, choose_nproc, rank_environment
+from toolkit.launcher.supervisor import Outcome
+from toolkit.record import provenance, source
+from toolkit.record.checkpoints import first_sound
+from toolkit.record.data import DATA_ROOT, DataHashes
+from toolkit.record.drift import machine_changes
+from toolkit.record.files import read_json
+from toolkit.record.folder import FINISHED, Manifest, RunFolder
+
+Differences = dict[str, tuple[Any, Any]]
+_LENGTHS = ("steps", "epochs")
+
+
+def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False, edited_source: bool = False) -> Ended:
+    with folder.owned() as lock:
+        return resume_owned(folder, recorded_experiment(folder, overrides), lock, allow_changes, edited_source)
+
+
+def recorded_experiment(folder: RunFolder, overrides: list[str]) -> Experiment:
+    """The run's config with `overrides` applied, and its secrets read from the environment again."""
+    folder.read_manifest()  # a newer format is refused as such, not for its unknown keys
+    recorded_dir = folder.read_config().get("run_dir")
+    experiment = compose(str(folder.hparams), overrides)
+    if experiment.config["run_dir"] is not None:
+        raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
+    experiment.config["run_dir"] = recorded_dir
+    return experiment
+
+
+def working_folder(manifest: Manifest) -> Path:
+    """Where the run first worked, or the present folder if that place is gone."""
+    return Path(manifest.project) if Path(manifest.project).is_dir() else Path.cwd()
+
+
+def resume_owned(
+    folder: RunFolder, experiment: Experiment, lock: int, allow_changes: bool = False, edited_source: bool = False
+) -> Ended:
+    manifest, config = folder.read_manifest(), experiment.config
+    if manifest.debug:
+        raise ToolkitError(f"{folder.path} is a debug run, which cannot be resumed. Train again without --debug.")
+    project = working_folder(manifest)
+    changed = differences(folder.read_config(), config)
+    extended = {key: list(changed.pop(key)) for key in raised_lengths(changed)}
+    checkpoints = folder.checkpoints.newest_first()
+    checkpoint = first_sound(checkpoints, _notify)
+    whole = not checkpoints or checkpoint is checkpoints[0]
+    if manifest.attempts[-1].status == FINISHED and whole and not (extended or changed):
+        _notify(f"{folder.path} is finished already. To train it further, raise steps.")
+        if not edited_source:
+            _mention_edits(folder, experiment, project, "Its results come from the recorded source.")
+        return Ended(folder, Outcome(FINISHED))
+
+    recorded = read_json(folder.provenance(len(manifest.attempts)))
+    device = choose_device(config)
+    nproc = choose_nproc(config, device)
+    environment = rank_environment(config, recorded["environment"])
+    machine = provenance.collect(project, device, environment)
+    data = DataHashes(folder, config, project)
+    if DATA_ROOT in data.sources:
+        changed.pop(DATA_ROOT, None)  # the files decide, wherever they lie now
+    changes = describe_differences(changed) + outside_changes(folder, recorded, machine, data)
+    if not edited_source:
+        changes += changes_to_copy(folder)
+    if changes and not allow_changes:
+        raise ToolkitError(
+            f"Resuming {folder.path} would void its guarantee ({manifest.guarantee}):\n"
+            + "".join(f"  - {change}\n" for change in changes)
+            + f"Undo that, or go on without the guarantee: toolkit resume --allow-changes {folder.path}"
+        )
+    if edited_source:
+        changes += _adopt_edits(folder, experiment, project, len(manifest.attempts))
+    else:
+        _mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
+    if changes:
+        data.record(list(data.sources))
+    folder.make_subfolders()
+    folder.checkpoints.rewind(checkpoint)
+    from_step = checkpoint.step if checkpoint else None
+    start = Start(project, nproc, environment, machine, from_step, extended, changes, allow_changes)
+    return run_attempt(folder, manifest, experiment, start, lock)
+
+
+def raised_lengths(changed: Differences) -> list[str]:
+    numbers = [key for key in _LENGTHS if key in changed and all(isinstance(n, int | float) for n in changed[key])]
+    return [key for key in numbers if changed[key][1] > changed[key][0]]
+
+
+def describe_differences(changed: Differences) -> list[str]:
+    spelt = {key: [json.dumps(value, ensure_ascii=False) for value in pair] for key, pair in changed.items()}
+    return [f"{key}: was {old}, is {new}" for key, (old, new) in spelt.items()]
+
+
+def outside_changes(
+    folder: RunFolder, recorded: dict[str, Any], machine: dict[str, Any], data: DataHashes
+) -> list[str]:
+    imported = read_json(folder.imports) if folder.imports.exists() else []
+    return machine_changes(recorded, machine, imported) + data.changes()
+
+
+def changes_to_copy(folder: RunFolder) -> list[str]:
+    edited = source.differing(source.recorded_hashes(folder), source.hashes_of_copy(folder))
+    return [f"the record's copy of the source was edited: {abbreviate(edited)}"] if edited else []
+
+
+def _mention_edits(folder: RunFolder, experiment: Experiment, project: Path, consequence: str) -> None:
+    try:
+        working = source.take_snapshot(experiment.config, project, experiment.secrets).hashes()
+    except ToolkitError:  # the project is gone or has grown: the copy does not need it
+        return
+    recorded = source.recorded_hashes(folder)
+    if edited := [name for name in source.differing(recorded, working) if name in recorded and name.endswith(".py")]:
+        names = abbreviate(name.partition("/")[2] for name in edited)
+        _notify(f"Edited since the run began: {names}. {consequence}")
+
+
+def _adopt_edits(folder: RunFolder, experiment: Experiment, project: Path, attempts: int) -> list[str]:
+    """Make the working files the record's source, and keep the copy that the earlier attempts ran."""
+    snapshot = source.take_snapshot(experiment.config, project, experiment.secrets)
+    edited = source.differing(source.hashes_of_copy(folder), snapshot.hashes())
+    if not edited:
+        return []
+    earlier = folder.provenance(attempts).with_name(f"source-until-attempt-{attempts}")
+    if not earlier.exists():
+        folder.source.rename(earlier)
+    snapshot.store(folder)
+    return [f"source: edited {abbreviate(edited)}"]
+
+
+def _notify(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,69 @@
+"""The commands that start ranks: train, resume, eval and predict."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from toolkit.cli.arguments import Commands, add_command, add_overrides, add_run
+
+if TYPE_CHECKING:
+    from toolkit.launcher.supervisor import Outcome
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "train", _train, "train an experiment")
+    parser.add_argument("experiment", metavar="EXP", help="a config in ./cfgs, a built-in one, or a YAML or JSON file")
+    add_overrides(parser)
+    parser.add_argument("--debug", action="store_true", help="run 3 steps in one process, where breakpoint() works")
+    parser.add_argument("--resume", action="store_true", help="go on with this experiment's newest run under ./runs")
+
+    parser = add_command(commands, "resume", _resume, "go on from a run's newest sound checkpoint")
+    add_run(parser)
+    add_overrides(parser)
+    parser.add_argument(
+        "--allow-changes", action="store_true", help="accept other config, data, libraries or hardware (recorded)"
+    )
+    parser.add_argument(
+        "--edited-source", action="store_true", help="run the working files, not the record's copy (recorded)"
+    )
+
+    for name, job in (("eval", "evaluate a checkpoint"), ("predict", "write a checkpoint's predictions")):
+        parser = add_command(commands, name, _evaluate, job)
+        add_run(parser)
+        add_overrides(parser)
+        parser.add_argument("--checkpoint", default="best", metavar="WHICH", help="best (default), last, or a step")
+
+
+def exit_code(outcome: "Outcome") -> int:
+    """Also shows why a job failed."""
+    from toolkit.launcher.events import EXIT_INTERRUPTED
+    from toolkit.record.folder import FINISHED, INTERRUPTED
+
+    if outcome.report:
+        print(f"error: {outcome.report}", file=sys.stderr)
+    return {FINISHED: 0, INTERRUPTED: EXIT_INTERRUPTED}.get(outcome.status, 2 if outcome.bad_input else 1)
+
+
+def _train(options: argparse.Namespace) -> int:
+    from toolkit.actions.train import find_twin, train
+    from toolkit.config.compose import compose
+
+    experiment = compose(options.experiment, options.overrides)
+    if options.resume and not experiment.config["run_dir"] and (twin := find_twin(experiment)):
+        experiment.config["run_dir"] = str(twin.path)
+    return exit_code(train(experiment, options.debug).outcome)
+
+
+def _resume(options: argparse.Namespace) -> int:
+    from toolkit.actions.resume import resume
+    from toolkit.record.find import find_run
+
+    ended = resume(find_run(options.run), options.overrides, options.allow_changes, options.edited_source)
+    return exit_code(ended.outcome)
+
+
+def _evaluate(options: argparse.Namespace) -> int:
+    from toolkit.actions.evaluate import evaluate
+    from toolkit.record.find import find_run
+
+    return exit_code(evaluate(find_run(options.run), options.command, options.checkpoint, options.overrides).outcome)

@@ -1,0 +1,145 @@
+"""Turn an experiment's name and overrides into one resolved, validated config."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from toolkit.config.files import BUILT_IN, PRIMARY, SUFFIXES, ConfigFolders, Repository, config_names, find_config
+from toolkit.config.keys import Config, flatten
+from toolkit.config.overrides import parse_override
+from toolkit.config.secrets import Secrets
+from toolkit.config.validate import validate
+from toolkit.errors import ToolkitError, did_you_mean
+
+HPARAMS = "hparams.json"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`config` is as the record stores it: resolved, but for secrets, which name an environment variable."""
+
+    name: str
+    config: Config
+    secrets: Secrets
+    files: dict[str, Path]
+
+
+def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
+    """`experiment` names a config in ./cfgs or a built-in one, or is the path of a YAML or JSON file."""
+    primary, folders = _locate(experiment)
+    source = ConfigFolders(primary, folders)
+    parsed = [parse_override(text) for text in overrides]
+    config = _resolve(_load(source, parsed), primary)
+    files = dict(source.used)
+    _check_override_types(source, parsed)
+    name = primary.stem
+    if primary.name == HPARAMS:
+        name = primary.resolve().parent.name
+        # A past run's config starts a new run; it must not point back at the old folder.
+        if not any(override.key_or_group == "run_dir" for override in parsed):
+            config["run_dir"] = None
+    secrets = Secrets.find(config)
+    return Experiment(name, validate(secrets.hide_in_config(config)), secrets, files)
+
+
+def _locate(experiment: str) -> tuple[Path, list[Path]]:
+    folders = [Path("cfgs"), BUILT_IN]
+    path = Path(experiment).expanduser()
+    if path.suffix in SUFFIXES and path.is_file():
+        # In a subfolder of ./cfgs, a file's defaults list may count from either place.
+        return path, [path.parent, *folders]
+    if found := find_config(experiment, folders):
+        return found, folders
+    if "=" in experiment:
+        raise ToolkitError("The experiment's name comes before the overrides: toolkit train EXP key=value.")
+    if path.suffix in SUFFIXES:
+        raise ToolkitError(f"The config file '{experiment}' does not exist. Check the path.")
+    names = config_names(folders)
+    raise ToolkitError(
+        f"No experiment is named '{experiment}'.{did_you_mean(experiment, names)} "
+        f"Give the path of a YAML or JSON file, or a name from ./cfgs or the built-in ones: {', '.join(names)}."
+    )
+
+
+def _load(source: ConfigFolders, overrides: list[Override]) -> DictConfig:
+    for override in overrides:
+        if override.is_sweep_override():
+            raise ToolkitError(
+                f"'{override.key_or_group}' has several values. Write a list as [a,b], or put quotes around "
+                f"text with a comma: \"{override.key_or_group}='a,b'\"."
+            )
+    version.setbase("1.3")
+    setup_globals()
+    # Hydra's compose() would claim its global instance, which a user's @hydra.main may hold.
+    loader = ConfigLoaderImpl(create_config_search_path(None))
+    loader.repository = Repository(source, loader.config_search_path)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*Defaults list is missing `_self_`")
+            config = loader.load_configuration(PRIMARY, [str(each.input_line) for each in overrides], RunMode.RUN)
+    except MissingConfigException as error:
+        choices = f" Choose from: {', '.join(error.options)}." if error.options else " Check its name and folder."
+        raise ToolkitError(f"The config '{error.missing_cfg_file}' does not exist.{choices}") from None
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise ToolkitError(_explain(error, source, overrides)) from None
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+def _explain(error: Exception, source: ConfigFolders, overrides: list[Override]) -> str:
+    unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
+    if unknown:
+        key = unknown[1]
+        earlier = overrides[: [override.key_or_group for override in overrides].index(key)]
+        known = flatten(cast(Config, OmegaConf.to_container(_load(source, earlier))))
+        return f"The config has no key '{key}'.{did_you_mean(key, known)} To add a new key, write +{key}=VALUE."
+    detail = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+    return f"The config cannot be composed: {str(error).replace(PRIMARY, 'the experiment').strip()}{detail}"
+
+
+def _resolve(config: DictConfig, path: Path) -> Config:
+    try:
+        return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    except MissingMandatoryValue as error:
+        example = "my_module.main" if error.full_key == "entry" else "VALUE"
+        raise ToolkitError(
+            f"'{error.full_key}' has no value. Set it in {path}, or pass {error.full_key}={example}."
+        ) from None
+    except OmegaConfBaseException as error:
+        if variable := re.search(r"Environment variable '(.+?)' not found", str(error)):
+            raise ToolkitError(
+                f"'{error.full_key}' is read from the environment variable {variable[1]}, which is not set. Export it."
+            ) from None
+        raise ToolkitError(f"'{error.full_key}' in {path} cannot be resolved: {str(error).splitlines()[0]}.") from None
+
+
+def _check_override_types(source: ConfigFolders, overrides: list[Override]) -> None:
+    """Text in place of a number or a switch is a slip: `warp=no` would count as true."""
+    texts = [each for each in overrides if isinstance(each.value(), str) and not each.is_force_add()]
+    texts = [each for each in texts if not source.is_group(each.key_or_group) and "${" not in str(each.value())]
+    texts = [each for each in texts if each.key_or_group not in ("nproc", "run_dir")]
+    if not texts:
+        return
+    before = flatten(cast(Config, OmegaConf.to_container(_load(source, [o for o in overrides if o not in texts]))))
+    for override in texts:
+        key = override.key_or_group
+        old: Any = before.get(key)
+        if isinstance(old, int | float):
+            kind = "true or false" if isinstance(old, bool) else "a number"
+            raise ToolkitError(
+                f"{key}={override.value()} is text, but '{key}' is {kind}. If text is meant, write ++{key}=VALUE."
+            )

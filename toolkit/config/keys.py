@@ -1,0 +1,52 @@
+"""Read configs by dotted key, and tell which keys make an experiment what it is."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+Config = dict[str, Any]
+
+# These cannot change a result. `device` can, but `auto` says nothing: the record compares the hardware itself.
+OPERATIONAL = frozenset(
+    {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
+    | {"checkpoint", "wandb"}
+)
+_SECRET = re.compile(r"(?<!\\)\$\{oc\.env:\w+\}")
+
+
+def flatten(config: Config, prefix: str = "") -> Config:
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def data_root(config: Config) -> str | None:
+    root = flatten(config).get("data.root")
+    return root if isinstance(root, str) else None
+
+
+def identity(config: Config) -> str:
+    """A hash that two configs share when they describe the same experiment."""
+    return hashlib.sha256(json.dumps(_defining(config), sort_keys=True).encode()).hexdigest()
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each differing key that can change a result. An absent key reads as None."""
+    before, after = _defining(old), _defining(new)
+    keys = sorted(before.keys() | after.keys())
+    return {
+        key: (before.get(key), after.get(key))
+        for key in keys
+        # NaN differs from itself; its spelling does not.
+        if before.get(key, ...) != after.get(key, ...) and repr(before.get(key, ...)) != repr(after.get(key, ...))
+    }
+
+
+def _defining(config: Config) -> Config:
+    flat = flatten({key: value for key, value in config.items() if key not in OPERATIONAL})
+    return {key: _SECRET.sub("<secret>", value) if isinstance(value, str) else value for key, value in flat.items()}

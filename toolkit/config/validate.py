@@ -1,0 +1,130 @@
+"""The rules for the keys that every config has. They are checked before any rank starts."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit.config.keys import Config, data_root
+from toolkit.errors import ToolkitError, did_you_mean
+
+MOST_RANKS = 256
+
+
+@dataclass(frozen=True)
+class Rule:
+    wording: str
+    holds: Callable[[Any], bool]
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return Rule(f"{self.wording}, or {other.wording}", lambda value: self.holds(value) or other.holds(value))
+
+    def check(self, key: str, value: Any) -> None:
+        if not self.holds(value):
+            raise ToolkitError(f"'{key}' is {json.dumps(value, default=repr)}, but must be {self.wording}.")
+
+
+def whole(least: int, most: int | None = None) -> Rule:
+    wording = f"a whole number from {least} " + ("up" if most is None else f"to {most}")
+    return Rule(wording, lambda value: type(value) is int and least <= value and (most is None or value <= most))
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(choices[0] if len(choices) == 1 else "one of " + ", ".join(choices), lambda value: value in choices)
+
+
+NULL = Rule("null", lambda value: value is None)
+TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")
+SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
+POSITIVE = Rule("a number above 0", lambda value: type(value) in (int, float) and value > 0)
+DOTTED_PATH = Rule(
+    "a function's dotted path, such as my_module.main",
+    lambda value: isinstance(value, str) and "." in value and all(part.isidentifier() for part in value.split(".")),
+)
+
+RULES: dict[str, Rule | dict[str, Rule]] = {
+    "entry": DOTTED_PATH,
+    "seed": whole(0),
+    "device": one_of("auto", "cpu", "cuda"),
+    "backend": one_of("exact"),
+    "precision": one_of("fp32", "fp64"),
+    "threads": whole(1, 1024),
+    "deepspeed": {"stage": whole(0, 3) | NULL, "config": TEXT | NULL},
+    "nproc": whole(1, MOST_RANKS) | one_of("auto"),
+    "share_gpus": SWITCH,
+    "workers": whole(0, 256),
+    "prefetch": whole(1),
+    "timeout": POSITIVE | NULL,
+    "run_dir": TEXT | NULL,
+    "console": one_of("auto", "bar", "plain", "file"),
+    "source_limit_mb": POSITIVE,
+    "checkpoint": {
+        "every": whole(0) | NULL,
+        "minutes": POSITIVE | NULL,
+        "keep": whole(1),
+        "best_metric": TEXT | NULL,
+        "best_mode": one_of("min", "max"),
+    },
+    "wandb": {"mode": one_of("disabled")},
+}
+
+
+def validate(config: Config) -> Config:
+    """Check `config`, and settle the spellings that have one meaning (`steps=1e3`, `~/data`) in place."""
+    _settle_spellings(config)
+    _check_section(config, RULES, "")
+    if "steps" in config:
+        (whole(0) | NULL).check("steps", config["steps"])
+    for prefix, batch_size, micro_batch_size in batch_sizes(config):
+        check_batch_sizes(batch_size, micro_batch_size, prefix)
+    return config
+
+
+def batch_sizes(section: Config, prefix: str = "") -> list[tuple[str, Any, Any]]:
+    """Each section that sets both `batch_size` and `micro_batch_size`, with the two values."""
+    sizes = (section.get("batch_size"), section.get("micro_batch_size"))
+    found = [] if None in sizes else [(prefix, *sizes)]
+    for key, value in section.items():
+        if isinstance(value, dict):
+            found += batch_sizes(value, f"{prefix}{key}.")
+    return found
+
+
+def check_batch_sizes(batch_size: Any, micro_batch_size: Any, prefix: str = "") -> None:
+    whole(1).check(f"{prefix}batch_size", batch_size)
+    whole(1).check(f"{prefix}micro_batch_size", micro_batch_size)
+    if batch_size % micro_batch_size:
+        divisor = next(size for size in range(min(micro_batch_size, batch_size), 0, -1) if batch_size % size == 0)
+        raise ToolkitError(
+            f"{prefix}micro_batch_size={micro_batch_size} does not divide {prefix}batch_size={batch_size}. "
+            f"A batch is cut into equal micro-batches: try {prefix}micro_batch_size={divisor}."
+        )
+
+
+def _settle_spellings(config: Config) -> None:
+    if isinstance(config.get("entry"), str):
+        config["entry"] = config["entry"].replace(":", ".")
+    if isinstance(config.get("steps"), float) and config["steps"].is_integer():
+        config["steps"] = int(config["steps"])
+    if type(config.get("run_dir")) is int:
+        config["run_dir"] = str(config["run_dir"])
+    if root := data_root(config):
+        config["data"]["root"] = os.path.expanduser(root)  # noqa: PTH111 (Path would also respell it)
+
+
+def _check_section(section: Config, rules: dict[str, Any], prefix: str) -> None:
+    for key, rule in rules.items():
+        if key not in section:
+            raise ToolkitError(f"'{prefix}{key}' was removed from the config, but every run needs it. Leave it in.")
+        if isinstance(rule, Rule):
+            rule.check(prefix + key, section[key])
+            continue
+        Rule(f"a section with the keys {', '.join(rule)}", lambda value: isinstance(value, dict)).check(
+            key, section[key]
+        )
+        for unknown in sorted(section[key].keys() - rule.keys()):
+            raise ToolkitError(
+                f"'{key}.{unknown}' is not a known key.{did_you_mean(unknown, rule)} '{key}' takes: {', '.join(rule)}."
+            )
+        _check_section(section[key], rule, f"{key}.")

@@ -1,0 +1,67 @@
+"""Show a run's progress: a bar on a terminal, plain lines elsewhere, or the log file alone."""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from toolkit.record.files import now
+from toolkit.record.metrics import Row
+
+_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_NOTABLE_LINES = 0.5
+
+
+def format_metrics(row: Row) -> str:
+    shown = ((key, value) for key, value in row.items() if key not in ("step", "fingerprint"))
+    return "  ".join(f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in shown)
+
+
+class Console:
+    """Whatever is said also goes to `log`. A closed terminal or a full disk never stops a run from here."""
+
+    def __init__(self, style: str, log: Path) -> None:
+        self._style = ("bar" if sys.stderr.isatty() else "plain") if style == "auto" else style
+        self._log = log
+        self._bar: Any = None
+        self._last_line = 0.0
+
+    def say(self, text: str) -> None:
+        self.log(text)
+        self.echo(text + "\n")
+
+    def log(self, text: str) -> None:
+        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{now()} {text}\n")
+
+    def echo(self, text: str, stream: TextIO | None = None) -> None:
+        if self._style == "file":
+            return
+        stream = stream or sys.stdout
+        with contextlib.suppress(OSError), tqdm.external_write_mode(stream, nolock=True):
+            stream.write(text)
+            stream.flush()
+
+    def progress(self, row: Row, total: int, notable: bool) -> None:
+        """`notable` marks a row that has more than the one before it, such as an evaluation."""
+        line = f"step {row['step']}/{total}  {format_metrics(row)}"
+        pause = _SECONDS_BETWEEN_NOTABLE_LINES if notable else _SECONDS_BETWEEN_LINES
+        due = row["step"] == total or time.monotonic() - self._last_line > pause
+        if due:
+            self._last_line = time.monotonic()
+            (self.say if self._style == "plain" else self.log)(line)
+        if self._style == "bar":
+            if self._bar is None:
+                self._bar = tqdm(total=total, initial=row["step"], unit="step", dynamic_ncols=True, leave=False)
+            self._bar.set_postfix_str(format_metrics(row), refresh=False)
+            self._bar.update(row["step"] - self._bar.n)
+            if due and notable:
+                self.echo(line + "\n")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

@@ -1,0 +1,45 @@
+"""What ranks tell their launcher: one JSON object a line, on a pipe apart from their output."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# Each of these asks a run to save and stop.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+# Makes a rank print the stacks of its threads.
+STACK_SIGNAL = signal.SIGRTMIN + 3
+# A rank's exit code once it has saved and stopped, and the command's: EX_TEMPFAIL, "try again later".
+EXIT_INTERRUPTED = 75
+
+
+class Events:
+    def __init__(self, descriptor: int) -> None:
+        self._pipe = os.fdopen(descriptor, "w")
+        self._last_sent = 0.0
+
+    def send(self, kind: str, **fields: Any) -> None:
+        self._last_sent = time.monotonic()
+        self._pipe.write(json.dumps({"kind": kind, "time": self._last_sent, **fields}) + "\n")
+        self._pipe.flush()
+
+    def is_due(self) -> bool:
+        """Whether enough time has passed that another routine event is worth its cost."""
+        return time.monotonic() - self._last_sent > 0.1
+
+    def alive(self) -> None:
+        """Tell the launcher that this rank is not hung."""
+        if self.is_due():
+            self.send("alive")
+
+    @contextmanager
+    def patient(self) -> Iterator[None]:
+        """Work that may rightly take any time, such as preparing data."""
+        self.send("patience", change=1)
+        try:
+            yield
+        finally:
+            self.send("patience", change=-1)

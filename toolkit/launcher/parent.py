@@ -1,0 +1,83 @@
+"""The process between a launcher and its ranks: `python -m toolkit.launcher.parent PLAN`.
+
+It imports torch once and forks the ranks, so that four ranks start as quickly as one. It leads their process
+group, which the kernel kills the moment that the launcher is gone.
+"""
+
+import contextlib
+import fcntl
+import gc
+import json
+import os
+import select
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+from toolkit.launcher.events import STACK_SIGNAL, STOP_SIGNALS, Events
+
+
+def main(plan: dict[str, Any]) -> None:
+    die_with_launcher(plan["lifeline"], -os.getpid() if os.getpgrp() == os.getpid() else os.getpid())
+    if plan["fork"]:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(STACK_SIGNAL, signal.SIG_IGN)
+        preload(plan["preload"])
+    rank = fork_ranks(plan) if plan["fork"] else plan["ranks"][0]
+    os.environ.update(rank["environment"])
+    if rank["stdout"] is not None:
+        os.dup2(rank["stdout"], 1)
+        os.dup2(rank["stderr"], 2)
+    module, _, function = plan["target"].rpartition(".")
+    getattr(import_module(module), function)(plan["scratch"], Events(rank["events"]))
+
+
+def die_with_launcher(lifeline: int, owner: int) -> None:
+    """When the pipe's writer closes, the kernel itself sends `owner` SIGKILL: no thread or handler has to run."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, owner)
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    watcher = select.poll()
+    watcher.register(lifeline)
+    if watcher.poll(0):
+        os.kill(owner, signal.SIGKILL)
+
+
+def preload(modules: list[str]) -> None:
+    # Imports make no garbage worth finding, and a collection after the fork would copy every page that it reads.
+    gc.disable()
+    for module in modules:
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
+def fork_ranks(plan: dict[str, Any]) -> dict[str, Any]:
+    """Returns in each rank, with its part of the plan. The parent reports their exits and never returns."""
+    alive: dict[int, int] = {}
+    for rank in plan["ranks"]:
+        pid = os.fork()
+        if pid == 0:
+            return dict(rank)
+        alive[pid] = rank["rank"]
+
+    def forward(number: int, frame: object) -> None:
+        for pid in list(alive):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    for number in (*STOP_SIGNALS, STACK_SIGNAL):
+        signal.signal(number, forward)
+    events = Events(plan["events"])
+    while alive:
+        pid, status = os.wait()
+        if pid in alive:
+            events.send("exit", rank=alive.pop(pid), code=os.waitstatus_to_exitcode(status))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1]) as plan_file:  # noqa: PTH123
+        launch_plan = json.load(plan_file)
+    main(launch_plan)

@@ -1,0 +1,60 @@
+"""Choose the device and the rank count, and the environment that ranks start in."""
+
+import os
+from collections.abc import Mapping
+
+from toolkit.config.keys import Config
+from toolkit.config.validate import batch_sizes
+from toolkit.errors import ToolkitError
+from toolkit.record import hardware
+from toolkit.record.provenance import AFFECTS_BITS
+
+_MOST_AUTO_CPU_RANKS = 8
+
+
+def choose_device(config: Config) -> str:
+    has_cuda = hardware.torch_build()["cuda"] is not None
+    if config["device"] == "cpu" or (config["device"] == "auto" and not (has_cuda and hardware.gpus())):
+        return "cpu"
+    if not has_cuda:
+        raise ToolkitError(
+            f"device=cuda was asked for, but torch {hardware.torch_build()['torch']} is built without CUDA. "
+            "Install a CUDA build of torch, or pass device=cpu."
+        )
+    if not hardware.gpus():
+        raise ToolkitError(
+            "device=cuda was asked for, but no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+            "or pass device=cpu."
+        )
+    return "cuda"
+
+
+def choose_nproc(config: Config, device: str) -> int:
+    nproc: int | str = config["nproc"]
+    if isinstance(nproc, int):
+        if device == "cuda" and nproc > len(hardware.gpus()) and not config["share_gpus"]:
+            raise ToolkitError(
+                f"nproc={nproc} needs as many GPUs, and {len(hardware.gpus())} can be seen. "
+                "Lower nproc, or pass share_gpus=true to put several ranks on one card."
+            )
+        return nproc
+    if device == "cuda":
+        return len(hardware.gpus())
+    # A CPU rank helps only if it has a micro-batch to work on and cores to itself.
+    micro_batches = max((batch // micro for _, batch, micro in batch_sizes(config)), default=1)
+    return max(1, min(int(micro_batches), hardware.usable_cores() // int(config["threads"]), _MOST_AUTO_CPU_RANKS))
+
+
+def rank_environment(config: Config, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
+    """`recorded` is an earlier attempt's environment: whatever in it affects the bits is put back as it was."""
+    environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}
+    if not environment["PYTHONHASHSEED"].isdigit():
+        environment["PYTHONHASHSEED"] = "0"
+    environment.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
+    if recorded is not None:
+        environment = {name: value for name, value in environment.items() if not AFFECTS_BITS.fullmatch(name)}
+        environment |= {name: value for name, value in recorded.items() if AFFECTS_BITS.fullmatch(name)}
+    environment |= {f"{library}_NUM_THREADS": str(config["threads"]) for library in ("OMP", "MKL", "OPENBLAS")}
+    # A thread pool that a tokenizer starts would not survive the fork of the loader's workers.
+    environment.setdefault("TOKENIZERS_PARALLELISM", "false")
+    return environment | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}

@@ -1,0 +1,123 @@
+"""Start a job's ranks, and read their output and events."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit.launcher.job import Job
+
+JOB_FILE = "job.json"
+STDOUT, STDERR, EVENTS = "stdout", "stderr", "events"
+_TARGET = "toolkit.runtime.rank.main"
+# Every optimizer imports torch._dynamo, which takes as long as torch itself.
+_PRELOAD = ["toolkit.runtime.rank", "torch._dynamo", "torch._inductor.config"]
+_LONGEST_LINE = 2**20
+
+
+@dataclass
+class _Pipe:
+    rank: int
+    kind: str
+    unfinished: bytes = b""
+
+
+class RankProcesses:
+    """In debug mode the one rank keeps the terminal, and only its events are read."""
+
+    def __init__(self, job: Job, environment: dict[str, str], scratch: Path, lock: int | None) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._debug = job.debug
+        lifeline, self._lifeline = os.pipe()
+        self._theirs = [lifeline]
+        plan = {
+            "target": _TARGET,
+            "scratch": str(scratch),
+            "fork": not job.debug,
+            # CUDA does not survive a fork, and nothing promises that an import leaves it untouched.
+            "preload": _PRELOAD if job.device == "cpu" else [],
+            "lifeline": lifeline,
+            "events": self._pipe(0, EVENTS),
+            "ranks": [self._plan_rank(rank, job) for rank in range(job.world_size)],
+        }
+        job.write(scratch / JOB_FILE)
+        (scratch / "plan.json").write_text(json.dumps(plan))
+        first: Any = plan["ranks"][0]  # type: ignore[index]
+        self._parent = subprocess.Popen(
+            # -P: a project's own `random.py` or `toolkit/` must not be what the parent imports.
+            [sys.executable, "-P", "-m", "toolkit.launcher.parent", str(scratch / "plan.json")],
+            cwd=job.project,
+            env=environment,
+            stdin=None if job.debug else subprocess.DEVNULL,
+            stdout=first[STDOUT],
+            stderr=first[STDERR],
+            pass_fds=self._theirs + ([] if lock is None else [lock]),
+            process_group=None if job.debug else 0,
+        )
+        for descriptor in self._theirs:
+            os.close(descriptor)
+
+    def read(self, seconds: float) -> Iterator[tuple[int, str, bytes]]:
+        """The rank, the pipe's kind and the content of the whole lines that arrive within `seconds`."""
+        for key, _ in self._selector.select(seconds):
+            pipe, arrived = key.data, os.read(key.fd, 2**16)
+            content = pipe.unfinished + arrived
+            # Lines are passed on whole, so that no secret is cut in two before it is hidden.
+            end = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
+            if not arrived or (pipe.kind != EVENTS and len(content) > _LONGEST_LINE):
+                end = len(content)
+            pipe.unfinished = content[end:]
+            if not arrived:
+                self._selector.unregister(key.fd)
+                os.close(key.fd)
+            if end:
+                yield pipe.rank, pipe.kind, content[:end]
+
+    def has_unread(self) -> bool:
+        return bool(self._selector.select(0))
+
+    def is_open(self) -> bool:
+        return bool(self._selector.get_map())
+
+    def exit_code(self) -> int | None:
+        """The parent's, or None while it lives. It is not reaped, so that its id stays ours to signal."""
+        ended = os.waitid(os.P_PID, self._parent.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+
+    def signal(self, number: int) -> None:
+        os.kill(self._parent.pid, number)
+
+    def kill(self) -> None:
+        """End every rank, and whatever the ranks started."""
+        with contextlib.suppress(ProcessLookupError):
+            (os.kill if self._debug else os.killpg)(self._parent.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._parent.wait()
+        for descriptor in [self._lifeline, *(key.fd for key in self._selector.get_map().values())]:
+            os.close(descriptor)
+        self._selector.close()
+
+    def _plan_rank(self, rank: int, job: Job) -> dict[str, Any]:
+        size = str(job.world_size)
+        return {
+            "rank": rank,
+            "environment": {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size},
+            EVENTS: self._pipe(rank, EVENTS),
+            STDOUT: None if job.debug else self._pipe(rank, STDOUT),
+            STDERR: None if job.debug else self._pipe(rank, STDERR),
+        }
+
+    def _pipe(self, rank: int, kind: str) -> int:
+        ours, theirs = os.pipe()
+        self._selector.register(ours, selectors.EVENT_READ, _Pipe(rank, kind))
+        self._theirs.append(theirs)
+        return theirs

@@ -1,0 +1,179 @@
+"""Run a job to its end: keep the ranks' logs, pass on stop signals, and end all ranks when one fails."""
+
+import contextlib
+import json
+import signal
+import sys
+import tempfile
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit.config.secrets import Secrets
+from toolkit.launcher.console import Console
+from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS
+from toolkit.launcher.job import Job
+from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
+from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
+
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    # One line for the record, and all that the user should see.
+    error: str | None = None
+    report: str | None = None
+    # The experiment was refused its input: running it again would end the same way.
+    bad_input: bool = False
+
+
+def supervise(
+    job: Job,
+    environment: dict[str, str],
+    secrets: Secrets,
+    console: Console,
+    on_event: Callable[[Event], None] = lambda event: None,
+    lock: int | None = None,
+) -> Outcome:
+    """`on_event` sees every event. The ranks inherit `lock`, so that it is held for as long as any of them lives."""
+    with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch, _stop_requests(job.debug) as requests:
+        processes = RankProcesses(job, environment | secrets.values, Path(scratch), lock)
+        try:
+            return _Supervisor(job, processes, secrets, console, on_event).run(requests)
+        finally:
+            processes.close()
+            console.close()
+
+
+@contextlib.contextmanager
+def _stop_requests(debug: bool) -> Iterator[list[int]]:
+    requests: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        # In debug mode Ctrl-C belongs to the debugger.
+        if not (debug and number == signal.SIGINT):
+            requests.append(number)
+
+    # nohup ignores SIGHUP, and that must hold.
+    handled = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, note) for number in handled}
+    try:
+        yield requests
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Supervisor:
+    def __init__(
+        self, job: Job, processes: RankProcesses, secrets: Secrets, console: Console, on_event: Callable[[Event], None]
+    ) -> None:
+        self._job, self._processes, self._secrets = job, processes, secrets
+        self._console, self._on_event = console, on_event
+        self._exits: dict[int, int] = {}
+        self._errors: dict[int, Event] = {}
+        self._last_words: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=30))
+        self._last_sign_of_life = time.monotonic()
+        self._patience = 0
+
+    def run(self, requests: list[int]) -> Outcome:
+        verdict, forwarded = None, False
+        while verdict is None and self._processes.exit_code() is None and not self._one_is_lost():
+            self._read(0.05)
+            if requests.count(signal.SIGINT) > 1:
+                verdict = Outcome(INTERRUPTED)
+            elif requests and not forwarded:
+                forwarded = True
+                self._console.say("Stopping after this step. Press Ctrl-C twice to stop at once.")
+                self._processes.signal(signal.SIGTERM)
+            elif self._is_hung():
+                verdict = self._report_hang()
+        parent_code = self._processes.exit_code()
+        self._read_for(0.2, while_=self._processes.has_unread)
+        self._processes.kill()
+        # Bounded, since a process that left the group could hold a pipe open for ever.
+        self._read_for(2, while_=self._processes.is_open)
+        if parent_code is not None and (parent_code or self._job.debug):
+            self._exits.setdefault(0, parent_code)
+        return verdict or self._judge()
+
+    def _read_for(self, seconds: float, while_: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while while_() and time.monotonic() < deadline:
+            self._read(0.05)
+
+    def _read(self, seconds: float) -> None:
+        for rank, kind, content in self._processes.read(seconds):
+            if kind == EVENTS:
+                for line in content.splitlines(keepends=True):
+                    if line.endswith(b"\n"):
+                        self._handle(rank, json.loads(line))
+                continue
+            text = self._secrets.hide(content.decode(errors="replace"))
+            self._log(rank, text)
+            self._last_words[rank].extend(text.splitlines())
+            if rank == 0:
+                self._console.echo(text, sys.stdout if kind == STDOUT else sys.stderr)
+
+    def _handle(self, rank: int, event: Event) -> None:
+        self._last_sign_of_life = time.monotonic()
+        match event["kind"]:
+            case "progress":
+                self._console.progress(event["row"], event["total"], event["notable"])
+            case "notice":
+                self._console.say(self._secrets.hide(event["text"]))
+            case "patience":
+                self._patience += event["change"]
+            case "error":
+                self._errors[rank] = event
+            case "exit":
+                self._exits[event["rank"]] = event["code"]
+        self._on_event(event)
+
+    def _log(self, rank: int, text: str) -> None:
+        path = Path(self._job.log_dir, f"rank{rank}.log")
+        with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+
+    def _one_is_lost(self) -> bool:
+        return any(code not in (0, EXIT_INTERRUPTED) for code in self._exits.values())
+
+    def _is_hung(self) -> bool:
+        timeout = self._job.config["timeout"]
+        watching = timeout is not None and not self._patience and not self._job.debug
+        return watching and time.monotonic() - self._last_sign_of_life > timeout
+
+    def _report_hang(self) -> Outcome:
+        self._processes.signal(STACK_SIGNAL)
+        self._read_for(1, while_=self._processes.is_open)
+        error = (
+            f"No rank made progress for timeout={self._job.config['timeout']} seconds. Each rank's stack is in "
+            f"{self._job.log_dir}. If the work is only slow, raise timeout."
+        )
+        return Outcome(FAILED, error, error)
+
+    def _judge(self) -> Outcome:
+        # A rank that died without a word is the cause; the others' errors only say that it went away.
+        lost = {rank: code for rank, code in self._exits.items() if code not in (0, EXIT_INTERRUPTED)}
+        for rank, code in lost.items():
+            if rank not in self._errors:
+                return Outcome(INTERRUPTED) if -code in STOP_SIGNALS else self._report_death(rank, code)
+        if self._errors:
+            rank, event = min(self._errors.items(), key=lambda item: item[1]["time"])
+            message, trace = self._secrets.hide(event["message"]), self._secrets.hide(event["traceback"])
+            self._log(rank, trace or message + "\n")
+            return Outcome(FAILED, message, (trace and f"Rank {rank} failed:\n{trace.rstrip()}") or message, not trace)
+        return Outcome(INTERRUPTED if any(self._exits.values()) else FINISHED)
+
+    def _report_death(self, rank: int, code: int) -> Outcome:
+        cause = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+        hint = " The system may have run out of memory." if -code == signal.SIGKILL else ""
+        error = f"Rank {rank} {cause}.{hint}"
+        # Rank 0's output is on the screen already.
+        last_words = list(self._last_words[rank]) if rank else []
+        return Outcome(FAILED, error, "\n".join([error, *last_words]))

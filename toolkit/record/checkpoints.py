@@ -1,0 +1,142 @@
+"""Checkpoints as files: commit one atomically, check it, choose one, and prune the rest."""
+
+import hashlib
+import json
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from toolkit.config.keys import Config
+from toolkit.errors import ToolkitError
+from toolkit.record.files import sha256_of, sync, write_json
+from toolkit.record.metrics import Row
+
+INDEX = "checkpoint.json"
+TENSOR_DIGESTS = "digests.json"
+_FOLDER_NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    step: int
+
+    @cached_property
+    def index(self) -> dict[str, Any]:
+        """`digest`, `files` (SHA-256 by name), `row` (this step's metrics) and `latest`; empty if damaged."""
+        try:
+            index = dict(json.loads((self.path / INDEX).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+        return index if index.pop("checksum", None) == _checksum(index) and index["step"] == self.step else {}
+
+    def damage(self) -> str | None:
+        """What is wrong with this checkpoint's files, or None."""
+        if not self.index:
+            return f"{INDEX} is missing or damaged"
+        for name, expected in self.index["files"].items():
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if sha256_of(self.path / name) != expected:
+                return f"{name} does not match its checksum"
+        return None
+
+    def amend(self, row: Row, latest: Row) -> None:
+        """Add what was logged after the save, so that a last evaluation counts toward the best checkpoint."""
+        self.index.update(row=row, latest=latest)
+        _write_index(self.path, self.index)
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / f"step-{step:08d}", step)
+
+    def newest_first(self) -> list[Checkpoint]:
+        names = (_FOLDER_NAME.fullmatch(path.name) for path in self.path.glob("step-*"))
+        found = [Checkpoint(self.path / name[0], int(name[1])) for name in names if name]
+        return sorted(found, key=lambda checkpoint: -checkpoint.step)
+
+    def best_first(self, settings: Config) -> list[Checkpoint]:
+        """Those whose step logged `checkpoint.best_metric`. The earlier step wins a tie."""
+        costs = [(cost(each.index.get("row", {}), settings), each.step, each) for each in self.newest_first()]
+        return [each for _, _, each in sorted(entry for entry in costs if entry[0] is not None)]
+
+    def choose(self, which: str, settings: Config, notify: Callable[[str], None]) -> Checkpoint:
+        """`which` is `best` (the last, if no step logged the metric), `last`, a step, or a checkpoint's folder."""
+        stored = self.newest_first()
+        if which in ("best", "last"):
+            candidates = (self.best_first(settings) if which == "best" else []) + stored
+        else:
+            name = Path(which).name
+            candidates = [each for each in stored if name in (each.path.name, str(each.step))]
+        if chosen := first_sound(candidates, notify):
+            return chosen
+        steps = ", ".join(str(each.step) for each in reversed(stored))
+        advice = f"Choose best, last, or one of the steps {steps}." if stored else "Train or resume the run first."
+        raise ToolkitError(f"{self.path.parent} has no sound checkpoint '{which}'. {advice}")
+
+    @contextmanager
+    def writing(self, step: int, index: dict[str, Any]) -> Iterator[Path]:
+        """Fill the yielded folder, and `index`. One rename makes it a checkpoint, once all of it is on the disk."""
+        partial = self.path / f".partial-{step}"
+        partial.mkdir()
+        try:
+            yield partial
+            files = sorted(partial.iterdir())
+            for file in files:
+                sync(file)
+            _write_index(partial, {"step": step, **index, "files": {file.name: sha256_of(file) for file in files}})
+            sync(partial)
+            partial.rename(self.at(step).path)
+            sync(self.path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def prune(self, settings: Config) -> None:
+        stored = self.newest_first()
+        kept = {each.step for each in stored[: settings["keep"]] + self.best_first(settings)[:1]}
+        for checkpoint in stored:
+            if checkpoint.step not in kept:
+                # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+                shutil.rmtree(checkpoint.path.rename(self.path / f".partial-{checkpoint.step}"))
+
+    def rewind(self, sound: Checkpoint | None) -> None:
+        """Clear the way for the steps after `sound`. Damaged checkpoints are kept aside, in case they are of use."""
+        for partial in self.path.glob(".partial-*"):
+            shutil.rmtree(partial)
+        for checkpoint in self.newest_first():
+            if sound is None or checkpoint.step > sound.step:
+                checkpoint.path.rename(self.path / f"damaged-{checkpoint.path.name}-{time.time_ns()}")
+
+
+def first_sound(candidates: list[Checkpoint], notify: Callable[[str], None]) -> Checkpoint | None:
+    for checkpoint in candidates:
+        if not (damage := checkpoint.damage()):
+            return checkpoint
+        notify(f"Skipping the damaged checkpoint {checkpoint.path}: {damage}.")
+    return None
+
+
+def cost(row: Row, settings: Config) -> float | None:
+    """The row's `checkpoint.best_metric`, signed so that lower is better."""
+    value = row.get(settings["best_metric"])
+    if not isinstance(value, int | float):
+        return None
+    return value if settings["best_mode"] == "min" else -value
+
+
+def _write_index(folder: Path, index: dict[str, Any]) -> None:
+    write_json(folder / INDEX, {**index, "checksum": _checksum(index)})
+
+
+def _checksum(index: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()

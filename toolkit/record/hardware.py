@@ -1,0 +1,69 @@
+"""Describe this machine's processors without importing torch, which takes seconds."""
+
+import ctypes
+import math
+import os
+import platform
+import re
+import runpy
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from toolkit.errors import ToolkitError
+
+# The instruction sets by which maths libraries choose their kernels.
+_VECTOR_FLAG = re.compile(r"avx.*|amx.*|fma|f16c|sse4.*|asimd.*|sve.*|bf16|i8mm")
+
+
+@cache
+def torch_build() -> dict[str, str | None]:
+    """torch's version, and the CUDA version that it was built for."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise ToolkitError("torch is not installed. Install it with: pip install 'torch>=2.11'.")
+    names = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    return {"torch": names["__version__"], "cuda": names["cuda"]}
+
+
+@cache
+def gpus() -> list[str]:
+    """The names of the GPUs that the NVIDIA driver shows to this process."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    names = []
+    for index in range(count.value):
+        device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        driver.cuDeviceGetName(name, len(name), device)
+        names.append(name.value.decode())
+    return names
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+def describe() -> dict[str, Any]:
+    first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+    flags = (cpu.get("flags") or cpu.get("Features", "")).split()
+    driver = Path("/sys/module/nvidia/version")
+    return {
+        "platform": platform.platform(),
+        "cpu": cpu.get("model name") or f"{platform.machine()} {cpu.get('CPU part', '')}".strip(),
+        "cpu_instructions": sorted(filter(_VECTOR_FLAG.fullmatch, flags)),
+        "cores": usable_cores(),
+        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "gpus": gpus(),
+        "nvidia_driver": driver.read_text().strip() if driver.exists() else None,
+    }

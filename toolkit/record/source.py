@@ -1,0 +1,101 @@
+"""The record's copy of the source: take it, and tell whether it or the working files have changed since."""
+
+import hashlib
+import os
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit.config.keys import Config, data_root
+from toolkit.config.secrets import Secrets
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.record.files import read_json, sha256_of, write_json
+from toolkit.record.folder import RunFolder
+from toolkit.record.source_files import CODE, source_files, source_trees
+
+MEGABYTE = 2**20
+# A larger file with a config file's suffix is data.
+LARGEST_CONFIG_FILE = MEGABYTE
+
+
+@dataclass
+class Snapshot:
+    """Source files as read at one moment, by their path in the copy, such as `project/model.py`."""
+
+    bases: dict[str, str]
+    contents: dict[str, bytes]
+    too_large: list[str]
+
+    def hashes(self) -> dict[str, str]:
+        return {name: hashlib.sha256(content).hexdigest() for name, content in self.contents.items()}
+
+    def store(self, folder: RunFolder) -> None:
+        """Replace the record's copy."""
+        shutil.rmtree(folder.source, ignore_errors=True)
+        folder.source.mkdir()
+        for name, content in self.contents.items():
+            (folder.source / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder.source / name).write_bytes(content)
+        write_json(folder.source_index, {"bases": self.bases, "files": self.hashes(), "too_large": self.too_large})
+
+
+def take_snapshot(config: Config, project: Path, secrets: Secrets) -> Snapshot:
+    snapshot = Snapshot({}, {}, [])
+    data, total = data_root(config), 0
+    for tree in source_trees(config["entry"], project):
+        snapshot.bases[tree.name] = str(tree.base)
+        for path in source_files(tree.base / tree.part, project / data if data else None):
+            name = str(tree.name / path.relative_to(tree.base))
+            size = path.stat().st_size
+            if path.suffix not in CODE and size > LARGEST_CONFIG_FILE:
+                snapshot.too_large.append(name)
+            elif os.access(path, os.R_OK):
+                total += size
+                if total > config["source_limit_mb"] * MEGABYTE:
+                    raise _too_much(tree.base, {**_sizes(snapshot), name: size}, config["source_limit_mb"])
+                snapshot.contents[name] = secrets.hide_in_bytes(path.read_bytes())
+    return snapshot
+
+
+def _sizes(snapshot: Snapshot) -> dict[str, int]:
+    return {name: len(content) for name, content in snapshot.contents.items()}
+
+
+def _too_much(base: Path, sizes: dict[str, int], limit: float) -> ToolkitError:
+    by_entry: Counter[str] = Counter()
+    for name, size in sizes.items():
+        by_entry[name.split("/")[1]] += size
+    largest = abbreviate(name for name, _ in by_entry.most_common(3))
+    return ToolkitError(
+        f"The code and config files in {base} exceed source_limit_mb={limit}; the largest are in: {largest}. "
+        "List what is not source in .gitignore, or raise source_limit_mb."
+    )
+
+
+def recorded_hashes(folder: RunFolder) -> dict[str, str]:
+    hashes: dict[str, str] = read_json(folder.source_index)["files"]
+    return hashes
+
+
+def hashes_of_copy(folder: RunFolder) -> dict[str, str]:
+    files = (path for path in folder.source.rglob("*") if path.is_file())
+    known = recorded_hashes(folder)
+    # Stray files, such as an editor's backups, cannot run; stray code can.
+    found = {str(path.relative_to(folder.source)): path for path in files}
+    return {name: sha256_of(path) for name, path in found.items() if name in known or path.suffix in CODE}
+
+
+def differing(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+
+
+def copies_by_base(folder: RunFolder, project: Path) -> dict[str, str]:
+    """For each folder that the run imported its code from, the copy that stands in for it."""
+    bases = read_json(folder.source_index)["bases"]
+    if (folder.source / "package" / "experiments").is_dir() and Path(bases["package"]).name == "toolkit":
+        bases["package"] = Path(__file__).parents[1]  # wherever toolkit is installed now
+    return {
+        str(project if name == "project" else base): str(folder.source.absolute() / name)
+        for name, base in bases.items()
+    }

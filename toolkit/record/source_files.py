@@ -1,0 +1,112 @@
+"""Which files count as an experiment's source: code and config files, never what a run writes beside them."""
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+import toolkit.errors
+from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.record.folder import is_run_folder
+
+TOOLKIT = Path(toolkit.errors.__file__).parent
+CODE = {".py", ".pyx", ".pyi", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
+CONFIG = {".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin", ".jinja", ".lock"}
+_BUILD_FILE = re.compile(r"Makefile|Dockerfile.*|(requirements|constraints).*\.txt")
+_CREDENTIALS = re.compile(r"secret|credential|service.?account|(^|[_.-])(token|api.?keys?)\.", re.IGNORECASE)
+_NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
+# Only at the top of a project: deeper down, these are ordinary package names.
+_OUTPUTS = {"build", "dist", "lightning_logs", "mlruns", "multirun", "outputs", "wandb"}
+_PROJECT_MARKS = (".git", "pyproject.toml", "cfgs")
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The folder `part` below `base`, a place that modules are imported from. `name` is its folder in the copy."""
+
+    name: str
+    base: Path
+    part: str = ""
+
+
+def source_trees(entry: str, project: Path) -> list[Tree]:
+    """The project, and the entry's own package where that lies elsewhere and is not an installed library."""
+    module, base = locate_entry(entry, project)
+    installed = any(module.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib"))
+    installed = installed or "site-packages" in module.parts
+    if module.is_relative_to(project) and not installed:
+        return [Tree("project", project)]
+    # A built-in experiment may be started anywhere, and a home folder's files are no part of it.
+    trees = [Tree("project", project)] if any((project / mark).exists() for mark in _PROJECT_MARKS) else []
+    if module.is_relative_to(TOOLKIT):
+        return [*trees, Tree("package", TOOLKIT, "experiments")]
+    top = module.relative_to(base).parts
+    return trees if installed else [*trees, Tree("package", base, top[0] if len(top) > 1 else "")]
+
+
+def locate_entry(entry: str, project: Path) -> tuple[Path, Path]:
+    """The file of the entry's module, and the folder that it is imported from. Runs none of its code."""
+    names = entry.split(".")[:-1]
+    search = [str(TOOLKIT.parent)] if names[0] == "toolkit" else [str(project), *sys.path]
+    origin = None
+    for depth, name in enumerate(names):
+        finders = [PathFinder] if depth else [PathFinder, *sys.meta_path]
+        spec = next(filter(None, (finder.find_spec(name, search) for finder in finders)), None)
+        if spec is None:
+            nearby = [path.stem for path in Path(search[0]).glob("*.py")] if search else []
+            raise ToolkitError(
+                f"entry={entry} needs the module '{'.'.join(names[: depth + 1])}', which is neither in {project} "
+                f"nor installed.{did_you_mean(name, nearby)} Run toolkit from the folder that holds your code."
+            )
+        # Read without iterating: a namespace package would look up its parent, which is not imported.
+        locations = spec.submodule_search_locations or []
+        origin, search = spec.origin, list(getattr(locations, "_path", locations))
+    if origin is None or not Path(origin).is_file():
+        raise ToolkitError(f"entry={entry} must name a function in a Python file, such as my_module.main.")
+    module = Path(origin).absolute()
+    return module, module.parents[len(names) - (module.name != "__init__.py")]
+
+
+def source_files(root: Path, data: Path | None) -> Iterator[Path]:
+    """Tracked or not, but not what .gitignore files exclude, and nothing from the data folder."""
+    yield from _walk(root, [], {data.resolve()} if data else set(), top=True)
+
+
+def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Path], top: bool) -> Iterator[Path]:
+    seen.add(folder.resolve())
+    if (folder / ".gitignore").is_file():
+        lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        ignores = [(folder, GitIgnoreSpec.from_lines(lines)), *ignores]
+    with os.scandir(folder) as listing:
+        entries = sorted((entry for entry in listing if not entry.name.startswith(".")), key=lambda each: each.name)
+    for entry in entries:
+        if entry.is_dir():
+            path = Path(entry.path)
+            excluded = entry.name in _NEVER_SOURCE or _ignored(path, "/", ignores) or not os.access(path, os.R_OK)
+            is_package = not excluded and any(path.glob("*.py"))
+            # A linked folder without code is nearly always data or scratch space.
+            excluded = excluded or (not is_package and (entry.is_symlink() or (top and entry.name in _OUTPUTS)))
+            if not (excluded or path.resolve() in seen or _is_environment(path) or is_run_folder(path)):
+                yield from _walk(path, ignores, seen, top=False)
+        elif _is_source(entry.name) and entry.is_file() and not _ignored(Path(entry.path), "", ignores):
+            yield Path(entry.path)
+
+
+def _is_source(name: str) -> bool:
+    suffix = name[name.rfind(".") :]
+    return suffix in CODE or (suffix in CONFIG and not _CREDENTIALS.search(name)) or bool(_BUILD_FILE.fullmatch(name))
+
+
+def _is_environment(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+
+
+def _ignored(path: Path, slash: str, ignores: list[tuple[Path, GitIgnoreSpec]]) -> bool:
+    verdicts = (spec.check_file(f"{path.relative_to(base)}{slash}").include for base, spec in ignores)
+    return next((verdict for verdict in verdicts if verdict is not None), False)

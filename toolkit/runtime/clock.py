@@ -1,0 +1,167 @@
+"""The steps of a run: restore, seed each step, end it on all ranks together, save, and stop when asked."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from toolkit.errors import ToolkitError
+from toolkit.launcher.events import STOP_SIGNALS
+from toolkit.launcher.job import DEBUG_STEPS, TRAIN
+from toolkit.record.folder import RunFolder
+from toolkit.record.metrics import Row
+from toolkit.runtime.context import Context
+from toolkit.runtime.determinism import switches_turned_back
+from toolkit.runtime.recorder import Recorder
+from toolkit.runtime.state import Progress, RunState
+
+BEFORE, DURING, AFTER = "before", "during", "after"
+
+
+class Interrupted(BaseException):
+    """The run was asked to stop, and has saved. Not an Exception, so that an experiment's handlers let it pass."""
+
+
+class Clock:
+    def __init__(self, context: Context, state: RunState) -> None:
+        self._context, self._state = context, state
+        self._training = context.job.mode == TRAIN
+        self.phase, self.step = BEFORE, 0
+        self._total = 0
+        # What has been logged and is not yet in a row of the record.
+        self._logged: Row = {}
+        self._step_is_open = False
+        self._saved_step = context.job.from_step
+        self._stop_requested = False
+        self._recorder: Recorder | None = None
+
+    def log(self, values: Row) -> None:
+        self._logged |= values
+        if self.phase == AFTER and not self._step_is_open:
+            self._write_logged()
+
+    def steps(self, total: int) -> Iterator[int]:
+        job = self._context.job
+        self._total = min(total, DEBUG_STEPS) if job.debug else total
+        done = self._begin()
+        try:
+            with self._deferring_signals():
+                for self.step in range(self.step + 1, 1 + (self.step if done else self._total)):  # noqa: B020
+                    self._context.streams.seed("step", self.step)
+                    self._step_is_open = True
+                    yield self.step
+                    self._end_step()
+        finally:  # also reached by `break`
+            self.phase = AFTER
+            self._context.streams.seed(AFTER)
+
+    def finish(self) -> None:
+        """The experiment has returned."""
+        if self.phase == BEFORE and not self._training:
+            raise ToolkitError(
+                f"toolkit {self._context.job.mode} restores at run.steps, which the experiment never reached."
+            )
+        if self.phase == BEFORE:
+            self._begin(restore=False)
+        if self._step_is_open:
+            self._end_step(left_early=True)
+        elif self._training and self._state and self._saved_step is None:
+            self._logged.setdefault("fingerprint", self._state.fingerprint())
+            self._write_logged()
+            self._save()
+        if self._recorder:
+            self._recorder.finish()
+        self._context.world.gather("the end of the experiment", None)
+
+    def abandon(self) -> None:
+        """The experiment has failed. A checkpoint that is on its way to the disk is still worth having."""
+        if self._recorder:
+            self._recorder.wait()
+
+    def _begin(self, restore: bool = True) -> bool:
+        """Returns whether no step is left to run."""
+        context, job, done = self._context, self._context.job, not self._training
+        self.phase = DURING
+        if job.from_step is not None and restore:
+            folder = RunFolder(Path(job.run_dir)).checkpoints.at(job.from_step).path
+            with context.events.patient():
+                progress = self._state.restore(folder, self._total, self._training)
+            # What the set-up logged is in the record already.
+            self.step, self._logged, done = progress.step, {}, done or progress.left_early
+        self._agree("the start of run.steps", self._state.fingerprint(), False)
+        if context.world.rank == 0:
+            self._recorder = Recorder(job, context.events)
+        self._write_logged()
+        return done
+
+    def _end_step(self, left_early: bool = False) -> None:
+        self._step_is_open = False
+        fingerprint = self._state.fingerprint()
+        row, self._logged = {"step": self.step, **self._logged, "fingerprint": fingerprint}, {}
+        due = self._recorder is not None and self._recorder.checkpoint_is_due(row)
+        due, stop = self._agree(f"the end of step {self.step}", fingerprint, due)
+        if self._recorder:
+            self._recorder.end_step(row, self._total)
+        if due or stop or left_early or self.step == self._total:
+            self._save(left_early)
+        if stop and not left_early:
+            if self._recorder:
+                self._recorder.wait()
+            self._context.world.gather("the save before a stop", None)
+            raise Interrupted
+
+    def _agree(self, moment: str, fingerprint: str, due: bool) -> tuple[bool, bool]:
+        """Whether any rank wants a checkpoint, and whether any was asked to stop."""
+        self._check_switches()
+        fingerprints, dues, stops = zip(
+            *self._context.world.gather(moment, (fingerprint, due, self._stop_requested)), strict=True
+        )
+        if len(set(fingerprints)) > 1:
+            raise ToolkitError(
+                f"The ranks' weights differ at {moment}. Look for weights that are set from an unseeded generator, "
+                "that depend on run.rank, or that a forward pass changes."
+            )
+        return any(dues), any(stops)
+
+    def _check_switches(self) -> None:
+        turned, threads = switches_turned_back(), self._context.job.config["threads"]
+        if turned:
+            raise ToolkitError(f"The experiment set {turned[0]}, which would void the run's guarantee. Remove that.")
+        if torch.get_num_threads() != threads:
+            raise ToolkitError(
+                f"The experiment set torch's thread count to {torch.get_num_threads()}, but results depend on it. "
+                f"Remove that, and set threads={torch.get_num_threads()} in the config."
+            )
+
+    def _save(self, left_early: bool = False) -> None:
+        if self._recorder:
+            self._recorder.wait()  # so that only one copy of the state is held at a time
+        captured = self._state.capture(Progress(self.step, self._total, left_early))
+        self._saved_step = self.step
+        if self._recorder and captured:
+            self._recorder.save(captured)
+
+    def _write_logged(self) -> None:
+        if self._recorder and self._logged:
+            self._recorder.write_row({"step": self.step, **self._logged})
+        self._logged = {}
+
+    @contextmanager
+    def _deferring_signals(self) -> Iterator[None]:
+        """Within the loop a stop signal waits for the step's end. Outside it there is nothing to save."""
+
+        def request_stop(number: int, frame: object) -> None:
+            self._stop_requested = True
+
+        deferred = [each for each in STOP_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
+        for number in deferred:
+            signal.signal(number, request_stop)
+        try:
+            yield
+            if self._recorder:
+                self._recorder.wait()
+        finally:
+            for number in deferred:
+                signal.signal(number, signal.SIG_DFL)

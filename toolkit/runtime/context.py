@@ -1,0 +1,51 @@
+"""What the parts of a run share within one rank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from toolkit.errors import ToolkitError
+from toolkit.launcher.events import Events
+from toolkit.launcher.job import Job
+from toolkit.runtime.buffers import Buffers
+from toolkit.runtime.precision import Precision
+from toolkit.runtime.rng import Streams
+from toolkit.runtime.world import World
+
+
+class Context:
+    def __init__(self, job: Job, world: World, events: Events) -> None:
+        self.job, self.world, self.events = job, world, events
+        self.streams = Streams(job.config["seed"], world.device)
+        self.precision = Precision(job.config["precision"], world.device)
+        self.buffers = Buffers()
+        self._apart: str | None = None
+
+    def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:
+        """Refused on one rank too, so that what works there also works on eight."""
+        if self._apart not in (None, unless_in):
+            raise ToolkitError(f"{call} needs all ranks together, so it cannot be called inside {self._apart}.")
+
+    @contextmanager
+    def apart(self, call: str) -> Iterator[None]:
+        """A stretch in which each rank does work of its own, and which leaves the random generators untouched."""
+        self.require_all_ranks(call)
+        self._apart = call
+        try:
+            with self.streams.aside():
+                yield
+        finally:
+            self._apart = None
+        self.events.alive()
+
+    def notify(self, text: str) -> None:
+        if self.world.rank == 0:
+            self.events.send("notice", text=text)
+
+    def accept_change(self, change: str) -> None:
+        """Something differs from the run that is being resumed: refuse, unless the user asked to go on."""
+        if not self.job.allow_changes:
+            raise ToolkitError(
+                f"Resuming would void the run's guarantee ({change}). Undo that, or resume with --allow-changes."
+            )
+        if self.world.rank == 0:
+            self.events.send("change", text=change)

@@ -1,0 +1,120 @@
+"""A model with its optimizer and schedule: the part of a run that turns batches into new weights."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from toolkit.config.validate import NULL, POSITIVE
+from toolkit.errors import ToolkitError
+from toolkit.runtime.backends.exact import ExactBackend
+from toolkit.runtime.context import Context
+from toolkit.runtime.loader import Batch
+from toolkit.runtime.micro_batches import LossFunction, MicroBatches, WeightFunction
+
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+ScheduleFactory = Callable[[Any], Any]
+
+
+class Learner:
+    """Made by `run.learner`."""
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        model: nn.Module,
+        optimizer: OptimizerFactory,
+        schedule: ScheduleFactory | None,
+        clip: float | None,
+    ) -> None:
+        (POSITIVE | NULL).check("clip", clip)
+        _check_arguments(name, model, optimizer, schedule)
+        context.precision.place_model(model)
+        self.name, self.model, self.updates = name, model, 0
+        self.optimizer = optimizer(list(model.parameters()))
+        self.schedule = schedule(self.optimizer) if schedule else None
+        self._check_optimizer()
+        self._context = context
+        self._backend = ExactBackend(context, model, self.optimizer, clip)
+
+    def update(
+        self, loss_fn: LossFunction, batch: Batch | list[Any], weight: WeightFunction | None = None
+    ) -> dict[str, float]:
+        """Take one optimizer step on `batch`: `next(loader)`, or a list of micro-batches that every rank has.
+
+        `loss_fn(model, micro_batch)` returns a mean loss, or a dict of means with one under "loss". Each
+        micro-batch counts by `weight(micro_batch)`, or else by its number of samples. Returns the weighted
+        means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
+        """
+        with self._context.apart("learner.update"):
+            micro_batches = MicroBatches(self._context, ("update", self.name, self.updates), loss_fn, batch, weight)
+            self._backend.compute_gradients(micro_batches)
+            metrics = micro_batches.finish()
+            if not math.isfinite(metrics["loss"]):
+                raise ToolkitError(
+                    f"The loss of '{self.name}' is {metrics['loss']} in its update {self.updates + 1}. The run "
+                    "stopped and its checkpoints are untouched. Check the data, lower the learning rate, or clip."
+                )
+            metrics.setdefault("lr", float(self.optimizer.param_groups[0]["lr"]))
+            # Optimizers that add noise must add the same on every rank.
+            self._context.streams.seed("optimizer", self.name, self.updates)
+            metrics |= self._backend.step()
+            if self.schedule is not None:
+                self.schedule.step()
+        self.updates += 1
+        return metrics
+
+    def checksums(self) -> list[int]:
+        return self._backend.checksums()
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the model's weights, which have a file of their own."""
+        return {
+            "updates": self.updates,
+            "optimizer": self._backend.optimizer_state(),
+            "schedule": None if self.schedule is None else self.schedule.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], extended: bool = False) -> None:
+        """In an `extended` run the schedule has a new length, so it is stepped to its place and not loaded."""
+        self.updates = state["updates"]
+        if self.schedule is not None and extended:
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that steps before its optimizer
+                for _ in range(self.updates):
+                    self.schedule.step()
+            saved_groups = zip(self.optimizer.param_groups, state["optimizer"]["param_groups"], strict=True)
+            state["optimizer"]["param_groups"] = [{**group, "params": old["params"]} for group, old in saved_groups]
+        elif self.schedule is not None:
+            self.schedule.load_state_dict(state["schedule"])
+        self._backend.load_optimizer_state(state["optimizer"])
+
+    def _check_optimizer(self) -> None:
+        if not isinstance(self.optimizer, Optimizer):
+            raise ToolkitError(f"The optimizer of '{self.name}' is {type(self.optimizer).__name__}, not a torch one.")
+        own = {id(parameter) for parameter in self.model.parameters()}
+        if any(id(each) not in own for group in self.optimizer.param_groups for each in group["params"]):
+            raise ToolkitError(
+                f"The optimizer of '{self.name}' holds a parameter that its model does not, which no checkpoint "
+                "would save. Put all of them in one module, such as an nn.ModuleDict."
+            )
+        if isinstance(self.schedule, ReduceLROnPlateau):
+            raise ToolkitError(
+                "ReduceLROnPlateau needs a metric, so it cannot be a learner's schedule. Make it from "
+                "learner.optimizer, pass it to run.track, and step it in your loop."
+            )
+
+
+def _check_arguments(name: str, model: Any, optimizer: Any, schedule: Any) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise ToolkitError(f"The model of '{name}' is {type(model).__name__}. Pass the plain nn.Module.")
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
+        raise ToolkitError(f"The model of '{name}' has lazy layers. Run it once on a sample before run.learner.")
+    if not callable(optimizer):
+        raise ToolkitError("run.learner takes a function that makes the optimizer: lambda params: AdamW(params, lr).")
+    if schedule is not None and not callable(schedule):
+        raise ToolkitError("run.learner takes a function that makes the schedule: lambda opt: StepLR(opt, 100).")

@@ -1,0 +1,122 @@
+"""The micro-batches of one update: their weights, their random streams, their buffers and their metrics."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.context import Context
+from toolkit.runtime.loader import Batch
+from toolkit.runtime.tensors import tensors_in
+from toolkit.runtime.tree import share_of
+
+LossFunction = Callable[[Any, Any], Any]
+WeightFunction = Callable[[Any], Any]
+
+
+class MicroBatches:
+    """A backend calls `loss` for each index in `own`, runs the backward passes, and sums the gradients."""
+
+    def __init__(
+        self,
+        context: Context,
+        key: tuple[object, ...],
+        loss_fn: LossFunction,
+        batch: Batch | list[Any],
+        weight: WeightFunction | None,
+    ) -> None:
+        self._context, self._key, self._loss_fn = context, key, loss_fn
+        if not isinstance(batch, Batch) and not (isinstance(batch, list) and batch):
+            raise ToolkitError(
+                "learner.update takes next(loader), or a list of one or more micro-batches that is the same on "
+                f"every rank, but got {'an empty list' if batch == [] else type(batch).__name__}."
+            )
+        self.count = batch.count if isinstance(batch, Batch) else len(batch)
+        self.own = share_of(self.count, context.world.rank, context.world.size)
+        self._inputs: Any = batch.own if isinstance(batch, Batch) else batch
+        self._shares = _shares(self._weights(batch, weight))
+        self._initial_buffers = context.buffers.copy()
+        self._kept_buffers = self._initial_buffers
+        self._last_run: int | None = None
+        self._metrics: dict[int, dict[str, Any]] = {}
+
+    def loss(self, index: int, model: nn.Module) -> Tensor | None:
+        """Micro-batch `index`'s part of the batch's loss; None if it has no weight, as its mean would be 0/0."""
+        if not self._shares[index]:
+            return None
+        self._put_buffers_back()
+        self._last_run = index
+        self._context.streams.seed(*self._key, index)
+        with torch.enable_grad(), self._context.precision.computing():
+            metrics = _as_metrics(self._loss_fn(model, self._context.precision.place_inputs(self._inputs[index])))
+            loss: Tensor = metrics["loss"] * self._shares[index]
+        self._metrics[index] = {
+            name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()
+        }
+        return loss
+
+    def finish(self) -> dict[str, float]:
+        """Keep micro-batch 0's buffers, and return each metric's weighted mean, the same on every rank."""
+        world, buffers = self._context.world, self._context.buffers
+        mine = {index: {name: float(value) for name, value in row.items()} for index, row in self._metrics.items()}
+        terms: dict[str, list[tuple[float, float]]] = {"loss": []}
+        for rows in world.gather("learner.update", mine):
+            for index, row in rows.items():
+                for name, value in row.items():
+                    terms.setdefault(name, []).append((self._shares[index], value))
+        if buffers:
+            self._put_buffers_back()
+            buffers.set_from_rank_zero(self._kept_buffers, world)
+        return {name: _weighted_mean(pairs) for name, pairs in terms.items()}
+
+    def _put_buffers_back(self) -> None:
+        if self._last_run == 0:
+            self._kept_buffers = self._context.buffers.copy()
+        if self._last_run is not None:
+            self._context.buffers.set(self._initial_buffers)
+
+    def _weights(self, batch: Batch | list[Any], weight: WeightFunction | None) -> list[float]:
+        if weight is None:
+            return [1.0] * self.count if isinstance(batch, Batch) else [_sample_count(each) for each in batch]
+        mine = []
+        for index in self.own:
+            self._context.streams.seed(*self._key, index, "weight")
+            mine.append(float(weight(self._context.precision.place_inputs(self._inputs[index]))))
+        return [each for weights in self._context.world.gather("an update's weights", mine) for each in weights]
+
+
+def _sample_count(micro_batch: Any) -> float:
+    lengths = [len(tensor) for tensor in tensors_in(micro_batch) if tensor.dim()]
+    return lengths[0] if lengths else len(micro_batch) if isinstance(micro_batch, list) else 1
+
+
+def _shares(weights: list[float]) -> list[float]:
+    for index, weight in enumerate(weights):
+        if not 0 <= weight < math.inf:
+            raise ToolkitError(
+                f"Micro-batch {index} has the weight {weight}, but a weight must be finite and from 0 up."
+            )
+    total = math.fsum(weights)
+    return [weight and weight / total for weight in weights]
+
+
+def _weighted_mean(pairs: list[tuple[float, float]]) -> float:
+    """Summed in micro-batch order. A batch in which nothing has weight has a loss of 0."""
+    return sum(share * value for share, value in pairs) / sum(share for share, _ in pairs) if pairs else 0.0
+
+
+def _as_metrics(result: Any) -> dict[str, Any]:
+    metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if not isinstance(metrics.get("loss"), Tensor):
+        found = f"a dict with the keys {list(result)}" if isinstance(result, Mapping) else type(result).__name__
+        raise ToolkitError(
+            f"The loss function must return a tensor, or a dict with one under 'loss', but gave {found}."
+        )
+    for name, value in metrics.items():
+        if (isinstance(value, Tensor) and value.numel() != 1) or not hasattr(value, "__float__"):
+            found = f"has the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {type(value).__name__}"
+            raise ToolkitError(f"The loss function's '{name}' {found}, but must be one number: return its mean.")
+    return metrics

@@ -1,0 +1,75 @@
+"""Split a state into JSON and named tensors, and join it again. Neither direction uses pickle or runs code."""
+
+import base64
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolkit.errors import ToolkitError
+
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    """`value` as JSON. Its tensors go into `tensors`, under paths that start with `name`, as CPU copies."""
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {kind: pack(torch.from_numpy(np.array(value, order="C")), name, tensors)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        while name in tensors:  # the keys 1 and "1" spell one path
+            name += "'"
+        tensors[name] = copy_to_cpu(value)
+        return {"tensor": name, "on_gpu": value.is_cuda}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, Mapping):
+        pairs = [[pack(key, name, tensors), pack(item, f"{name}/{key}", tensors)] for key, item in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, Sequence | set | frozenset):
+        items = [pack(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+        if isinstance(value, deque):
+            return {"deque": items, "maxlen": value.maxlen}
+        return next(({kind: items} for kind, type_ in _COLLECTIONS.items() if isinstance(value, type_)), items)
+    raise ToolkitError(
+        f"'{name}' is {type(value).__name__}, which a checkpoint cannot hold, since loading one runs no code. "
+        "Keep to tensors, arrays, numbers, text, and lists and dicts of these."
+    )
+
+
+def unpack(packed: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+    def rebuild(node: Any) -> Any:
+        if isinstance(node, list):
+            return [rebuild(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        kind, content = next(iter(node.items()))
+        match kind:
+            case "tensor":
+                # A copy, so that it is aligned as the original was and does not depend on the file.
+                return tensors[content].to(device if node["on_gpu"] else "cpu", copy=True)
+            case "array" | "scalar":
+                return rebuild(content).numpy()[... if kind == "array" else ()]
+            case "bytes":
+                return base64.b64decode(content)
+            case "dtype":
+                return getattr(torch, content)
+            case "dict" | "counter":
+                pairs = {rebuild(key): rebuild(item) for key, item in content}
+                return pairs if kind == "dict" else Counter(pairs)
+            case "deque":
+                return deque(rebuild(content), node["maxlen"])
+        return _COLLECTIONS[kind](rebuild(content))
+
+    return rebuild(packed)
+
+
+def copy_to_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,37 @@
+"""What `precision` does to models and inputs."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.runtime.tensors import map_tensors
+
+# What torch's own allocator gives. Some CPU kernels round differently at other addresses.
+_ALIGNMENT = 64
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self._device = name, device
+        if name == "fp64":
+            torch.set_default_dtype(torch.float64)
+
+    def place_model(self, model: nn.Module) -> None:
+        model.to(self._device)
+        if self.name == "fp64":
+            model.double()
+
+    def place_inputs(self, inputs: Any) -> Any:
+        """Move tensors to the device. Only fp64 changes a dtype, and only that of floats."""
+        return map_tensors(self._place, inputs)
+
+    def computing(self) -> AbstractContextManager[Any]:
+        """The context of a forward pass."""
+        return nullcontext()
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        widen = self.name == "fp64" and tensor.is_floating_point()
+        placed = tensor.to(self._device, torch.float64 if widen else None, non_blocking=True)
+        return placed.clone() if placed.layout == torch.strided and placed.data_ptr() % _ALIGNMENT else placed

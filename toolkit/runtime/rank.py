@@ -1,0 +1,94 @@
+"""A rank's life: join the others, run the experiment, and tell the launcher how that ended."""
+
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from toolkit.errors import ToolkitError
+from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, Events
+from toolkit.launcher.job import TRAIN, Job
+from toolkit.launcher.processes import JOB_FILE
+from toolkit.runtime.clock import Interrupted
+from toolkit.runtime.context import Context
+from toolkit.runtime.data_watch import DataWatch
+from toolkit.runtime.determinism import use_deterministic_kernels
+from toolkit.runtime.run import Run
+from toolkit.runtime.source_import import import_from_copies, load_entry
+from toolkit.runtime.world import World
+
+
+def main(scratch: str, events: Events) -> None:
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL)
+    try:
+        _run(Job.read(Path(scratch, JOB_FILE)), Path(scratch), events)
+    except Interrupted:
+        _exit(EXIT_INTERRUPTED)
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    except BaseException as error:
+        events.send("error", **_describe(error))
+        _exit(1)
+
+
+def _run(job: Job, scratch: Path, events: Events) -> None:
+    torch.set_num_threads(job.config["threads"])
+    use_deterministic_kernels()
+    world = World.join(job, scratch)
+    context = Context(job, world, events)
+    if world.rank == 0:
+        events.send("versions", versions=_library_versions(world.device))
+    watch = DataWatch(job) if world.rank == 0 and job.mode == TRAIN else None
+    import_from_copies(job.source_copies, job.project, watch.declare if watch else lambda path: None)
+    # The experiment's own argparse, if it has one, must not see our arguments.
+    sys.argv[1:] = []
+    context.streams.seed("import")
+    entry = load_entry(job.config["entry"])
+
+    def experiment(run: Run) -> Any:
+        try:
+            return entry(run)
+        except SystemExit as exit_request:
+            if exit_request.code:
+                raise ToolkitError(f"The experiment called sys.exit({exit_request.code!r}).") from None
+            return None
+
+    Run(context, watch)._execute(experiment)
+    world.leave()
+
+
+def _library_versions(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    return {
+        "cudnn": torch.backends.cudnn.version() if on_gpu else None,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else None,
+    }
+
+
+def _describe(error: BaseException) -> dict[str, str]:
+    if isinstance(error, ToolkitError):
+        return {"message": str(error), "traceback": ""}
+    # The frames that led to the experiment are of no use to its author.
+    frames = error.__traceback__
+    while (
+        frames and frames.tb_next and frames.tb_frame.f_globals["__name__"].startswith(("toolkit.runtime", "importlib"))
+    ):
+        frames = frames.tb_next
+    return {
+        "message": traceback.format_exception_only(error)[-1].strip().splitlines()[0],
+        "traceback": "".join(traceback.format_exception(type(error), error, frames)),
+    }
+
+
+def _exit(code: int) -> NoReturn:
+    """At once: an orderly shutdown would wait for ranks and workers that may never answer."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,100 @@
+"""Rank 0's writing of the record: a row for each step, and checkpoints in the background."""
+
+import math
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from toolkit.errors import ToolkitError
+from toolkit.launcher.events import Events
+from toolkit.launcher.job import TRAIN, Job
+from toolkit.record.checkpoints import cost
+from toolkit.record.files import sync, write_json
+from toolkit.record.folder import RunFolder
+from toolkit.record.metrics import MetricsWriter, Row
+from toolkit.runtime.state import Captured
+
+
+class Recorder:
+    def __init__(self, job: Job, events: Events) -> None:
+        self._folder, self._events = RunFolder(Path(job.run_dir)), events
+        self._settings = job.config["checkpoint"]
+        self._training = job.mode == TRAIN
+        restored = (
+            self._folder.checkpoints.at(job.from_step).index if self._training and job.from_step is not None else {}
+        )
+        path = self._folder.metrics if self._training else Path(job.output_dir, "metrics.jsonl")
+        self._metrics = MetricsWriter(path, restored.get("row"))
+        self._row: Row = restored.get("row", {})
+        self._latest: Row = restored.get("latest", {})
+        best = [each for each in self._folder.checkpoints.best_first(self._settings)[:1] if self._training]
+        self._best_cost = cost(best[0].index["row"], self._settings) if best else None
+        self._last_save = time.monotonic()
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def write_row(self, row: Row) -> None:
+        """A second row for one step adds to the first."""
+        self._row = self._row | row if self._row.get("step") == row["step"] else row
+        self._latest |= row
+        self._metrics.write(self._row)
+
+    def end_step(self, row: Row, total: int) -> None:
+        notable = row["step"] == total or not row.keys() <= self._row.keys()
+        self.write_row(row)
+        if self._events.is_due() or notable:
+            self._events.send("progress", row=row, total=total, notable=notable)
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def checkpoint_is_due(self, row: Row) -> bool:
+        every, minutes = self._settings["every"], self._settings["minutes"]
+        by_step = bool(every) and row["step"] % every == 0
+        by_clock = time.monotonic() - self._last_save > 60 * (minutes or math.inf)
+        return by_step or by_clock or self._is_best(row)
+
+    def save(self, captured: Captured) -> None:
+        """Write `captured` as the checkpoint of the last row's step, while training goes on."""
+        self.wait()
+        if self._is_best(self._row):
+            self._best_cost = cost(self._row, self._settings)
+        self._last_save = time.monotonic()
+        imported = sorted({name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names)
+        self._pending = self._writer.submit(self._write, captured, dict(self._row), dict(self._latest), imported)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        try:
+            with self._events.patient():
+                pending.result()
+        except (OSError, SafetensorError) as error:
+            raise ToolkitError(
+                f"A checkpoint could not be written to {self._folder.checkpoints.path} ({error}). "
+                "The earlier ones are untouched. Free some space, then resume the run."
+            ) from None
+
+    def finish(self) -> None:
+        self.wait()
+        last = self._folder.checkpoints.at(self._row.get("step", 0))
+        if self._training and last.index and last.index["row"] != self._row:
+            last.amend(self._row, self._latest)
+            self._folder.checkpoints.prune(self._settings)
+
+    def _is_best(self, row: Row) -> bool:
+        candidate = cost(row, self._settings)
+        return candidate is not None and (self._best_cost is None or candidate < self._best_cost)
+
+    def _write(self, captured: Captured, row: Row, latest: Row, imported: list[str]) -> None:
+        # A checkpoint vouches for the rows before it, so they must reach the disk first.
+        sync(self._folder.metrics)
+        write_json(self._folder.imports, imported)
+        index: dict[str, Any] = {"row": row, "latest": latest}
+        with self._folder.checkpoints.writing(row["step"], index) as partial:
+            index["digest"] = captured.write(partial)
+        self._folder.checkpoints.prune(self._settings)

@@ -1,0 +1,57 @@
+"""Random streams keyed by position in the run, never by rank, so that no generator's state is ever saved."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+# torch's CPU generator state, in 64-bit words: the seed, two words of position, then the Mersenne Twister's.
+_TWISTER = slice(3, 3 + 624)
+
+
+def key_words(seed: int, key: tuple[object, ...], count: int) -> np.ndarray:
+    """`count` 32-bit words that depend on nothing but `seed` and `key`."""
+    return np.frombuffer(hashlib.shake_128(repr((seed, *key)).encode()).digest(4 * count), dtype="<u4")
+
+
+class Streams:
+    """Seeds the global Python, numpy and torch generators."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._seed = seed
+        self._cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        self._torch_state = torch.Generator().manual_seed(0).get_state()
+        self._torch_words = self._torch_state.numpy().view(np.uint64)
+        self._spare_numpy: list[np.random.MT19937] = []
+
+    def seed(self, *key: object) -> None:
+        words = key_words(self._seed, key, 10 + 624)
+        random.seed(words[:4].tobytes(), version=2)
+        np.random.seed(words[4:8])
+        wide_seed = int.from_bytes(words[8:10].tobytes(), "little") >> 1
+        # manual_seed keeps 32 bits, so keys would start to collide after about 65,000 streams. Fill the whole state.
+        self._torch_words[0] = wide_seed
+        self._torch_words[_TWISTER] = words[10:]
+        torch.default_generator.set_state(self._torch_state)
+        if self._cuda is not None:
+            self._cuda.manual_seed(wide_seed)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work that differs between ranks. Afterwards the generators are where they were, alike on every rank."""
+        generators = [torch.default_generator] + ([] if self._cuda is None else [self._cuda])
+        python_state, torch_states = random.getstate(), [each.get_state() for each in generators]
+        # Swapping numpy's generator is a hundred times quicker than saving and restoring its state.
+        outer, spare = np.random.get_bit_generator(), (self._spare_numpy or [np.random.MT19937(0)]).pop()
+        np.random.set_bit_generator(spare)
+        try:
+            yield
+        finally:
+            np.random.set_bit_generator(outer)
+            self._spare_numpy.append(spare)
+            random.setstate(python_state)
+            for generator, state in zip(generators, torch_states, strict=True):
+                generator.set_state(state)

@@ -1,0 +1,198 @@
+"""The object that an experiment's `main` gets."""
+
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from toolkit.config.secrets import Secrets
+from toolkit.config.validate import whole
+from toolkit.errors import ToolkitError
+from toolkit.record.metrics import storable
+from toolkit.runtime.clock import BEFORE, Clock
+from toolkit.runtime.context import Context
+from toolkit.runtime.data_watch import DataWatch
+from toolkit.runtime.learner import Learner, OptimizerFactory, ScheduleFactory
+from toolkit.runtime.loader import Collate, Loader
+from toolkit.runtime.mapping import map_items
+from toolkit.runtime.state import RunState
+
+T = TypeVar("T")
+
+
+class Run:
+    """One experiment, as one rank sees it. Every rank runs the same code and must make the same calls."""
+
+    def __init__(self, context: Context, data_watch: DataWatch | None) -> None:
+        job, world = context.job, context.world
+        self.config: DictConfig = OmegaConf.create(job.config)
+        OmegaConf.set_struct(self.config, True)
+        OmegaConf.set_readonly(self.config, True)
+        self.dir = Path(job.run_dir)
+        self.output_dir = Path(job.output_dir)
+        self.mode, self.debug = job.mode, job.debug
+        self.device: torch.device = world.device
+        self.rank, self.world_size, self.is_main = world.rank, world.size, world.rank == 0
+        self._context, self._data_watch = context, data_watch
+        self._secrets = Secrets.find({})
+        self._state = RunState(context)
+        self._clock = Clock(context, self._state)
+        self._calls: Counter[tuple[object, ...]] = Counter()
+
+    @property
+    def step(self) -> int:
+        """0 before the loop, the current step within it, and the last or restored step after it."""
+        return self._clock.step
+
+    def learner(
+        self,
+        name: str,
+        model: nn.Module,
+        optimizer: OptimizerFactory,
+        *,
+        schedule: ScheduleFactory | None = None,
+        clip: float | None = None,
+    ) -> Learner:
+        """Move `model` to the device, and make its optimizer and schedule. `clip` bounds the gradient's norm."""
+        self._require_set_up("run.learner")
+        learner = Learner(self._context, name, model, optimizer, schedule, clip)
+        self._state.add(name, learner)
+        return learner
+
+    def loader(
+        self,
+        dataset: Any,
+        batch_size: int,
+        micro_batch_size: int | None = None,
+        *,
+        shuffle: bool = True,
+        collate: Collate | None = None,
+        workers: int | None = None,
+        prefetch: int | None = None,
+    ) -> Loader:
+        """An endless stream of batches. `batch_size` is global; ranks share out its micro-batches.
+
+        `workers` (for each rank) and `prefetch` (in batches) default to the config's, and cannot change a result.
+        """
+        self._require_set_up("run.loader")
+        config = self._context.job.config
+        loader = Loader(
+            self._context,
+            f"loader {len(self._state.loaders) + 1}",
+            dataset,
+            batch_size=batch_size,
+            micro_batch_size=batch_size if micro_batch_size is None else micro_batch_size,
+            shuffle=shuffle,
+            collate=collate,
+            workers=0 if self.debug else config["workers"] if workers is None else workers,
+            prefetch=config["prefetch"] if prefetch is None else prefetch,
+        )
+        if (count := batch_size // loader.micro_batch_size) < self.world_size:
+            self._context.notify(
+                f"A batch has {count} micro-batches for {self.world_size} ranks, so some ranks will be idle."
+            )
+        self._state.loaders.append(loader)
+        return loader
+
+    def track(self, **named: Any) -> None:
+        """Checkpoint dicts, and objects with `state_dict` and `load_state_dict`. Keep them equal on all ranks."""
+        self._require_set_up("run.track")
+        for name, thing in named.items():
+            self._state.add(name, thing)
+
+    def record_data(self, path: str | Path) -> None:
+        """Hash a file or folder that is read during training, and that does not lie under `data.root`."""
+        self._require_set_up("run.record_data")
+        if not Path(path).exists():
+            raise ToolkitError(f"The data '{path}' does not exist. Check the path; it counts from {Path.cwd()}.")
+        if self._data_watch:
+            self._data_watch.declare(Path(path).absolute())
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing."""
+        self._context.require_all_ranks("run.steps")
+        if self._clock.phase != BEFORE:
+            raise ToolkitError("A run has one run.steps loop. For phases, branch on the step within that loop.")
+        whole(0).check("steps", total)
+        self._record_data()
+        return self._clock.steps(total)
+
+    def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:
+        """Add numbers or text to this step's row of metrics.jsonl. Rank 0's values are the ones kept."""
+        self._context.require_all_ranks("run.log", unless_in="run.main_first")
+        if not isinstance(metrics, Mapping | None):
+            raise ToolkitError(f"run.log takes a dict, such as {{'loss': 0.5}}, but got {type(metrics).__name__}.")
+        values = {f"{prefix}{name}": self._loggable(name, value) for name, value in {**(metrics or {}), **more}.items()}
+        if values.pop("step", self.step) != self.step or "fingerprint" in values:
+            raise ToolkitError("'step' and 'fingerprint' are the record's own columns. Log yours under other names.")
+        self._clock.log(values)
+
+    def map(
+        self, fn: Callable[[Any], T], items: Any, *, batch_size: int | None = None, collate: Collate | None = None
+    ) -> list[T]:
+        """`fn` of each item, without gradients and spread over the ranks. Every rank gets all results, in order.
+
+        `items` is a sequence or data set, or `next(loader)`, whose items are its micro-batches. With
+        `batch_size`, `fn` gets that many items at a time, collated. Changes to buffers are discarded.
+        """
+        return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate)
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """Rank 0 runs the block, for as long as it takes, and then the others do. It may fill a cache for them."""
+        context, key = self._context, self._next_key("main_first")
+        with context.apart("run.main_first"), context.events.patient():
+            context.streams.seed(*key)
+            if not self.is_main:
+                context.world.gather("run.main_first", None)
+            yield
+            if self.is_main:
+                context.world.gather("run.main_first", None)
+
+    def _execute(self, main: Callable[["Run"], T]) -> T:
+        """Run the experiment and complete its record."""
+        try:
+            self._context.streams.seed(BEFORE)
+            result = main(self)
+            if self._clock.phase == BEFORE:
+                self._record_data()
+            self._clock.finish()
+        except Exception:
+            self._clock.abandon()
+            raise
+        for loader in self._state.loaders:
+            loader.close()
+        return result
+
+    def _record_data(self) -> None:
+        if self._data_watch:
+            with self._context.events.patient():
+                self._data_watch.record()
+
+    def _next_key(self, purpose: str) -> tuple[object, ...]:
+        """Counted within the step, so that a resumed run needs no count from before."""
+        moment = (self._clock.phase, self.step, purpose)
+        if moment not in self._calls:
+            self._calls = Counter({key: count for key, count in self._calls.items() if key[:2] == moment[:2]})
+        self._calls[moment] += 1
+        return (*moment, self._calls[moment])
+
+    def _require_set_up(self, call: str) -> None:
+        if self._clock.phase != BEFORE:
+            raise ToolkitError(f"{call} came after run.steps began, too late to be restored. Call it before the loop.")
+
+    def _loggable(self, name: str, value: Any) -> Any:
+        if hasattr(value, "shape") and all(size == 1 for size in value.shape):
+            value = value.item()
+        if isinstance(value, str):
+            return self._secrets.hide(value)
+        if not isinstance(value, numbers.Real | None):
+            found = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is {type(value).__name__}"
+            raise ToolkitError(f"run.log takes numbers and text, but '{name}' {found}. Write it to run.output_dir.")
+        return storable(value)

@@ -1,0 +1,130 @@
+"""The ranks of a run, and how they exchange bytes. No collective here adds numbers."""
+
+import io
+import os
+import pickle
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from toolkit.errors import ToolkitError
+from toolkit.launcher.job import Job
+from toolkit.runtime.tensors import as_bytes, from_bytes
+
+T = TypeVar("T")
+
+# Most messages fit in one collective of this size; a longer one takes a second.
+_SHORT_MESSAGE = 1024
+_LENGTH_BYTES = 8
+# The launcher finds hangs, and knows when a long wait is in order.
+_NO_TIMEOUT = timedelta(days=20)
+
+
+class World:
+    def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool) -> None:
+        self.rank, self.size, self.device = rank, size, device
+        self._wire = device if uses_nccl else torch.device("cpu")
+
+    @classmethod
+    def join(cls, job: Job, scratch: Path) -> "World":
+        rank, device, uses_nccl = int(os.environ["RANK"]), torch.device("cpu"), False
+        if job.device == "cuda":
+            if not torch.cuda.is_available():
+                raise ToolkitError(
+                    f"A GPU is present, but torch (CUDA {torch.version.cuda}) cannot use it. "
+                    "Update the NVIDIA driver, or pass device=cpu."
+                )
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+            torch.cuda.set_device(device)
+            # NCCL refuses two ranks on one card.
+            uses_nccl = int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
+            # torch's TCP store listens on every interface; a file listens nowhere.
+            store=dist.FileStore(str(scratch / "store"), job.world_size),
+            rank=rank,
+            world_size=job.world_size,
+            timeout=_NO_TIMEOUT,
+        )
+        return cls(rank, job.world_size, device, uses_nccl)
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
+
+    def gather(self, purpose: str, value: T) -> list[T]:
+        """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
+        if self.size == 1:
+            return [value]
+        purposes, values = zip(*map(self.decode, self._gather_bytes(self.encode((purpose, value)))), strict=True)
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                raise ToolkitError(
+                    f"Rank 0 is at {purposes[0]} while rank {rank} is at {other}. All ranks must make the same "
+                    "calls in the same order: look for one under 'if run.is_main'."
+                )
+        return list(values)
+
+    def broadcast(self, tensors: list[Tensor], layouts: list[tuple[torch.dtype, tuple[int, ...]]]) -> list[Tensor]:
+        """Rank 0's `tensors`, whose dtypes and shapes every rank knows as `layouts`."""
+        sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in layouts]
+        if self.size == 1 or not sizes:
+            return tensors
+        flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._wire)
+        if self.rank == 0:
+            torch.cat([as_bytes(tensor).to(self._wire) for tensor in tensors], out=flat)
+        dist.broadcast(flat, 0)
+        pieces = zip(flat.split(sizes), layouts, strict=True)
+        return tensors if self.rank == 0 else [from_bytes(piece, *layout, self.device) for piece, layout in pieces]
+
+    def all_to_all(self, received: Tensor, sent: Tensor, rows_received: list[int], rows_sent: list[int]) -> None:
+        incoming = self._on_wire(received)
+        dist.all_to_all_single(incoming, sent.to(self._wire), rows_received, rows_sent)
+        received.copy_(incoming)
+
+    def all_gather(self, whole: Tensor, shard: Tensor) -> None:
+        incoming = self._on_wire(whole)
+        dist.all_gather(list(incoming.chunk(self.size)), shard.to(self._wire))
+        whole.copy_(incoming)
+
+    def encode(self, value: object) -> bytes:
+        stream = io.BytesIO()
+        _TensorPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        return stream.getvalue()
+
+    def decode(self, content: bytes) -> Any:
+        return pickle.loads(content)  # from this run's own ranks, never from a file
+
+    def _on_wire(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.device == self._wire else torch.empty_like(tensor, device=self._wire)
+
+    def _gather_bytes(self, message: bytes) -> list[bytes]:
+        message = len(message).to_bytes(_LENGTH_BYTES) + message
+        heads = self._gather_padded(message[:_SHORT_MESSAGE], _SHORT_MESSAGE)
+        ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES]) for head in heads]
+        if max(ends) > _SHORT_MESSAGE:
+            heads = self._gather_padded(message, max(ends))
+        return [head[_LENGTH_BYTES:end] for head, end in zip(heads, ends, strict=True)]
+
+    def _gather_padded(self, message: bytes, size: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
+        everyone = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(everyone, mine)
+        return [each.numpy().tobytes() for each in everyone]
+
+
+class _TensorPickler(pickle.Pickler):
+    """Sends a tensor's elements and not its whole storage, and lands a GPU's tensor on the receiver's own GPU."""
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return NotImplemented
+        return _rebuild_tensor, (as_bytes(value).cpu().numpy(), value.dtype, tuple(value.shape), value.device.type)
+
+
+def _rebuild_tensor(content: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], device_type: str) -> Tensor:
+    return from_bytes(torch.from_numpy(content), dtype, shape, device_type)
