@@ -8,7 +8,7 @@ background: random
 model:
   intervals: 24
   octaves: 7
-  field: {depth: 4, width: 64, view_dependent: false, xavier_init: false}
+  field: {depth: 4, width: 64, view_dependent: false}
   warp_net: {depth: 3, width: 48, position_octaves: 4, time_octaves: 4}
 
 optimizer:

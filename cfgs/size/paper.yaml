@@ -8,7 +8,7 @@ background: white
 model:
   intervals: 128
   octaves: 16
-  field: {depth: 8, width: 256, view_dependent: true, xavier_init: true}
+  field: {depth: 8, width: 256, view_dependent: true}
   warp_net: {depth: 4, width: 64, position_octaves: 4, time_octaves: 4}
 
 optimizer:

@@ -20,7 +20,7 @@ from toolkit.experiments.nerf.schedule import rate_factor
 CAMERA = Camera(width=6, height=4, focal=5.0, near=2.0, far=6.0)
 POSE = orbit_pose(azimuth=0.7, elevation=0.4, distance=4.0)
 WARP = WarpShape(depth=2, width=8, position_octaves=2, time_octaves=2)
-EVERY_PART = ModelShape(8, 4, FieldShape(depth=6, width=8, view_dependent=True, xavier_init=True), WARP)
+EVERY_PART = ModelShape(8, 4, FieldShape(depth=6, width=8, view_dependent=True), WARP)
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +152,7 @@ def test_the_rate_warms_up_then_decays(step, factor):
 
 
 def test_the_papers_field_has_its_published_size():
-    field = Field(encodings.integrated_width(16), FieldShape(8, 256, view_dependent=True, xavier_init=True))
+    field = Field(encodings.integrated_width(16), FieldShape(8, 256, view_dependent=True))
     trunk = 97 * 256 + 6 * 257 * 256 + (257 + 96) * 256
     heads = 257 + 257 * 256 + (257 + 27) * 128 + 129 * 3
     assert sum(parameter.numel() for parameter in field.parameters()) == trunk + heads == 612_740

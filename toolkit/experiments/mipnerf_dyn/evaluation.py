@@ -1,7 +1,5 @@
 """Render whole pictures on white: to score them, to save them, or as an animation."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from statistics import fmean
@@ -57,7 +55,7 @@ class Evaluator:
         def colours_of(rays: Rays) -> Tensor:
             times, white = torch.full_like(rays.near, time), rays.origins.new_ones(3)
             colours: Tensor = self._model(rays, times, white, jitter=False).fine
-            return colours.cpu()
+            return colours
 
         # Chunks are cut by size, never by rank count: a matmul's last bits can depend on its number of rows.
         chunks = camera.image_rays(pose).cast(torch.get_default_dtype()).split(self._chunk_size)

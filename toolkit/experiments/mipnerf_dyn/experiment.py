@@ -1,7 +1,5 @@
 """The experiment's entry: read the scene, train, then evaluate or predict."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 
@@ -46,9 +44,11 @@ def main(run: toolkit.Run) -> None:
 
     for step in run.steps(settings.steps):
         run.log(learner.update(loss, next(data)))
-        if step == settings.steps or (every and step % every == 0):
+        if every and step % every == 0 and step < settings.steps:
             run.log(evaluator.score(splits["val"]))
 
+    if run.mode == "train" and reported != "val":
+        run.log(evaluator.score(splits["val"]))  # the last checkpoint competes for best on this
     if run.mode == "predict":
         evaluator.write_views(splits[reported], run.output_dir / reported)
     else:

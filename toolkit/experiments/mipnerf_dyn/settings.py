@@ -73,7 +73,6 @@ def _model_shape(read: ConfigReader) -> ModelShape:
         depth=read.whole("model.field.depth"),
         width=read.whole("model.field.width"),
         view_dependent=read.switch("model.field.view_dependent"),
-        xavier_init=read.switch("model.field.xavier_init"),
     )
     warp = WarpShape(
         depth=read.whole("model.warp_net.depth"),

@@ -25,7 +25,6 @@ class FieldShape:
     depth: int
     width: int
     view_dependent: bool
-    xavier_init: bool
 
 
 class Trunk(nn.Module):
@@ -70,11 +69,10 @@ class Field(nn.Module):
         self.trunk = Trunk(inputs, shape.depth, shape.width)
         self.density = nn.Linear(shape.width, 1)
         self.colour = ViewDependentColour(shape.width) if shape.view_dependent else nn.Linear(shape.width, 3)
-        if shape.xavier_init:
-            for layer in self.modules():
-                if isinstance(layer, nn.Linear):
-                    nn.init.xavier_uniform_(layer.weight)
-                    nn.init.zeros_(layer.bias)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
 
     def forward(self, samples: Tensor, directions: Tensor) -> Radiance:
         features = self.trunk(samples)
