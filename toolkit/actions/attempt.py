@@ -11,6 +11,7 @@ from typing import Any
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.config.keys import identity
+from toolkit.launcher import shared_memory
 from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.job import TRAIN, Job
 from toolkit.launcher.supervisor import Event, Outcome, supervise
@@ -59,6 +60,8 @@ def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, s
     verb = "Training" if start.from_step is None else f"Resuming from step {start.from_step}:"
     ranks = "1 rank" if start.nproc == 1 else f"{start.nproc} ranks"
     console.say(f"{verb} {manifest.name} on {ranks} ({job.device}) in {folder.path}")
+    if job.device == "cuda" and start.nproc > 1 and (shortage := shared_memory.shortage()):
+        console.say(shortage)
     outcome = supervise(job, start.environment, experiment.secrets, console, record.on_event, lock)
     record.end(outcome)
     _announce(folder, outcome, console)

@@ -16,6 +16,7 @@ def add_commands(commands: Commands) -> None:
     add_overrides(parser)
     parser.add_argument("--debug", action="store_true", help="run 3 steps in one process, where breakpoint() works")
     parser.add_argument("--resume", action="store_true", help="go on with this experiment's newest run under ./runs")
+    parser.add_argument("--image", help="train this folder's project in that Docker image")
 
     parser = add_command(commands, "resume", _resume, "go on from a run's newest sound checkpoint")
     add_run(parser)
@@ -49,6 +50,11 @@ def _train(options: argparse.Namespace) -> int:
     from toolkit.config.compose import compose
 
     experiment = compose(options.experiment, options.overrides)
+    if options.image is not None:
+        from toolkit.launcher.container import train_in_image
+
+        flags = [f"--{flag}" for flag in ("debug", "resume") if getattr(options, flag)]
+        return train_in_image(options.image, experiment, [*flags, options.experiment, *options.overrides])
     if options.resume and not experiment.config["run_dir"] and (twin := find_twin(experiment)):
         experiment.config["run_dir"] = str(twin.path)
     return exit_code(train(experiment, options.debug).outcome)

@@ -14,6 +14,7 @@ from typing import Any
 import toolkit
 from toolkit.config.guarantee import NUMERICS_VERSION
 from toolkit.record import hardware
+from toolkit.record.image import describe_image
 
 # Variables that choose kernels or their precision. A resume gets the recorded values back.
 AFFECTS_BITS = re.compile(
@@ -78,6 +79,7 @@ def collect(project: Path, device: str, environment: Mapping[str, str]) -> dict[
             **hardware.torch_build(),
         },
         "hardware": hardware.describe(),
+        "image": describe_image(),
         "git": git_state(project),
         "environment": {
             name: value

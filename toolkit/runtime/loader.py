@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from toolkit.config.validate import POSITIVE, check_batch_sizes, whole
 from toolkit.errors import ToolkitError
+from toolkit.launcher import shared_memory
 from toolkit.launcher.events import STOP_SIGNALS
 from toolkit.runtime.context import Context
 from toolkit.runtime.order import SampleOrder
@@ -71,6 +72,8 @@ class Loader:
         check_batch_sizes(batch_size, micro_batch_size)
         whole(0).check("workers", workers)
         whole(1).check("prefetch", prefetch)
+        if workers and (shortage := shared_memory.shortage()):
+            context.notify(shortage)
         self.size = size_of(dataset, "run.loader")
         if not self.size:
             raise ToolkitError("run.loader got a data set with no samples. Check the data's path and filters.")
