@@ -1,31 +1,117 @@
 PYTHON ?= python3
 EXP ?= mipnerf_dyn
 ARGS ?=
+FLAVOR ?= cuda
+IMAGE ?= toolkit:$(FLAVOR)
+BASE_IMAGE ?=
+DOCKER_BUILD_ARGS ?=
+RUNTIME ?= auto
+
+ifneq ($(words $(FLAVOR)) $(filter cuda cpu,$(FLAVOR)),1 $(FLAVOR))
+$(error FLAVOR is '$(FLAVOR)', but must be cuda or cpu)
+endif
+ifneq ($(words $(RUNTIME)) $(filter auto docker local,$(RUNTIME)),1 $(RUNTIME))
+$(error RUNTIME is '$(RUNTIME)', but must be auto, docker or local)
+endif
+
+# Exporting would expand them, and Hydra's $${key} is not for make to read.
+unexport ARGS EXP
+MAKEFLAGS += --no-print-directory
 
 BIN := .venv/bin
+# All but torch: enough to start a container.
+LAUNCHER := .venv/.launcher
 READY := .venv/.ready
+UV := build/uv/bin/uv
+GPU_TESTS := tests/gpu --device=cuda --basetemp=build/gpu-records
 
-.PHONY: help setup train test lint
+quote = '$(subst ','\'',$(1))'
+COMPOSE_RUN = PWD=$(call quote,$(CURDIR)) FLAVOR=$(FLAVOR) IMAGE=$(IMAGE) \
+	TOOLKIT_IMAGE_ID=$$(docker image inspect --format '{{.Id}}' $(IMAGE)) docker compose run --rm
+
+# With RUNTIME=auto, train and test-gpu go where the GPUs can be used, and test stays in .venv.
+WHERE := $(RUNTIME)
+WHY := RUNTIME=$(RUNTIME)
+ifeq ($(RUNTIME),auto)
+ifneq ($(filter train test-gpu,$(MAKECMDGOALS)),)
+WHERE := $(shell sh docker/require-engine.sh cuda 2>/dev/null && echo docker || echo local)
+WHY := $(if $(filter docker,$(WHERE)),a,no) Docker engine with NVIDIA support answers
+endif
+endif
+
+.PHONY: help setup train test test-gpu lint build image shell lock
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: $(READY) ## Make .venv with the pinned versions
 
-$(READY): pyproject.toml requirements/dev.txt
+$(LAUNCHER): pyproject.toml requirements/common.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("toolkit needs Python 3.11 or later: pass PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements/dev.txt
-	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/pip install --quiet --no-deps --require-hashes -r requirements/common.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
 
-train: $(READY) ## Train: make train EXP=name ARGS="key=value ..."
-	$(BIN)/toolkit train "$(EXP)" $(value ARGS)
+# By version and not by hash, so that pip may take the build that suits this machine, such as a CPU wheel.
+$(READY): $(LAUNCHER) requirements/cuda.txt
+	sed -n 's/^\([a-z].*\) \\$$/\1/p' requirements/cuda.txt > .venv/constraints.txt
+	$(BIN)/pip install --quiet -c .venv/constraints.txt "$$(grep '^torch==' .venv/constraints.txt)"
+	@touch $@
 
-test: $(READY) ## Run the tests; ARGS goes to pytest
+train: ## Train: make train EXP=name ARGS="key=value ..." [RUNTIME=docker|local]
+test-gpu: ## Check the promise on CUDA; fails without a GPU
+ifeq ($(WHERE),docker)
+train: image $(LAUNCHER)
+	@echo "Training in the container $(IMAGE) ($(WHY))."
+	@exec $(BIN)/toolkit train --image $(IMAGE) $(call quote,$(value EXP)) $(value ARGS)
+
+test-gpu: image
+	@echo "Testing in the container $(IMAGE) ($(WHY))."
+	@mkdir -p build
+	@$(COMPOSE_RUN) tests pytest $(GPU_TESTS) $(value ARGS)
+else
+train: $(READY)
+	@echo "Training in .venv ($(WHY))."
+	@exec $(BIN)/toolkit train $(call quote,$(value EXP)) $(value ARGS)
+
+test-gpu: $(READY)
+	@echo "Testing in .venv ($(WHY))."
+	@mkdir -p build
+	$(BIN)/pytest $(GPU_TESTS) $(value ARGS)
+endif
+
+test: ## Run the tests; ARGS goes to pytest, and RUNTIME=docker runs them in the image
+ifeq ($(RUNTIME),docker)
+test: image
+	@$(COMPOSE_RUN) tests pytest -n auto --maxprocesses 8 $(value ARGS)
+else
+test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 $(value ARGS)
+endif
 
 lint: $(READY) ## Check style, types and the layers' imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+build: ## Build the image: make build [FLAVOR=cpu] [BASE_IMAGE=...] [DOCKER_BUILD_ARGS=...]
+	@sh docker/require-engine.sh
+	@sh docker/build.sh $(FLAVOR) $(IMAGE) $(call quote,$(BASE_IMAGE)) $(value DOCKER_BUILD_ARGS)
+
+# An engine that can run the image, and the image, which is built if it is missing.
+image:
+	@sh docker/require-engine.sh $(FLAVOR)
+	@docker image inspect $(IMAGE) >/dev/null 2>&1 || \
+		sh docker/build.sh $(FLAVOR) $(IMAGE) $(call quote,$(BASE_IMAGE)) $(value DOCKER_BUILD_ARGS)
+
+shell: image ## Open a shell in the image, in this folder
+	@$(COMPOSE_RUN) shell
+
+lock: $(UV) ## Renew the locks in requirements/; ARGS=--upgrade also moves what is not pinned
+	@$(PYTHON) requirements/lock.py $(UV) $(value ARGS)
+
+$(UV): requirements/uv.txt
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet --no-deps --require-hashes -r requirements/uv.txt
+	@touch $@

@@ -1,0 +1,78 @@
+# docker compose up trainer. docs/container.md explains the variables.
+name: toolkit
+
+x-environment: &environment
+  FLAVOR: ${FLAVOR:-cuda}
+  TOOLKIT_IMAGE: ${IMAGE:-toolkit:${FLAVOR:-cuda}}
+  HOME: ${HOME:-/home/user}
+  # Each is passed on if the host has it.
+  TOOLKIT_IMAGE_ID:
+  USER:
+  CUDA_VISIBLE_DEVICES:
+  NCCL_DEBUG:
+  HF_TOKEN:
+  WANDB_API_KEY:
+  WANDB_BASE_URL:
+  WANDB_ENTITY:
+  WANDB_PROJECT:
+
+x-container: &container
+  extends:
+    file: docker/flavors.yml
+    service: ${FLAVOR:-cuda}
+  image: ${IMAGE:-toolkit:${FLAVOR:-cuda}}
+  # A registry's image of that name would be a stranger's.
+  pull_policy: never
+  init: true
+  # Time to end the step and save.
+  stop_grace_period: ${STOP_GRACE:-2m}
+  # A limit, not a reservation. NCCL and loader workers pass their tensors through it.
+  shm_size: ${SHM_SIZE:-16gb}
+  ulimits:
+    memlock: -1
+    stack: 67108864
+  environment: *environment
+  # Folders keep their host paths, so that arguments and records mean the same inside and outside.
+  working_dir: ${PWD:-/project}
+  tmpfs:
+    - ${HOME:-/home/user}:exec,mode=1777
+  volumes:
+    - type: bind
+      source: ${PWD:-.}
+      target: ${PWD:-/project}
+    - type: bind
+      source: ${DATA:-/dev/null}
+      target: ${DATA:-/run/no-data}
+      read_only: true
+      bind: {create_host_path: false}
+    - type: bind
+      source: ${OUTPUTS:-/dev/null}
+      target: ${OUTPUTS:-/run/no-outputs}
+      bind: {create_host_path: false}
+    - cache:/cache
+
+services:
+  trainer:
+    <<: *container
+    command: [python, /opt/toolkit/docker/trainer.py]
+    environment:
+      <<: *environment
+      EXP: ${EXP:-mipnerf_dyn}
+      ARGS: ${ARGS:-}
+      OUTPUTS:
+
+  tests:
+    <<: *container
+    profiles: [tools]
+    command: [pytest, -n, auto, --maxprocesses, "8"]
+
+  shell:
+    <<: *container
+    profiles: [tools]
+    command: [bash]
+    stdin_open: true
+    tty: true
+
+volumes:
+  cache:
+    name: toolkit-cache

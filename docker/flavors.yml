@@ -1,0 +1,22 @@
+# What FLAVOR changes in docker-compose.yml. Compose has no conditions, but it can choose the service to extend.
+services:
+  cuda:
+    build:
+      context: ..
+      args:
+        FLAVOR: cuda
+        BASE_IMAGE:
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  cpu:
+    build:
+      context: ..
+      args:
+        FLAVOR: cpu
+        BASE_IMAGE: ${BASE_IMAGE:-debian:bookworm-slim}
