@@ -28,9 +28,6 @@ x-container: &container
   stop_grace_period: ${STOP_GRACE:-2m}
   # A limit, not a reservation. NCCL and loader workers pass their tensors through it.
   shm_size: ${SHM_SIZE:-16gb}
-  ulimits:
-    memlock: -1
-    stack: 67108864
   environment: *environment
   # Folders keep their host paths, so that arguments and records mean the same inside and outside.
   working_dir: ${PWD:-/project}

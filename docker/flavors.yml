@@ -6,6 +6,10 @@ services:
       args:
         FLAVOR: cuda
         BASE_IMAGE:
+    # For NCCL. Only here, since a rootless or nested engine may not raise them.
+    ulimits:
+      memlock: ${MEMLOCK:--1}
+      stack: 67108864
     deploy:
       resources:
         reservations:

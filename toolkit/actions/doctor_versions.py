@@ -33,23 +33,20 @@ def loaded_versions() -> dict[str, str]:
     versions = {"torch": str(torch.__version__)}
     if torch.version.cuda:
         suffix = f"cu{torch.version.cuda.partition('.')[0]}"
-        versions[f"nvidia-nccl-{suffix}"] = _nccl_version()
-        versions[f"nvidia-cudnn-{suffix}"] = _dotted(_loaded_library("libcudnn.so").cudnnGetVersion())
+        nccl = ctypes.c_int()
+        # Asked of the libraries themselves: torch.cuda.nccl.version() may be the one that torch was compiled against.
+        _as_torch_finds("ncclGetVersion", torch)(ctypes.byref(nccl))
+        versions[f"nvidia-nccl-{suffix}"] = _dotted(nccl.value)
+        versions[f"nvidia-cudnn-{suffix}"] = _dotted(_as_torch_finds("cudnnGetVersion", torch)())
     if find_spec("deepspeed"):
         versions["deepspeed"] = import_module("deepspeed").__version__
     return versions
 
 
-def _nccl_version() -> str:
-    # Asked of the library itself: torch.cuda.nccl.version() may be the one that torch was compiled against.
-    code = ctypes.c_int()
-    _loaded_library("libnccl.so").ncclGetVersion(ctypes.byref(code))
-    return _dotted(code.value)
-
-
-def _loaded_library(name: str) -> ctypes.CDLL:
-    mapped = re.search(rf" (/.*/{re.escape(name)}[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
-    return ctypes.CDLL(mapped[1]) if mapped else sys.exit(f"error: this CUDA build of torch did not load {name}.")
+def _as_torch_finds(function: str, torch: Any) -> Any:
+    """Two copies of a library may be loaded. The linker looks in the whole process first, then in what torch links."""
+    linked = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"))
+    return getattr(ctypes.CDLL(None), function, None) or getattr(linked, function)
 
 
 def _dotted(code: int) -> str:

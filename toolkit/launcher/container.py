@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from docker.models.images import Image
 
 # As in docker-compose.yml, so that both share their caches and limits.
-CACHE_VOLUME = "toolkit-cache"
-ULIMITS = {"memlock": -1, "stack": 67108864}
+_CACHE_VOLUME = "toolkit-cache"
+_ULIMITS = {"memlock": -1, "stack": 67108864}
 # Variables that name the host's folders would mean nothing inside.
 _PASSED_ON = re.compile(r"CUDA_VISIBLE_DEVICES|HF_TOKEN|(NCCL|WANDB)_\w+(?<!_DIR)(?<!_FILE)(?<!_HOME)(?<!_PATH)")
 _READ_BY_CONFIG = re.compile(r"oc\.env:\s*['\"]?(\w+)")
@@ -73,8 +73,8 @@ def _environment(experiment: Experiment, arguments: list[str]) -> dict[str, str]
 def _resources(info: dict[str, Any], on_gpus: bool) -> dict[str, Any]:
     from docker.types import DeviceRequest, Ulimit
 
-    # A rootless engine may not raise limits.
-    limits = {} if engine.is_rootless(info) else ULIMITS
+    # Only NCCL needs them, and a rootless engine may not raise them.
+    limits = _ULIMITS if on_gpus and not engine.is_rootless(info) else {}
     return {
         "init": True,
         # Linux's own default.
@@ -94,7 +94,7 @@ def _file_system(experiment: Experiment, info: dict[str, Any]) -> dict[str, Any]
     as_self = {"user": f"{os.getuid()}:{os.getgid()}", "group_add": list(map(str, os.getgroups()))}
     return {
         "working_dir": str(project),
-        "mounts": [*binds, Mount("/cache", CACHE_VOLUME)],
+        "mounts": [*binds, Mount("/cache", _CACHE_VOLUME)],
         "tmpfs": {} if home in (Path("/"), *(each.target for each in mounts)) else {str(home): "exec,mode=1777"},
         **({"user": "0:0"} if engine.is_rootless(info) else as_self),
     }

@@ -1,0 +1,55 @@
+"""`toolkit doctor`: once for real, and its judgement of machines that this one is not."""
+
+import json
+
+import pytest
+
+from toolkit.actions.doctor import check_driver, check_gpus, check_pins
+from toolkit.actions.doctor_versions import mismatches
+
+from harness import ROOT, toolkit
+
+
+def test_it_checks_this_machine_and_a_required_gpu_is_a_failure(tmp_path):
+    env = {"CUDA_VISIBLE_DEVICES": "", "DOCKER_HOST": "unix:///nonexistent/docker.sock"}
+    done = toolkit("doctor", "--json", "--require-gpu", cwd=tmp_path, env=env, code=1)
+    findings = {finding["check"]: finding for finding in json.loads(done.stdout)}
+    assert findings.keys() >= {"driver", "shared memory", "engine", "pins"}
+    assert {findings[check]["status"] for check in ("disk", "libraries", "deepspeed", "collective")} == {"ok"}
+    assert "2 ranks" in findings["collective"]["text"]
+    assert findings["gpus"]["status"] == "fail"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("driver", "torch_cuda", "status", "words"),
+    [
+        ((13, 0), "13.0", "ok", "supports CUDA 13.0"),
+        ((12, 2), "12.8", "ok", "needs 12.8"),
+        ((12, 9), "13.0", "fail", "Update the NVIDIA driver"),
+        ((13, 0), None, "note", "install a CUDA build"),
+        (None, "13.0", "note", "--gpus all"),
+    ],
+)
+def test_the_driver_is_held_against_cuda(driver, torch_cuda, status, words):
+    finding = check_driver(driver, torch_cuda, need_gpu=False)
+    assert finding.status == status
+    assert words in finding.text
+
+
+def test_mixed_gpus_fail():
+    assert check_gpus(["H100", "H100"], need_gpu=True).text == "2 x H100"
+    assert check_gpus(["H100", "A100"], need_gpu=False).status == "fail"
+
+
+def test_a_package_off_its_pin_is_named(tmp_path):
+    finding = check_pins(ROOT / "requirements", {"numpy": "1.0", "unlocked": "3"})
+    assert finding.status == "fail"
+    assert "numpy is 1.0" in finding.text
+    assert check_pins(tmp_path, {}).status == "note"
+
+
+def test_versions_match_by_whole_numbers():
+    pins = {"torch": "2.13.0", "cudnn": "9.20.0.48", "nccl": "2.29.70"}
+    found = {"torch": "2.13.0+cpu", "cudnn": "9.20.0", "nccl": "2.29.7"}
+    assert mismatches(pins, found) == ["nccl is 2.29.7, but 2.29.70 is pinned"]
