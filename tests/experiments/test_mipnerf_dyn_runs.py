@@ -5,9 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from harness import files_of, kill_9, refused, rows, show, started, toolkit, wait_for_step
 from PIL import Image
 from safetensors.numpy import load_file
+
+from harness import files_of, kill_9, refused, rows, show, started, toolkit, wait_for_step
 
 STEPS = 60
 SIDE = 8
