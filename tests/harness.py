@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ TOOLKIT = [sys.executable, "-P", "-m", "toolkit"]
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
 
 
-def toolkit(*arguments, cwd, env=None, code=0, timeout=600, **options):
+def toolkit(*arguments, cwd, env=None, code=0, timeout=300, **options):
     """Run the command to its end and check its exit code. `.output` is stdout and stderr together."""
     done = subprocess.run(
         [*TOOLKIT, *map(str, arguments)],
@@ -103,3 +104,9 @@ def rows(run_dir):
 
 def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def copy_project(folder):
+    return shutil.copytree(
+        ROOT / "tests" / "project", folder / "my projét", ignore=shutil.ignore_patterns("__pycache__")
+    )

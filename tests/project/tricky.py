@@ -88,6 +88,6 @@ def main(run: toolkit.Run):
             for kept, buffer in zip(average.buffers(), model.buffers(), strict=True):
                 kept.copy_(buffer)
         if step % 25 == 0:
-            run.log({"val/loss": validation_loss()})
+            run.log({"val/loss": validation_loss(), "bias": average.body[4].bias})
     misbehave(run, "after")
-    run.log({"final/loss": validation_loss(), "mode": run.mode})
+    run.log({"final/loss": validation_loss(), "mode": run.mode, "bias": average.body[4].bias})

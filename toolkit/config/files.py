@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from toolkit import cfgs  # type: ignore[attr-defined]
 from toolkit.errors import ToolkitError
 
-BUILT_IN = Path(cfgs.__file__).parent
+BUILT_IN = Path(str(resources.files("toolkit.cfgs")))
 DEFAULTS = "toolkit_defaults"
 SUFFIXES = (".yaml", ".yml", ".json")
 # The name under which Hydra asks for the experiment's own file, wherever that lies.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -56,7 +57,7 @@ def locate_entry(entry: str, project: Path) -> tuple[Path, Path]:
     search = [str(TOOLKIT.parent)] if names[0] == "toolkit" else [str(project), *sys.path]
     origin = None
     for depth, name in enumerate(names):
-        finders = [PathFinder] if depth else [PathFinder, *sys.meta_path]
+        finders: list[Any] = [PathFinder] if depth else [PathFinder, *sys.meta_path]
         spec = next(filter(None, (finder.find_spec(name, search) for finder in finders)), None)
         if spec is None:
             nearby = [path.stem for path in Path(search[0]).glob("*.py")] if search else []

@@ -34,7 +34,7 @@ class DataWatch:
         named = [value for value in flatten(job.config).values() if isinstance(value, str) and value.strip("/")]
         places = [Path(job.project), *(_absolute(os.path.expanduser(value)) for value in named)]  # noqa: PTH111
         covered = [*self._declared, *([_absolute(hashes.locate(DATA_ROOT))] if has_root else [])]
-        covered += map(_absolute, (job.run_dir, sys.prefix, sys.base_prefix, TOOLKIT, "/proc", "/sys", "/dev"))
+        covered += map(_absolute, (job.run_dir, sys.prefix, sys.base_prefix, str(TOOLKIT), "/proc", "/sys", "/dev"))
         covered = [path for path in covered if path in self._declared or not Path(job.project).is_relative_to(path)]
         found = [
             path

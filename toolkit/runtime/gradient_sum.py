@@ -27,8 +27,8 @@ class GradientSum:
             (places, _Flat([parameters[p] for p in places], self._nodes, world)) for places in by_dtype.values()
         ]
 
-    def __call__(self, backward: Callable[[int], None]) -> Gradients:
-        """`backward(index)` must leave one micro-batch's gradients in `.grad`. The sums last until the next call."""
+    def add_own(self, backward: Callable[[int], None]) -> None:
+        """Sum this rank's micro-batches. `backward(index)` must leave one's gradients in `.grad`."""
 
         def gradients_of(leaf: Node) -> Gradients:
             backward(leaf[0])
@@ -40,6 +40,9 @@ class GradientSum:
             for places, flat in self._flats:
                 flat.store(row, [gradients[place] for place in places])
             del gradients
+
+    def total(self) -> Gradients:
+        """Finish the tree with the other ranks. The sums last until the next `add_own`."""
         sums: Gradients = [None] * len(self.parameters)
         for places, flat in self._flats:
             for place, gradient in zip(places, flat.finish(self.count), strict=True):

@@ -103,7 +103,8 @@ class Loader:
     def __next__(self) -> Batch:
         with self._context.apart("next(loader)"):
             if self._workers and self._own:
-                self._prefetched = self._prefetched or self._start_workers()
+                if self._prefetched is None:
+                    self._prefetched = self._start_workers()
                 loaded = list(itertools.islice(self._prefetched, len(self._own)))
             else:
                 with _one_thread():

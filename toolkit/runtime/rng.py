@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # torch's CPU generator state, in 64-bit words: the seed, two words of position, then the Mersenne Twister's.
 _TWISTER = slice(3, 3 + 624)
@@ -45,12 +46,12 @@ class Streams:
         generators = [torch.default_generator] + ([] if self._cuda is None else [self._cuda])
         python_state, torch_states = random.getstate(), [each.get_state() for each in generators]
         # Swapping numpy's generator is a hundred times quicker than saving and restoring its state.
-        outer, spare = np.random.get_bit_generator(), (self._spare_numpy or [np.random.MT19937(0)]).pop()
-        np.random.set_bit_generator(spare)
+        outer, spare = get_bit_generator(), (self._spare_numpy or [np.random.MT19937(0)]).pop()
+        set_bit_generator(spare)
         try:
             yield
         finally:
-            np.random.set_bit_generator(outer)
+            set_bit_generator(outer)
             self._spare_numpy.append(spare)
             random.setstate(python_state)
             for generator, state in zip(generators, torch_states, strict=True):

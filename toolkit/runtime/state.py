@@ -39,7 +39,7 @@ class Captured:
 
     def write(self, folder: Path) -> str:
         """Returns the digest: one SHA-256 over every tensor's name and SHA-256."""
-        digests = {}
+        digests: dict[str, str] = {}
         for stem, tensors in self.files.items():
             path = folder / f"{stem}.safetensors"
             safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})

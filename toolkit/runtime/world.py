@@ -46,7 +46,7 @@ class World:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
             # torch's TCP store listens on every interface; a file listens nowhere.
-            store=dist.FileStore(str(scratch / "store"), job.world_size),
+            store=dist.FileStore(str(scratch / "store"), job.world_size),  # type: ignore[attr-defined]
             rank=rank,
             world_size=job.world_size,
             timeout=_NO_TIMEOUT,

@@ -28,11 +28,12 @@ class ExactBackend:
         layout = (micro_batches.count, [id(each) for each in parameters])
         if self._sum is None or layout != (self._sum.count, [id(each) for each in self._sum.parameters]):
             self._sum = GradientSum(parameters, micro_batches.count, self._context.world)
-        for parameter, gradient in zip(parameters, self._sum(backward), strict=True):
-            parameter.grad = gradient
+        self._sum.add_own(backward)
 
     def step(self) -> dict[str, float]:
         assert self._sum is not None
+        for parameter, gradient in zip(self._sum.parameters, self._sum.total(), strict=True):
+            parameter.grad = gradient
         metrics = {}
         if self._clip is not None:
             metrics["grad_norm"] = float(torch.nn.utils.clip_grad_norm_(self._sum.parameters, self._clip))

@@ -1,0 +1,6 @@
+entry: checks.linear
+device: cpu
+case: plain
+steps: 6
+checkpoint:
+  every: 2

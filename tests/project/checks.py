@@ -1,0 +1,112 @@
+"""Experiments that check the library from the inside, on however many ranks they get."""
+
+import copy
+import random
+import time
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def gradient(run):
+    """One SGD step of rate 1 must equal plain PyTorch's gradient of the whole batch."""
+    lengths = torch.tensor([1, 1, 12, 9, 0, 0, 2, 7, 12, 12, 1, 3, 5, 1])
+    inputs, targets = torch.randn(14, 12, 4), torch.randn(14, 12)
+    mask = torch.arange(12) < lengths[:, None]
+    dataset = torch.utils.data.TensorDataset(inputs, targets, mask)
+
+    def by_token(model, batch):
+        x, y, valid = batch
+        return (model(x).squeeze(-1) - y)[valid].square().mean()
+
+    def by_sample(model, batch):
+        return (model(batch[0]).squeeze(-1) - batch[1]).square().mean()
+
+    ragged = [dataset[start:end] for start, end in ((0, 1), (1, 8), (8, 10), (10, 14))]
+    loaders = [run.loader(dataset, 14, 2, shuffle=False) for _ in range(3)]
+    cases = {
+        "equal": (by_sample, lambda: next(loaders[0]), None, None),
+        "tokens": (by_token, lambda: next(loaders[1]), lambda batch: batch[2].sum(), None),
+        "ragged": (by_sample, lambda: ragged, None, None),
+        "clipped": (by_sample, lambda: next(loaders[2]), None, 0.01),
+    }
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
+    learners = {
+        name: run.learner(name, copy.deepcopy(model), lambda params: torch.optim.SGD(params, 1.0), clip=case[3])
+        for name, case in cases.items()
+    }
+    for _ in run.steps(1):
+        for name, (loss_fn, batch, weight, clip) in cases.items():
+            metrics = learners[name].update(loss_fn, batch(), weight=weight)
+            model.zero_grad()
+            loss = loss_fn(model, dataset[:])
+            loss.backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            pairs = zip(model.parameters(), learners[name].model.parameters(), strict=True)
+            error = max((old - new - old.grad).abs().max().item() for old, new in pairs)
+            run.log({f"{name}/gradient": error, f"{name}/loss": abs(metrics["loss"] - loss.item())})
+
+
+def mapping(run):
+    seen = []
+
+    def visit(item):
+        seen.append(item)
+        assert not torch.is_grad_enabled()
+        return item, torch.rand(2), random.random(), np.random.rand()
+
+    before = torch.get_rng_state()
+    results = run.map(visit, range(101))
+    assert torch.equal(before, torch.get_rng_state())
+    assert [result[0] for result in results] == list(range(101))
+    (run.output_dir / f"seen{run.rank}.txt").write_text(" ".join(map(str, seen)))
+    assert run.map(lambda item: item * 2, [5, 6]) == [10, 12]
+    assert run.map(visit, []) == []
+    chunks = run.map(lambda chunk: chunk, torch.arange(101), batch_size=10)
+    assert [len(chunk) for chunk in chunks] == [10] * 10 + [1]
+    assert torch.equal(torch.cat(chunks), torch.arange(101))
+    draws = [draw for _, pair, *others in results for draw in (*pair.tolist(), *others)]
+    run.log(distinct=len(set(draws)), total=sum(draws))
+
+    cache = run.dir / "cache"
+    with run.main_first():
+        if not cache.exists():
+            time.sleep(run.config.get("preparation", 0.3))
+            cache.write_text(f"{run.rank} {torch.rand(1)}")
+    assert cache.read_text().startswith("0 ")
+    assert torch.equal(before, torch.get_rng_state())
+
+    data = run.loader(torch.arange(10), 4, 1)
+    stream = [int(sample) for _ in range(data.steps_for(epochs=2)) for sample in run.map(lambda x: x, next(data))]
+    assert sorted(stream[:10]) == sorted(stream[10:]) == list(range(10))
+    assert stream[:10] != stream[10:]
+    assert data.epoch == 2
+
+
+def linear(run):
+    """A small run whose behaviour `case` picks."""
+    case = run.config.case
+    model = nn.Linear(2, 1)
+    learner = run.learner(
+        "model",
+        model,
+        lambda params: torch.optim.SGD(params, 0.1),
+        schedule=lambda opt: torch.optim.lr_scheduler.CosineAnnealingLR(opt, run.config.steps),
+    )
+    data = run.loader(torch.randn(16, 2), 6, 2)
+    if case == "unseeded":
+        model.weight.data += np.random.default_rng().normal()
+    if case == "benchmark":
+        torch.backends.cudnn.benchmark = True
+    for step in run.steps(run.config.steps):
+        if case == "breakpoint" and step == 2:
+            breakpoint()
+        if case == "lonely" and run.is_main:
+            run.map(abs, [1, 2, 3])
+        scale = float("nan") if case == "nan" and step == 5 else 1.0
+        run.log(learner.update(lambda model, x, scale=scale: scale * model(x).square().mean(), next(data)))
+        if case == "break" and step == 4:
+            break
+    run.log(after=torch.rand(()))

@@ -1,0 +1,42 @@
+import json
+import math
+from collections import Counter, deque
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from toolkit import ToolkitError
+from toolkit.runtime.packing import pack, unpack
+from toolkit.runtime.tensors import checksums
+
+
+def round_trip(value):
+    tensors = {}
+    packed = json.dumps(pack(value, "state", tensors))
+    return unpack(json.loads(packed), safetensors.torch.load(safetensors.torch.save(tensors)), torch.device("cpu"))
+
+
+def test_state_comes_back_with_its_types():
+    shared = torch.arange(6.0).view(2, 3)
+    state = {
+        1: (0.1, None, -math.inf, 2**80),
+        "1": [Counter({30: 1}), {"tensor": "text"}, deque([1], 3), {4}, b"\0", torch.float16],
+        (2, 3): [np.float32(0.1), np.float64(0.1), np.arange(3)[::-1], shared, shared.T, torch.tensor(True)],
+    }
+    assert repr(round_trip(state)) == repr(state)
+
+
+def test_an_object_is_refused_by_its_path():
+    with pytest.raises(ToolkitError, match="'state/hooks/0' is function"):
+        pack({"hooks": [lambda: 0]}, "state", {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_a_checksum_sees_one_bit_and_no_order(dtype):
+    weights = torch.randn(1001).to(dtype)
+    nudged = weights.clone()
+    nudged.view(torch.uint8)[0] ^= 1
+    plain, shuffled, changed = checksums([weights, weights[torch.randperm(1001)], nudged])
+    assert plain == shuffled != changed
