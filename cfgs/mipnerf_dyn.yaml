@@ -1,6 +1,7 @@
 # A mip-NeRF of a moving scene. docs/experiments.md explains each key.
 defaults:
   - size: cpu
+  - mipnerf_dyn: ${size}
   - _self_
 
 entry: toolkit.experiments.mipnerf_dyn.main

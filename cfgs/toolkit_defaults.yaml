@@ -6,6 +6,11 @@ backend: exact
 precision: fp32
 threads: 1
 
+determinism:
+  kernels: true
+  tf32: false
+  cudnn_benchmark: false
+
 deepspeed:
   stage: null
   config: null

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
+    from toolkit.config.deepspeed.patch import patch_deepspeed_config
     from toolkit.runtime.determinism import seed_everything
     from toolkit.runtime.learner import Learner
     from toolkit.runtime.loader import Batch, Loader
     from toolkit.runtime.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "Learner", "Loader", "Run", "ToolkitError", "seed_everything"]
+__all__ = ["Batch", "Learner", "Loader", "Run", "ToolkitError", "patch_deepspeed_config", "seed_everything"]
 
 # Imported on first use, so that commands which only read records never wait for torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Learner": "toolkit.runtime.learner",
     "Loader": "toolkit.runtime.loader",
     "Run": "toolkit.runtime.run",
+    "patch_deepspeed_config": "toolkit.config.deepspeed.patch",
     "seed_everything": "toolkit.runtime.determinism",
 }
 

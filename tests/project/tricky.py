@@ -26,8 +26,9 @@ class Samples(torch.utils.data.Dataset):
 
 
 class Net(nn.Module):
-    def __init__(self):
+    def __init__(self, branching):
         super().__init__()
+        self.branching = branching
         self.body = nn.Sequential(
             nn.Linear(8, 33), nn.BatchNorm1d(33), nn.ReLU(), nn.Dropout(0.2), nn.utils.spectral_norm(nn.Linear(33, 1))
         )
@@ -36,7 +37,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         out = self.body(x)
-        return (out + self.sometimes(x) if random.random() < 0.2 else out).squeeze(1)
+        return (out + self.sometimes(x) if random.random() < self.branching else out).squeeze(1)
 
 
 def loss_fn(model, batch):
@@ -60,7 +61,7 @@ def misbehave(run, moment):
 def main(run: toolkit.Run):
     cfg = run.config
     samples = Samples(cfg.samples)
-    model = Net()
+    model = Net(cfg.branching)
     learner = run.learner(
         "model",
         model,
@@ -82,7 +83,7 @@ def main(run: toolkit.Run):
         run.log(learner.update(loss_fn, next(data)))
         tally["draws"] += random.random() + np.random.normal() + torch.rand(()).item()
         run.log(tally)
-        with torch.no_grad():
+        with torch.no_grad(), run.whole_weights():
             for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
                 mean.lerp_(parameter, 0.1)
             for kept, buffer in zip(average.buffers(), model.buffers(), strict=True):

@@ -62,6 +62,12 @@ def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, s
     console.say(f"{verb} {manifest.name} on {ranks} ({job.device}) in {folder.path}")
     if job.device == "cuda" and start.nproc > 1 and (shortage := shared_memory.shortage()):
         console.say(shortage)
+    if start.changes and start.from_step:
+        console.say(f"The run's guarantee is now '{manifest.guarantee}': {'; '.join(start.changes)}")
+    if experiment.config["backend"] != "deepspeed" and any(
+        v is not None for v in experiment.config["deepspeed"].values()
+    ):
+        console.say("The deepspeed settings are unused without backend=deepspeed.")
     outcome = supervise(job, start.environment, experiment.secrets, console, record.on_event, lock)
     record.end(outcome)
     _announce(folder, outcome, console)

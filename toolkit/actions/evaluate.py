@@ -7,7 +7,7 @@ from toolkit.actions.attempt import Ended
 from toolkit.actions.resume import changes_to_copy, outside_changes, recorded_experiment, working_folder
 from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.job import Job
-from toolkit.launcher.placement import choose_device, choose_nproc, rank_environment
+from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import supervise
 from toolkit.record import provenance
 from toolkit.record.data import DataHashes
@@ -23,8 +23,7 @@ def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str]) -> 
     config, project = experiment.config, working_folder(manifest)
     checkpoint = folder.checkpoints.choose(which, config["checkpoint"], print)
     recorded = read_json(folder.provenance(len(manifest.attempts)))
-    device = choose_device(config)
-    nproc = choose_nproc(config, device)
+    device, nproc = place(config)
     environment = rank_environment(config, recorded["environment"])
     output = _new_folder(folder.output / f"{mode}-step{checkpoint.step}")
     write_json(output / "hparams.json", config)

@@ -7,12 +7,13 @@ from typing import Any
 
 from toolkit.actions.attempt import Ended, Start, run_attempt
 from toolkit.config.compose import Experiment, compose
+from toolkit.config.guarantee import REPEATABLE
 from toolkit.config.keys import differences
 from toolkit.errors import ToolkitError, abbreviate
-from toolkit.launcher.placement import choose_device, choose_nproc, rank_environment
+from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record import provenance, source
-from toolkit.record.checkpoints import first_sound
+from toolkit.record.checkpoints import Checkpoint, first_sound
 from toolkit.record.data import DATA_ROOT, DataHashes
 from toolkit.record.drift import machine_changes
 from toolkit.record.files import read_json
@@ -62,8 +63,8 @@ def resume_owned(
         return Ended(folder, Outcome(FINISHED))
 
     recorded = read_json(folder.provenance(len(manifest.attempts)))
-    device = choose_device(config)
-    nproc = choose_nproc(config, device)
+    bound_nproc = _nproc_that_the_bits_depend_on(manifest, checkpoint)
+    device, nproc = place(config, bound_nproc)
     environment = rank_environment(config, recorded["environment"])
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)
@@ -72,6 +73,10 @@ def resume_owned(
     changes = describe_differences(changed) + outside_changes(folder, recorded, machine, data)
     if not edited_source:
         changes += changes_to_copy(folder)
+    # Whoever types another rank count has asked for it.
+    other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
+    if config["nproc"] == "auto":
+        changes, other_ranks = changes + other_ranks, []
     if changes and not allow_changes:
         raise ToolkitError(
             f"Resuming {folder.path} would void its guarantee ({manifest.guarantee}):\n"
@@ -82,6 +87,7 @@ def resume_owned(
         changes += _adopt_edits(folder, experiment, project, len(manifest.attempts))
     else:
         _mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
+    changes += other_ranks
     if changes:
         data.record(list(data.sources))
     folder.make_subfolders()
@@ -89,6 +95,12 @@ def resume_owned(
     from_step = checkpoint.step if checkpoint else None
     start = Start(project, nproc, environment, machine, from_step, extended, changes, allow_changes)
     return run_attempt(folder, manifest, experiment, start, lock)
+
+
+def _nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | None) -> int | None:
+    if manifest.guarantee != REPEATABLE or checkpoint is None:
+        return None
+    return next((each.nproc for each in reversed(manifest.attempts) if each.from_step < checkpoint.step), None)
 
 
 def raised_lengths(changed: Differences) -> list[str]:

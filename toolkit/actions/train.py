@@ -10,7 +10,7 @@ from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.keys import differences, identity
 from toolkit.errors import ToolkitError
-from toolkit.launcher.placement import choose_device, choose_nproc, rank_environment
+from toolkit.launcher.placement import place, rank_environment
 from toolkit.record import provenance
 from toolkit.record.files import now
 from toolkit.record.find import new_run_path, readable_runs
@@ -24,8 +24,7 @@ def train(experiment: Experiment, debug: bool = False) -> Ended:
     config, project = experiment.config, Path.cwd()
     if debug:
         config.update(nproc=1, workers=0, run_dir=None)
-    device = choose_device(config)
-    nproc = choose_nproc(config, device)
+    device, nproc = place(config)
     folder = RunFolder(Path(config["run_dir"]).expanduser()) if config["run_dir"] else None
     # Taken before the folder is made, so that a missing module or too much source leaves nothing behind.
     snapshot = None if folder and folder.holds_a_run() else take_snapshot(config, project, experiment.secrets)

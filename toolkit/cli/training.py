@@ -14,7 +14,7 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "train", _train, "train an experiment")
     parser.add_argument("experiment", metavar="EXP", help="a config in ./cfgs, a built-in one, or a YAML or JSON file")
     add_overrides(parser)
-    parser.add_argument("--debug", action="store_true", help="run 3 steps in one process, where breakpoint() works")
+    parser.add_argument("--debug", action="store_true", help="run 3 steps in one process and a new folder; breakpoint() works")
     parser.add_argument("--resume", action="store_true", help="go on with this experiment's newest run under ./runs")
     parser.add_argument("--image", help="train this folder's project in that Docker image")
 

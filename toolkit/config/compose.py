@@ -17,6 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from toolkit.config.deepspeed.document import read_deepspeed_config
 from toolkit.config.files import BUILT_IN, PRIMARY, SUFFIXES, ConfigFolders, Repository, config_names, find_config
 from toolkit.config.keys import Config, flatten
 from toolkit.config.overrides import parse_override
@@ -51,6 +52,9 @@ def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
         # A past run's config starts a new run; it must not point back at the old folder.
         if not any(override.key_or_group == "run_dir" for override in parsed):
             config["run_dir"] = None
+    engine = config.get("deepspeed")
+    if isinstance(engine, dict) and isinstance(engine.get("config"), str):
+        engine["config"] = read_deepspeed_config(engine["config"])  # the record must not depend on the file
     secrets = Secrets.find(config)
     return Experiment(name, validate(secrets.hide_in_config(config)), secrets, files)
 

@@ -1,6 +1,6 @@
 """What a run promises about its bits."""
 
-from toolkit.config.keys import Config
+from toolkit.config.keys import Config, deepspeed_stage
 
 EXACT, REPEATABLE, RECORDED = "exact", "repeatable", "recorded"
 
@@ -9,4 +9,8 @@ NUMERICS_VERSION = 1
 
 
 def guarantee_of(config: Config) -> str:
-    return EXACT if config["backend"] == "exact" else REPEATABLE
+    switches = config["determinism"]
+    if switches["tf32"] or switches["cudnn_benchmark"] or not switches["kernels"]:
+        return RECORDED
+    fixed_order = config["backend"] == "exact" or (config["backend"] == "deepspeed" and deepspeed_stage(config) < 2)
+    return EXACT if fixed_order else REPEATABLE

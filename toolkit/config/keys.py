@@ -30,6 +30,14 @@ def data_root(config: Config) -> str | None:
     return root if isinstance(root, str) else None
 
 
+def deepspeed_stage(config: Config) -> int:
+    """`deepspeed.stage`, or else that of `deepspeed.config`. With neither it is 1, which shards and is exact."""
+    stage, stated = config["deepspeed"]["stage"], config["deepspeed"]["config"]
+    if stage is None and stated:
+        stage = flatten(stated).get("zero_optimization.stage", 0)
+    return stage if stage in (0, 1, 2, 3) else 1
+
+
 def identity(config: Config) -> str:
     """A hash that two configs share when they describe the same experiment."""
     return hashlib.sha256(json.dumps(_defining(config), sort_keys=True).encode()).hexdigest()

@@ -10,6 +10,7 @@ from toolkit.config.keys import Config, data_root
 from toolkit.errors import ToolkitError, did_you_mean
 
 MOST_RANKS = 256
+PRECISIONS = ("fp32", "fp64", "bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ NULL = Rule("null", lambda value: value is None)
 TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")
 SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
 POSITIVE = Rule("a number above 0", lambda value: type(value) in (int, float) and value > 0)
+NOT_NEGATIVE = Rule("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
+SECTION = Rule("a section", lambda value: isinstance(value, dict))
 DOTTED_PATH = Rule(
     "a function's dotted path, such as my_module.main",
     lambda value: isinstance(value, str) and "." in value and all(part.isidentifier() for part in value.split(".")),
@@ -47,10 +50,11 @@ RULES: dict[str, Rule | dict[str, Rule]] = {
     "entry": DOTTED_PATH,
     "seed": whole(0),
     "device": one_of("auto", "cpu", "cuda"),
-    "backend": one_of("exact"),
-    "precision": one_of("fp32", "fp64"),
+    "backend": one_of("exact", "ddp", "deepspeed"),
+    "precision": one_of(*PRECISIONS),
+    "determinism": {"kernels": SWITCH, "tf32": SWITCH, "cudnn_benchmark": SWITCH},
     "threads": whole(1, 1024),
-    "deepspeed": {"stage": whole(0, 3) | NULL, "config": TEXT | NULL},
+    "deepspeed": {"stage": whole(0, 3) | NULL, "config": SECTION | TEXT | NULL},
     "nproc": whole(1, MOST_RANKS) | one_of("auto"),
     "share_gpus": SWITCH,
     "workers": whole(0, 256),

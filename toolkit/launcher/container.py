@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from docker.models.containers import Container
     from docker.models.images import Image
 
-# As in docker-compose.yml, so that both share their caches and limits.
 _CACHE_VOLUME = "toolkit-cache"
+# As in docker/flavors.yml.
 _ULIMITS = {"memlock": -1, "stack": 67108864}
 # Variables that name the host's folders would mean nothing inside.
 _PASSED_ON = re.compile(r"CUDA_VISIBLE_DEVICES|HF_TOKEN|(NCCL|WANDB)_\w+(?<!_DIR)(?<!_FILE)(?<!_HOME)(?<!_PATH)")

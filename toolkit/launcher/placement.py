@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from importlib.util import find_spec
 
+from toolkit.config.deepspeed.plan import plan_engine
 from toolkit.config.keys import Config
 from toolkit.config.validate import batch_sizes
 from toolkit.errors import ToolkitError
@@ -10,6 +12,19 @@ from toolkit.record import hardware
 from toolkit.record.provenance import AFFECTS_BITS
 
 _MOST_AUTO_CPU_RANKS = 8
+
+
+def place(config: Config, earlier_nproc: int | None = None) -> tuple[str, int]:
+    """The device and the rank count. On CPUs, `nproc=auto` keeps `earlier_nproc` if that is given."""
+    device = choose_device(config)
+    keep = earlier_nproc if device == "cpu" and config["nproc"] == "auto" else None
+    nproc = keep or choose_nproc(config, device)
+    if config["backend"] == "deepspeed":
+        if find_spec("deepspeed") is None:
+            raise ToolkitError("backend=deepspeed needs DeepSpeed. Install it with: pip install 'deepspeed==0.20.*'.")
+        sizes = [(batch, micro) for _, batch, micro in batch_sizes(config)]
+        plan_engine(config, nproc, sizes[0] if len(sizes) == 1 else None)  # refuses a bad config before ranks start
+    return device, nproc
 
 
 def choose_device(config: Config) -> str:
@@ -55,6 +70,9 @@ def rank_environment(config: Config, recorded: Mapping[str, str] | None = None) 
         environment = {name: value for name, value in environment.items() if not AFFECTS_BITS.fullmatch(name)}
         environment |= {name: value for name, value in recorded.items() if AFFECTS_BITS.fullmatch(name)}
     environment |= {f"{library}_NUM_THREADS": str(config["threads"]) for library in ("OMP", "MKL", "OPENBLAS")}
+    # By default glibc returns each freed activation to the kernel, and the next step pays to fault it in again.
+    environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
+    environment.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
     # A thread pool that a tokenizer starts would not survive the fork of the loader's workers.
     environment.setdefault("TOKENIZERS_PARALLELISM", "false")
     return environment | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}

@@ -42,7 +42,7 @@ class RankProcesses:
             "scratch": str(scratch),
             "fork": not job.debug,
             # CUDA does not survive a fork, and nothing promises that an import leaves it untouched.
-            "preload": _PRELOAD if job.device == "cpu" else [],
+            "preload": _PRELOAD + ["deepspeed"] * (job.config["backend"] == "deepspeed") if job.device == "cpu" else [],
             "lifeline": lifeline,
             "events": self._pipe(0, EVENTS),
             "ranks": [self._plan_rank(rank, job) for rank in range(job.world_size)],
@@ -54,7 +54,7 @@ class RankProcesses:
             # -P: a project's own `random.py` or `toolkit/` must not be what the parent imports.
             [sys.executable, "-P", "-m", "toolkit.launcher.parent", str(scratch / "plan.json")],
             cwd=job.project,
-            env=environment,
+            env=environment | {"DS_ACCELERATOR": job.device},
             stdin=None if job.debug else subprocess.DEVNULL,
             stdout=first[STDOUT],
             stderr=first[STDERR],

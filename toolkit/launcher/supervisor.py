@@ -127,6 +127,8 @@ class _Supervisor:
                 self._console.progress(event["row"], event["total"], event["notable"])
             case "notice":
                 self._console.say(self._secrets.hide(event["text"]))
+            case "log":
+                self._console.log(self._secrets.hide(event["text"]))
             case "patience":
                 self._patience += event["change"]
             case "error":

@@ -53,6 +53,8 @@ class Clock:
                     self._step_is_open = True
                     yield self.step
                     self._end_step()
+            for learner in self._state.learners.values():
+                learner.backend.stop_sharding()
         finally:  # also reached by `break`
             self.phase = AFTER
             self._context.streams.seed(AFTER)
@@ -126,10 +128,13 @@ class Clock:
         return any(dues), any(stops)
 
     def _check_switches(self) -> None:
-        turned, threads = switches_turned_back(), self._context.job.config["threads"]
-        if turned:
-            raise ToolkitError(f"The experiment set {turned[0]}, which would void the run's guarantee. Remove that.")
-        if torch.get_num_threads() != threads:
+        config = self._context.job.config
+        for setting, override in switches_turned_back(**config["determinism"]).items():
+            raise ToolkitError(
+                f"The experiment set {setting}, which would void the run's guarantee. Remove that, or choose "
+                f"speed openly with {override}."
+            )
+        if torch.get_num_threads() != config["threads"]:
             raise ToolkitError(
                 f"The experiment set torch's thread count to {torch.get_num_threads()}, but results depend on it. "
                 f"Remove that, and set threads={torch.get_num_threads()} in the config."

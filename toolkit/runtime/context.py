@@ -18,6 +18,8 @@ class Context:
         self.streams = Streams(job.config["seed"], world.device)
         self.precision = Precision(job.config["precision"], world.device)
         self.buffers = Buffers()
+        # The first loader's batch and micro-batch size.
+        self.batch_sizes: tuple[int, int] | None = None
         self._apart: str | None = None
 
     def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:

@@ -8,6 +8,8 @@ import torch
 
 from toolkit.config.validate import whole
 
+DETERMINISTIC = {"kernels": True, "tf32": False, "cudnn_benchmark": False}
+
 
 def seed_everything(seed: int) -> None:
     """For code with its own loop: seed Python, numpy and torch, and choose deterministic kernels.
@@ -19,27 +21,29 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-    use_deterministic_kernels()
+    set_switches(**DETERMINISTIC)
 
 
-def use_deterministic_kernels() -> None:
-    torch.use_deterministic_algorithms(True)
+def set_switches(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
+    torch.use_deterministic_algorithms(kernels)
     # That switch also fills each new tensor with NaN, which costs a pass over memory and changes no sound result.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.deterministic = kernels
+    torch.backends.cudnn.benchmark = cudnn_benchmark
     # The older TF32 switches: once the newer `fp32_precision` is set, code that reads these raises.
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cudnn.allow_tf32 = tf32
 
 
-def switches_turned_back() -> list[str]:
-    """The settings that no longer stand as `use_deterministic_kernels` left them."""
-    turned = {
-        "torch.use_deterministic_algorithms(False)": not torch.are_deterministic_algorithms_enabled(),
-        "warn_only=True for deterministic algorithms": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "torch.backends.cudnn.benchmark = True": torch.backends.cudnn.benchmark,
-        "TF32 for matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
-        "TF32 for cuDNN": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
-    }
-    return [setting for setting, is_turned in turned.items() if is_turned]
+def switches_turned_back(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> dict[str, str]:
+    """What has been set to be less deterministic than the arguments say, each with the override that allows it."""
+    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    turned = {}
+    if kernels and not strict:
+        turned["torch.use_deterministic_algorithms to False or warn_only"] = "determinism.kernels=false"
+    if not cudnn_benchmark and torch.backends.cudnn.benchmark:
+        turned["torch.backends.cudnn.benchmark = True"] = "determinism.cudnn_benchmark=true"
+    if not tf32 and "tf32" in precisions:
+        turned["TF32 on"] = "determinism.tf32=true"
+    return turned

@@ -2,18 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from toolkit.config.validate import NULL, POSITIVE
 from toolkit.errors import ToolkitError
-from toolkit.runtime.backends.exact import ExactBackend
+from toolkit.runtime.backends import make_backend
+from toolkit.runtime.backends.base import Parts
 from toolkit.runtime.context import Context
 from toolkit.runtime.loader import Batch
+from toolkit.runtime.loss_scale import LossScale
 from toolkit.runtime.micro_batches import LossFunction, MicroBatches, WeightFunction
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
@@ -31,6 +35,7 @@ class Learner:
         optimizer: OptimizerFactory,
         schedule: ScheduleFactory | None,
         clip: float | None,
+        peers: Collection["Learner"],
     ) -> None:
         (POSITIVE | NULL).check("clip", clip)
         _check_arguments(name, model, optimizer, schedule)
@@ -39,8 +44,11 @@ class Learner:
         self.optimizer = optimizer(list(model.parameters()))
         self.schedule = schedule(self.optimizer) if schedule else None
         self._check_optimizer()
-        self._context = context
-        self._backend = ExactBackend(context, model, self.optimizer, clip)
+        self._context, self._peers = context, peers
+        self.backend = make_backend(Parts(context, name, model, self.optimizer, clip))
+        self.schedule = self.backend.schedule(self.schedule)
+        self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
+        self._overflows = 0
 
     def update(
         self, loss_fn: LossFunction, batch: Batch | list[Any], weight: WeightFunction | None = None
@@ -51,9 +59,14 @@ class Learner:
         micro-batch counts by `weight(micro_batch)`, or else by its number of samples. Returns the weighted
         means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
         """
+        scale = self._loss_scale.value if self._loss_scale else None
         with self._context.apart("learner.update"):
             micro_batches = MicroBatches(self._context, ("update", self.name, self.updates), loss_fn, batch, weight)
-            self._backend.compute_gradients(micro_batches)
+            with torch.enable_grad(), ExitStack() as bystanders:
+                for peer in self._peers:
+                    if peer is not self:
+                        bystanders.enter_context(peer.backend.bystanding())
+                self.backend.backward(micro_batches, scale)
             metrics = micro_batches.finish()
             if not math.isfinite(metrics["loss"]):
                 raise ToolkitError(
@@ -63,35 +76,40 @@ class Learner:
             metrics.setdefault("lr", float(self.optimizer.param_groups[0]["lr"]))
             # Optimizers that add noise must add the same on every rank.
             self._context.streams.seed("optimizer", self.name, self.updates)
-            metrics |= self._backend.step()
-            if self.schedule is not None:
-                self.schedule.step()
+            applied = self.backend.step(scale)
         self.updates += 1
-        return metrics
-
-    def checksums(self) -> list[int]:
-        return self._backend.checksums()
+        self._overflows += applied is None
+        if self._loss_scale:
+            metrics |= {"loss_scale": self._loss_scale.value, "overflows": self._overflows}
+            self._loss_scale.update(overflowed=applied is None)
+        if applied is not None and self.schedule is not None:
+            self.schedule.step()
+        return metrics | (applied or {})
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model's weights, which have a file of their own."""
         return {
             "updates": self.updates,
-            "optimizer": self._backend.optimizer_state(),
+            "overflows": self._overflows,
+            "loss_scale": self._loss_scale.state_dict() if self._loss_scale else None,
+            "optimizer": self.backend.optimizer_state(),
             "schedule": None if self.schedule is None else self.schedule.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], extended: bool = False) -> None:
         """In an `extended` run the schedule has a new length, so it is stepped to its place and not loaded."""
-        self.updates = state["updates"]
+        self.updates, self._overflows = state["updates"], state["overflows"]
+        if self._loss_scale and state["loss_scale"]:
+            self._loss_scale.load_state_dict(state["loss_scale"])
         if self.schedule is not None and extended:
             with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that steps before its optimizer
-                for _ in range(self.updates):
+                for _ in range(self.updates - self._overflows):
                     self.schedule.step()
             saved_groups = zip(self.optimizer.param_groups, state["optimizer"]["param_groups"], strict=True)
             state["optimizer"]["param_groups"] = [{**group, "params": old["params"]} for group, old in saved_groups]
         elif self.schedule is not None:
             self.schedule.load_state_dict(state["schedule"])
-        self._backend.load_optimizer_state(state["optimizer"])
+        self.backend.load_optimizer_state(state["optimizer"])
 
     def _check_optimizer(self) -> None:
         if not isinstance(self.optimizer, Optimizer):

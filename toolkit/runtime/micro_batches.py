@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,20 +44,28 @@ class MicroBatches:
         self._last_run: int | None = None
         self._metrics: dict[int, dict[str, Any]] = {}
 
-    def loss(self, index: int, model: nn.Module) -> Tensor | None:
+    def loss(self, index: int, model: nn.Module, scale: float) -> Tensor | None:
         """Micro-batch `index`'s part of the batch's loss; None if it has no weight, as its mean would be 0/0."""
-        if not self._shares[index]:
-            return None
-        self._put_buffers_back()
-        self._last_run = index
-        self._context.streams.seed(*self._key, index)
-        with torch.enable_grad(), self._context.precision.computing():
-            metrics = _as_metrics(self._loss_fn(model, self._context.precision.place_inputs(self._inputs[index])))
-            loss: Tensor = metrics["loss"] * self._shares[index]
-        self._metrics[index] = {
-            name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()
-        }
-        return loss
+        return self._run(index, self._shares[index] * scale, model) if self._shares[index] else None
+
+    def in_lockstep(self, scale: float, even: bool) -> list[Callable[[nn.Module], Tensor]]:
+        """This rank's losses, for a backend whose backward pass is collective.
+
+        Every rank gets at least one and, if `even`, as many as the others: it fills up with repeats of no weight.
+        """
+        world = self._context.world
+        weighted = [
+            [i for i in share_of(self.count, rank, world.size) if self._shares[i]] for rank in range(world.size)
+        ]
+        if not any(weighted):
+            return []
+        own, lent = weighted[world.rank], min(indices[0] for indices in weighted if indices)
+        if not all(weighted) and isinstance(self._inputs, dict):
+            offers = world.gather("a micro-batch for idle ranks", [self._inputs[lent]] if lent in own else [])
+            self._inputs = {lent: next(offer[0] for offer in offers if offer), **self._inputs}
+        fillers = (max(map(len, weighted)) if even else 1) - len(own)
+        work = [(index, self._shares[index] * scale) for index in own] + [((own or [lent])[0], 0.0)] * fillers
+        return [partial(self._run, index, factor) for index, factor in work]
 
     def finish(self) -> dict[str, float]:
         """Keep micro-batch 0's buffers, and return each metric's weighted mean, the same on every rank."""
@@ -71,6 +80,19 @@ class MicroBatches:
             self._put_buffers_back()
             buffers.set_from_rank_zero(self._kept_buffers, world)
         return {name: _weighted_mean(pairs) for name, pairs in terms.items()}
+
+    def _run(self, index: int, factor: float, model: nn.Module) -> Tensor:
+        self._put_buffers_back()
+        self._last_run = index
+        self._context.streams.seed(*self._key, index)
+        with self._context.precision.computing():
+            metrics = _as_metrics(self._loss_fn(model, self._context.precision.place_inputs(self._inputs[index])))
+        if factor:
+            self._metrics[index] = {
+                name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()
+            }
+        loss: Tensor = metrics["loss"]
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
     def _put_buffers_back(self) -> None:
         if self._last_run == 0:

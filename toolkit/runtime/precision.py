@@ -10,6 +10,7 @@ from toolkit.runtime.tensors import map_tensors
 
 # What torch's own allocator gives. Some CPU kernels round differently at other addresses.
 _ALIGNMENT = 64
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Precision:
@@ -28,8 +29,8 @@ class Precision:
         return map_tensors(self._place, inputs)
 
     def computing(self) -> AbstractContextManager[Any]:
-        """The context of a forward pass."""
-        return nullcontext()
+        """The context of a forward pass. Half precision is autocast: weights, gradients and inputs stay fp32."""
+        return torch.autocast(self._device.type, _HALVES[self.name]) if self.name in _HALVES else nullcontext()
 
     def _place(self, tensor: Tensor) -> Tensor:
         widen = self.name == "fp64" and tensor.is_floating_point()

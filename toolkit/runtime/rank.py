@@ -17,7 +17,7 @@ from toolkit.launcher.processes import JOB_FILE
 from toolkit.runtime.clock import Interrupted
 from toolkit.runtime.context import Context
 from toolkit.runtime.data_watch import DataWatch
-from toolkit.runtime.determinism import use_deterministic_kernels
+from toolkit.runtime.determinism import set_switches
 from toolkit.runtime.run import Run
 from toolkit.runtime.source_import import import_from_copies, load_entry
 from toolkit.runtime.world import World
@@ -40,7 +40,7 @@ def main(scratch: str, events: Events) -> None:
 
 def _run(job: Job, scratch: Path, events: Events) -> None:
     torch.set_num_threads(job.config["threads"])
-    use_deterministic_kernels()
+    set_switches(**job.config["determinism"])
     world = World.join(job, scratch)
     context = Context(job, world, events)
     if world.rank == 0:

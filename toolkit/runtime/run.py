@@ -3,7 +3,7 @@
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,7 +61,7 @@ class Run:
     ) -> Learner:
         """Move `model` to the device, and make its optimizer and schedule. `clip` bounds the gradient's norm."""
         self._require_set_up("run.learner")
-        learner = Learner(self._context, name, model, optimizer, schedule, clip)
+        learner = Learner(self._context, name, model, optimizer, schedule, clip, self._state.learners.values())
         self._state.add(name, learner)
         return learner
 
@@ -98,6 +98,7 @@ class Run:
                 f"A batch has {count} micro-batches for {self.world_size} ranks, so some ranks will be idle."
             )
         self._state.loaders.append(loader)
+        self._context.batch_sizes = self._context.batch_sizes or (batch_size, loader.micro_batch_size)
         return loader
 
     def track(self, **named: Any) -> None:
@@ -141,7 +142,13 @@ class Run:
         `items` is a sequence or data set, or `next(loader)`, whose items are its micro-batches. With
         `batch_size`, `fn` gets that many items at a time, collated. Changes to buffers are discarded.
         """
-        return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate)
+        with self.whole_weights():
+            return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate)
+
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Read or edit weights within the loop, on all ranks. Only ZeRO stage 3 needs it; elsewhere it is free."""
+        self._context.require_all_ranks("run.map or run.whole_weights")
+        return self._state.whole_weights()
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,14 +86,23 @@ class RunState:
             )
 
     def fingerprint(self) -> str:
-        sums = [learner.checksums() for learner in self.learners.values()]
+        sums = [learner.backend.checksums() for learner in self.learners.values()]
         return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest()
 
     def capture(self, progress: Progress) -> Captured | None:
         """Every rank must call this. Only rank 0 gets the copy."""
         learners = {name: learner.state_dict() for name, learner in self.learners.items()}
-        if self._context.world.rank:
-            return None
+        with self.whole_weights():
+            return None if self._context.world.rank else self._copy(progress, learners)
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for learner in self.learners.values():
+                stack.enter_context(learner.backend.whole())
+            yield
+
+    def _copy(self, progress: Progress, learners: dict[str, Any]) -> Captured:
         files: dict[str, dict[str, Tensor]] = {_REST: {}}
         modules = {}
         for name, module in self._modules.items():

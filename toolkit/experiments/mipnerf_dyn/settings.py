@@ -5,10 +5,10 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from toolkit.experiments.config_reader import ConfigReader
 from toolkit.experiments.mipnerf_dyn.model import ModelShape
 from toolkit.experiments.mipnerf_dyn.scene import SPLITS
 from toolkit.experiments.mipnerf_dyn.warp import WarpShape
-from toolkit.experiments.nerf.config_reader import ConfigReader
 from toolkit.experiments.nerf.encodings import MOST_OCTAVES
 from toolkit.experiments.nerf.field import FieldShape
 
