@@ -1,5 +1,4 @@
 # docker compose up trainer. docs/container.md explains the variables.
-name: toolkit
 
 x-environment: &environment
   FLAVOR: ${FLAVOR:-cuda}
@@ -72,4 +71,3 @@ services:
 
 volumes:
   cache:
-    name: toolkit-cache

@@ -36,7 +36,8 @@ def provide_home_and_caches() -> None:
 def prefer_checkout(folder: Path) -> None:
     """In a checkout of toolkit itself, the working files run, as they do from .venv."""
     if (folder / "toolkit" / "launcher").is_dir() and (folder / "requirements" / "pins.txt").is_file():
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        paths = [str(folder), str(Path(__file__).with_name("checkout")), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def compose(image, project):
         return done.stdout + done.stderr
 
     yield run
-    run("down", "--timeout", "0")
+    run("down", "--volumes", "--timeout", "0")
 
 
 def up(compose, **options):
@@ -72,7 +72,7 @@ def test_a_stopped_container_saves_and_the_next_up_ends_on_the_same_digest(compo
 def test_data_is_read_only_and_caches_persist(compose, owner, tmp_path):
     (tmp_path / "data").mkdir(mode=0o777)
     (tmp_path / "data" / "scene").write_text("the data")
-    mark = f'"$XDG_CACHE_HOME/{uuid.uuid4().hex}"'
+    mark = '"$XDG_CACHE_HOME/mark"'
     script = 'id -u; cat "$1/scene"; touch "$1/new"; df --output=size -h /dev/shm; echo "$WANDB_API_KEY"'
     said = compose(
         *("run", "--rm", "-T", "shell", "bash", "-c", f"{script}; touch ~/file {mark}", "-", tmp_path / "data"),

@@ -7,7 +7,7 @@ import pytest
 
 from toolkit.launcher import container_engine
 
-from harness import refused, show, started, toolkit, wait_for_step
+from harness import ROOT, refused, show, started, toolkit, wait_for_step
 
 PROBE = """
 import os
@@ -75,3 +75,10 @@ def test_gpus_without_an_nvidia_runtime_are_an_error(image, project):
             pytest.skip("needs an engine without NVIDIA support")
     assert "no NVIDIA runtime" in refused("train", "--image", image, "tricky", "device=cuda", cwd=project)
     assert not docker("ps", "--all", "--quiet", "--filter", f"volume={project}")
+
+
+def test_in_a_checkout_the_working_files_run_and_elsewhere_the_images(image):
+    script = "import toolkit.cfgs; print(*toolkit.__path__, *toolkit.cfgs.__path__)"
+    where = ["--volume", f"{ROOT}:/checkout:ro", image, "python", "-P", "-c", script]
+    assert docker("run", "--rm", "--workdir", "/checkout", *where) == "/checkout/toolkit /checkout/cfgs\n"
+    assert docker("run", "--rm", *where) == "/opt/toolkit/toolkit /opt/toolkit/cfgs\n"
