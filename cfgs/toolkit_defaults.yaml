@@ -32,5 +32,12 @@ checkpoint:
   best_metric: val/loss
   best_mode: min
 
+tags: []
+tensorboard: true
+
 wandb:
   mode: disabled
+  project: null
+  entity: null
+  tags: []
+  wait: 60

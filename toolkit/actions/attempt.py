@@ -20,6 +20,7 @@ from toolkit.record.folder import FINISHED, INTERRUPTED, RUNNING, Attempt, Manif
 from toolkit.record.provenance import user_name
 from toolkit.record.source import copies_by_base
 from toolkit.record.summary import summarize
+from toolkit.trackers.mirrors import Mirrors, require_trackers
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Ended:
 
 
 def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, lock: int) -> Ended:
+    require_trackers(experiment.config)
     record = _AttemptRecord(folder, manifest, experiment, start)
     job = Job(
         mode=TRAIN,
@@ -68,8 +70,10 @@ def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, s
         v is not None for v in experiment.config["deepspeed"].values()
     ):
         console.say("The deepspeed settings are unused without backend=deepspeed.")
-    outcome = supervise(job, start.environment, experiment.secrets, console, record.on_event, lock)
-    record.end(outcome)
+    with Mirrors(folder, experiment.config, experiment.secrets, console) as mirrors:
+        on_event = mirrors.watching(record.on_event)
+        outcome = supervise(job, start.environment, experiment.secrets, console, on_event, lock)
+        record.end(outcome)
     _announce(folder, outcome, console)
     return Ended(folder, outcome)
 

@@ -10,7 +10,7 @@ Config = dict[str, Any]
 # These cannot change a result. `device` can, but `auto` says nothing: the record compares the hardware itself.
 OPERATIONAL = frozenset(
     {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
-    | {"checkpoint", "wandb"}
+    | {"checkpoint", "tags", "tensorboard", "wandb"}
 )
 _SECRET = re.compile(r"(?<!\\)\$\{oc\.env:\w+\}")
 

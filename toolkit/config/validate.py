@@ -45,6 +45,15 @@ DOTTED_PATH = Rule(
     "a function's dotted path, such as my_module.main",
     lambda value: isinstance(value, str) and "." in value and all(part.isidentifier() for part in value.split(".")),
 )
+# The lengths and the characters are W&B's limits.
+TAGS = Rule(
+    "a list of texts of 1 to 64 characters, such as [baseline,'2024']",
+    lambda value: isinstance(value, list) and all(isinstance(tag, str) and 0 < len(tag) <= 64 for tag in value),
+)
+WANDB_NAME = Rule(
+    "text of up to 128 characters without / \\ # ? % : or a comma",
+    lambda value: isinstance(value, str) and 0 < len(value) <= 128 and not set(value) & set("/\\#?%:,"),
+)
 
 RULES: dict[str, Rule | dict[str, Rule]] = {
     "entry": DOTTED_PATH,
@@ -70,7 +79,15 @@ RULES: dict[str, Rule | dict[str, Rule]] = {
         "best_metric": TEXT | NULL,
         "best_mode": one_of("min", "max"),
     },
-    "wandb": {"mode": one_of("disabled")},
+    "tags": TAGS,
+    "tensorboard": SWITCH,
+    "wandb": {
+        "mode": one_of("disabled", "offline", "online"),
+        "project": WANDB_NAME | NULL,
+        "entity": WANDB_NAME | NULL,
+        "tags": TAGS,
+        "wait": POSITIVE,
+    },
 }
 
 

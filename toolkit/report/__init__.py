@@ -1,0 +1,1 @@
+"""`toolkit report`: one HTML page about some runs, which needs no network."""

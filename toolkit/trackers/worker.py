@@ -1,0 +1,57 @@
+"""One tracker's process: `python -m toolkit.trackers.worker TRACKER MODE RUN LIFELINE`.
+
+It follows the run until its standard input closes, and then sends the rest.
+"""
+
+import os
+import select
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from toolkit.launcher.events import STOP_SIGNALS
+from toolkit.launcher.parent import die_with_launcher
+from toolkit.record.folder import INTERRUPTED, RUNNING, RunFolder
+from toolkit.trackers.feed import Feed
+from toolkit.trackers.protocol import ALIVE, FAILURE, WANDB, Tracker, tell
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def follow(name: str, mode: str, folder: RunFolder) -> None:
+    tracker: Tracker
+    if name == WANDB:
+        from toolkit.trackers.wandb_run import WandbRun
+
+        tracker, ledger = WandbRun(folder, mode), folder.path / "wandb" / "pictures.json"
+    else:
+        from toolkit.trackers.tensorboard import EventFiles
+
+        tracker, ledger = EventFiles(folder), folder.summaries / "pictures.json"
+    tell(ALIVE)
+    feed = Feed(folder, tracker, ledger)
+    while not select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+        feed.advance(ended=False)
+    feed.advance(ended=True)
+    status = folder.read_manifest().attempts[-1].status
+    tracker.close(INTERRUPTED if status == RUNNING else status)
+
+
+def main(name: str, mode: str, run: str, lifeline: str) -> int:
+    die_with_launcher(int(lifeline), -os.getpid())
+    for number in STOP_SIGNALS:  # a scheduler signals every process of a job, and the launcher ends this one
+        signal.signal(number, lambda number, frame: None)
+    # tensorboardX imports torch if it can, which would take ten times as long as all else here.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        follow(name, mode, RunFolder(Path(run)))
+    except Exception as error:
+        traceback.print_exc()
+        tell(FAILURE, str(error) or type(error).__name__)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
