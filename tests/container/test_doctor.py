@@ -52,4 +52,5 @@ def test_a_package_off_its_pin_is_named(tmp_path):
 def test_versions_match_by_whole_numbers():
     pins = {"torch": "2.13.0", "cudnn": "9.20.0.48", "nccl": "2.29.70"}
     found = {"torch": "2.13.0+cpu", "cudnn": "9.20.0", "nccl": "2.29.7"}
-    assert mismatches(pins, found) == ["nccl is 2.29.7, but 2.29.70 is pinned"]
+    assert mismatches(pins, found) == ["nccl is 2.29.7, but should be 2.29.70"]
+    assert mismatches(found, found) == []

@@ -19,12 +19,16 @@ def read_pins(path: Path) -> dict[str, str]:
 
 
 def mismatches(pins: dict[str, str], found: dict[str, str]) -> list[str]:
-    """`found` may lack a build's label (`+cpu`), or the fourth number that only a wheel of cuDNN has."""
+    """A build's label (`+cpu`) does not count, nor the fourth number that only the wheel of cuDNN knows."""
     return [
-        f"{name} is {version}, but {pins[name]} is pinned"
+        f"{name} is {version}, but should be {pins[name]}"
         for name, version in found.items()
-        if name in pins and not f"{pins[name]}.".startswith(f"{version.partition('+')[0]}.")
+        if name in pins and not _release(pins[name]).startswith(_release(version))
     ]
+
+
+def _release(version: str) -> str:
+    return version.partition("+")[0] + "."
 
 
 def loaded_versions() -> dict[str, str]:
