@@ -53,7 +53,7 @@ def test_each_backend_and_precision(backend, precision, device, one_rank, many_r
     project = shutil.copytree(Path(__file__).with_name("project"), tmp_path / "project")
     exact = backend in AT_ANY_RANK_COUNT
     first, second = (one_rank, many_ranks) if exact else (every_card, every_card)
-    train = ["train", "kernels", *BACKENDS[backend], f"precision={precision}"]
+    train = ["train", "cuda_kernels", *BACKENDS[backend], f"precision={precision}"]
     toolkit(*train, *first, "run_dir=straight", cwd=project)
     toolkit(*train, *second, "run_dir=resumed", "steps=25", cwd=project)
     toolkit("resume", "resumed", "steps=60", *first, cwd=project)
