@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import toolkit
-from toolkit.cli import doctor, records, training
+from toolkit.cli import doctor, records, tracking, training
 from toolkit.errors import ToolkitError
 
 EXIT_BAD_INPUT = 2
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="toolkit", description=toolkit.__doc__)
     parser.add_argument("--version", action="version", version=f"toolkit {toolkit.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for group in (training, records, doctor):
+    for group in (training, records, tracking, doctor):
         group.add_commands(commands)
     words = list(sys.argv[1:] if arguments is None else arguments)
     # Only a command's own parser can take options between its overrides.

@@ -1,11 +1,15 @@
-"""The commands that only read records."""
+"""The commands that only read records: show, ls, diff and report."""
 
 import argparse
-import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from toolkit.cli.arguments import Commands, add_command, add_run
+from toolkit.errors import abbreviate
+
+_STATUSES = ("running", "finished", "interrupted", "failed", "damaged")
+_RUN = "a run folder, the start of a run's id, or 'latest'"
 
 
 def add_commands(commands: Commands) -> None:
@@ -13,29 +17,87 @@ def add_commands(commands: Commands) -> None:
     add_run(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
+    parser = add_command(commands, "ls", _ls, "list, filter and sort runs")
+    parser.add_argument("folders", metavar="FOLDER", nargs="*", default=[], help="where to look (default: ./runs)")
+    several: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument("--status", choices=_STATUSES, help="keep runs with any of these statuses", **several)
+    parser.add_argument("--tag", help="keep runs with all of these tags", **several)
+    parser.add_argument("--where", metavar="CONDITION", help="such as lr=1e-3 or 'val/loss<0.5'", **several)
+    parser.add_argument("--sort", metavar="KEY", help="a metric or config key; lowest first")
+    parser.add_argument("--descending", action="store_true", help="highest or newest first")
+    parser.add_argument("--limit", type=int, metavar="N", help="the first N when sorted, or else the newest N")
+    parser.add_argument("--column", metavar="KEY", help="a config key or metric to show", **several)
+    parser.add_argument("--json", action="store_true", help="print one JSON list")
+
+    parser = add_command(commands, "diff", _diff, "show what differs between two runs; exit 1 if their results do")
+    parser.add_argument("a", metavar="A", help=_RUN)
+    parser.add_argument("b", metavar="B", help="another")
+    parser.add_argument("--ignore", metavar="GLOB", help="metrics or written files that may differ", **several)
+    parser.add_argument("--all", action="store_true", help="shorten nothing")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+    parser = add_command(commands, "report", _report, "write one self-contained HTML page about some runs")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUN)
+    parser.add_argument("-o", "--output", type=Path, default="report.html", metavar="FILE", help="default: %(default)s")
+    parser.add_argument("--title", help="the page's heading")
+    parser.add_argument("--pictures", type=int, default=12, metavar="N", help="for each run (default: %(default)s)")
+
+
+def _ls(options: argparse.Namespace) -> int:
+    from toolkit.cli.listing import print_runs
+
+    print_runs(options)
+    return 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from toolkit.cli.difference import print_difference
+
+    return int(print_difference(options))
+
+
+def _report(options: argparse.Namespace) -> int:
+    from toolkit.cli.terminal import say
+    from toolkit.record.find import find_run
+    from toolkit.report.page import write_report
+
+    path = options.output.expanduser()
+    write_report([find_run(name) for name in options.runs], path, options.title, options.pictures)
+    say(f"Wrote {path} ({path.stat().st_size / 1000:,.0f} kB)")
+    return 0
+
 
 def _show(options: argparse.Namespace) -> int:
+    from toolkit.cli.terminal import say_table
     from toolkit.record.find import find_run
-    from toolkit.record.summary import summarize
+    from toolkit.record.summary import reading, summarize
+    from toolkit.record.values import strict_json
 
-    summary = summarize(find_run(options.run))
+    folder = find_run(options.run)
+    summary = summarize(folder)
     if options.json:
-        print(json.dumps(summary, indent=2))
+        print(strict_json(summary))
         return 0
-    lines = _summary_lines(summary)
-    width = max(len(label) for label, _ in lines)
-    for label, text in lines:
-        print(f"{label:{width}}  {text}")
+    with reading(folder):
+        lines = _summary_lines(summary)
+    say_table([(label, str(text)) for label, text in lines])
     return 0
 
 
 def _summary_lines(summary: dict[str, Any]) -> list[tuple[str, Any]]:
+    from toolkit.record.values import spell_metric
+
     steps, best = summary["checkpoints"], summary["best_checkpoint"]
     lines = [(key, summary[key]) for key in ("name", "id", "path", "status", "step", "guarantee")]
+    if summary["tags"]:
+        lines.append(("tags", ", ".join(summary["tags"])))
+    if summary["outputs"] is not None and not steps:
+        lines.append(("digest", f"{summary['digest']} (outputs.json)"))
+        lines.append(("outputs", abbreviate(summary["outputs"]) or "none"))
     if steps:
         lines.append(("digest", f"{summary['digest']} (step {steps[-1]})"))
         lines.append(("checkpoints", ", ".join(f"{step} (best)" if step == best else str(step) for step in steps)))
-    lines += [(key, f"{value:.6g}" if isinstance(value, float) else value) for key, value in summary["metrics"].items()]
+    lines += [(key, spell_metric(value)) for key, value in summary["metrics"].items()]
     for number, attempt in enumerate(summary["attempts"], 1):
         where = f"{attempt['user']}@{attempt['host']}, nproc={attempt['nproc']} ({attempt['device']})"
         lines.append((f"attempt {number}", f"{attempt['started'][:19]}Z, from step {attempt['from_step']}, {where}"))

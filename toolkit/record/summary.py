@@ -1,39 +1,68 @@
 """What `toolkit show` says about a run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from toolkit.record.folder import RunFolder
-from toolkit.record.metrics import Row, rows_backwards
+from toolkit.config.keys import Config
+from toolkit.errors import ToolkitError
+from toolkit.record.checkpoints import Checkpoint
+from toolkit.record.files import read_json, sha256_of
+from toolkit.record.folder import Manifest, RunFolder
+from toolkit.record.latest import latest_metrics
 
 
 def summarize(folder: RunFolder) -> dict[str, Any]:
-    manifest, config = folder.read_manifest(), folder.read_config()
-    stored = [each for each in folder.checkpoints.newest_first() if each.index]
-    best = folder.checkpoints.best_first(config["checkpoint"])
-    latest = latest_metrics(folder, stored[0].index["latest"] if stored else {})
+    with reading(folder):
+        manifest, config = folder.read_manifest(), folder.read_config()
+        stored = [each for each in folder.checkpoints.newest_first() if each.index]
+        best = folder.checkpoints.best_first(config["checkpoint"]) if "checkpoint" in config else []
+        return outline(folder, manifest, config, stored[0] if stored else None) | {
+            "checkpoints": [each.step for each in reversed(stored)],
+            "best_checkpoint": best[0].step if best else None,
+            "outputs": recorded_outputs(folder),
+            "attempts": [asdict(attempt) for attempt in manifest.attempts],
+        }
+
+
+def outline(folder: RunFolder, manifest: Manifest, config: Config, newest: Checkpoint | None) -> dict[str, Any]:
+    """The part of a summary that is cheap enough for a list of many runs."""
+    latest = latest_metrics(folder.metrics, newest.index["latest"] if newest else {})
     return {
-        "id": manifest.id,
-        "name": manifest.name,
+        "id": str(manifest.id),
+        "name": str(manifest.name),
         "path": str(folder.path),
-        "created": manifest.created,
-        "status": folder.status(manifest),
+        "created": str(manifest.created),
+        "status": str(folder.status(manifest)),
         "step": latest.pop("step", 0),
         "fingerprint": latest.pop("fingerprint", None),
-        "digest": stored[0].index["digest"] if stored else None,
+        "digest": newest.index["digest"] if newest else _digest_of_outputs(folder),
         "guarantee": manifest.guarantee,
+        "tags": list(dict.fromkeys(map(str, [*config.get("tags", []), *config.get("wandb", {}).get("tags", [])]))),
         "metrics": latest,
-        "checkpoints": [each.step for each in reversed(stored)],
-        "best_checkpoint": best[0].step if best else None,
-        "attempts": [asdict(attempt) for attempt in manifest.attempts],
     }
 
 
-def latest_metrics(folder: RunFolder, at_checkpoint: Row) -> Row:
-    """The latest value of each metric. A checkpoint holds those up to its step, so only later rows are read."""
-    since: Row = {}
-    for row, _, _ in rows_backwards(folder.metrics):
-        if row["step"] < at_checkpoint.get("step", 0):
-            break
-        since = row | since
-    return at_checkpoint | since
+def recorded_outputs(folder: RunFolder) -> dict[str, str] | None:
+    """The SHA-256 of each file that an unmodified script wrote. None for other runs."""
+    return dict(read_json(_outputs(folder))) if _outputs(folder).exists() else None
+
+
+@contextmanager
+def reading(*folders: RunFolder) -> Iterator[None]:
+    """A file that parses may still have been edited out of shape."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        paths = " or ".join(str(folder.path) for folder in folders)
+        raise ToolkitError(f"The record in {paths} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _digest_of_outputs(folder: RunFolder) -> str | None:
+    return sha256_of(_outputs(folder)) if _outputs(folder).exists() else None
+
+
+def _outputs(folder: RunFolder) -> Path:
+    return folder.path / "outputs.json"

@@ -1,5 +1,6 @@
-"""Read a logged value as a number."""
+"""Read a logged or configured value as a number, and spell it for people."""
 
+import json
 import math
 from typing import Any
 
@@ -15,3 +16,24 @@ def as_number(value: Any) -> float | None:
         return float(value) if isinstance(value, int | float) else None
     except OverflowError:
         return math.inf if value > 0 else -math.inf
+
+
+def spell_metric(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else spell(value)
+
+
+def spell(value: Any) -> str:
+    """Text as it is, and all else as JSON has it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def strict_json(content: Any) -> str:
+    """A config may hold infinity, and Python's spelling of it is not JSON."""
+    try:
+        return json.dumps(content, indent=2, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(content), parse_constant=lambda word: str(float(word))), indent=2)

@@ -28,6 +28,9 @@ _SECONDS_BEFORE_RETRY = 60
 # The only secrets that a tracker gets, and only to reach W&B.
 _NEEDED_ONLINE = {"WANDB_API_KEY", "HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"}
 
+# A password may well be a word of one of these paths, and Python does not start without them.
+_LOCATIONS = {"HOME", "PATH", "PYTHONHOME", "PYTHONPATH", "LD_LIBRARY_PATH"}
+
 
 def wandb_mode(config: Config) -> str:
     return str(config.get("wandb", {}).get("mode", "disabled"))
@@ -181,12 +184,13 @@ class _Worker(threading.Thread):
         environment = {
             name: value
             for name, value in os.environ.items()
-            if name.upper() in needed or not (name in self._secrets.values or self._secrets.hide(value) != value)
+            if name.upper() in needed or name in _LOCATIONS or not self._holds_a_secret(name, value)
         }
+        environment.update(TMPDIR=scratch, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", WANDB_ERROR_REPORTING="false")
         arguments = [self.name, self._mode, str(self._folder.path.absolute()), str(lifeline)]
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "toolkit.trackers.worker", *arguments],
-            env=environment | {"TMPDIR": scratch, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -195,6 +199,9 @@ class _Worker(threading.Thread):
             pass_fds=[lifeline],
             process_group=0,  # Ctrl-C is for the launcher
         )
+
+    def _holds_a_secret(self, name: str, value: str) -> bool:
+        return name in self._secrets.values or self._secrets.hide(value) != value
 
     def _hear(self, line: str) -> None:
         kind, _, text = line.partition(" ")

@@ -1,0 +1,158 @@
+"""Print `toolkit diff`."""
+
+import argparse
+import json
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from toolkit.cli.terminal import say, say_table
+from toolkit.record.causes import Difference, input_differences
+from toolkit.record.find import find_run
+from toolkit.record.results import Results, compare_results
+from toolkit.record.summary import reading
+from toolkit.record.values import shorten, strict_json
+
+_MOST_ENTRIES, _MOST_LINES, _WIDEST_VALUE, _WIDEST_LINE = 12, 30, 100, 200
+
+
+def print_difference(options: argparse.Namespace) -> bool:
+    """Returns whether the results differ."""
+    a, b = find_run(options.a), find_run(options.b)
+    with reading(a, b):
+        results, inputs = compare_results(a, b, options.ignore), input_differences(a, b)
+    if options.json:
+        print(strict_json(_as_json(results, inputs)))
+        return results.differ
+    runs = {"A": results.a, "B": results.b}
+    say_table([[key, *(run[part] for part in ("id", "name", "status", "path"))] for key, run in runs.items()])
+    decisive = [each for each in inputs if each.can_change_result]
+    sections = {
+        "Can change the result (A -> B)": list(_input_lines(decisive, options.all)),
+        "Result": list(_result_lines(results, bool(decisive), options.all)),
+        "Other differences (A -> B)": list(
+            _input_lines([each for each in inputs if not each.can_change_result], options.all, hunks=options.all)
+        ),
+    }
+    for title, lines in sections.items():
+        if lines:
+            say()
+            say(title)
+            for line in lines:
+                say(f"  {line}")
+    return results.differ
+
+
+def _as_json(results: Results, inputs: list[Difference]) -> dict[str, Any]:
+    about = ("id", "name", "path", "status", "step", "digest")
+    step, values = results.first_differing_values or (None, {})
+    return {
+        "a": {key: results.a[key] for key in about},
+        "b": {key: results.b[key] for key in about},
+        "results_differ": results.differ,
+        "differences": [asdict(each) for each in inputs],
+        "first_divergent_step": results.first_divergent_step,
+        "first_differing_values": {"step": step, "values": values} if values else None,
+        "checkpoint_step": results.checkpoint_step,
+        "differing_tensors": results.tensors,
+        "differing_outputs": results.outputs,
+    }
+
+
+def _input_lines(differences: list[Difference], whole: bool, hunks: bool = True) -> Iterator[str]:
+    width = max((len(each.kind) for each in differences), default=0)
+    for kind, group in groupby(differences, lambda each: each.kind):
+        entries = list(group)
+        for each in entries if whole else entries[:_MOST_ENTRIES]:
+            yield f"{kind:{width}}  {_describe(each, whole)}"
+            if hunks:
+                lines = [
+                    line.expandtabs(4) if whole else shorten(line.expandtabs(4), _WIDEST_LINE) for line in each.lines
+                ]
+                yield from (f"{'':{width}}    {line}" for line in _first(lines, _MOST_LINES, whole))
+        if not whole and len(entries) > _MOST_ENTRIES:
+            yield f"{kind:{width}}  {_more(len(entries) - _MOST_ENTRIES)}"
+
+
+def _describe(difference: Difference, whole: bool) -> str:
+    if difference.kind in ("source", "data"):
+        line = _first_changed_line(difference.lines)
+        return _file_state(f"{difference.name}:{line}" if line else difference.name, difference.a, difference.b)
+    return f"{difference.name}: {_pair(difference.a, difference.b, whole)}"
+
+
+def _first_changed_line(hunks: list[str]) -> int | None:
+    """Counted in B."""
+    start = re.search(r"\+(\d+)", hunks[0]) if hunks else None
+    return start and max(1, int(start[1]) + hunks[1].startswith(" "))
+
+
+def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[str]:
+    a, b, step = results.a, results.b, results.first_divergent_step
+    weighed = bool(a["fingerprint"] and b["fingerprint"])
+    if step is not None:
+        yield f"The {'weights' if weighed else 'runs'} first differ at step {step}."
+    elif weighed:
+        yield f"The weights are equal at every step up to {min(a['step'], b['step'])}."
+    if a["step"] != b["step"]:
+        yield f"A ends at step {a['step']} and B at step {b['step']}."
+    if results.first_differing_values:
+        logged_step, values = results.first_differing_values
+        yield f"Logged values first differ at step {logged_step}:"
+        pairs = [f"{name}: {_pair(*pair, whole)}" for name, pair in values.items()]
+        yield from (f"  {line}" for line in _first(pairs, _MOST_ENTRIES, whole))
+        if weighed and step is None:
+            yield "If these are timings, leave them out with --ignore NAME."
+    if results.tensors:
+        share = f"{len(results.tensors)} of {results.tensor_count}"
+        yield f"{share} tensors differ in the checkpoints of step {results.checkpoint_step}:"
+        # A model's own tensors say more than the optimizer's, which follow from them.
+        names = sorted(results.tensors, key=lambda name: name.startswith("learners"))
+        yield from (f"  {line}" for line in _first(names, _MOST_ENTRIES, whole))
+    elif results.checkpoint_step is not None:
+        yield f"All {results.tensor_count} tensors are equal in the checkpoints of step {results.checkpoint_step}."
+    elif a["checkpoints"] and b["checkpoints"]:
+        yield "The runs keep no checkpoint of one step that could name the tensors."
+    yield from _output_lines(results, whole)
+    if not results.differ:
+        has_result = any(run["digest"] or run["metrics"] or run["step"] for run in (a, b))
+        yield "The results are the same." if has_result else "Neither run has a result to compare."
+    elif (step is not None or results.outputs) and not has_cause:
+        yield "Nothing in the records explains this. Look for an unseeded generator, a clock or an unrecorded file."
+        if weighed:
+            yield f"To find the operation: toolkit verify {shlex.quote(b['path'])} --locate"
+
+
+def _output_lines(results: Results, whole: bool) -> Iterator[str]:
+    in_a, in_b = results.a["outputs"] or {}, results.b["outputs"] or {}
+    if results.outputs:
+        yield f"{len(results.outputs)} of {len(in_a | in_b)} written files differ:"
+        states = [_file_state(name, in_a.get(name), in_b.get(name)) for name in results.outputs]
+        yield from (f"  {line}" for line in _first(states, _MOST_ENTRIES, whole))
+    elif in_a or in_b:
+        yield "The written files are equal" + ("." if in_a == in_b else ", but for those ignored.")
+
+
+def _file_state(name: str, in_a: str | None, in_b: str | None) -> str:
+    return f"{name} differs" if in_a and in_b else f"{name} is only in {'A' if in_a else 'B'}"
+
+
+def _pair(a: Any, b: Any, whole: bool) -> str:
+    spelt = [json.dumps(value, ensure_ascii=False) for value in (a, b)]
+    if not whole and max(map(len, spelt)) > _WIDEST_VALUE:
+        # Cut from the part that they share, so that what is shown does differ.
+        shared = next((i for i, (x, y) in enumerate(zip(*spelt, strict=False)) if x != y), min(map(len, spelt)))
+        skipped = max(0, shared - _WIDEST_VALUE // 4)
+        spelt = [shorten("..." * bool(skipped) + text[skipped:], _WIDEST_VALUE) for text in spelt]
+    return " -> ".join(spelt)
+
+
+def _first(lines: Sequence[str], most: int, whole: bool) -> Sequence[str]:
+    return lines if whole or len(lines) <= most else [*lines[:most], _more(len(lines) - most)]
+
+
+def _more(count: int) -> str:
+    return f"... and {count} more (--all shows them)"

@@ -1,0 +1,109 @@
+"""Print `toolkit ls`."""
+
+import argparse
+import sys
+from collections import Counter
+from datetime import datetime
+from pathlib import Path
+
+from toolkit.cli.terminal import say, say_table
+from toolkit.config.keys import OPERATIONAL
+from toolkit.errors import ToolkitError
+from toolkit.record.find import RUNS
+from toolkit.record.listing import ABSENT, DAMAGED, Condition, Listed, list_runs, require_known, sort_runs
+from toolkit.record.values import shorten, spell_metric, strict_json
+
+_MOST_SETTINGS, _WIDEST_CELL = 3, 32
+_USUAL_METRICS = ("val/psnr", "val/loss", "reward", "loss")
+_ALWAYS_SHOWN = ("id", "name", "status", "step", "created", "path")
+
+
+def print_runs(options: argparse.Namespace) -> None:
+    conditions = [Condition.parse(text) for text in options.where]
+    if options.limit is not None and options.limit < 1:
+        raise ToolkitError(f"--limit is {options.limit}, but must be a whole number from 1 up.")
+    roots = _roots(options.folders)
+    runs = list_runs(roots)
+    asked = [each.key for each in conditions]
+    require_known([*asked, *options.column, *filter(None, [options.sort])], runs)
+    chosen = [
+        run
+        for run in runs
+        if (not options.status or run.summary["status"] in options.status)
+        and set(options.tag) <= set(run.summary["tags"])
+        and all(each.holds(run) for each in conditions)
+    ]
+    if options.sort or options.descending:
+        chosen = sort_runs(chosen, options.sort or "created", options.descending)[: options.limit]
+    elif options.limit:
+        chosen = chosen[-options.limit :]
+    if options.json:
+        print(strict_json([run.summary | {"config": run.config} for run in chosen]))
+    elif chosen:
+        _print_table(chosen, _columns(chosen, options, asked))
+    else:
+        places = ", ".join(map(str, roots))
+        say(f"None of the {len(runs)} runs under {places} matches." if runs else f"No runs under {places}.", sys.stderr)
+    for run in runs:
+        if run.summary["status"] == DAMAGED:
+            say(f"warning: {run.summary['error']}", sys.stderr)
+
+
+def _roots(names: list[str]) -> list[Path]:
+    roots = [Path(name).expanduser() for name in names]
+    for root in roots:
+        if not root.is_dir():
+            advice = f"To filter, write --where '{root}'." if "=" in str(root) else "Give a folder that holds runs."
+            raise ToolkitError(f"'{root}' is not a folder. {advice}")
+    return roots or [RUNS]
+
+
+def _columns(runs: list[Listed], options: argparse.Namespace, asked: list[str]) -> dict[str, str]:
+    """Each column's heading and key. Unless told, they are the settings that vary and the main metric."""
+    metrics = {name for run in runs for name in run.summary["metrics"]}
+    keys = list(options.column)
+    if not keys:
+        varying = [key for key in _varying_settings(runs) if key not in asked][:_MOST_SETTINGS]
+        keys = [f"config.{key}" if key in metrics or key in _ALWAYS_SHOWN else key for key in varying] + asked
+        if not options.sort:
+            decisive = Counter(str(run.flat_config.get("checkpoint.best_metric")) for run in runs)
+            candidates = [*(name for name, _ in decisive.most_common()), *_USUAL_METRICS]
+            keys += [name for name in candidates if name in metrics][:1]
+    columns = {key: key for key in keys if key not in _ALWAYS_SHOWN}
+    if options.sort and options.sort not in _ALWAYS_SHOWN:
+        key = f"metrics.{options.sort}" if options.sort in metrics else options.sort
+        is_setting_too = any(options.sort in run.flat_config for run in runs)
+        columns[key if is_setting_too else options.sort] = key
+    return columns
+
+
+def _varying_settings(runs: list[Listed]) -> list[str]:
+    """Those that most runs have come first."""
+    values: dict[str, list[str]] = {}
+    for run in runs:
+        for key, value in run.flat_config.items():
+            values.setdefault(key, []).append(repr(value))
+    varying = [
+        key for key in values if key.partition(".")[0] not in {*OPERATIONAL, "entry"} and len({*values[key]}) > 1
+    ]
+    return sorted(varying, key=lambda key: -len(values[key]))
+
+
+def _print_table(runs: list[Listed], columns: dict[str, str]) -> None:
+    tagged = any(run.summary["tags"] for run in runs)
+    table = [["id", "name", "status", "step", *columns, *["tags"] * tagged, "created", "path"]]
+    for run in runs:
+        about = run.summary
+        values = [about["id"], about["name"], about["status"], about["step"]]
+        values = [ABSENT if value is None else value for value in values] + [run.value(key) for key in columns.values()]
+        values += [",".join(about["tags"]) or ABSENT] * tagged
+        cells = ["-" if value is ABSENT else shorten(spell_metric(value), _WIDEST_CELL) for value in values]
+        table.append([*cells, _local_time(about["created"]), about["path"]])
+    say_table(table, to_the_right={3})
+
+
+def _local_time(created: str | None) -> str:
+    try:
+        return datetime.fromisoformat(created or "").astimezone().strftime("%Y-%m-%d %H:%M")
+    except ValueError:
+        return "-"

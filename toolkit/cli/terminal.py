@@ -1,0 +1,31 @@
+"""Print text from a record so that it stays text: no name or value can move the cursor or forge a line."""
+
+import sys
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import TextIO
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def say(line: str = "", stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def say_table(rows: Sequence[Sequence[str]], to_the_right: Collection[int] = ()) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = (gaps[i] + cell if i in to_the_right else cell + gaps[i] for i, cell in enumerate(row))
+        say("  ".join(padded).rstrip())
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)

@@ -1,0 +1,140 @@
+"""Many runs at once: read them, filter them and sort them."""
+
+import json
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+from toolkit.config.keys import Config, flatten
+from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.record.find import runs_under
+from toolkit.record.folder import RunFolder
+from toolkit.record.summary import outline, reading
+from toolkit.record.values import as_number, spell
+
+DAMAGED = "damaged"
+ABSENT: Any = object()
+_OWN_KEYS = ("id", "name", "path", "created", "status", "step", "guarantee", "digest")
+_CONFIG, _METRICS = "config.", "metrics."
+_ORDERS: dict[str, Callable[[Any, Any], bool]] = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+
+
+@dataclass(frozen=True)
+class Listed:
+    summary: dict[str, Any]
+    config: Config
+    flat_config: Config
+
+    def value(self, key: str, metrics_first: bool = False) -> Any:
+        """`lr` may be both a setting and a metric: `config.lr` and `metrics.lr` leave no doubt."""
+        places = [(_CONFIG, self.flat_config), (_METRICS, self.summary["metrics"])]
+        for prefix, values in places:
+            if key.startswith(prefix) and key.removeprefix(prefix) in values:
+                return values[key.removeprefix(prefix)]
+        for _, values in reversed(places) if metrics_first else places:
+            if key in values:
+                return values[key]
+        return self.summary[key] if key in _OWN_KEYS else ABSENT
+
+
+@dataclass(frozen=True)
+class Condition:
+    key: str
+    relation: str
+    wanted: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        parts = re.fullmatch(r"\s*([^<>=!]+?)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", text, re.DOTALL)
+        if not parts:
+            raise ToolkitError(
+                f"'{text}' is not a condition. Write a key, one of = != < <= > >=, and a value, such as lr=1e-3."
+            )
+        return cls(*parts.groups())
+
+    def holds(self, run: Listed) -> bool:
+        value = run.value(self.key)
+        if value is ABSENT:
+            return False
+        if self.relation not in _ORDERS:
+            return self._equals(value) == (self.relation != "!=")
+        number, bound = as_number(value), _parse_number(self.wanted)
+        if number is not None and bound is None:
+            raise ToolkitError(f"'{self.key}' is a number, but '{self.wanted}' is not. Compare it with a number.")
+        if number is not None:
+            return _ORDERS[self.relation](number, bound)
+        return isinstance(value, str) and _ORDERS[self.relation](value, self.wanted)
+
+    def _equals(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return value == self.wanted or fnmatchcase(value, self.wanted)
+        if isinstance(value, list):
+            return _bare(json.dumps(value, ensure_ascii=False)) == _bare(self.wanted)
+        is_number = type(value) in (int, float)
+        return value == _parse_number(self.wanted) if is_number else spell(value) == self.wanted.lower()
+
+
+def list_runs(roots: Iterable[Path]) -> list[Listed]:
+    """Oldest first. A run that cannot be read is listed as damaged, with the reason."""
+    found: dict[str, RunFolder] = {}
+    for root in roots:
+        for folder in [RunFolder(root)] if RunFolder(root).holds_a_run() else runs_under(root):
+            found.setdefault(str(folder.path), folder)
+    return sorted(map(_read, found.values()), key=lambda run: run.summary["created"] or "")
+
+
+def require_known(keys: Iterable[str], runs: list[Listed]) -> None:
+    for key in keys:
+        if runs and all(run.value(key) is ABSENT for run in runs):
+            known = {name for run in runs for name in (*run.flat_config, *run.summary["metrics"], *_OWN_KEYS)}
+            raise ToolkitError(
+                f"No run has a metric or config key '{key}'.{did_you_mean(key, known)} "
+                "toolkit ls --json shows what each run has."
+            )
+
+
+def sort_runs(runs: list[Listed], key: str, descending: bool) -> list[Listed]:
+    """Runs without a value, or with NaN, come last in either direction."""
+    ranked, rest = [], []
+    for run in runs:
+        value = run.value(key, metrics_first=True)
+        number = as_number(value)
+        if value is ABSENT or value is None or (number is not None and math.isnan(number)):
+            rest.append(run)
+        else:
+            ranked.append(((number is None, spell(value) if number is None else number), run))
+    return [run for _, run in sorted(ranked, key=lambda pair: pair[0], reverse=descending)] + rest
+
+
+def _read(folder: RunFolder) -> Listed:
+    try:
+        with reading(folder):
+            manifest, config = folder.read_manifest(), folder.read_config()
+            newest = next((each for each in folder.checkpoints.newest_first() if each.index), None)
+            return Listed(outline(folder, manifest, config, newest), config, flatten(config))
+    except (ToolkitError, OSError) as error:
+        known = {"name": folder.path.name, "path": str(folder.path), "status": DAMAGED, "error": str(error)}
+        return Listed(dict.fromkeys(_OWN_KEYS) | {"tags": [], "metrics": {}} | known, {}, {})
+
+
+def _parse_number(text: str) -> float | None:
+    for kind in (int, float):  # a 64-bit seed does not fit a float
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return None
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"[\s'\"]", "", text)

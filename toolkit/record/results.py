@@ -1,0 +1,64 @@
+"""Whether two runs came to the same result, and if not, what differs in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from toolkit.record.checkpoints import Checkpoint
+from toolkit.record.compare import differing_tensors, first_differing_values, first_divergent_step, tensor_digests
+from toolkit.record.folder import RunFolder
+from toolkit.record.summary import summarize
+
+
+@dataclass(frozen=True)
+class Results:
+    """`a` and `b` are the runs' summaries."""
+
+    a: dict[str, Any]
+    b: dict[str, Any]
+    first_divergent_step: int | None
+    # The first step at which a logged value differs, and those values.
+    first_differing_values: tuple[int, dict[str, tuple[Any, Any]]] | None
+    # The checkpoints that were compared, and what differs among their tensors.
+    checkpoint_step: int | None
+    tensor_count: int
+    tensors: list[str]
+    outputs: list[str]
+
+    @property
+    def differ(self) -> bool:
+        found = self.first_differing_values or self.tensors or self.outputs
+        return bool(found) or self.first_divergent_step is not None or self.a["step"] != self.b["step"]
+
+
+def compare_results(a: RunFolder, b: RunFolder, ignore: Sequence[str] = ()) -> Results:
+    """`ignore` holds globs of the metrics and output files that are expected to differ, such as timings."""
+    about_a, about_b = summarize(a), summarize(b)
+    values = first_differing_values(a, b, ignore)
+    if about_a["fingerprint"] and about_b["fingerprint"]:
+        step = first_divergent_step(a, b)
+    else:
+        step = values[0] if values else None
+    pair = _telling_checkpoints(a, b, sorted({*about_a["checkpoints"]} & {*about_b["checkpoints"]}), step)
+    in_a, in_b = about_a["outputs"] or {}, about_b["outputs"] or {}
+    outputs = sorted(name for name in in_a.keys() | in_b.keys() if in_a.get(name) != in_b.get(name))
+    return Results(
+        about_a,
+        about_b,
+        first_divergent_step=step,
+        first_differing_values=values,
+        checkpoint_step=pair[0].step if pair else None,
+        tensor_count=len(tensor_digests(pair[0]) | tensor_digests(pair[1])) if pair else 0,
+        tensors=differing_tensors(*pair) if pair else [],
+        outputs=[name for name in outputs if not any(fnmatchcase(name, pattern) for pattern in ignore)],
+    )
+
+
+def _telling_checkpoints(
+    a: RunFolder, b: RunFolder, steps: list[int], divergent_step: int | None
+) -> tuple[Checkpoint, Checkpoint] | None:
+    """The earliest pair that differs, where a fault has spread least. If none does, and no step, the last pair."""
+    pairs = [(a.checkpoints.at(step), b.checkpoints.at(step)) for step in steps]
+    differing = (pair for pair in pairs if pair[0].index["digest"] != pair[1].index["digest"])
+    return next(differing, pairs[-1] if pairs and divergent_step is None else None)

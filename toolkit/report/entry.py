@@ -1,0 +1,74 @@
+"""All that the page says about one run."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit.config.keys import Config, flatten
+from toolkit.record.files import read_json
+from toolkit.record.folder import RunFolder
+from toolkit.record.summary import reading, summarize
+from toolkit.report.curves import Curve, read_curves
+from toolkit.report.gallery import Picture, choose_pictures
+
+
+@dataclass(frozen=True)
+class Entry:
+    about: dict[str, Any]
+    config: Config
+    provenance: dict[str, str]
+    packages: dict[str, str]
+    reproduce: str
+    curves: dict[str, Curve]
+    pictures: dict[str, Picture]
+    picture_count: int
+
+
+def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
+    about = summarize(folder)
+    pictures, picture_count = choose_pictures(folder, most_pictures)
+    path = str(folder.path)
+    with reading(folder):
+        machine = read_json(folder.provenance(len(about["attempts"])))
+        return Entry(
+            about=about,
+            config=flatten(folder.read_config()),
+            provenance=_provenance(folder, about, machine),
+            packages=machine["packages"],
+            reproduce=shlex.join(["toolkit", "reproduce", f"./{path}" if path.startswith("-") else path]),
+            curves=read_curves(folder.metrics),
+            pictures=pictures,
+            picture_count=picture_count,
+        )
+
+
+def _provenance(folder: RunFolder, about: dict[str, Any], machine: dict[str, Any]) -> dict[str, str]:
+    hardware, git, image = machine["hardware"], machine.get("git"), machine.get("image")
+    source = read_json(folder.source_index)["files"] if folder.source_index.exists() else {}
+    data = read_json(folder.data_hashes) if folder.data_hashes.exists() else {}
+    gpus = [f"{hardware['gpus'].count(name)} x {name}" for name in dict.fromkeys(hardware["gpus"])]
+    facts = {
+        "Folder": about["path"],
+        "Digest": about["digest"],
+        "Checkpoints": ", ".join(
+            f"{step} (best)" if step == about["best_checkpoint"] else str(step) for step in about["checkpoints"]
+        ),
+        "Source": f"{_files(len(source))} copied",
+        "Git": git and _describe_git(git),
+        "Data": ", ".join(f"{label} ({_files(len(files))})" for label, files in data.items()),
+        "Versions": ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version),
+        "Image": image and " ".join(filter(None, (image["name"], image["id"]))),
+        "Hardware": ", ".join([*gpus, hardware["cpu"], f"{hardware['memory_bytes'] / 2**30:.0f} GiB"]),
+        "System": hardware["platform"],
+        "Environment": " ".join(f"{name}={value}" for name, value in machine["environment"].items()),
+    }
+    return {label: text for label, text in facts.items() if text}
+
+
+def _describe_git(git: dict[str, Any]) -> str:
+    branch = f" on {git['branch']}" if git["branch"] else ""
+    return f"{git['commit'] or 'no commit'}{branch}{', with uncommitted changes' if git['dirty'] else ''}"
+
+
+def _files(count: int) -> str:
+    return "1 file" if count == 1 else f"{count:,} files"
