@@ -59,10 +59,14 @@ class WandbRun:
             resume="allow" if self._online or self.held else None,
             settings=wandb.Settings(**_SETTINGS),
         )
+        # A link to a temporary file, which would make some tools fail to copy the run.
+        Path(self._run.dir).with_name("logs").joinpath("debug-core.log").unlink(missing_ok=True)
         self._next_index = self.held["_step"] + 1 if self.held else 0
         if self._online:
             self._next_index = self._run.step
-            self.held = dict(self._run.summary) if self._run.summary.get("step") is not None else None
+            # A resumed run starts with the server's summary, which has the last value of each key.
+            summary = dict(self._run.summary)
+            self.held = summary if "step" in summary else None
             tell(NOTICE, f"W&B: {self._run.url}")
         self._run.define_metric("step", hidden=True)
         self._run.define_metric("*", step_metric="step")

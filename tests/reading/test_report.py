@@ -1,0 +1,130 @@
+"""toolkit report."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from reading.folders import command, copy_run, drop_checkpoints, long_rows, script_run, write_rows
+
+from toolkit.report.curves import read_curves
+
+HOSTILE = "<script>document.title='ran'</script><img src=//example.invalid/x>\"'"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.elements, self.texts = [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+    def all(self, wanted):
+        return [attributes for tag, attributes in self.elements if tag == wanted]
+
+
+def report(*arguments):
+    command("report", *arguments)
+    return Page(Path("report.html").read_text())
+
+
+@pytest.fixture
+def runs(reference, tmp_path):
+    plain = copy_run(reference, tmp_path / "it's plain", name="<script>", lr=0.25)
+    odd = copy_run(reference, tmp_path / "odd", name=HOSTILE, tags=[HOSTILE], **{HOSTILE: HOSTILE})
+    write_rows(odd, [{"step": step, HOSTILE: step, "note": HOSTILE} for step in (101, 102)])
+    Image.new("RGB", (8, 8), "red").save(odd / "output" / "\"><b onclick='x'>.png")
+    return plain, odd, script_run(reference, tmp_path / "script", {HOSTILE: "1"})
+
+
+def test_the_page_has_curves_differences_provenance_and_the_command(reference, runs):
+    page = report(reference, *runs)
+    assert {"val/loss by step", "loss by step"} <= {svg["aria-label"] for svg in page.all("svg")}
+    assert {"0.25", "0.01", f"toolkit reproduce {shlex.quote(str(runs[0]))}"} <= set(page.texts)
+    assert any(re.match(r"python 3.*torch 2", text) for text in page.texts)
+
+
+def test_users_text_stays_text_and_nothing_is_fetched(runs):
+    page = report(*runs, "--title", HOSTILE)
+    assert {"<script>", HOSTILE} <= set(page.texts)
+    assert (len(page.all("script")), len(page.all("img")), page.all("b")) == (1, 1, [])
+    links = [value for _, found in page.elements for name, value in found.items() if name in ("src", "href")]
+    assert all(link.startswith(("#", "data:")) for link in links)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_chromium_runs_our_script_and_no_other(runs, tmp_path):
+    command("report", *runs)
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --enable-logging=stderr --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    arguments = [*flags.split(), f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "report.html").as_uri()]
+    done = subprocess.run(["chromium", *arguments], capture_output=True, text=True, timeout=120, check=True)
+    assert "<title>3 runs</title>" in done.stdout
+    assert "CONSOLE" not in done.stderr  # where an error or a blocked request would show
+    assert [button for button in Page(done.stdout).all("button") if "hidden" not in button]
+
+
+def test_a_long_run_stays_small_and_keeps_its_spike_and_its_rare_metric(reference, tmp_path):
+    run = drop_checkpoints(copy_run(reference, tmp_path / "long"))
+    write_rows(run, long_rows(20_000))
+    curves = read_curves(run / "metrics.jsonl")
+    assert curves["loss"].highs.max() == 40
+    assert curves["val/loss"].steps.tolist() == list(range(1000, 20_001, 1000))
+    assert np.allclose(curves["tokens"].means, 4096 * curves["tokens"].steps)
+    command("report", run)
+    assert Path("report.html").stat().st_size < 120_000
+
+
+def test_awkward_values_and_a_torn_row(reference, tmp_path):
+    run = drop_checkpoints(copy_run(reference, tmp_path / "odd"))
+    columns = {
+        "blown": [1.0, 2.0, "nan", "inf"],
+        "never": ["nan"] * 4,
+        "zero": [0] * 4,
+        "flat": [0.1] * 4,
+        "huge": [1.7e308, -1.7e308, 10**400, 0],
+        "tiny": [5e-324, 1e-320, 5e-324, 5e-324],
+        "close": [1.0, 1 + 2e-16, 1.0, 1.0],
+        "mixed": [1, "text", None, True],
+    }
+    write_rows(run, [{"step": i + 1} | {name: values[i] for name, values in columns.items()} for i in range(4)])
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "blown"')
+    page = report(run)
+    assert any("NaN or infinite at 2 of its steps, first at 3" in text for text in page.texts)
+    assert len(page.all("polyline")) == len(columns) - 1
+    assert all(re.fullmatch(r"[\d., ]+", line["points"]) for line in page.all("polyline"))
+
+
+def test_pictures_are_few_small_and_from_every_folder(reference, tmp_path):
+    run = copy_run(reference, tmp_path / "painter")
+    (run / "output" / "frames").mkdir()
+    for number in range(30):
+        Image.new("RGB", (4, 4)).save(run / "output" / "frames" / f"{number:02}.png")
+    Image.effect_noise((1500, 1500), 20).save(run / "output" / "large.png", compress_level=0)
+    (run / "output" / "torn.png").write_bytes((run / "output" / "large.png").read_bytes()[:500])
+    Image.new("RGB", (4, 4)).save(tmp_path / "private.png")
+    (run / "output" / "link.png").symlink_to(tmp_path / "private.png")
+    page = report(run, "--pictures", 3)
+    assert [image["alt"] for image in page.all("img")] == ["frames/28.png", "frames/29.png", "large.png"]
+    assert Path("report.html").stat().st_size < 400_000
+
+
+def test_only_a_report_is_overwritten(reference):
+    command("report", reference), command("report", reference)
+    Path("notes.html").write_text("mine")
+    assert "is not a report" in command("report", reference, "-o", "notes.html", code=2).err
+    assert Path("notes.html").read_text() == "mine"
+    assert "is not a run" in command("report", "nowhere", "-o", "new.html", code=2).err
+    assert sorted(path.name for path in Path().iterdir()) == ["notes.html", "report.html"]
