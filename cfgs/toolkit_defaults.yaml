@@ -21,6 +21,7 @@ share_gpus: false
 workers: 0
 prefetch: 2
 timeout: 1800
+max_restarts: 0
 run_dir: null
 console: auto
 source_limit_mb: 50

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,9 @@ from toolkit.cli.main import main
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 TOOLKIT = [sys.executable, "-P", "-m", "toolkit"]
+needs_mount_namespaces = pytest.mark.skipif(
+    subprocess.run("unshare -rm true", shell=True, capture_output=True).returncode != 0, reason="needs mount namespaces"
+)
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
 
 
@@ -110,3 +114,30 @@ def copy_project(folder):
     return shutil.copytree(
         ROOT / "tests" / "project", folder / "my projét", ignore=shutil.ignore_patterns("__pycache__")
     )
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def copy_as_if_killed(run_dir, copy):
+    """A copy of a finished run, as a kill just before its last checkpoint would have left it."""
+    shutil.copytree(run_dir, copy)
+    shutil.rmtree(max(copy.glob("checkpoints/step-*")))
+    edit_json(copy / "manifest.json", lambda manifest: manifest["attempts"][-1].update(status="running"))
+    return copy
+
+
+def code_block(page, containing, language="python"):
+    """The one code block of a docs page that contains the given text."""
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (block,) = [each for each in blocks if containing in each]
+    return block
+
+
+def assert_same_run(run_dir, reference):
+    assert rows(run_dir) == rows(reference)
+    assert show(run_dir)["digest"] == show(reference)["digest"]
+    assert (show(run_dir)["status"], show(run_dir)["guarantee"]) == ("finished", "exact")

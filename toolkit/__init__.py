@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
+    from toolkit.actions.launch import launch
     from toolkit.config.deepspeed.patch import patch_deepspeed_config
     from toolkit.runtime.determinism import seed_everything
     from toolkit.runtime.learner import Learner
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from toolkit.runtime.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "Learner", "Loader", "Run", "ToolkitError", "patch_deepspeed_config", "seed_everything"]
+__all__ = ["Batch", "Learner", "Loader", "Run", "ToolkitError", "launch", "patch_deepspeed_config", "seed_everything"]
 
 # Imported on first use, so that commands which only read records never wait for torch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Learner": "toolkit.runtime.learner",
     "Loader": "toolkit.runtime.loader",
     "Run": "toolkit.runtime.run",
+    "launch": "toolkit.actions.launch",
     "patch_deepspeed_config": "toolkit.config.deepspeed.patch",
     "seed_everything": "toolkit.runtime.determinism",
 }

@@ -4,13 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness import kill_9, rows, show, started, toolkit, wait_until
-
-
-def assert_same_run(run_dir, reference):
-    assert rows(run_dir) == rows(reference)
-    assert show(run_dir)["digest"] == show(reference)["digest"]
-    assert (show(run_dir)["status"], show(run_dir)["guarantee"]) == ("finished", "exact")
+from harness import assert_same_run, kill_9, rows, show, started, toolkit, wait_until
 
 
 def test_each_step_has_one_row_and_the_model_learns(reference):

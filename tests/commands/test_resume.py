@@ -1,28 +1,18 @@
 """What a resume runs, what it refuses, and what it records."""
 
-import json
 import math
 import shutil
 
 import pytest
 
-from harness import files_of, refused, rows, show, toolkit
+from harness import copy_as_if_killed, edit_json, files_of, refused, rows, show, toolkit
 
 
 @pytest.fixture
 def unfinished(project, reference):
-    """The reference run as a kill after step 100's row, and before its checkpoint, would leave it."""
-    run = shutil.copytree(reference, project / "run")
-    shutil.rmtree(run / "checkpoints" / "step-00000100")
+    run = copy_as_if_killed(reference, project / "run")
     edit_json(run / "manifest.json", lambda manifest: manifest.update(project=str(project)))
-    edit_json(run / "manifest.json", lambda manifest: manifest["attempts"][0].update(status="running"))
     return run
-
-
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
 
 
 def test_the_recorded_source_runs_while_the_user_edits(project, unfinished, reference):

@@ -89,7 +89,7 @@ def test_identity_ignores_what_cannot_change_a_result():
         (["mine", "nproc=0"], "'nproc' is 0, but must be a whole number from 1"),
         (["mine", "seed=-1"], "'seed' is -1"),
         (["mine", "steps=2.5"], "'steps' is 2.5"),
-        (["mine", "precision=half"], "must be one of fp32, fp64"),
+        (["mine", "precision=half"], "must be one of fp32, fp64, bf16, fp16"),
         (["mine", "lr=fast"], "'lr' is a number"),
         (["mine", "warp=no"], "'warp' is true or false"),
         (["mine", "lr=1,2"], "several values"),

@@ -4,7 +4,9 @@ import copy
 import os
 import random
 import signal
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -50,6 +52,15 @@ def misbehave(run, moment):
     action, when, rank = os.environ.get("FAULT", "none never 0").split()
     if when != str(moment) or rank not in (str(run.rank), "all"):
         return
+    if "FAULT_ONCE" in os.environ:
+        marker = Path(os.environ["FAULT_ONCE"])
+        if marker.exists():
+            return
+        marker.touch()
+    if action == "wait":
+        while not marker.stat().st_size:
+            time.sleep(0.05)
+        return
     if action == "raise":
         raise ValueError("planted fault")
     if action == "hang":
@@ -58,7 +69,19 @@ def misbehave(run, moment):
     os.kill(os.getpid(), getattr(signal, action))
 
 
+def die_inside_a_save(event, arguments):
+    """KILL_IN_SAVE="EVENT STEP" names one of Python's audit events on the files of that step's checkpoint."""
+    wanted, step = os.environ["KILL_IN_SAVE"].split()
+    # Of the renames, only the folder's own commits; and each save ends by clearing a folder that is gone.
+    path = str(arguments[0]) if event == wanted else ""
+    folder = path.removesuffix("/digests.json") if event == "open" else path
+    if folder.endswith(f".partial-{step}") and Path(folder).exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def main(run: toolkit.Run):
+    if "KILL_IN_SAVE" in os.environ:
+        sys.addaudithook(die_inside_a_save)
     cfg = run.config
     samples = Samples(cfg.samples)
     model = Net(cfg.branching)

@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolkit.record.metrics import MetricsWriter, rows, rows_backwards
+from toolkit.record.metrics import MetricsWriter, rows, rows_backwards, rows_from
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -25,3 +25,11 @@ def test_a_resume_drops_later_rows_and_restores_a_lost_one(tmp_path):
     path.write_text('{"step": 1}\n{"st')
     MetricsWriter(path, {"step": 2, "loss": 1})
     assert path.read_text() == '{"step": 1}\n{"step": 2, "loss": 1}\n'
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(count=st.integers(0, 40), step=st.integers(0, 42))
+def test_bisection_finds_any_step(tmp_path_factory, count, step):
+    path = tmp_path_factory.mktemp("metrics") / "metrics.jsonl"
+    path.write_text("".join(json.dumps({"step": n, "text": "x" * (n % 7)}) + "\n" for n in range(count)) + '{"st')
+    assert [row["step"] for row in rows_from(path, step)] == list(range(step, count))

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolkit.runtime.order import SampleOrder
+from toolkit.runtime.order import SampleOrder, WeightedOrder
 
 SIZES = st.integers(1, 200) | st.sampled_from([2**16, 2**16 + 1, 70_001, 2**18])
 
@@ -29,3 +29,11 @@ def test_the_order_looks_random(size):
 def test_the_order_is_part_of_the_numerics_version():
     assert SampleOrder(10, True, 0, "loader 1").indices(0, 10) == [3, 0, 2, 7, 6, 1, 4, 5, 9, 8]
     assert SampleOrder(10**6, True, 0, "loader 1").indices(0, 3) == [585041, 681912, 481556]
+
+
+def test_weighted_draws_follow_their_weights_from_any_position():
+    order = WeightedOrder([0, 1, 3, 0], 4, 0, "loader")
+    draws = order.indices(0, 40_000)
+    assert np.bincount(draws, minlength=4) / 40_000 == pytest.approx([0, 0.25, 0.75, 0], abs=0.01)
+    assert set(draws) == {1, 2}
+    assert order.indices(777, 10) == draws[777:787]

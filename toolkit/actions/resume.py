@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from toolkit.actions.attempt import Ended, Start, run_attempt
+from toolkit.actions.attempt import Ended, run_attempt
+from toolkit.actions.attempt_record import Start
+from toolkit.actions.together import together
 from toolkit.config.compose import Experiment, compose
 from toolkit.config.guarantee import REPEATABLE
-from toolkit.config.keys import differences
+from toolkit.config.keys import differences, is_script
 from toolkit.errors import ToolkitError, abbreviate
+from toolkit.launcher import joined
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record import provenance, source
@@ -17,20 +20,41 @@ from toolkit.record.checkpoints import Checkpoint, first_sound
 from toolkit.record.data import DATA_ROOT, DataHashes
 from toolkit.record.drift import machine_changes
 from toolkit.record.files import read_json
-from toolkit.record.folder import FINISHED, Manifest, RunFolder
+from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
+from toolkit.record.integrity import changes_to_copy
 
 Differences = dict[str, tuple[Any, Any]]
 _LENGTHS = ("steps", "epochs")
 
 
 def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False, edited_source: bool = False) -> Ended:
-    with folder.owned() as lock:
-        return resume_owned(folder, recorded_experiment(folder, overrides), lock, allow_changes, edited_source)
+    experiment = recorded_experiment(folder, overrides)
+
+    def go_on() -> Ended:
+        with folder.owned() as lock:
+            ended = resume_owned(folder, experiment, lock, allow_changes, edited_source)
+            return restart_after_failures(ended, experiment, lock)
+
+    return together(experiment, None, go_on)
+
+
+def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> Ended:
+    most = experiment.config["max_restarts"]
+    for number in range(1, most + 1):
+        if ended.outcome.status != FAILED or ended.outcome.bad_input:
+            break
+        _notify(f"{ended.outcome.report}\nRestart {number} of {most}.")
+        ended = resume_owned(ended.folder, experiment, lock)
+    return ended
 
 
 def recorded_experiment(folder: RunFolder, overrides: list[str]) -> Experiment:
     """The run's config with `overrides` applied, and its secrets read from the environment again."""
     folder.read_manifest()  # a newer format is refused as such, not for its unknown keys
+    if is_script(folder.read_config()):
+        raise ToolkitError(
+            f"{folder.path} is a recorded script, which has no checkpoints of ours. Try toolkit reproduce."
+        )
     recorded_dir = folder.read_config().get("run_dir")
     experiment = compose(str(folder.hparams), overrides)
     if experiment.config["run_dir"] is not None:
@@ -64,18 +88,19 @@ def resume_owned(
 
     recorded = read_json(folder.provenance(len(manifest.attempts)))
     bound_nproc = _nproc_that_the_bits_depend_on(manifest, checkpoint)
-    device, nproc = place(config, bound_nproc)
-    environment = rank_environment(config, recorded["environment"])
+    device, nproc = place(config, bound_nproc, joined.joined_size())
+    environment = rank_environment(config, recorded["environment"] if checkpoint else None)
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)
     if DATA_ROOT in data.sources:
         changed.pop(DATA_ROOT, None)  # the files decide, wherever they lie now
-    changes = describe_differences(changed) + outside_changes(folder, recorded, machine, data)
+    # Without a checkpoint the run begins again, so no earlier machine or data has any part in its result.
+    changes = describe_differences(changed) + (outside_changes(folder, recorded, machine, data) if checkpoint else [])
     if not edited_source:
         changes += changes_to_copy(folder)
     # Whoever types another rank count has asked for it.
     other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
-    if config["nproc"] == "auto":
+    if config["nproc"] != nproc:
         changes, other_ranks = changes + other_ranks, []
     if changes and not allow_changes:
         raise ToolkitError(
@@ -92,8 +117,7 @@ def resume_owned(
         data.record(list(data.sources))
     folder.make_subfolders()
     folder.checkpoints.rewind(checkpoint)
-    from_step = checkpoint.step if checkpoint else None
-    start = Start(project, nproc, environment, machine, from_step, extended, changes, allow_changes)
+    start = Start(project, nproc, environment, machine, checkpoint, extended, changes, allow_changes)
     return run_attempt(folder, manifest, experiment, start, lock)
 
 
@@ -118,11 +142,6 @@ def outside_changes(
 ) -> list[str]:
     imported = read_json(folder.imports) if folder.imports.exists() else []
     return machine_changes(recorded, machine, imported) + data.changes()
-
-
-def changes_to_copy(folder: RunFolder) -> list[str]:
-    edited = source.differing(source.recorded_hashes(folder), source.hashes_of_copy(folder))
-    return [f"the record's copy of the source was edited: {abbreviate(edited)}"] if edited else []
 
 
 def _mention_edits(folder: RunFolder, experiment: Experiment, project: Path, consequence: str) -> None:

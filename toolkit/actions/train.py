@@ -1,69 +1,143 @@
 """Start a run, or go on with the one that its folder already holds."""
 
+import os
 import secrets
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.actions.attempt import Ended, Start, run_attempt
-from toolkit.actions.resume import describe_differences, raised_lengths, resume_owned
+from toolkit.actions.attempt import Ended, run_attempt
+from toolkit.actions.attempt_record import AttemptRecord, Start
+from toolkit.actions.resume import describe_differences, raised_lengths, restart_after_failures, resume_owned
+from toolkit.actions.together import together
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.keys import differences, identity
 from toolkit.errors import ToolkitError
+from toolkit.launcher import joined
 from toolkit.launcher.placement import place, rank_environment
+from toolkit.launcher.seat import launch_id
+from toolkit.launcher.supervisor import Outcome
 from toolkit.record import provenance
 from toolkit.record.files import now
 from toolkit.record.find import new_run_path, readable_runs
-from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
+from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, Manifest, RunFolder
 from toolkit.record.metrics import rows
 from toolkit.record.source import Snapshot, take_snapshot
 
 
-def train(experiment: Experiment, debug: bool = False) -> Ended:
-    """A debug run always gets a folder of its own, so that it cannot touch the real run's."""
-    config, project = experiment.config, Path.cwd()
+def train(
+    experiment: Experiment,
+    *,
+    debug: bool = False,
+    continue_twin: bool = False,
+    snapshot: Snapshot | None = None,
+    argv: Sequence[str] = (),
+) -> Ended:
+    """With `continue_twin`, a config without `run_dir` goes on with its newest run under ./runs.
+
+    A debug run always gets a folder of its own, so that it cannot touch the real run's.
+    """
     if debug:
-        config.update(nproc=1, workers=0, run_dir=None)
-    device, nproc = place(config)
-    folder = RunFolder(Path(config["run_dir"]).expanduser()) if config["run_dir"] else None
-    # Taken before the folder is made, so that a missing module or too much source leaves nothing behind.
-    snapshot = None if folder and folder.holds_a_run() else take_snapshot(config, project, experiment.secrets)
-    run_id = secrets.token_hex(4)
-    folder = folder or RunFolder(new_run_path(experiment.name + ("-debug" if debug else ""), run_id))
+        experiment.config.update(nproc=1, workers=0, run_dir=None, max_restarts=0)
+        return _train(experiment, None, snapshot, argv, debug=True)
+    if joined.join():  # to compare with the other ranks'
+        snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
+    return together(
+        experiment, snapshot, lambda: _train(experiment, _given_folder(experiment, continue_twin), snapshot, argv)
+    )
+
+
+def prepare(experiment: Experiment, snapshot: Snapshot | None, continue_twin: bool) -> RunFolder:
+    """Make the run's record and start nothing, so that `toolkit resume` can run it elsewhere."""
+    folder = _given_folder(experiment, continue_twin)
+    if folder and folder.holds_a_run() and _has_results(folder):
+        _refuse_another_experiment(folder, experiment, may_extend=False)
+        return folder
+    snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
+    manifest = _new_manifest(experiment, ())
+    folder = folder or RunFolder(new_run_path(manifest.name, manifest.id))
+    with folder.owned():
+        _begin_record(folder, experiment, snapshot)
+        environment = rank_environment(experiment.config)
+        start = Start(Path.cwd(), 0, environment, provenance.collect(Path.cwd(), "cpu", environment))
+        AttemptRecord(folder, manifest, experiment, start).end(Outcome(INTERRUPTED))
+    return folder
+
+
+def _train(
+    experiment: Experiment,
+    folder: RunFolder | None,
+    snapshot: Snapshot | None,
+    argv: Sequence[str],
+    debug: bool = False,
+) -> Ended:
+    config, project = experiment.config, Path.cwd()
+    device, nproc = place(config, joined_size=joined.joined_size())
+    if not (folder and folder.holds_a_run()):
+        # Taken before the folder is made, so that a missing module or too much source leaves nothing behind.
+        snapshot = snapshot or take_snapshot(config, project, experiment.secrets)
+    manifest = _new_manifest(experiment, argv, debug)
+    folder = folder or RunFolder(new_run_path(manifest.name + ("-debug" if debug else ""), manifest.id))
     with folder.owned() as lock:
         if folder.holds_a_run() and _has_results(folder):
-            _refuse_another_experiment(folder, experiment)
+            _refuse_another_experiment(folder, experiment, may_extend=True)
             # Failed with nothing to go on from: whoever trains it again has mended the code.
             mended = folder.read_manifest().attempts[-1].status == FAILED and not folder.checkpoints.newest_first()
-            return resume_owned(folder, experiment, lock, edited_source=mended)
-        manifest = Manifest(run_id, experiment.name, now(), identity(config), guarantee_of(config), str(project), debug)
-        _begin_record(folder, experiment, snapshot or take_snapshot(config, project, experiment.secrets))
-        environment = rank_environment(config)
-        machine = provenance.collect(project, device, environment)
-        return run_attempt(folder, manifest, experiment, Start(project, nproc, environment, machine), lock)
+            ended = resume_owned(folder, experiment, lock, edited_source=mended)
+        else:
+            _begin_record(folder, experiment, snapshot or take_snapshot(config, project, experiment.secrets))
+            environment = rank_environment(config)
+            machine = provenance.collect(project, device, environment)
+            ended = run_attempt(folder, manifest, experiment, Start(project, nproc, environment, machine), lock)
+        return restart_after_failures(ended, experiment, lock)
 
 
-def find_twin(experiment: Experiment) -> RunFolder | None:
-    """The newest run of this very experiment under ./runs."""
+def _given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | None:
+    """`run_dir`, or the run that this start should go on with: a requeued or restarted job finds its own."""
+    if experiment.config["run_dir"]:
+        return RunFolder(Path(experiment.config["run_dir"]).expanduser())
+    job, may_be_restart = launch_id(os.environ)
+    if not (continue_twin or may_be_restart):
+        return None
     wanted = identity(experiment.config)
-    twins = [folder for folder, manifest in readable_runs() if manifest.identity == wanted and not manifest.debug]
+    twins = [
+        folder
+        for folder, manifest in readable_runs()
+        if manifest.identity == wanted and not (manifest.debug or manifest.reproduces)
+        if continue_twin or (manifest.launch_id == job and manifest.attempts[-1].status != FINISHED)
+    ]
     return twins[-1] if twins else None
+
+
+def _new_manifest(experiment: Experiment, argv: Sequence[str], debug: bool = False) -> Manifest:
+    return Manifest(
+        id=secrets.token_hex(4),
+        name=experiment.name,
+        created=now(),
+        identity=identity(experiment.config),
+        guarantee=guarantee_of(experiment.config),
+        project=str(Path.cwd()),
+        debug=debug,
+        argv=[experiment.secrets.hide_in_argument(word) for word in argv],
+        launch_id=launch_id(os.environ)[0],
+    )
 
 
 def _has_results(folder: RunFolder) -> bool:
     """A run that died before its first step holds nothing to lose: mended code or config may start afresh."""
-    finished = folder.read_manifest().attempts[-1].status == FINISHED
-    has_files = any(folder.checkpoints.path.glob("*step-*")) or any(folder.output.glob("*"))
-    return finished or has_files or next(rows(folder.metrics), None) is not None
+    last = folder.read_manifest().attempts[-1]
+    has_files = any(folder.checkpoints.path.glob("*step-*")) or any(folder.output.glob("*")) or folder.outputs.exists()
+    return last.status == FINISHED or has_files or next(rows(folder.metrics), None) is not None
 
 
-def _refuse_another_experiment(folder: RunFolder, experiment: Experiment) -> None:
+def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_extend: bool) -> None:
     changed = differences(folder.read_config(), experiment.config)
-    for key in raised_lengths(changed):
+    for key in raised_lengths(changed) if may_extend else []:
         del changed[key]
     if changed:
         raise ToolkitError(
-            f"{folder.path} holds another experiment ({'; '.join(describe_differences(changed))}). "
+            f"{folder.path} holds another experiment ({'; '.join(describe_differences(changed)[:8])}). "
             f"Choose another run_dir, or go on with that one: toolkit resume {folder.path}"
         )
 

@@ -21,3 +21,10 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="overrides, in Hydra's grammar")
+
+
+def add_experiment(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("experiment", metavar="EXP", help="a config in ./cfgs, a built-in one, or a YAML or JSON file")
+    add_overrides(parser)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep: one run for each of key=a,b,c")
+    parser.add_argument("--resume", action="store_true", help="go on with this experiment's newest run under ./runs")

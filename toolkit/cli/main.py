@@ -1,11 +1,12 @@
 """The `toolkit` command's entry point. Each command imports what it needs when it runs, so that all start quickly."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 import toolkit
-from toolkit.cli import doctor, records, tracking, training
+from toolkit.cli import doctor, proof, records, submit, tracking, training
 from toolkit.errors import ToolkitError
 
 EXIT_BAD_INPUT = 2
@@ -15,12 +16,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="toolkit", description=toolkit.__doc__)
     parser.add_argument("--version", action="version", version=f"toolkit {toolkit.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for group in (training, records, tracking, doctor):
+    for group in (training, proof, submit, records, tracking, doctor):
         group.add_commands(commands)
     words = list(sys.argv[1:] if arguments is None else arguments)
-    # Only a command's own parser can take options between its overrides.
-    known = bool(words) and words[0] in commands.choices
-    options = commands.choices[words[0]].parse_intermixed_args(words[1:]) if known else parser.parse_args(words)
+    if "LOCAL_RANK" in os.environ:  # the DeepSpeed launcher passes it as an argument too
+        words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+    # Only a command's own parser can take options between its overrides. What follows `run` is another program's.
+    mixes = bool(words) and words[0] in commands.choices and words[0] != "run"
+    options = commands.choices[words[0]].parse_intermixed_args(words[1:]) if mixes else parser.parse_args(words)
     try:
         return int(options.handler(options))
     except ToolkitError as error:

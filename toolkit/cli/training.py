@@ -2,20 +2,24 @@
 
 import argparse
 import sys
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toolkit.cli.arguments import Commands, add_command, add_overrides, add_run
+from toolkit.cli.arguments import Commands, add_command, add_experiment, add_overrides, add_run
+from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
+    from toolkit.actions.sweep import Point
     from toolkit.launcher.supervisor import Outcome
 
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "train", _train, "train an experiment")
-    parser.add_argument("experiment", metavar="EXP", help="a config in ./cfgs, a built-in one, or a YAML or JSON file")
-    add_overrides(parser)
-    parser.add_argument("--debug", action="store_true", help="run 3 steps in one process and a new folder; breakpoint() works")
-    parser.add_argument("--resume", action="store_true", help="go on with this experiment's newest run under ./runs")
+    add_experiment(parser)
+    parser.add_argument(
+        "--debug", action="store_true", help="run 3 steps in one process and a new folder; breakpoint() works"
+    )
     parser.add_argument("--image", help="train this folder's project in that Docker image")
 
     parser = add_command(commands, "resume", _resume, "go on from a run's newest sound checkpoint")
@@ -46,18 +50,39 @@ def exit_code(outcome: "Outcome") -> int:
 
 
 def _train(options: argparse.Namespace) -> int:
-    from toolkit.actions.train import find_twin, train
+    from toolkit.actions.sweep import expand
+    from toolkit.actions.train import train
     from toolkit.config.compose import compose
 
-    experiment = compose(options.experiment, options.overrides)
+    if options.multirun and options.debug:
+        raise ToolkitError("--debug runs one config. Leave out -m, and give each key one value.")
+    points = expand(options.experiment, options.overrides) if options.multirun else []
+    experiment = points[0].experiment if points else compose(options.experiment, options.overrides)
     if options.image is not None:
         from toolkit.launcher.container import train_in_image
 
-        flags = [f"--{flag}" for flag in ("debug", "resume") if getattr(options, flag)]
+        if points and (run_dir := experiment.config["run_dir"]):
+            experiment.config["run_dir"] = str(Path(run_dir).parent)  # all of the sweep's runs are to be written
+        flags = [f"--{flag}" for flag in ("debug", "resume", "multirun") if getattr(options, flag)]
         return train_in_image(options.image, experiment, [*flags, options.experiment, *options.overrides])
-    if options.resume and not experiment.config["run_dir"] and (twin := find_twin(experiment)):
-        experiment.config["run_dir"] = str(twin.path)
-    return exit_code(train(experiment, options.debug).outcome)
+    if points:
+        return _sweep(points)
+    return exit_code(train(experiment, debug=options.debug, continue_twin=options.resume).outcome)
+
+
+def _sweep(points: list["Point"]) -> int:
+    from toolkit.actions.sweep import results_table, run_sweep
+    from toolkit.actions.together import is_leader
+
+    say = partial(print, flush=True) if is_leader() else lambda *_: None
+    results, codes = [], []
+    for point, ended in run_sweep(points, say):
+        results.append((point, ended))
+        codes.append(exit_code(ended.outcome))
+    table = results_table(results)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    say("\n".join(["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]))
+    return max(codes)
 
 
 def _resume(options: argparse.Namespace) -> int:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +18,17 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from toolkit.config.deepspeed.document import read_deepspeed_config
-from toolkit.config.files import BUILT_IN, PRIMARY, SUFFIXES, ConfigFolders, Repository, config_names, find_config
+from toolkit.config.files import (
+    BUILT_IN,
+    DEFAULTS,
+    PRIMARY,
+    SUFFIXES,
+    ConfigFolders,
+    Repository,
+    config_names,
+    find_config,
+    read_config,
+)
 from toolkit.config.keys import Config, flatten
 from toolkit.config.overrides import parse_override
 from toolkit.config.secrets import Secrets
@@ -35,7 +45,9 @@ class Experiment:
     name: str
     config: Config
     secrets: Secrets
-    files: dict[str, Path]
+    files: dict[str, Path] = field(default_factory=dict)
+    # Each key's value before interpolation, on which ranks agree even when their clocks do not.
+    spelling: dict[str, str] = field(default_factory=dict)
 
 
 def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
@@ -43,7 +55,8 @@ def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
     primary, folders = _locate(experiment)
     source = ConfigFolders(primary, folders)
     parsed = [parse_override(text) for text in overrides]
-    config = _resolve(_load(source, parsed), primary)
+    loaded = _load(source, parsed)
+    config = _resolve(loaded, primary)
     files = dict(source.used)
     _check_override_types(source, parsed)
     name = primary.stem
@@ -52,11 +65,33 @@ def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
         # A past run's config starts a new run; it must not point back at the old folder.
         if not any(override.key_or_group == "run_dir" for override in parsed):
             config["run_dir"] = None
+    return _finish(name, config, loaded, files)
+
+
+def compose_mapping(name: str, given: DictConfig, entry: str) -> Experiment:
+    """A config that a script made itself, with our keys filled in where it has none."""
+    setup_globals()
+    defaults = read_config(BUILT_IN / f"{DEFAULTS}.yaml")[0]
+    # argparse gives None for an option that was left out, and each rank is told its own local_rank.
+    stated = {
+        key: value
+        for key, value in _resolve(given, "the config").items()
+        if key != "local_rank" and (value is not None or key not in defaults)
+    }
+    config = cast(Config, OmegaConf.to_container(defaults))
+    for key, value in stated.items():
+        config[key] = config[key] | value if isinstance(config.get(key), dict) and isinstance(value, dict) else value
+    return _finish(name, config | {"entry": entry}, given, {})
+
+
+def _finish(name: str, config: Config, unresolved: DictConfig, files: dict[str, Path]) -> Experiment:
+    written = flatten(cast(Config, OmegaConf.to_container(unresolved)))
+    spelling = {key: repr(value) for key, value in written.items() if key != "local_rank"}
     engine = config.get("deepspeed")
     if isinstance(engine, dict) and isinstance(engine.get("config"), str):
         engine["config"] = read_deepspeed_config(engine["config"])  # the record must not depend on the file
     secrets = Secrets.find(config)
-    return Experiment(name, validate(secrets.hide_in_config(config)), secrets, files)
+    return Experiment(name, validate(secrets.hide_in_config(config)), secrets, files, spelling)
 
 
 def _locate(experiment: str) -> tuple[Path, list[Path]]:
@@ -82,7 +117,7 @@ def _load(source: ConfigFolders, overrides: list[Override]) -> DictConfig:
     for override in overrides:
         if override.is_sweep_override():
             raise ToolkitError(
-                f"'{override.key_or_group}' has several values. Write a list as [a,b], or put quotes around "
+                f"'{override.key_or_group}' has several values. Pass -m to sweep, write a list as [a,b], or quote "
                 f"text with a comma: \"{override.key_or_group}='a,b'\"."
             )
     version.setbase("1.3")
@@ -115,7 +150,7 @@ def _explain(error: Exception, source: ConfigFolders, overrides: list[Override])
     return f"The config cannot be composed: {str(error).replace(PRIMARY, 'the experiment').strip()}{detail}"
 
 
-def _resolve(config: DictConfig, path: Path) -> Config:
+def _resolve(config: DictConfig, path: Path | str) -> Config:
     try:
         return cast(Config, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:

@@ -1,6 +1,6 @@
 """What a run promises about its bits."""
 
-from toolkit.config.keys import Config, deepspeed_stage
+from toolkit.config.keys import Config, deepspeed_stage, is_script
 
 EXACT, REPEATABLE, RECORDED = "exact", "repeatable", "recorded"
 
@@ -9,6 +9,8 @@ NUMERICS_VERSION = 1
 
 
 def guarantee_of(config: Config) -> str:
+    if is_script(config):
+        return RECORDED
     switches = config["determinism"]
     if switches["tf32"] or switches["cudnn_benchmark"] or not switches["kernels"]:
         return RECORDED

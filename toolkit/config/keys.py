@@ -10,7 +10,7 @@ Config = dict[str, Any]
 # These cannot change a result. `device` can, but `auto` says nothing: the record compares the hardware itself.
 OPERATIONAL = frozenset(
     {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
-    | {"checkpoint", "tags", "tensorboard", "wandb"}
+    | {"max_restarts", "checkpoint", "tags", "tensorboard", "wandb"}
 )
 _SECRET = re.compile(r"(?<!\\)\$\{oc\.env:\w+\}")
 
@@ -28,6 +28,19 @@ def flatten(config: Config, prefix: str = "") -> Config:
 def data_root(config: Config) -> str | None:
     root = flatten(config).get("data.root")
     return root if isinstance(root, str) else None
+
+
+def is_script(config: Config) -> bool:
+    """Whether this is the record of an unmodified script, made by `toolkit run`."""
+    return "entry" not in config
+
+
+def split_entry(entry: str) -> tuple[str | None, str, str]:
+    """The script's path if `entry` has the form `path.py:function`, the module's name, and the function's."""
+    script, colon, function = entry.rpartition(":")
+    if colon:
+        return script, script.rpartition("/")[2].removesuffix(".py"), function
+    return None, *entry.rpartition(".")[::2]
 
 
 def deepspeed_stage(config: Config) -> int:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 from toolkit.config.keys import Config
@@ -40,6 +41,15 @@ class Secrets:
                 values[min(holders, default=_OWN_PREFIX + re.sub(r"\W", "_", key, flags=re.ASCII).upper())] = secret
         return cls(values)
 
+    @classmethod
+    def find_in_command(cls, words: list[str]) -> "Secrets":
+        """Options count as config keys: `--api-key VALUE`, `--api-key=VALUE` and `api_key=VALUE`."""
+        pairs = [word.partition("=")[::2] for word in words]
+        pairs += [
+            (name, value) for name, value in pairwise(words) if name.startswith("-") and not value.startswith("-")
+        ]
+        return cls.find({name.lstrip("+-"): value for name, value in pairs if value} | {"command": words})
+
     def hide(self, text: str) -> str:
         """Put `<secret:VARIABLE>` in place of each secret."""
         return self._pattern.sub(lambda match: f"<secret:{self._names[match[0]]}>", text)
@@ -48,10 +58,12 @@ class Secrets:
         return os.fsencode(self.hide(os.fsdecode(content)))
 
     def hide_in_argument(self, argument: str) -> str:
-        key, equals, value = argument.partition("=")
-        if equals and _is_secret(key.rpartition(".")[2].lstrip("+-"), value):
-            return f"{key}=<secret>"
-        return _URL_PASSWORD.sub(lambda match: match[0].replace(match[1], "<secret>"), self.hide(argument))
+        """Secrets too short to be hidden in running text are known here by their place."""
+        key, equals, value = argument.rpartition("=")
+        names = {secret: name for name, secret in self.values.items()}
+        if value in names:
+            return f"{key}{equals}<secret:{names[value]}>"
+        return self.hide(argument)
 
     def hide_in_config(self, value: Any, key: str = "") -> Any:
         """A copy that OmegaConf resolves back to `value`, given the secrets' variables."""

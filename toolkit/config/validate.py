@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -41,9 +42,9 @@ SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
 POSITIVE = Rule("a number above 0", lambda value: type(value) in (int, float) and value > 0)
 NOT_NEGATIVE = Rule("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
 SECTION = Rule("a section", lambda value: isinstance(value, dict))
-DOTTED_PATH = Rule(
-    "a function's dotted path, such as my_module.main",
-    lambda value: isinstance(value, str) and "." in value and all(part.isidentifier() for part in value.split(".")),
+ENTRY = Rule(
+    "a function's dotted path, such as my_module.main, or a file and a function, such as scripts/train.py:main",
+    lambda value: isinstance(value, str) and bool(re.fullmatch(r"\w+(\.\w+)+|(.*/)?[^/.]+\.py:\w+", value)),
 )
 # The lengths and the characters are W&B's limits.
 TAGS = Rule(
@@ -56,7 +57,7 @@ WANDB_NAME = Rule(
 )
 
 RULES: dict[str, Rule | dict[str, Rule]] = {
-    "entry": DOTTED_PATH,
+    "entry": ENTRY,
     "seed": whole(0),
     "device": one_of("auto", "cpu", "cuda"),
     "backend": one_of("exact", "ddp", "deepspeed"),
@@ -69,6 +70,7 @@ RULES: dict[str, Rule | dict[str, Rule]] = {
     "workers": whole(0, 256),
     "prefetch": whole(1),
     "timeout": POSITIVE | NULL,
+    "max_restarts": whole(0),
     "run_dir": TEXT | NULL,
     "console": one_of("auto", "bar", "plain", "file"),
     "source_limit_mb": POSITIVE,
@@ -124,7 +126,7 @@ def check_batch_sizes(batch_size: Any, micro_batch_size: Any, prefix: str = "") 
 
 
 def _settle_spellings(config: Config) -> None:
-    if isinstance(config.get("entry"), str):
+    if isinstance(config.get("entry"), str) and ".py:" not in config["entry"]:
         config["entry"] = config["entry"].replace(":", ".")
     if isinstance(config.get("steps"), float) and config["steps"].is_integer():
         config["steps"] = int(config["steps"])

@@ -35,13 +35,18 @@ def train_in_image(name: str, experiment: Experiment, arguments: list[str]) -> i
     """`arguments` are those of `toolkit train` that gave `experiment`. Returns the container's exit code."""
     if "--debug" in arguments:
         raise ToolkitError("--debug needs a terminal, which --image has not. Run it in the image's shell: make shell.")
+    return run_in_image(name, experiment, ["train", *arguments])
+
+
+def run_in_image(name: str, experiment: Experiment, arguments: list[str]) -> int:
+    """Run `toolkit` with `arguments`, given the folders, variables and GPUs that `experiment` needs."""
     with engine.connected() as client:
         image, info = engine.find_image(client, name), client.info()
         on_gpus = _wants_gpus(experiment.config["device"], image, info)
         container = client.containers.create(
             str(image.id),
             # With device=auto, a container that lost its GPUs would go on with the CPU.
-            ["toolkit", "train", *arguments, *(["device=cuda"] if on_gpus else [])],
+            ["toolkit", *arguments, *(["device=cuda"] if on_gpus and arguments[0] == "train" else [])],
             environment=_environment(experiment, arguments) | {NAME_VARIABLE: name, ID_VARIABLE: str(image.id)},
             **_resources(info, on_gpus),
             **_file_system(experiment, info),

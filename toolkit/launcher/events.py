@@ -14,6 +14,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 STACK_SIGNAL = signal.SIGRTMIN + 3
 # A rank's exit code once it has saved and stopped, and the command's: EX_TEMPFAIL, "try again later".
 EXIT_INTERRUPTED = 75
+# Set in the environment of each rank of an experiment.
+IN_RANK = "TOOLKIT_IN_RANK"
 
 
 class Events:
@@ -23,7 +25,7 @@ class Events:
 
     def send(self, kind: str, **fields: Any) -> None:
         self._last_sent = time.monotonic()
-        self._pipe.write(json.dumps({"kind": kind, "time": self._last_sent, **fields}) + "\n")
+        self._pipe.write(json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n")
         self._pipe.flush()
 
     def is_due(self) -> bool:

@@ -1,13 +1,35 @@
 """What the launcher tells its ranks."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from toolkit.config.keys import Config
 
-TRAIN, EVAL, PREDICT = "train", "eval", "predict"
+TRAIN, EVAL, PREDICT, SCRIPT = "train", "eval", "predict", "script"
 DEBUG_STEPS = 3
+JOB_FILE = "job.json"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Train again what a record holds, and stop at the first step that differs from `rows`, its metrics.jsonl."""
+
+    rows: str
+    # Save and stop after this step.
+    until_step: int | None = None
+    # Write each operation of the set-up, and of step `until_step`, to the log folder.
+    traced: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where the ranks of a joined world meet."""
+
+    host: str
+    port: int
+    prefix: str
 
 
 @dataclass(frozen=True)
@@ -24,14 +46,26 @@ class Job:
     source_copies: dict[str, str]
     device: str
     world_size: int
-    # The checkpoint to restore.
-    from_step: int | None = None
+    # The command line of the script that holds the experiment, with its secrets hidden.
+    argv: list[str] = field(default_factory=list)
+    checkpoint: str | None = None
     debug: bool = False
     allow_changes: bool = False
+    replay: Replay | None = None
+    store: Store | None = None
+    # In a joined world each launcher starts one rank: its global and its local number.
+    own_rank: tuple[int, int] | None = None
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
 
     @classmethod
     def read(cls, path: Path) -> "Job":
-        return cls(**json.loads(path.read_text()))
+        return cls.from_json(json.loads(path.read_text()))
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Job":
+        nested = {
+            name: content[name] and kind(**content[name]) for name, kind in (("replay", Replay), ("store", Store))
+        }
+        return cls(**content | nested)

@@ -14,11 +14,11 @@ from toolkit.record.provenance import AFFECTS_BITS
 _MOST_AUTO_CPU_RANKS = 8
 
 
-def place(config: Config, earlier_nproc: int | None = None) -> tuple[str, int]:
-    """The device and the rank count. On CPUs, `nproc=auto` keeps `earlier_nproc` if that is given."""
+def place(config: Config, earlier_nproc: int | None = None, joined_size: int | None = None) -> tuple[str, int]:
+    """The device and the rank count. On CPUs, `nproc=auto` keeps `earlier_nproc`. A joined world has its own size."""
     device = choose_device(config)
     keep = earlier_nproc if device == "cpu" and config["nproc"] == "auto" else None
-    nproc = keep or choose_nproc(config, device)
+    nproc = joined_size or keep or choose_nproc(config, device)
     if config["backend"] == "deepspeed":
         if find_spec("deepspeed") is None:
             raise ToolkitError("backend=deepspeed needs DeepSpeed. Install it with: pip install 'deepspeed==0.20.*'.")

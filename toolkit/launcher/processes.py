@@ -12,11 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.launcher.job import Job
+from toolkit.launcher.job import JOB_FILE, SCRIPT, Job
 
-JOB_FILE = "job.json"
 STDOUT, STDERR, EVENTS = "stdout", "stderr", "events"
-_TARGET = "toolkit.runtime.rank.main"
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOAD = ["toolkit.runtime.rank", "torch._dynamo", "torch._inductor.config"]
 _LONGEST_LINE = 2**20
@@ -37,15 +35,15 @@ class RankProcesses:
         self._debug = job.debug
         lifeline, self._lifeline = os.pipe()
         self._theirs = [lifeline]
+        numbers = [job.own_rank] if job.own_rank else [(rank, rank) for rank in range(job.world_size)]
         plan = {
-            "target": _TARGET,
+            "target": "toolkit.launcher.script.become_script" if job.mode == SCRIPT else "toolkit.runtime.rank.main",
             "scratch": str(scratch),
             "fork": not job.debug,
-            # CUDA does not survive a fork, and nothing promises that an import leaves it untouched.
-            "preload": _PRELOAD + ["deepspeed"] * (job.config["backend"] == "deepspeed") if job.device == "cpu" else [],
+            "preload": _modules_to_preload(job),
             "lifeline": lifeline,
-            "events": self._pipe(0, EVENTS),
-            "ranks": [self._plan_rank(rank, job) for rank in range(job.world_size)],
+            "events": self._pipe(numbers[0][0], EVENTS),
+            "ranks": [self._plan_rank(*pair, job) for pair in numbers],
         }
         job.write(scratch / JOB_FILE)
         (scratch / "plan.json").write_text(json.dumps(plan))
@@ -106,11 +104,12 @@ class RankProcesses:
             os.close(descriptor)
         self._selector.close()
 
-    def _plan_rank(self, rank: int, job: Job) -> dict[str, Any]:
-        size = str(job.world_size)
+    def _plan_rank(self, rank: int, local_rank: int, job: Job) -> dict[str, Any]:
+        numbers = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": job.world_size}
+        numbers |= {} if job.own_rank else {"LOCAL_WORLD_SIZE": job.world_size}
         return {
             "rank": rank,
-            "environment": {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size},
+            "environment": {name: str(number) for name, number in numbers.items()},
             EVENTS: self._pipe(rank, EVENTS),
             STDOUT: None if job.debug else self._pipe(rank, STDOUT),
             STDERR: None if job.debug else self._pipe(rank, STDERR),
@@ -121,3 +120,10 @@ class RankProcesses:
         self._selector.register(ours, selectors.EVENT_READ, _Pipe(rank, kind))
         self._theirs.append(theirs)
         return theirs
+
+
+def _modules_to_preload(job: Job) -> list[str]:
+    # CUDA does not survive a fork, and nothing promises that an import leaves it untouched.
+    if job.mode == SCRIPT or job.device != "cpu":
+        return []
+    return _PRELOAD + ["deepspeed"] * (job.config["backend"] == "deepspeed")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import signal
 import sys
 import tempfile
@@ -16,10 +17,12 @@ from toolkit.config.secrets import Secrets
 from toolkit.launcher.console import Console
 from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS
 from toolkit.launcher.job import Job
+from toolkit.launcher.peers import Peers
 from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
 
 Event = dict[str, Any]
+_START_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Outcome:
     report: str | None = None
     # The experiment was refused its input: running it again would end the same way.
     bad_input: bool = False
+    # The ranks stopped together, after a checkpoint.
+    saved: bool = False
+    # When it went wrong, by the wall clock; 0 for a death without a word, which comes before all that it causes.
+    time: float = 0.0
+    exit_code: int = 0
 
 
 def supervise(
@@ -39,12 +47,13 @@ def supervise(
     console: Console,
     on_event: Callable[[Event], None] = lambda event: None,
     lock: int | None = None,
+    peers: Peers | None = None,
 ) -> Outcome:
     """`on_event` sees every event. The ranks inherit `lock`, so that it is held for as long as any of them lives."""
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch, _stop_requests(job.debug) as requests:
         processes = RankProcesses(job, environment | secrets.values, Path(scratch), lock)
         try:
-            return _Supervisor(job, processes, secrets, console, on_event).run(requests)
+            return _Supervisor(job, processes, secrets, console, on_event, peers).run(requests)
         finally:
             processes.close()
             console.close()
@@ -71,15 +80,23 @@ def _stop_requests(debug: bool) -> Iterator[list[int]]:
 
 class _Supervisor:
     def __init__(
-        self, job: Job, processes: RankProcesses, secrets: Secrets, console: Console, on_event: Callable[[Event], None]
+        self,
+        job: Job,
+        processes: RankProcesses,
+        secrets: Secrets,
+        console: Console,
+        on_event: Callable[[Event], None],
+        peers: Peers | None,
     ) -> None:
         self._job, self._processes, self._secrets = job, processes, secrets
-        self._console, self._on_event = console, on_event
+        self._console, self._on_event, self._peers = console, on_event, peers
+        self._first_rank = job.own_rank[0] if job.own_rank else 0
         self._exits: dict[int, int] = {}
         self._errors: dict[int, Event] = {}
         self._last_words: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=30))
         self._last_sign_of_life = time.monotonic()
         self._patience = 0
+        self._started = False
 
     def run(self, requests: list[int]) -> Outcome:
         verdict, forwarded = None, False
@@ -93,13 +110,17 @@ class _Supervisor:
                 self._processes.signal(signal.SIGTERM)
             elif self._is_hung():
                 verdict = self._report_hang()
+            elif self._peers and (trouble := self._peers.trouble()):
+                self._dump_stacks()
+                verdict = None if self._exits or self._errors else Outcome(FAILED, trouble, trouble, time=math.inf)
+                break
         parent_code = self._processes.exit_code()
         self._read_for(0.2, while_=self._processes.has_unread)
         self._processes.kill()
         # Bounded, since a process that left the group could hold a pipe open for ever.
         self._read_for(2, while_=self._processes.is_open)
         if parent_code is not None and (parent_code or self._job.debug):
-            self._exits.setdefault(0, parent_code)
+            self._exits.setdefault(self._first_rank, parent_code)
         return verdict or self._judge()
 
     def _read_for(self, seconds: float, while_: Callable[[], bool]) -> None:
@@ -121,7 +142,7 @@ class _Supervisor:
                 self._console.echo(text, sys.stdout if kind == STDOUT else sys.stderr)
 
     def _handle(self, rank: int, event: Event) -> None:
-        self._last_sign_of_life = time.monotonic()
+        self._last_sign_of_life, self._started = time.monotonic(), True
         match event["kind"]:
             case "progress":
                 self._console.progress(event["row"], event["total"], event["notable"])
@@ -146,13 +167,24 @@ class _Supervisor:
         return any(code not in (0, EXIT_INTERRUPTED) for code in self._exits.values())
 
     def _is_hung(self) -> bool:
-        timeout = self._job.config["timeout"]
-        watching = timeout is not None and not self._patience and not self._job.debug
-        return watching and time.monotonic() - self._last_sign_of_life > timeout
+        if self._patience:
+            self._last_sign_of_life = time.monotonic()
+        last = self._last_sign_of_life
+        if self._peers:
+            self._peers.own_sign_of_life = last
+            last = max(last, self._peers.last_sign_of_life)
+        timeout = None if self._job.debug else self._job.config.get("timeout")
+        # Until a rank has spoken, the time goes to importing torch, which a short timeout should not have to cover.
+        return timeout is not None and time.monotonic() - last > (
+            timeout if self._started else max(timeout, _START_SECONDS)
+        )
 
-    def _report_hang(self) -> Outcome:
+    def _dump_stacks(self) -> None:
         self._processes.signal(STACK_SIGNAL)
         self._read_for(1, while_=self._processes.is_open)
+
+    def _report_hang(self) -> Outcome:
+        self._dump_stacks()
         error = (
             f"No rank made progress for timeout={self._job.config['timeout']} seconds. Each rank's stack is in "
             f"{self._job.log_dir}. If the work is only slow, raise timeout."
@@ -169,8 +201,9 @@ class _Supervisor:
             rank, event = min(self._errors.items(), key=lambda item: item[1]["time"])
             message, trace = self._secrets.hide(event["message"]), self._secrets.hide(event["traceback"])
             self._log(rank, trace or message + "\n")
-            return Outcome(FAILED, message, (trace and f"Rank {rank} failed:\n{trace.rstrip()}") or message, not trace)
-        return Outcome(INTERRUPTED if any(self._exits.values()) else FINISHED)
+            report = f"Rank {rank} failed:\n{trace.rstrip()}" if trace else message
+            return Outcome(FAILED, message, report, bad_input=not trace, time=event["time"])
+        return Outcome(INTERRUPTED, saved=True) if any(self._exits.values()) else Outcome(FINISHED)
 
     def _report_death(self, rank: int, code: int) -> Outcome:
         cause = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
@@ -178,4 +211,4 @@ class _Supervisor:
         error = f"Rank {rank} {cause}.{hint}"
         # Rank 0's output is on the screen already.
         last_words = list(self._last_words[rank]) if rank else []
-        return Outcome(FAILED, error, "\n".join([error, *last_words]))
+        return Outcome(FAILED, error, "\n".join([error, *last_words]), exit_code=code if code > 0 else 0)

@@ -27,6 +27,10 @@ class Checkpoint:
     path: Path
     step: int
 
+    @classmethod
+    def in_folder(cls, path: Path) -> "Checkpoint":
+        return cls(path, int(path.name.removeprefix("step-")))
+
     @cached_property
     def index(self) -> dict[str, Any]:
         """`digest`, `files` (SHA-256 by name), `row` (this step's metrics) and `latest`; empty if damaged."""

@@ -1,6 +1,7 @@
 """Hashes of the data that a run reads, so that a resume on other data is refused."""
 
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ from toolkit.config.keys import Config, data_root
 from toolkit.errors import abbreviate
 from toolkit.record.files import read_json, sha256_of, write_json
 from toolkit.record.folder import RunFolder, is_run_folder
+from toolkit.record.source_files import TOOLKIT
 
 # Recorded under its key and not its path, so that a data set may move.
 DATA_ROOT = "data.root"
@@ -39,6 +41,24 @@ class DataHashes:
         present = {label: self._hash(label) for label in labels}
         self.sources = {label: files for label, files in (self.sources | present).items() if files}
         write_json(self._path, self.sources)
+
+    def record_reads(self, read: set[str], named: list[str], declared: list[Path]) -> None:
+        """Record `data.root`, `declared`, and the files in `read` that lie in the project or under a `named` path."""
+        project = self._project
+        places = [project, *(_absolute(project / os.path.expanduser(text)) for text in named if text.strip("/"))]  # noqa: PTH111
+        libraries = [*map(Path, (sys.prefix, sys.base_prefix, "/proc", "/sys", "/dev")), TOOLKIT]
+        covered = [
+            *declared,
+            self._path.parent.absolute(),
+            *(each for each in libraries if not project.is_relative_to(each)),
+        ]
+        covered += [_absolute(self.locate(DATA_ROOT))] if self._root else []
+        found = [
+            path
+            for path in map(Path, sorted(read))
+            if any(map(path.is_relative_to, places)) and not any(map(path.is_relative_to, covered)) and _is_data(path)
+        ]
+        self.record([DATA_ROOT] * bool(self._root) + [self.label(path) for path in declared + found])
 
     def changes(self) -> list[str]:
         found = []
@@ -78,3 +98,15 @@ def _files_below(root: Path) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
         visible = (here / name for name in files if not name.startswith("."))
         yield from (str(path.relative_to(root)) for path in visible if path.is_file())
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (Path has no way to drop ".." without following links)
+
+
+def _is_data(path: Path) -> bool:
+    # Modules are the source copy's business, and a hidden file such as .env holds settings or secrets.
+    is_python = path.suffix in (".py", ".pyc") or any(
+        part.endswith((".egg-info", "site-packages")) for part in path.parts
+    )
+    return not is_python and not path.name.startswith(".") and path.is_file()

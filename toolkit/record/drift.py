@@ -13,15 +13,23 @@ _INERT = frozenset(
 )
 
 
-def machine_changes(old: dict[str, Any], new: dict[str, Any], imported: list[str]) -> list[str]:
-    """`imported` lists the top-level modules that the run loaded: other packages may change freely."""
+def machine_changes(old: dict[str, Any], new: dict[str, Any], imported: list[str] | None) -> list[str]:
+    """`imported` lists the top-level modules that the run loaded: other packages may change freely.
+
+    Where that is not known, every package that both machines have counts.
+    """
     before, after = _decisive(old), _decisive(new)
     changes = [_change(name, before[name], after[name]) for name in before if before[name] != after[name]]
     flags = set(old["hardware"]["cpu_instructions"]) ^ set(new["hardware"]["cpu_instructions"])
     if flags:
         changes.append(f"CPU instruction sets: {', '.join(sorted(flags))} on one machine only")
     moved = [name for name, version in old["packages"].items() if new["packages"].get(name) != version]
-    if moved := [name for name in moved if name not in _INERT and name != "torch"]:
+    moved = [name for name in moved if name not in _INERT and name != "torch"]
+    if imported is None:
+        changes += [
+            _change(name, old["packages"][name], new["packages"][name]) for name in moved if name in new["packages"]
+        ]
+    elif moved:
         owners = metadata.packages_distributions()
         used = {package_name(owner) for module in imported for owner in owners.get(module, [module])} | {"numpy"}
         for name in moved:

@@ -49,6 +49,12 @@ class Manifest:
     # The working folder of the ranks; relative paths in the config count from it.
     project: str
     debug: bool = False
+    # The command line of the user's own script, if one holds the experiment.
+    argv: list[str] = field(default_factory=list)
+    # The Slurm job or torchrun rendezvous that began the run, by which a restart finds it again.
+    launch_id: str | None = None
+    # The id of the run that this one replays.
+    reproduces: str | None = None
     attempts: list[Attempt] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
@@ -65,6 +71,8 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.data_hashes = path / "data.json"
         self.imports = path / "imports.json"
+        self.outputs = path / "outputs.json"
+        self.result = path / "result.json"
         self.source = path / "source"
         self.source_index = path / "source.json"
         self.cfgs = path / "cfgs"

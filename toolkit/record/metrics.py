@@ -1,5 +1,6 @@
-"""metrics.jsonl: one row for each step, in order. Everything here works from the file's end, whatever its length."""
+"""metrics.jsonl: one row for each step, in order. Only `rows` reads the whole file."""
 
+import bisect
 import json
 import math
 import mmap
@@ -29,6 +30,29 @@ def rows(path: Path) -> Iterator[Row]:
     if path.exists():
         with path.open("rb") as file:
             yield from filter(None, map(parse_row, file))
+
+
+def rows_from(path: Path, step: int) -> Iterator[Row]:
+    """The rows from `step` on, found by bisection."""
+    with path.open("rb") as file:
+
+        def rows_after(offset: int) -> Iterator[Row]:
+            if file.seek(offset):
+                file.readline()
+            return filter(None, map(parse_row, file))
+
+        def is_reached(offset: int) -> bool:
+            return bool(next(rows_after(offset), {"step": step})["step"] >= step)
+
+        offset = bisect.bisect_left(range(path.stat().st_size), True, key=is_reached)
+        yield from (row for row in rows_after(max(0, offset - 1)) if row["step"] >= step)
+
+
+def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
+    """How a replayed step differs from its record. Other metrics may rightly differ: they may be timings."""
+    decisive = [name for name in replayed if name == "fingerprint" or name.rpartition("/")[2] == "loss"]
+    differing = [name for name in decisive if name in recorded and recorded[name] != replayed[name]]
+    return "; ".join(f"{name} was {recorded[name]}, is {replayed[name]}" for name in differing) or None
 
 
 def rows_backwards(path: Path) -> Iterator[tuple[Row, int, int]]:

@@ -68,7 +68,7 @@ def git_state(project: Path) -> dict[str, Any] | None:
     }
 
 
-def collect(project: Path, device: str, environment: Mapping[str, str]) -> dict[str, Any]:
+def collect(project: Path | None, device: str, environment: Mapping[str, str]) -> dict[str, Any]:
     """Rank 0 adds `cudnn` and `nccl` to `versions`, since only torch knows them."""
     return {
         "device": device,
@@ -80,7 +80,7 @@ def collect(project: Path, device: str, environment: Mapping[str, str]) -> dict[
         },
         "hardware": hardware.describe(),
         "image": describe_image(),
-        "git": git_state(project),
+        "git": project and git_state(project),
         "environment": {
             name: value
             for name, value in sorted(environment.items())

@@ -12,7 +12,7 @@ from toolkit.config.secrets import Secrets
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.files import read_json, sha256_of, write_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.source_files import CODE, source_files, source_trees
+from toolkit.record.source_files import CODE, Tree, source_files, source_trees
 
 MEGABYTE = 2**20
 # A larger file with a config file's suffix is data.
@@ -41,19 +41,24 @@ class Snapshot:
 
 
 def take_snapshot(config: Config, project: Path, secrets: Secrets) -> Snapshot:
-    snapshot = Snapshot({}, {}, [])
-    data, total = data_root(config), 0
-    for tree in source_trees(config["entry"], project):
+    data = data_root(config)
+    trees = source_trees(config["entry"], project)
+    return snapshot_of(trees, project / data if data else None, config["source_limit_mb"], secrets)
+
+
+def snapshot_of(trees: list[Tree], data: Path | None, limit_mb: float, secrets: Secrets) -> Snapshot:
+    snapshot, total = Snapshot({}, {}, []), 0
+    for tree in trees:
         snapshot.bases[tree.name] = str(tree.base)
-        for path in source_files(tree.base / tree.part, project / data if data else None):
+        for path in source_files(tree.base / tree.part, data):
             name = str(tree.name / path.relative_to(tree.base))
             size = path.stat().st_size
             if path.suffix not in CODE and size > LARGEST_CONFIG_FILE:
                 snapshot.too_large.append(name)
             elif os.access(path, os.R_OK):
                 total += size
-                if total > config["source_limit_mb"] * MEGABYTE:
-                    raise _too_much(tree.base, {**_sizes(snapshot), name: size}, config["source_limit_mb"])
+                if total > limit_mb * MEGABYTE:
+                    raise _too_much(tree.base, {**_sizes(snapshot), name: size}, limit_mb)
                 snapshot.contents[name] = secrets.hide_in_bytes(path.read_bytes())
     return snapshot
 

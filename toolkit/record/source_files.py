@@ -13,6 +13,7 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 import toolkit.errors
+from toolkit.config.keys import split_entry
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.record.folder import is_run_folder
 
@@ -53,7 +54,12 @@ def source_trees(entry: str, project: Path) -> list[Tree]:
 
 def locate_entry(entry: str, project: Path) -> tuple[Path, Path]:
     """The file of the entry's module, and the folder that it is imported from. Runs none of its code."""
-    names = entry.split(".")[:-1]
+    script, module_name, _ = split_entry(entry)
+    if script is not None:
+        if not (project / script).is_file():
+            raise ToolkitError(f"entry={entry}, but {project / script} does not exist. Check the path.")
+        return project / script, (project / script).parent
+    names = module_name.split(".")
     search = [str(TOOLKIT.parent)] if names[0] == "toolkit" else [str(project), *sys.path]
     origin = None
     for depth, name in enumerate(names):

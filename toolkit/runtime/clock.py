@@ -10,7 +10,6 @@ import torch
 from toolkit.errors import ToolkitError
 from toolkit.launcher.events import STOP_SIGNALS
 from toolkit.launcher.job import DEBUG_STEPS, TRAIN
-from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import switches_turned_back
@@ -33,7 +32,8 @@ class Clock:
         # What has been logged and is not yet in a row of the record.
         self._logged: Row = {}
         self._step_is_open = False
-        self._saved_step = context.job.from_step
+        self._has_checkpoint = context.job.checkpoint is not None
+        self._until = context.job.replay.until_step if context.job.replay else None
         self._stop_requested = False
         self._recorder: Recorder | None = None
 
@@ -51,7 +51,9 @@ class Clock:
                 for self.step in range(self.step + 1, 1 + (self.step if done else self._total)):  # noqa: B020
                     self._context.streams.seed("step", self.step)
                     self._step_is_open = True
+                    self._trace(f"step {self.step}" if self.step == self._until else None)
                     yield self.step
+                    self._trace(None)
                     self._end_step()
             for learner in self._state.learners.values():
                 learner.backend.stop_sharding()
@@ -59,8 +61,8 @@ class Clock:
             self.phase = AFTER
             self._context.streams.seed(AFTER)
 
-    def finish(self) -> None:
-        """The experiment has returned."""
+    def finish(self, result: object) -> None:
+        """The experiment has returned `result`."""
         if self.phase == BEFORE and not self._training:
             raise ToolkitError(
                 f"toolkit {self._context.job.mode} restores at run.steps, which the experiment never reached."
@@ -69,12 +71,12 @@ class Clock:
             self._begin(restore=False)
         if self._step_is_open:
             self._end_step(left_early=True)
-        elif self._training and self._state and self._saved_step is None:
+        elif self._training and self._state and not self._has_checkpoint:
             self._logged.setdefault("fingerprint", self._state.fingerprint())
             self._write_logged()
             self._save()
         if self._recorder:
-            self._recorder.finish()
+            self._recorder.finish(result)
         self._context.world.gather("the end of the experiment", None)
 
     def abandon(self) -> None:
@@ -86,10 +88,10 @@ class Clock:
         """Returns whether no step is left to run."""
         context, job, done = self._context, self._context.job, not self._training
         self.phase = DURING
-        if job.from_step is not None and restore:
-            folder = RunFolder(Path(job.run_dir)).checkpoints.at(job.from_step).path
+        self._trace(None)
+        if job.checkpoint is not None and restore:
             with context.events.patient():
-                progress = self._state.restore(folder, self._total, self._training)
+                progress = self._state.restore(Path(job.checkpoint), self._total, self._training)
             # What the set-up logged is in the record already.
             self.step, self._logged, done = progress.step, {}, done or progress.left_early
         self._agree("the start of run.steps", self._state.fingerprint(), False)
@@ -103,6 +105,8 @@ class Clock:
         fingerprint = self._state.fingerprint()
         row, self._logged = {"step": self.step, **self._logged, "fingerprint": fingerprint}, {}
         due = self._recorder is not None and self._recorder.checkpoint_is_due(row)
+        if self.step == self._until or (self._recorder and self._recorder.departs_from_the_replayed(row)):
+            self._stop_requested = True
         due, stop = self._agree(f"the end of step {self.step}", fingerprint, due)
         if self._recorder:
             self._recorder.end_step(row, self._total)
@@ -144,9 +148,13 @@ class Clock:
         if self._recorder:
             self._recorder.wait()  # so that only one copy of the state is held at a time
         captured = self._state.capture(Progress(self.step, self._total, left_early))
-        self._saved_step = self.step
+        self._has_checkpoint = True
         if self._recorder and captured:
             self._recorder.save(captured)
+
+    def _trace(self, phase: str | None) -> None:
+        if self._context.tracer:
+            self._context.tracer.switch(phase)
 
     def _write_logged(self) -> None:
         if self._recorder and self._logged:

@@ -9,6 +9,7 @@ from toolkit.launcher.job import Job
 from toolkit.runtime.buffers import Buffers
 from toolkit.runtime.precision import Precision
 from toolkit.runtime.rng import Streams
+from toolkit.runtime.tracing import Tracer
 from toolkit.runtime.world import World
 
 
@@ -20,6 +21,7 @@ class Context:
         self.buffers = Buffers()
         # The first loader's batch and micro-batch size.
         self.batch_sizes: tuple[int, int] | None = None
+        self.tracer = Tracer(job, world.rank) if job.replay and job.replay.traced else None
         self._apart: str | None = None
 
     def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:

@@ -5,11 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from toolkit.config.keys import data_root, flatten
+from toolkit.config.keys import flatten
 from toolkit.launcher.job import Job
-from toolkit.record.data import DATA_ROOT, DataHashes
+from toolkit.record.data import DataHashes
 from toolkit.record.folder import RunFolder
-from toolkit.record.source_files import TOOLKIT
 
 
 class DataWatch:
@@ -29,33 +28,11 @@ class DataWatch:
     def record(self) -> None:
         self._watching = False
         job = self._job
+        named = [value for value in flatten(job.config).values() if isinstance(value, str)]
         hashes = DataHashes(RunFolder(Path(job.run_dir)), job.config, Path(job.project))
-        has_root = data_root(job.config) is not None
-        named = [value for value in flatten(job.config).values() if isinstance(value, str) and value.strip("/")]
-        places = [Path(job.project), *(_absolute(os.path.expanduser(value)) for value in named)]  # noqa: PTH111
-        covered = [*self._declared, *([_absolute(hashes.locate(DATA_ROOT))] if has_root else [])]
-        covered += map(_absolute, (job.run_dir, sys.prefix, sys.base_prefix, str(TOOLKIT), "/proc", "/sys", "/dev"))
-        covered = [path for path in covered if path in self._declared or not Path(job.project).is_relative_to(path)]
-        found = [
-            path
-            for path in map(Path, sorted(self._read - self._written))
-            if any(map(path.is_relative_to, places)) and not any(map(path.is_relative_to, covered)) and _is_data(path)
-        ]
-        hashes.record([DATA_ROOT] * has_root + [hashes.label(path) for path in self._declared + found])
+        hashes.record_reads(self._read - self._written, named, self._declared)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and self._watching and not isinstance(arguments[0], int):
             writes = arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            (self._written if writes else self._read).add(str(_absolute(os.fsdecode(arguments[0]))))
-
-
-def _absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (Path has no way to drop ".." without following links)
-
-
-def _is_data(path: Path) -> bool:
-    # Modules are the source copy's business, and a hidden file such as .env holds settings or secrets.
-    is_python = path.suffix in (".py", ".pyc") or any(
-        part.endswith((".egg-info", "site-packages")) for part in path.parts
-    )
-    return not is_python and not path.name.startswith(".") and path.is_file()
+            (self._written if writes else self._read).add(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100

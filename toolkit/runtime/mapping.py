@@ -7,7 +7,8 @@ import torch
 
 from toolkit.config.validate import NULL, whole
 from toolkit.runtime.context import Context
-from toolkit.runtime.loader import Batch, Collate, fetch, size_of
+from toolkit.runtime.indexed import fetch, size_of
+from toolkit.runtime.loader import Batch, Collate
 from toolkit.runtime.tree import share_of
 
 

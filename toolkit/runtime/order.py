@@ -1,7 +1,10 @@
 """Which sample stands at each position of a loader's endless stream: epoch after epoch, each one shuffled anew."""
 
+from typing import Any
+
 import numpy as np
 
+from toolkit.errors import ToolkitError
 from toolkit.runtime.rng import key_words
 
 # Up to this many samples an epoch's order is held whole. A larger one is computed a block at a time.
@@ -40,6 +43,27 @@ class SampleOrder:
             places[outside] = _feistel(places[outside], keys, half_bits)
             outside = places >= self._size
         return places
+
+
+class WeightedOrder:
+    """Each position draws a sample anew, with replacement, in proportion to its weight."""
+
+    def __init__(self, weights: Any, size: int, seed: int, name: str) -> None:
+        values = np.asarray(weights, dtype=np.float64)
+        if values.shape != (size,) or not (np.isfinite(values).all() and values.min() >= 0 and values.any()):
+            raise ToolkitError(
+                f"run.loader got weights of the shape {values.shape} for {size} samples. Give each sample one finite "
+                "weight from 0 up, and some more than 0."
+            )
+        self._bounds = np.cumsum(values)
+        self._keys = key_words(seed, ("draws", name), 4).view("<u8")
+
+    def indices(self, position: int, count: int) -> list[int]:
+        bits = _mix(_mix(np.arange(position, position + count, dtype=np.uint64) ^ self._keys[0]) ^ self._keys[1])
+        # In (0, 1], so that a sample of no weight at either end is never found.
+        uniform = ((bits >> np.uint64(11)) + np.uint64(1)) * 2.0**-53
+        found: list[int] = np.searchsorted(self._bounds, uniform * self._bounds[-1]).tolist()
+        return found
 
 
 def _feistel(values: np.ndarray, keys: np.ndarray, half_bits: int) -> np.ndarray:

@@ -5,15 +5,18 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
+from toolkit.config.secrets import reveal
 from toolkit.errors import ToolkitError
-from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, Events
-from toolkit.launcher.job import TRAIN, Job
-from toolkit.launcher.processes import JOB_FILE
+from toolkit.launcher.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
+from toolkit.launcher.job import JOB_FILE, TRAIN, Job
 from toolkit.runtime.clock import Interrupted
 from toolkit.runtime.context import Context
 from toolkit.runtime.data_watch import DataWatch
@@ -47,21 +50,23 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
         events.send("versions", versions=_library_versions(world.device))
     watch = DataWatch(job) if world.rank == 0 and job.mode == TRAIN else None
     import_from_copies(job.source_copies, job.project, watch.declare if watch else lambda path: None)
-    # The experiment's own argparse, if it has one, must not see our arguments.
-    sys.argv[1:] = []
-    context.streams.seed("import")
-    entry = load_entry(job.config["entry"])
-
-    def experiment(run: Run) -> Any:
-        try:
-            return entry(run)
-        except SystemExit as exit_request:
-            if exit_request.code:
-                raise ToolkitError(f"The experiment called sys.exit({exit_request.code!r}).") from None
-            return None
-
-    Run(context, watch)._execute(experiment)
+    # A script that parses its arguments as it is imported must get the same ones as in the launcher.
+    sys.argv = [os.fsdecode(reveal(os.fsencode(word))) for word in job.argv] or ["toolkit"]
+    os.environ[IN_RANK] = "1"
+    events.send("alive")
+    with context.tracer.installed() if context.tracer else nullcontext():
+        context.streams.seed("import")
+        Run(context, watch)._execute(partial(_call, load_entry(job.config["entry"])))
     world.leave()
+
+
+def _call(entry: Callable[[Run], Any], run: Run) -> Any:
+    try:
+        return entry(run)
+    except SystemExit as exit_request:
+        if exit_request.code:
+            raise ToolkitError(f"The experiment called sys.exit({exit_request.code!r}).") from None
+        return None
 
 
 def _library_versions(device: torch.device) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Rank 0's writing of the record: a row for each step, and checkpoints in the background."""
 
+import json
 import math
 import sys
 import time
@@ -9,13 +10,14 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from toolkit.config.secrets import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.events import Events
 from toolkit.launcher.job import TRAIN, Job
-from toolkit.record.checkpoints import cost
+from toolkit.record.checkpoints import Checkpoint, cost
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.metrics import MetricsWriter, Row
+from toolkit.record.metrics import MetricsWriter, Row, replay_mismatch, rows_from
 from toolkit.runtime.state import Captured
 
 
@@ -24,9 +26,9 @@ class Recorder:
         self._folder, self._events = RunFolder(Path(job.run_dir)), events
         self._settings = job.config["checkpoint"]
         self._training = job.mode == TRAIN
-        restored = (
-            self._folder.checkpoints.at(job.from_step).index if self._training and job.from_step is not None else {}
-        )
+        checkpoint = Checkpoint.in_folder(Path(job.checkpoint)) if self._training and job.checkpoint else None
+        restored = checkpoint.index if checkpoint else {}
+        self._replayed = job.replay and rows_from(Path(job.replay.rows), restored.get("step", 0) + 1)
         path = self._folder.metrics if self._training else Path(job.output_dir, "metrics.jsonl")
         self._metrics = MetricsWriter(path, restored.get("row"))
         self._row: Row = restored.get("row", {})
@@ -41,7 +43,10 @@ class Recorder:
         """A second row for one step adds to the first."""
         self._row = self._row | row if self._row.get("step") == row["step"] else row
         self._latest |= row
-        self._metrics.write(self._row)
+        try:
+            self._metrics.write(self._row)
+        except OSError as error:
+            raise self._cannot_write("A step's metrics", error) from None
 
     def end_step(self, row: Row, total: int) -> None:
         notable = row["step"] == total or not row.keys() <= self._row.keys()
@@ -50,6 +55,9 @@ class Recorder:
             self._events.send("progress", row=row, total=total, notable=notable)
         if self._pending and self._pending.done():
             self.wait()
+
+    def departs_from_the_replayed(self, row: Row) -> bool:
+        return self._replayed is not None and replay_mismatch(next(self._replayed, {}), row) is not None
 
     def checkpoint_is_due(self, row: Row) -> bool:
         every, minutes = self._settings["every"], self._settings["minutes"]
@@ -74,17 +82,32 @@ class Recorder:
             with self._events.patient():
                 pending.result()
         except (OSError, SafetensorError) as error:
-            raise ToolkitError(
-                f"A checkpoint could not be written to {self._folder.checkpoints.path} ({error}). "
-                "The earlier ones are untouched. Free some space, then resume the run."
-            ) from None
+            raise self._cannot_write("A checkpoint", error) from None
 
-    def finish(self) -> None:
+    def finish(self, result: object) -> None:
         self.wait()
+        if self._training and result is not None:
+            self._keep(result)
         last = self._folder.checkpoints.at(self._row.get("step", 0))
         if self._training and last.index and last.index["row"] != self._row:
             last.amend(self._row, self._latest)
             self._folder.checkpoints.prune(self._settings)
+
+    def _keep(self, result: object) -> None:
+        try:
+            text = json.dumps(result, default=lambda value: value.tolist())
+        except (AttributeError, TypeError, ValueError):
+            self._events.send(
+                "notice", text="What the experiment returned is not kept: return numbers, text, lists or dicts."
+            )
+        else:
+            write_json(self._folder.result, json.loads(Secrets.find({}).hide(text)))
+
+    def _cannot_write(self, what: str, error: Exception) -> ToolkitError:
+        return ToolkitError(
+            f"{what} could not be written to {self._folder.path} ({error}). The earlier checkpoints are "
+            "untouched. Free some space, then resume the run."
+        )
 
     def _is_best(self, row: Row) -> bool:
         candidate = cost(row, self._settings)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,10 +18,12 @@ from toolkit.record.metrics import storable
 from toolkit.runtime.clock import BEFORE, Clock
 from toolkit.runtime.context import Context
 from toolkit.runtime.data_watch import DataWatch
+from toolkit.runtime.indexed import IndexedLoader, is_indexed
 from toolkit.runtime.learner import Learner, OptimizerFactory, ScheduleFactory
 from toolkit.runtime.loader import Collate, Loader
 from toolkit.runtime.mapping import map_items
 from toolkit.runtime.state import RunState
+from toolkit.runtime.stream import StreamLoader
 
 T = TypeVar("T")
 
@@ -71,28 +73,42 @@ class Run:
         batch_size: int,
         micro_batch_size: int | None = None,
         *,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
+        weights: Any = None,
         collate: Collate | None = None,
         workers: int | None = None,
         prefetch: int | None = None,
     ) -> Loader:
         """An endless stream of batches. `batch_size` is global; ranks share out its micro-batches.
 
+        A data set with `__len__` and `__getitem__` is shuffled unless `shuffle=False`, or drawn with replacement
+        by `weights`. Any other iterable is a stream, and keeps its order.
         `workers` (for each rank) and `prefetch` (in batches) default to the config's, and cannot change a result.
         """
         self._require_set_up("run.loader")
-        config = self._context.job.config
-        loader = Loader(
-            self._context,
-            f"loader {len(self._state.loaders) + 1}",
-            dataset,
-            batch_size=batch_size,
-            micro_batch_size=batch_size if micro_batch_size is None else micro_batch_size,
-            shuffle=shuffle,
-            collate=collate,
-            workers=0 if self.debug else config["workers"] if workers is None else workers,
-            prefetch=config["prefetch"] if prefetch is None else prefetch,
-        )
+        context, config, name = self._context, self._context.job.config, f"loader {len(self._state.loaders) + 1}"
+        micro_batch_size = batch_size if micro_batch_size is None else micro_batch_size
+        workers = 0 if self.debug else config["workers"] if workers is None else workers
+        loader: Loader
+        if isinstance(dataset, Iterable) and not is_indexed(dataset):
+            if shuffle or weights is not None:
+                raise ToolkitError("A stream comes in its own order, so it takes neither shuffle=True nor weights.")
+            if workers:
+                context.notify("A stream is read by each rank itself, without workers.")
+            loader = StreamLoader(context, name, dataset, batch_size, micro_batch_size, collate)
+        else:
+            loader = IndexedLoader(
+                context,
+                name,
+                dataset,
+                batch_size=batch_size,
+                micro_batch_size=micro_batch_size,
+                shuffle=shuffle is not False,
+                weights=weights,
+                collate=collate,
+                workers=workers,
+                prefetch=config["prefetch"] if prefetch is None else prefetch,
+            )
         if (count := batch_size // loader.micro_batch_size) < self.world_size:
             self._context.notify(
                 f"A batch has {count} micro-batches for {self.world_size} ranks, so some ranks will be idle."
@@ -169,7 +185,7 @@ class Run:
             result = main(self)
             if self._clock.phase == BEFORE:
                 self._record_data()
-            self._clock.finish()
+            self._clock.finish(result)
         except Exception:
             self._clock.abandon()
             raise

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from toolkit.config.keys import split_entry
 from toolkit.config.secrets import reveal
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.record.source_files import TOOLKIT
@@ -37,7 +38,9 @@ def import_from_copies(copies: dict[str, str], project: str, on_uncopied: Callab
 
 
 def load_entry(entry: str) -> Callable[..., Any]:
-    module_name, _, name = entry.rpartition(".")
+    script, module_name, name = split_entry(entry)
+    if script is not None:
+        sys.path.insert(0, str(Path(script).absolute().parent))
     module = import_module(module_name)
     function = getattr(module, name, None)
     if not callable(function):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from toolkit.errors import ToolkitError
 from toolkit.launcher.job import Job
+from toolkit.runtime.gpus import assign_gpus
 from toolkit.runtime.tensors import as_bytes, from_bytes
 
 T = TypeVar("T")
@@ -33,24 +34,11 @@ class World:
     @classmethod
     def join(cls, job: Job, scratch: Path) -> "World":
         rank, device, uses_nccl = int(os.environ["RANK"]), torch.device("cpu"), False
+        store = _open_store(job, scratch)
         if job.device == "cuda":
-            if not torch.cuda.is_available():
-                raise ToolkitError(
-                    f"A GPU is present, but torch (CUDA {torch.version.cuda}) cannot use it. "
-                    "Update the NVIDIA driver, or pass device=cpu."
-                )
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-            torch.cuda.set_device(device)
-            # NCCL refuses two ranks on one card.
-            uses_nccl = int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
-            # torch's TCP store listens on every interface; a file listens nowhere.
-            store=dist.FileStore(str(scratch / "store"), job.world_size),  # type: ignore[attr-defined]
-            rank=rank,
-            world_size=job.world_size,
-            timeout=_NO_TIMEOUT,
-        )
+            device, uses_nccl = _take_gpu(job, rank, store)
+        backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=_NO_TIMEOUT)
         return cls(rank, job.world_size, device, uses_nccl)
 
     def leave(self) -> None:
@@ -115,6 +103,32 @@ class World:
         everyone = [torch.empty_like(mine) for _ in range(self.size)]
         dist.all_gather(everyone, mine)
         return [each.numpy().tobytes() for each in everyone]
+
+
+def _open_store(job: Job, scratch: Path) -> Any:
+    stores: Any = dist
+    if job.store is None:
+        # torch's TCP store listens on every interface; a file listens nowhere.
+        store = stores.FileStore(str(scratch / "store"), job.world_size)
+        store.set_timeout(_NO_TIMEOUT)
+        return store
+    return stores.PrefixStore(job.store.prefix, stores.TCPStore(job.store.host, job.store.port, timeout=_NO_TIMEOUT))
+
+
+def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
+    """This rank's device, and whether every rank has a card to itself, without which NCCL does not work."""
+    if not torch.cuda.is_available():
+        raise ToolkitError(
+            f"A GPU is present, but torch (CUDA {torch.version.cuda}) cannot use it. "
+            "Update the NVIDIA driver, or pass device=cpu."
+        )
+    uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
+    store.set(f"gpus/{rank}", " ".join(uuids))
+    visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
+    chosen = assign_gpus(visible, job.config["share_gpus"])
+    torch.cuda.set_device(chosen[rank])
+    cards = {uuids[index] for uuids, index in zip(visible, chosen, strict=True)}
+    return torch.device("cuda", chosen[rank]), len(cards) == job.world_size
 
 
 class _TensorPickler(pickle.Pickler):

@@ -1,0 +1,55 @@
+"""What is promised to be exact: ZeRO stages 0 and 1, and half precision through overflows."""
+
+import pytest
+
+from harness import copy_as_if_killed, rows, show, toolkit
+
+
+def train(project, name, *overrides):
+    toolkit("train", "tricky", f"run_dir={name}", *overrides, cwd=project)
+    return project / name
+
+
+def assert_resumes_exactly(run, *overrides):
+    copy = copy_as_if_killed(run, run.with_name("resumed"))
+    toolkit("resume", copy, *overrides, cwd=run.parent)
+    assert rows(copy) == rows(run)
+    assert (show(copy)["digest"], show(copy)["guarantee"]) == (show(run)["digest"], "exact")
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_one_digest_on_1_2_and_3_ranks(project, reference, stage):
+    runs = [train(project, f"on{n}", "backend=deepspeed", f"deepspeed.stage={stage}", f"nproc={n}") for n in (1, 2, 3)]
+    assert len({show(run)["digest"] for run in runs}) == 1
+    assert (show(runs[0])["digest"] == show(reference)["digest"]) == (stage == 0)
+    assert_resumes_exactly(runs[1], "nproc=3")
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_bf16_resumes_on_another_rank_count(project, stage):
+    run = train(
+        project, "run", "backend=deepspeed", f"deepspeed.stage={stage}", "precision=bf16", "steps=20", "nproc=1"
+    )
+    assert_resumes_exactly(run, "nproc=3")
+
+
+@pytest.mark.parametrize("backend", ["exact", "deepspeed"])
+def test_fp16_is_exact_through_overflows(project, backend):
+    """The scale starts too high. It is still falling at the checkpoint from which three ranks go on."""
+    run = train(
+        project,
+        "run",
+        f"backend={backend}",
+        "precision=fp16",
+        "steps=40",
+        "nproc=1",
+        "checkpoint.every=1",
+        "checkpoint.keep=40",
+    )
+    logged = rows(run)[1:]
+    assert logged[1]["overflows"] == 2
+    assert logged[0]["fingerprint"] == logged[1]["fingerprint"] != logged[-1]["fingerprint"]
+    assert logged[-1]["loss_scale"] < 2**15
+    for later in sorted(run.glob("checkpoints/step-*"))[1:-1]:
+        later.rename(later.with_name(f"aside-{later.name}"))
+    assert_resumes_exactly(run, "nproc=3")

@@ -1,0 +1,149 @@
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+from omegaconf import OmegaConf
+
+from toolkit import ToolkitError, patch_deepspeed_config
+from toolkit.config.deepspeed.document import PRESETS
+
+from harness import code_block
+
+
+def patch(config, **arguments):
+    return patch_deepspeed_config(config, **{"world_size": 2, "batch_size": 64, "micro_batch_size": 8} | arguments)
+
+
+def nested(key, value):
+    return OmegaConf.to_container(OmegaConf.from_dotlist([f"{key}={value}"]))
+
+
+def test_the_copy_is_patched_and_each_change_reported():
+    config = {
+        "fp16": {"enabled": True, "auto_cast": True},
+        "zero_optimization": {"stage": 2},
+        "amp": {"enabled": False},
+    }
+    original, changes = copy.deepcopy(config), []
+    assert patch(config, parameters=10_000, on_change=changes.append) == {
+        "fp16": {"enabled": True, "auto_cast": False},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10_048, "allgather_bucket_size": 10_048},
+        "train_batch_size": 64,
+        "train_micro_batch_size_per_gpu": 8,
+        "gradient_accumulation_steps": 4,
+        "gradient_clipping": 0.0,
+    }
+    assert config == original
+    assert len(changes) == 8
+    assert any(change.startswith("fp16.auto_cast: true -> false") for change in changes)
+
+
+def test_a_file_a_preset_and_a_hydra_node_work_like_a_dict(tmp_path):
+    config = json.loads((PRESETS / "zero2.json").read_text())
+    (tmp_path / "é.json").write_text("\ufeff" + json.dumps(config, indent=1), newline="\r\n")
+    assert patch(config) == patch(tmp_path / "é.json") == patch("zero2") == patch(OmegaConf.create(config))
+
+
+@pytest.mark.parametrize("preset", [path.stem for path in PRESETS.glob("*.json")])
+def test_patching_twice_changes_nothing(preset):
+    changes = []
+    patch(patch(preset), on_change=changes.append)
+    assert changes == []
+
+
+@pytest.mark.parametrize(
+    ("key", "resolved"),
+    [
+        ("train_batch_size", 64),
+        ("gradient_accumulation_steps", 4),
+        ("gradient_clipping", 0),
+        ("fp16.enabled", False),
+        ("bf16.enabled", True),
+        ("torch_autocast.enabled", True),
+        ("zero_optimization.stage", 3),
+        ("zero_optimization.reduce_bucket_size", 256 * 256),
+        ("zero_optimization.stage3_param_persistence_threshold", 2560),
+        ("optimizer.params.lr", 0.5),
+        ("scheduler.params.warmup_max_lr", 0.5),
+        ("optimizer.params.betas", None),
+        ("scheduler.params.total_num_steps", None),
+        ("zero_optimization.offload_param.device", None),
+        ("steps_per_print", None),
+    ],
+)
+def test_every_auto_is_resolved_or_refused_by_name(key, resolved):
+    arguments = {"precision": "bf16", "stage": 3, "hidden_size": 256, "auto": {"lr": 0.5}}
+    if resolved is None:
+        with pytest.raises(ToolkitError, match=key):
+            patch(nested(key, "auto"), **arguments)
+    else:
+        assert OmegaConf.select(OmegaConf.create(patch(nested(key, "auto"), **arguments)), key) == resolved
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "arguments", "other"),
+    [
+        ("train_micro_batch_size_per_gpu", 4, {}, "micro_batch_size=8"),
+        ("gradient_accumulation_steps", 1, {}, "world_size=2"),
+        ("gradient_clipping", 1.0, {"clip": 0.5}, "clip=0.5"),
+        ("fp16.enabled", "true", {"precision": "bf16"}, "precision=bf16"),
+        ("bf16.enabled", "false", {"precision": "bf16"}, "precision=bf16"),
+        ("zero_optimization.stage", 2, {"stage": 3}, "deepspeed.stage=3"),
+    ],
+)
+def test_a_conflict_names_both_sides(key, value, arguments, other):
+    with pytest.raises(ToolkitError, match=f"{key}={value}, which conflicts with .*{other}"):
+        patch(nested(key, value), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "message"),
+    [
+        ({}, {"world_size": 3}, "not a multiple"),
+        ({"gradient_cliping": 1}, {}, "Did you mean 'gradient_clipping'"),
+        ({"torch_autocast": {"enable": True}}, {}, "Did you mean 'enabled'"),
+        ({"amp": {"enabled": True}}, {}, "no longer has"),
+        ({"fp16": True}, {}, "must be a section"),
+        ("zero4", {}, "a preset: zero0"),
+    ],
+)
+def test_bad_configs(config, arguments, message):
+    with pytest.raises(ToolkitError, match=message):
+        patch(config, **arguments)
+
+
+AROUND_THE_DOCUMENTED_SCRIPT = """
+import os, deepspeed, torch
+from accelerate.state import AcceleratorState
+# As a launcher would, but with no port open and nothing compiled.
+os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+def prepared(precision):
+    model = torch.nn.Linear(2, 1)
+    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    try:
+        exec(SCRIPT.replace('"fp16"', repr(precision)), names)
+    except ValueError as error:  # DeepSpeed's fp16 runs on few CPUs; the config has reached it by then
+        assert "fp16 is not supported" in str(error)
+    return names
+
+assert prepared("fp16")["accelerator"].deepspeed_config["fp16"] == {"enabled": True, "auto_cast": False}
+AcceleratorState._reset_state(True)
+names = prepared("bf16")
+engine = names["model"]
+assert (engine.train_batch_size(), engine.gradient_clipping(), engine.zero_optimization_stage()) == (64, 0, 2)
+for _ in range(8):
+    names["accelerator"].backward(engine(torch.ones(8, 2).to(engine.module.weight)).sum())
+assert engine.global_steps == 1
+"""
+
+
+def test_the_documented_accelerate_script_runs(tmp_path):
+    script = f"SCRIPT = {code_block('docs/backends.md', 'DeepSpeedPlugin')!r}\n{AROUND_THE_DOCUMENTED_SCRIPT}"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr

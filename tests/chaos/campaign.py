@@ -1,0 +1,175 @@
+"""A seeded campaign of faults: `python tests/chaos/campaign.py --faults 200 --seed 0`.
+
+Each run is struck again and again, and resumed on a random rank count, until it finishes. It must end on the
+reference's digest and rows, and leave no process. The seed fixes the faults; the clock has a say in where they land.
+The campaign moves into a mount namespace of its own, where a small tmpfs is the disk that fills up.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from toolkit.record.metrics import rows_backwards
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from harness import assert_same_run, copy_project, is_alive, rows, show, started, toolkit, wait_until
+
+STEPS = 300
+EXPERIMENT = ("train", "tricky", f"steps={STEPS}", "checkpoint.every=4", "checkpoint.keep=2")
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STRIKES = [
+    "kill the launcher",
+    "kill a rank",
+    "kill inside a save",
+    "signal the launcher",
+    "signal a rank",
+    "fill the disk",
+]
+DAMAGES = [
+    "flip a bit in a checkpoint",
+    "truncate a checkpoint's file",
+    "delete a checkpoint's file",
+    "tear the last row",
+]
+
+
+class Campaign:
+    def __init__(self, seed, project, disk):
+        self.random, self.project, self.disk = random.Random(seed), project, disk
+        self.faults = Counter()
+
+    def train_through_faults(self, wanted):
+        run = self.disk / "run"
+        while not self.attempt(run, self.random.choice(STRIKES) if self.faults.total() < wanted else None):
+            if self.random.random() < 0.6:
+                self.damage(run, self.random.choice(DAMAGES))
+        return run
+
+    def attempt(self, run, strike):
+        """Whether the run finished. A strike counts only if it came in time to stop the run."""
+        choose = self.random
+        layout = (f"nproc={choose.randint(1, 4)}", f"workers={choose.choice([0, 0, 1])}", f"run_dir={run}")
+        reached = show(run)["step"] if (run / "manifest.json").exists() else 0
+        target, delay = reached + choose.randint(1, 20), choose.random()
+        in_start_up = strike == "kill the launcher" and choose.random() < 0.25
+        point = choose.choice(["open", "os.rename", "shutil.rmtree"])
+        env = {"KILL_IN_SAVE": f"{point} {target + -target % 4}"} if strike == "kill inside a save" else {}
+        with started(*EXPERIMENT, *layout, cwd=self.project, env=env) as process:
+            if in_start_up:
+                time.sleep(3 * delay)
+            elif strike and not env:
+                wait_until(lambda: process.poll() is not None or has_reached(run, target))
+                time.sleep(0.05 * delay)
+            with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # it has just finished
+                self.strike(strike, psutil.Process(process.pid), delay)
+            output = process.communicate(timeout=300)[0]
+        wait_until(lambda: not leftovers(), seconds=10)
+        (self.disk / "ballast").unlink(missing_ok=True)
+        assert "Traceback" not in output, output
+        if process.returncode:
+            assert strike, output
+            self.faults[strike] += 1
+            self.check_aftermath(run, strike, process.returncode, output)
+        return process.returncode == 0
+
+    def strike(self, strike, launcher, chance):
+        number = STOP_SIGNALS[int(chance * 1000) % 3] if strike and "signal" in strike else signal.SIGKILL
+        if strike in ("kill the launcher", "signal the launcher"):
+            launcher.send_signal(number)
+        elif strike in ("kill a rank", "signal a rank"):
+            parent = [child for child in launcher.children() if "toolkit.launcher.parent" in child.cmdline()]
+            ranks = parent[0].children()
+            ranks[int(chance * len(ranks))].send_signal(number)
+        elif strike == "fill the disk":
+            with contextlib.suppress(OSError), (self.disk / "ballast").open("wb", buffering=0) as ballast:
+                while True:
+                    ballast.write(bytes(2**16))
+
+    def check_aftermath(self, run, strike, code, output):
+        if not (run / "manifest.json").exists():
+            return
+        summary = show(run)
+        assert summary["status"] != "running"
+        if "signal" in strike:
+            assert (code, summary["checkpoints"][-1]) == (75, summary["step"]), output
+        if strike == "fill the disk":
+            assert "space" in output, output
+            assert summary["checkpoints"] or summary["step"] < 20 or any(run.glob("checkpoints/damaged-*")), output
+
+    def damage(self, run, damage):
+        newest = max(run.glob("checkpoints/step-*"), default=None)
+        if newest is None:
+            return
+        file = self.random.choice(sorted(newest.iterdir()))
+        content = bytearray(file.read_bytes())
+        if damage == "tear the last row":
+            metrics = run / "metrics.jsonl"
+            os.truncate(metrics, metrics.read_bytes().rindex(b"\n") - self.random.randint(1, 40))
+        elif damage == "flip a bit in a checkpoint" and content:
+            content[self.random.randrange(len(content))] ^= 1 << self.random.randrange(8)
+            file.write_bytes(content)
+        elif damage == "truncate a checkpoint's file":
+            os.truncate(file, len(content) // 2)
+        else:
+            file.unlink()
+        self.faults[damage] += 1
+
+
+def has_reached(run, step):
+    return any(row["step"] >= step for row, _, _ in itertools.islice(rows_backwards(run / "metrics.jsonl"), 1))
+
+
+def leftovers():
+    """Every process of ours inherits the campaign's mark."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("CHAOS_CHILD_OF") == str(os.getpid()) and is_alive(process):
+                found.append(process)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if "CHAOS_CHILD_OF" not in os.environ:
+        os.execvpe("unshare", ["unshare", "-rm", sys.executable, *sys.argv], os.environ | {"CHAOS_CHILD_OF": ""})
+    with tempfile.TemporaryDirectory(prefix="chaos-") as scratch:
+        os.environ.update(CHAOS_CHILD_OF=str(os.getpid()), TMPDIR=scratch)
+        project, disk = copy_project(Path(scratch)), Path(scratch, "disk")
+        disk.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", disk], check=True)
+        try:
+            toolkit(*EXPERIMENT, "nproc=1", "run_dir=../reference", cwd=project)
+            campaign, runs, starts = Campaign(options.seed, project, disk), 0, 0
+            while campaign.faults.total() < options.faults:
+                run = campaign.train_through_faults(options.faults)
+                assert_same_run(run, Path(scratch, "reference"))
+                assert len(rows(run)) == STEPS + 1
+                runs, starts = runs + 1, starts + len(show(run)["attempts"])
+                print(f"Run {runs} ended on the reference digest; {campaign.faults.total()} faults so far", flush=True)
+                shutil.rmtree(run)
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
+    for fault, count in sorted(campaign.faults.items()):
+        print(f"{count:5}  {fault}")
+    print(f"{campaign.faults.total()} faults in {runs} runs and {starts} starts: one digest, and no process left")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+import statistics
+
+from harness import refused, show, toolkit
+
+
+def test_a_rerun_skips_the_finished_and_resumes_the_rest(project):
+    sweep = ("train", "-m", "tricky", "steps=12", "nproc=1", "lr=1e-2,3e-3", "seed=0,1")
+    toolkit("train", "tricky", "steps=12", "nproc=1", "lr=1e-2", "seed=0", cwd=project)
+    toolkit(*sweep, cwd=project, env={"FAULT": "SIGTERM 7 0"}, code=75)
+    assert len(list(project.glob("runs/tricky-*"))) == 2
+    said = toolkit(*sweep, cwd=project).stdout
+    runs = sorted(map(show, project.glob("runs/tricky-*")), key=lambda run: run["created"])
+    assert [[attempt["from_step"] for attempt in run["attempts"]] for run in runs] == [[0], [0, 7], [0], [0]]
+    losses = [run["metrics"]["final/loss"] for run in runs[2:]]
+    assert said.splitlines()[-1].split()[:5] == [
+        "lr=0.003",
+        "2",
+        f"{statistics.mean(losses):.5g}",
+        "±",
+        f"{statistics.stdev(losses):.2g}",
+    ]
+
+
+def test_a_bad_point_is_refused_before_any_run_starts(project):
+    assert "does not divide" in refused("train", "-m", "tricky", "micro_batch_size=4,5", cwd=project)
+    assert "more than 1000 runs" in refused("train", "-m", "tricky", "seed=range(0,1000000000)", cwd=project)
+    assert not (project / "runs").exists()

@@ -1,0 +1,4 @@
+entry: planted.main
+device: cpu
+fault: none
+steps: 8

@@ -1,0 +1,3 @@
+entry: versus.main
+device: cpu
+steps: 20

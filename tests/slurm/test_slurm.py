@@ -1,0 +1,58 @@
+"""Against a real Slurm. These submit jobs, so they run only where SLURM_CONF names a cluster called `test`."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import TOOLKIT, assert_same_run, show, toolkit, wait_until
+
+pytestmark = pytest.mark.skipif(
+    "SLURM_CONF" not in os.environ or "ClusterName=test\n" not in Path(os.environ["SLURM_CONF"]).read_text(),
+    reason="needs a Slurm cluster named test, in SLURM_CONF",
+)
+
+
+def slurm(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def state(job):
+    return slurm("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}")
+
+
+def test_srun_gives_the_one_process_digest(project, reference):
+    said = slurm("srun", "-n3", *TOOLKIT, "train", "tricky", cwd=project)
+    (run,) = project.glob("runs/tricky-*")
+    assert said.count("on 3 ranks") == 1
+    assert_same_run(run, reference)
+
+
+def test_a_submitted_job_is_signalled_requeued_and_returns_on_fewer_tasks(project, reference):
+    run, gate = project / "50% $(run)", project / ".gate"
+    env = {"FAULT": "wait 38 0", "FAULT_ONCE": str(gate)}
+    said = toolkit(
+        "submit", "tricky", f"run_dir={run.name}", "--ntasks=3", "--time=30", "--sbatch=hold", cwd=project, env=env
+    ).stdout
+    job = re.search(r"job (\d+)", said)[1]
+    (project / "tricky.py").write_text("raise SystemError('edited while queued')")
+    slurm("scontrol", "release", job)
+    wait_until(lambda: gate.exists() or state(job) == "FAILED")
+    named = re.search(r'--signal="B:(\w+)@', (run / "cfgs" / "job.sbatch").read_text())[1]
+    slurm("scancel", "--batch", f"--signal={named}", job)
+    wait_until(lambda: "Stopping" in (run / "logs" / "launcher.log").read_text())
+    gate.write_text("open")
+    wait_until(lambda: state(job) in ("PENDING", "FAILED"))
+    assert (state(job), show(run)["status"], show(run)["checkpoints"][-1]) == (
+        "PENDING",
+        "interrupted",
+        show(run)["step"],
+    )
+    slurm("scontrol", "update", f"JobId={job}", "NumTasks=2", "NumCPUs=2", "StartTime=now")
+    wait_until(lambda: state(job) in ("COMPLETED", "FAILED"), seconds=400)
+    assert [each["nproc"] for each in show(run)["attempts"][1:]] == [3, 2], (run / "logs" / "slurm.log").read_text()
+    assert_same_run(run, reference)

@@ -1,0 +1,137 @@
+"""Train again from a record alone, comparing each step with it. The original is only read."""
+
+import contextlib
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from toolkit.actions.attempt import run_attempt
+from toolkit.actions.attempt_record import Start
+from toolkit.actions.resume import describe_differences, outside_changes, recorded_experiment, working_folder
+from toolkit.config.guarantee import EXACT, guarantee_of
+from toolkit.config.keys import Config, differences
+from toolkit.errors import ToolkitError
+from toolkit.launcher.job import Replay
+from toolkit.launcher.placement import place, rank_environment
+from toolkit.launcher.supervisor import Outcome
+from toolkit.record import provenance
+from toolkit.record.checkpoints import Checkpoint
+from toolkit.record.data import DATA_ROOT, DataHashes
+from toolkit.record.files import now, read_json
+from toolkit.record.folder import Manifest, RunFolder
+from toolkit.record.integrity import changes_to_copy
+from toolkit.record.metrics import rows_backwards
+from toolkit.record.stage import staged
+
+
+@dataclass(frozen=True)
+class Leg:
+    """Steps that ran under one config. Each extension of a run begins another."""
+
+    from_step: int
+    lengths: Config
+
+
+class Replayer:
+    def __init__(self, original: RunFolder, overrides: list[str], stand_in: Path) -> None:
+        self.original, self.manifest, self._stand_in = original, original.read_manifest(), stand_in
+        last_attempt = self.manifest.attempts[-1]
+        # An exact run replays on whatever this machine has; any other needs the rank count that it had.
+        nproc = "auto" if guarantee_of(original.read_config()) == EXACT else last_attempt.nproc
+        as_recorded = [f"nproc={nproc}", f"device={last_attempt.device}", "wandb.mode=disabled", "max_restarts=0"]
+        self.experiment = recorded_experiment(original, [*as_recorded, *overrides])
+        self.experiment.config["run_dir"] = None
+        changed = differences(original.read_config(), self.experiment.config)
+        if changed := {key: pair for key, pair in changed.items() if key != DATA_ROOT}:
+            raise ToolkitError(
+                f"A replay runs the recorded config, but {'; '.join(describe_differences(changed))}. Override only "
+                "what cannot change a result, such as nproc, device or the place of data.root."
+            )
+        self._recorded = read_json(original.provenance(len(self.manifest.attempts)))
+        self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
+        self._machine = provenance.collect(stand_in, place(self.experiment.config)[0], self._environment)
+        self.last_step: int = next((row["step"] for row, _, _ in rows_backwards(original.metrics)), 0)
+        self.legs = _legs(self.manifest, self.experiment.config)
+
+    def known_changes(self) -> list[str]:
+        """What is known beforehand to differ from the original."""
+        data = DataHashes(self.original, self.experiment.config, self._stand_in)
+        later = [each for each in self.manifest.attempts if each.from_step]
+        midway = [
+            f"at step {each.from_step} the original changed {change}" for each in later for change in each.changes
+        ]
+        outside = outside_changes(self.original, self._recorded, self._machine, data)
+        return outside + changes_to_copy(self.original) + midway
+
+    def leg_after(self, step: int) -> tuple[Leg, int]:
+        """The leg that ran the step after `step`, and that leg's last step."""
+        leg = [each for each in self.legs if each.from_step <= step][-1]
+        return leg, min((each.from_step for each in self.legs if each.from_step > step), default=self.last_step)
+
+    def run(
+        self,
+        folder: RunFolder,
+        lock: int,
+        after: Checkpoint | None,
+        until: int | None,
+        traced: bool = False,
+        **settings: object,
+    ) -> Outcome:
+        """Replay into `folder` from `after` (None: the start) through `until` (None: the experiment's end)."""
+        manifest = folder.read_manifest() if folder.holds_a_run() else begin_copy(self.original, folder)
+        leg, _ = self.leg_after(after.step if after else 0)
+        experiment = replace(self.experiment, config=self.experiment.config | leg.lengths | settings)
+        extended = differences(folder.read_config(), experiment.config) if manifest.attempts else {}
+        start = Start(
+            self._stand_in,
+            place(experiment.config)[1],
+            self._environment,
+            self._machine,
+            after,
+            extended={key: list(pair) for key, pair in extended.items()},
+            allow_changes=True,  # whether a change matters is what the replay finds out
+            replay=Replay(str(self.original.metrics.absolute()), until, traced),
+        )
+        return run_attempt(folder, manifest, experiment, start, lock).outcome
+
+
+@contextlib.contextmanager
+def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
+    project = working_folder(original.read_manifest())
+    with staged(original, project) as stage:
+        yield Replayer(original, overrides, stage.of(project))
+
+
+def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:
+    """Give `folder` the original's source and configs. Returns a manifest for it, which has no attempt yet."""
+    folder.make_subfolders()
+    folder.source.mkdir()
+    for file in (original.source_index, *original.source.rglob("*"), *original.cfgs.rglob("*")):
+        if file.is_file():
+            copy = folder.path / file.relative_to(original.path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    manifest = original.read_manifest()
+    return replace(
+        manifest,
+        id=secrets.token_hex(4),
+        created=now(),
+        project=str(working_folder(manifest)),
+        reproduces=manifest.id,
+        launch_id=None,
+        attempts=[],
+    )
+
+
+def _legs(manifest: Manifest, config: Config) -> list[Leg]:
+    lengths = {key: config[key] for attempt in manifest.attempts for key in attempt.extended}
+    legs: list[Leg] = []
+    for attempt in reversed(manifest.attempts):
+        # An attempt counts only if no later one went back to before its start.
+        if not legs or attempt.from_step < legs[0].from_step:
+            merges = bool(legs) and legs[0].lengths == lengths
+            legs[:merges] = [Leg(attempt.from_step, lengths)]
+        lengths = lengths | {key: old for key, (old, _) in attempt.extended.items()}
+    return legs

@@ -1,0 +1,80 @@
+"""The commands that run a record again: verify and reproduce. And `run`, which records a script for them."""
+
+import argparse
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from toolkit.cli.arguments import Commands, add_command, add_overrides, add_run
+from toolkit.errors import ToolkitError
+
+_say = partial(print, flush=True)
+
+
+def add_commands(commands: Commands) -> None:
+    verify = add_command(commands, "verify", _replay, "check a run's files and replay a short window of it")
+    reproduce = add_command(commands, "reproduce", _replay, "rerun a whole run from its record, comparing each step")
+    for parser in (verify, reproduce):
+        add_run(parser)
+        add_overrides(parser)
+        parser.add_argument("--no-image", action="store_true", help="replay here, though the run was made in an image")
+        parser.add_argument(
+            "--ignore", action="append", default=[], metavar="PATTERN", help="a script's files to pass over"
+        )
+    verify.add_argument(
+        "--from", dest="after", metavar="STEP", help="a checkpoint's step, or start (default: the last but one)"
+    )
+    verify.add_argument("--steps", type=_positive, metavar="N", help="the window's length")
+    verify.add_argument("--locate", action="store_true", help="name the first operation whose output differs")
+    reproduce.add_argument("--run-dir", type=Path, metavar="DIR", help="the new run's folder (default: under ./runs)")
+
+    parser = add_command(commands, "run", _run, "record and seed an unmodified script")
+    parser.usage = "toolkit run [--run-dir DIR] [--seed N] [--nproc N] -- COMMAND ..."
+    parser.add_argument("--run-dir", type=Path, metavar="DIR", help="the record's folder (default: under ./runs)")
+    parser.add_argument("--seed", type=int, default=0, metavar="N")
+    parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks, with torchrun's variables")
+    parser.add_argument("--source-limit-mb", type=float, default=50, metavar="MB", help="the most source to copy")
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 up")
+    return int(text)
+
+
+def _replay(options: argparse.Namespace) -> int:
+    from toolkit.actions import proof, script
+    from toolkit.actions.replay_image import replay_in_image
+    from toolkit.config.keys import is_script
+    from toolkit.record.find import find_run
+    from toolkit.record.folder import RunFolder
+
+    original, verifies = find_run(options.run), options.command == "verify"
+    if (
+        not options.no_image
+        and (code := replay_in_image(original, sys.argv[1:], getattr(options, "run_dir", None), _say)) is not None
+    ):
+        return code
+    if not is_script(original.read_config()):
+        if verifies:
+            return not proof.verify(original, options.overrides, _say, options.after, options.steps, options.locate)
+        return not proof.reproduce(original, options.overrides, _say, options.run_dir)
+    if options.overrides or (verifies and (options.locate or options.after or options.steps)):
+        raise ToolkitError(
+            f"{original.path} is a recorded script, which is run again whole and as it was. Pass only --ignore."
+        )
+    with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
+        folder = RunFolder(Path(scratch)) if verifies else proof.new_folder_for_copy(original, options.run_dir)
+        return not script.replay_script(original, folder, options.ignore, _say)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from toolkit.actions.script import record_script
+    from toolkit.cli.training import exit_code
+
+    command = options.words[options.words[:1] == ["--"] :]
+    outcome = record_script(command, options.seed, options.nproc, options.run_dir, options.source_limit_mb).outcome
+    code = exit_code(outcome)
+    return outcome.exit_code or code

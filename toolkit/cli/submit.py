@@ -1,0 +1,53 @@
+"""The `submit` command."""
+
+import argparse
+import sys
+
+from toolkit.cli.arguments import Commands, add_command, add_experiment
+
+# Handed to sbatch as they are. Any other goes through --sbatch.
+_SBATCH_OPTIONS = (
+    *("nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "gpus-per-task", "cpus-per-task"),
+    *("mem", "time", "partition", "account", "qos", "constraint"),
+)
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "submit", _submit, "send a run or a sweep to Slurm, with its source frozen")
+    add_experiment(parser)
+    for name in _SBATCH_OPTIONS:
+        parser.add_argument(f"--{name}", dest=name, metavar="VALUE", help="as for sbatch")
+    parser.add_argument("--sbatch", action="append", default=[], metavar="NAME=VALUE", help="any other sbatch option")
+    parser.add_argument("--grace", type=int, default=120, metavar="SECONDS", help="time to save before the limit")
+    parser.add_argument("--image", help="run in this image")
+    parser.add_argument("--runtime", choices=["pyxis", "apptainer"], default="pyxis", help="what runs the image")
+    parser.add_argument(
+        "--print", action="store_true", help="prepare the run and print its batch script; submit nothing"
+    )
+
+
+def _submit(options: argparse.Namespace) -> int:
+    from toolkit.actions.submit import write_batch_script
+    from toolkit.actions.sweep import expand
+    from toolkit.config.compose import compose
+    from toolkit.launcher import slurm
+
+    given = [f"--{name}={value}" for name in _SBATCH_OPTIONS if (value := vars(options)[name]) is not None]
+    given += ["--" + option.lstrip("-") for option in options.sbatch]
+    request = slurm.Request(given, options.grace, options.image, options.runtime)
+    if not options.print:
+        slurm.require_sbatch()
+    points = expand(options.experiment, options.overrides) if options.multirun else []
+    runs = [(each.experiment, each.snapshot) for each in points] or [
+        (compose(options.experiment, options.overrides), None)
+    ]
+    for experiment, snapshot in runs:
+        folder, script = write_batch_script(experiment, snapshot, request, options.multirun or options.resume)
+        if script is None:
+            print(f"{folder.path} is {folder.status(folder.read_manifest())}; nothing to submit.", file=sys.stderr)
+        elif options.print:
+            print(script.read_text(), end="")
+            print(f"To submit it: sbatch {script}", file=sys.stderr)
+        else:
+            print(f"Submitted job {slurm.sbatch(script)} for {folder.path}")
+    return 0

@@ -1,0 +1,121 @@
+"""Python runs this first in each process of `toolkit run`: it seeds, sets torch's switches and notes file use.
+
+It stands alone, since the script's interpreter need not have toolkit installed.
+"""
+
+import atexit
+import contextlib
+import hashlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import random
+import socket
+import sys
+from typing import Any
+
+SETTINGS = json.loads(os.environ["TOOLKIT_SCRIPT"])
+RANK = int(os.environ.get("RANK", "0"))
+# Unseeded ranks would each draw their own numbers, and the script may count on that.
+SEED = (
+    int.from_bytes(hashlib.sha256(f"{SETTINGS['seed']} {RANK}".encode()).digest()[:4], "big")
+    if RANK
+    else SETTINGS["seed"]
+)
+PROTECTED = set(SETTINGS["protected"])
+noted: set[tuple[str, str]] = set()
+kept_alive: list[Any] = []
+
+
+def note(kind: str, text: str) -> None:
+    if (kind, text) not in noted:
+        noted.add((kind, text))
+        os.write(notes, json.dumps([kind, text]).encode() + b"\n")
+
+
+def note_file(path: Any, writes: bool) -> None:
+    absolute = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
+    if writes and PROTECTED and os.path.realpath(absolute) in PROTECTED:
+        raise PermissionError(
+            f"toolkit: this replay would overwrite the original's {absolute}. Take the path as an argument."
+        )
+    if writes or not absolute.endswith((".py", ".pyc")):
+        note("write" if writes else "read", absolute)
+
+
+def audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and not isinstance(arguments[0], int):
+        note_file(arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
+    elif event == "os.rename":
+        note_file(arguments[1], True)
+
+
+def prepare_torch(torch: Any) -> None:
+    torch.manual_seed(SEED)
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    atexit.register(report_switches, torch)
+    usual_save = torch.save
+
+    def save(obj: Any, f: Any, *more: Any, **options: Any) -> Any:
+        if isinstance(f, str | os.PathLike):  # torch opens it from C++, unseen by the audit hook
+            note_file(f, True)
+        return usual_save(obj, f, *more, **options)
+
+    torch.save = save
+    if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", None):
+        # As torchrun's agent would, but on loopback alone.
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        listener = socket.create_server((host, port)).detach()
+        kept_alive.append(
+            torch.distributed.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener)
+        )
+
+
+def report_switches(torch: Any) -> None:
+    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    turned = {
+        "torch.use_deterministic_algorithms to False or warn_only": not strict,
+        "torch.backends.cudnn.benchmark = True": torch.backends.cudnn.benchmark,
+        "TF32 on": "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision),
+    }
+    for setting in filter(turned.get, turned):
+        note("switch", setting)
+
+
+class AfterImport:
+    """Importing these here would slow every helper process, and come before the script sets its variables."""
+
+    def __init__(self) -> None:
+        self._pending = {"torch": prepare_torch, "numpy.random": lambda module: module.seed(SEED)}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in self._pending else None
+        if spec and spec.origin:
+            usual = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                usual(module)
+                self._pending[name](module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def run_the_shadowed_sitecustomize() -> None:
+    others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]  # noqa: PTH120
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+run_the_shadowed_sitecustomize()
+random.seed(SEED)
+# A process that outlives the run finds the folder gone, and has nobody to report to.
+with contextlib.suppress(FileNotFoundError):
+    notes = os.open(SETTINGS["notes"], os.O_WRONLY | os.O_APPEND)
+    sys.meta_path.insert(0, AfterImport())
+    sys.addaudithook(audit)

@@ -1,0 +1,79 @@
+"""Find this process's place in a world that torchrun, srun, or the DeepSpeed or Accelerate launcher made."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from toolkit.errors import ToolkitError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    size: int
+    local_rank: int
+    one_machine: bool
+    # Where the ranks' key-value store listens, and whether the outer launcher already serves it.
+    host: str
+    port: int
+    store_is_served: bool
+    # torchrun leaves its workers running when it is killed, so they must watch it.
+    watches_parent: bool
+
+
+def find_seat(environment: Mapping[str, str]) -> Seat | None:
+    """None where nobody else starts the ranks. A lone Slurm task starts its own."""
+    get = environment.get
+    try:
+        # These come first, since srun may have started one torchrun on each machine.
+        if get("RANK") and get("WORLD_SIZE") and get("MASTER_ADDR"):
+            size = int(environment["WORLD_SIZE"])
+            return Seat(
+                rank=int(environment["RANK"]),
+                size=size,
+                local_rank=int(get("LOCAL_RANK", "0")),
+                one_machine=str(size) in (get("LOCAL_WORLD_SIZE"), get("LOCAL_SIZE")),
+                host=environment["MASTER_ADDR"],
+                port=int(environment["MASTER_PORT"]),
+                store_is_served=get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+                watches_parent="TORCHELASTIC_RUN_ID" in environment,
+            )
+        if int(get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+            one_machine = get("SLURM_STEP_NUM_NODES") == "1"
+            # Each step of each job gets a port of its own, below the range that the kernel hands out.
+            port = 15000 + (int(environment["SLURM_JOB_ID"]) * 31 + int(environment["SLURM_STEP_ID"])) % 15000
+            return Seat(
+                rank=int(environment["SLURM_PROCID"]),
+                size=int(environment["SLURM_STEP_NUM_TASKS"]),
+                local_rank=int(environment["SLURM_LOCALID"]),
+                one_machine=one_machine,
+                host=LOOPBACK if one_machine else get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"]),
+                port=int(get("MASTER_PORT") or port),
+                store_is_served=False,
+                watches_parent=False,
+            )
+    except (KeyError, ValueError) as error:
+        raise ToolkitError(
+            f"The environment describes a world of ranks, but a variable is missing or not a number: {error}. "
+            "Start through torchrun or srun, or unset RANK and WORLD_SIZE."
+        ) from None
+    return None
+
+
+def first_host(node_list: str) -> str:
+    """`gpu[07-09,12],cpu3` starts with `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def launch_id(environment: Mapping[str, str]) -> tuple[str | None, bool]:
+    """What a job keeps through its requeues or elastic restarts, and whether this start may be such a one."""
+    get = environment.get
+    restarted = any(get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    if get("SLURM_JOB_ID"):
+        return f"slurm:{get('SLURM_JOB_ID')}", restarted or get("TORCHELASTIC_RUN_ID", "none") != "none"
+    if get("TORCHELASTIC_RUN_ID"):
+        # A change of membership restarts workers without counting. "none" is torchrun's default, and no one's own.
+        return f"torchrun:{get('TORCHELASTIC_RUN_ID')}", restarted or get("TORCHELASTIC_RUN_ID") != "none"
+    return None, False
