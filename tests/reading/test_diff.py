@@ -133,6 +133,8 @@ def test_scripts_are_compared_by_what_they_wrote(reference, tmp_path):
     text = command("diff", "a", "c", code=1).out
     assert all(part in text for part in ("seed: 0 -> 1", "model.pt differs", "log.txt is only in A"))
     command("diff", "a", reference, code=1)
+    silent = script_run(reference, tmp_path / "silent", {})
+    assert "Neither run has a result" in command("diff", silent, silent).out
 
 
 def test_long_lists_are_cut_unless_all_is_asked_for(reference, tmp_path):

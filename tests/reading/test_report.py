@@ -82,6 +82,9 @@ def test_a_long_run_stays_small_and_keeps_its_spike_and_its_rare_metric(referenc
     assert curves["loss"].highs.max() == 40
     assert curves["val/loss"].steps.tolist() == list(range(1000, 20_001, 1000))
     assert np.allclose(curves["tokens"].means, 4096 * curves["tokens"].steps)
+    for name, in_parts in read_curves(run / "metrics.jsonl", bytes_per_process=1000).items():
+        assert np.array_equal(in_parts.steps, curves[name].steps)
+        assert np.allclose(in_parts.means, curves[name].means)
     command("report", run)
     assert Path("report.html").stat().st_size < 120_000
 

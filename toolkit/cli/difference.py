@@ -118,7 +118,7 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
         yield "The runs keep no checkpoint of one step that could name the tensors."
     yield from _output_lines(results, whole)
     if not results.differ:
-        has_result = any(run["digest"] or run["metrics"] or run["step"] for run in (a, b))
+        has_result = any(run[part] for run in (a, b) for part in ("checkpoints", "outputs", "metrics", "step"))
         yield "The results are the same." if has_result else "Neither run has a result to compare."
     elif (step is not None or results.outputs) and not has_cause:
         yield "Nothing in the records explains this. Look for an unseeded generator, a clock or an unrecorded file."

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from toolkit.config.keys import Config
@@ -47,7 +46,7 @@ def outline(folder: RunFolder, manifest: Manifest, config: Config, newest: Check
 
 def recorded_outputs(folder: RunFolder) -> dict[str, str] | None:
     """The SHA-256 of each file that an unmodified script wrote. None for other runs."""
-    return dict(read_json(_outputs(folder))) if _outputs(folder).exists() else None
+    return dict(read_json(folder.outputs)) if folder.outputs.exists() else None
 
 
 @contextmanager
@@ -61,8 +60,4 @@ def reading(*folders: RunFolder) -> Iterator[None]:
 
 
 def _digest_of_outputs(folder: RunFolder) -> str | None:
-    return sha256_of(_outputs(folder)) if _outputs(folder).exists() else None
-
-
-def _outputs(folder: RunFolder) -> Path:
-    return folder.path / "outputs.json"
+    return sha256_of(folder.outputs) if folder.outputs.exists() else None

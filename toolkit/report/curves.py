@@ -1,20 +1,27 @@
 """Reduce metrics.jsonl, whatever its length, to a few hundred points for each metric. No spike is lost."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from toolkit.record.hardware import usable_cores
 from toolkit.record.metrics import Row, parse_row, rows_backwards
 from toolkit.record.values import as_number
 
 Floats = NDArray[np.float64]
 BUCKETS = 300
-_BLOCK = 2**19
+_BLOCK = 2**17
+_MOST_PROCESSES = 8
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,13 @@ class _Buckets:
         self._not_finite = 0
         self._first_not_finite: int | None = None
 
+    @np.errstate(over="ignore", invalid="ignore")
     def add(self, steps: Floats, values: Floats, last_step: int) -> None:
         finite = np.isfinite(values)
         if not finite.all():
             self._first_not_finite = self._first_not_finite if self._not_finite else int(steps[~finite][0])
             self._not_finite += int((~finite).sum())
             steps, values = steps[finite], values[finite]
-        # A live run has rows beyond `last_step` by now.
         buckets = np.clip(steps * BUCKETS // (last_step + 1), 0, BUCKETS - 1).astype(int)
         self._counts += np.bincount(buckets, minlength=BUCKETS)
         self._step_sums += np.bincount(buckets, steps, BUCKETS)
@@ -51,38 +58,66 @@ class _Buckets:
         np.minimum.at(self._lows, buckets, values)
         np.maximum.at(self._highs, buckets, values)
 
+    @np.errstate(over="ignore", invalid="ignore")
+    def merge(self, later: "_Buckets") -> None:
+        self._counts += later._counts
+        self._step_sums += later._step_sums
+        self._sums += later._sums
+        self._lows, self._highs = np.minimum(self._lows, later._lows), np.maximum(self._highs, later._highs)
+        self._first_not_finite = self._first_not_finite if self._not_finite else later._first_not_finite
+        self._not_finite += later._not_finite
+
     def curve(self) -> Curve:
         used = self._counts > 0
         counts, lows, highs = self._counts[used], self._lows[used], self._highs[used]
-        means = np.clip(self._sums[used] / counts, lows, highs)  # a sum can round, or overflow
+        means = np.clip(np.nan_to_num(self._sums[used] / counts), lows, highs)  # a sum can round, or overflow
         return Curve(self._step_sums[used] / counts, means, lows, highs, self._not_finite, self._first_not_finite)
 
 
-def read_curves(metrics: Path) -> dict[str, Curve]:
+def read_curves(metrics: Path, bytes_per_process: int = 2**24) -> dict[str, Curve]:
     """The metrics that are numbers, in the order in which they were first logged."""
     last = next(rows_backwards(metrics), None)
     if last is None:
         return {}
+    row, _, end = last  # rows that a live run adds from here on are left out
+    count = max(1, min(end // bytes_per_process, usable_cores(), _MOST_PROCESSES))
+    cuts = [end * index // count for index in range(count + 1)]
+    read = partial(_read_part, metrics, max(0, row["step"]))
+    # Parsing is nearly all of the time, and holds the interpreter's lock.
+    with ProcessPoolExecutor(count) if count > 1 else nullcontext() as pool:
+        parts = list(pool.map(read, pairwise(cuts))) if pool else [read((0, end))]
     found: dict[str, _Buckets] = {}
-    for rows in _row_blocks(metrics):
+    for part in parts:
+        for name, buckets in part.items():
+            found.setdefault(name, _Buckets()).merge(buckets)
+    return {name: buckets.curve() for name, buckets in found.items()}
+
+
+def _read_part(metrics: Path, last_step: int, span: tuple[int, int]) -> dict[str, _Buckets]:
+    found: dict[str, _Buckets] = defaultdict(_Buckets)
+    for rows in _row_blocks(metrics, *span):
         steps = np.array([row["step"] for row in rows], dtype=np.float64)
         for name in _names(rows):
             present, values = _column([row.get(name) for row in rows])
             if len(values):
-                with np.errstate(over="ignore", invalid="ignore"):
-                    found.setdefault(name, _Buckets()).add(steps[present], values, max(0, last[0]["step"]))
-    return {name: buckets.curve() for name, buckets in found.items()}
+                found[name].add(steps[present], values, last_step)
+    return found
 
 
-def _row_blocks(path: Path) -> Iterator[list[Row]]:
+def _row_blocks(path: Path, begin: int, end: int) -> Iterator[list[Row]]:
+    """The rows that start from `begin` up to `end`."""
     with path.open("rb") as file:
-        while lines := file.readlines(_BLOCK):
+        if begin:
+            file.seek(begin - 1)
+            file.readline()
+        while file.tell() < end and (block := file.read(min(_BLOCK, end - file.tell()))):
+            block += b"" if block.endswith(b"\n") else file.readline()
             try:  # one call for many rows takes half the time
-                rows = json.loads(b"[" + b",".join(lines) + b"]")
-                whole = lines[-1].endswith(b"\n") and all(type(row["step"]) is int for row in rows)
+                rows = json.loads(b"[" + block[:-1].replace(b"\n", b",") + b"]")
+                whole = {type(row["step"]) for row in rows} == {int}
             except (ValueError, LookupError, TypeError):
                 whole = False
-            yield rows if whole else list(filter(None, map(parse_row, lines)))
+            yield rows if whole else list(filter(None, map(parse_row, block.splitlines(keepends=True))))
 
 
 def _names(rows: list[Row]) -> list[str]:
@@ -94,8 +129,9 @@ def _names(rows: list[Row]) -> list[str]:
 
 def _column(cells: list[Any]) -> tuple[slice | list[int], Floats]:
     """Which cells are numbers, and those numbers."""
-    if set(map(type, cells)) == {float}:
-        return slice(None), np.array(cells)
+    if set(map(type, cells)) <= {float, int}:
+        with suppress(OverflowError):
+            return slice(None), np.array(cells, dtype=np.float64)
     logged = ((index, as_number(cell)) for index, cell in enumerate(cells) if cell is not None)
     numbers = {index: number for index, number in logged if number is not None}
     return list(numbers), np.array(list(numbers.values()), dtype=np.float64)

@@ -92,18 +92,16 @@ def _chart(runs: list[Entry], name: str) -> charts.Chart:
 
 
 def _config_differences(runs: list[Entry]) -> list[dict[str, Any]]:
-    """The keys that can change a result come first."""
-    keys = dict.fromkeys(key for run in runs for key in run.config)
-    rows = [
-        {
-            "key": key,
-            "cells": [_spell_setting(run.config[key]) if key in run.config else None for run in runs],
-            "decisive": key.partition(".")[0] not in OPERATIONAL or (key == "nproc" and not _all_exact(runs)),
-        }
-        for key in keys
-        if key != "run_dir" and len({repr(run.config.get(key, ...)) for run in runs}) > 1
-    ]
-    return sorted(rows, key=lambda row: not row["decisive"])
+    """The keys that can change a result come first, and among them those with two values, not just gaps."""
+    rows: list[dict[str, Any]] = []
+    for key in dict.fromkeys(key for run in runs for key in run.config if key != "run_dir"):
+        values = [repr(run.config[key]) for run in runs if key in run.config]
+        decisive = key.partition(".")[0] not in OPERATIONAL or (key == "nproc" and not _all_exact(runs))
+        varies = len(set(values)) > 1
+        if varies or (decisive and len(values) < len(runs)):
+            cells = [_spell_setting(run.config[key]) if key in run.config else None for run in runs]
+            rows.append({"key": key, "cells": cells, "decisive": decisive, "varies": varies})
+    return sorted(rows, key=lambda row: (not row["decisive"], not row["varies"]))
 
 
 def _all_exact(runs: list[Entry]) -> bool:
@@ -112,10 +110,11 @@ def _all_exact(runs: list[Entry]) -> bool:
 
 def _labels(runs: list[Entry]) -> list[str]:
     """A sweep's runs share a name, so it is followed by the settings that tell them apart, or else by the id."""
+    names = {run.about["name"] for run in runs}
+    telling = {name: _config_differences([run for run in runs if run.about["name"] == name]) for name in names}
     labels = []
     for run in runs:
-        namesakes = [other for other in runs if other.about["name"] == run.about["name"]]
-        keys = [row["key"] for row in _config_differences(namesakes) if row["decisive"] and row["key"] in run.config]
+        keys = [row["key"] for row in telling[run.about["name"]] if row["decisive"] and row["key"] in run.config]
         settings = [f"{key}={shorten(spell(run.config[key]), 16)}" for key in keys[:3]]
         labels.append(" ".join([shorten(run.about["name"], 40), *settings]))
     counts = Counter(labels)

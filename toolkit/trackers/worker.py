@@ -13,10 +13,12 @@ from pathlib import Path
 from toolkit.launcher.events import STOP_SIGNALS
 from toolkit.launcher.parent import die_with_launcher
 from toolkit.record.folder import INTERRUPTED, RUNNING, RunFolder
+from toolkit.record.values import shorten
 from toolkit.trackers.feed import Feed
 from toolkit.trackers.protocol import ALIVE, FAILURE, WANDB, Tracker, tell
 
 _SECONDS_BETWEEN_LOOKS = 0.5
+_LONGEST_REASON = 300
 
 
 def follow(name: str, mode: str, folder: RunFolder) -> None:
@@ -48,7 +50,7 @@ def main(name: str, mode: str, run: str, lifeline: str) -> int:
         follow(name, mode, RunFolder(Path(run)))
     except Exception as error:
         traceback.print_exc()
-        tell(FAILURE, str(error) or type(error).__name__)
+        tell(FAILURE, shorten(str(error), _LONGEST_REASON) or type(error).__name__)
         return 1
     return 0
 
