@@ -39,7 +39,7 @@ WHY := $(if $(filter docker,$(WHERE)),a,no) Docker engine with NVIDIA support an
 endif
 endif
 
-.PHONY: help setup train test test-gpu chaos lint build image shell lock
+.PHONY: help setup train test test-gpu chaos bench lint build image shell lock
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
@@ -91,6 +91,9 @@ endif
 
 chaos: $(READY) ## Strike runs with 200 random faults: make chaos [ARGS="--faults N --seed N"]
 	$(BIN)/python tests/chaos/campaign.py $(value ARGS)
+
+bench: $(READY) ## Time toolkit beside DDP, Accelerate and Lightning: make bench [JSON=FILE] [ARGS=--help]
+	$(BIN)/python tests/bench/bench.py $(if $(JSON),--json $(call quote,$(JSON))) $(value ARGS)
 
 lint: $(READY) ## Check style, types and the layers' imports
 	$(BIN)/ruff check .

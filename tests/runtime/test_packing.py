@@ -9,12 +9,14 @@ import torch
 
 from toolkit import ToolkitError
 from toolkit.runtime.packing import pack, unpack
+from toolkit.runtime.staging import Staging
 from toolkit.runtime.tensors import checksums
 
 
 def round_trip(value):
     tensors = {}
     packed = json.dumps(pack(value, "state", tensors))
+    tensors = {name: Staging().copy(tensor) for name, tensor in tensors.items()}
     return unpack(json.loads(packed), safetensors.torch.load(safetensors.torch.save(tensors)), torch.device("cpu"))
 
 
@@ -40,3 +42,14 @@ def test_a_checksum_sees_one_bit_and_no_order(dtype):
     nudged.view(torch.uint8)[0] ^= 1
     plain, shuffled, changed = checksums([weights, weights[torch.randperm(1001)], nudged])
     assert plain == shuffled != changed
+
+
+def test_staging_memory_is_used_again_and_never_by_two_at_once():
+    staging, first, second = Staging(), torch.randn(600, 500).T, torch.randn(500, 600)
+    for _ in range(2):
+        copies = [staging.copy(first), staging.copy(second)]
+        stored = safetensors.torch.load(safetensors.torch.save(dict(zip("ab", copies, strict=True))))
+        assert torch.equal(stored["a"], first)
+        assert torch.equal(stored["b"], second)
+        staging.release()
+    assert staging.copy(first).data_ptr() in {each.data_ptr() for each in copies}

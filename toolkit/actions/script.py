@@ -25,7 +25,7 @@ from toolkit.launcher.job import SCRIPT
 from toolkit.launcher.placement import choose_device, rank_environment
 from toolkit.launcher.script import script_environment
 from toolkit.launcher.supervisor import supervise
-from toolkit.record import outputs, provenance
+from toolkit.record import hardware, outputs, provenance
 from toolkit.record.data import DataHashes
 from toolkit.record.files import now, read_json, write_json
 from toolkit.record.find import new_run_path
@@ -51,7 +51,7 @@ def record_script(
         "command": argv,
         "seed": seed,
         "nproc": nproc,
-        "threads": 1 if nproc else int(os.environ.get("OMP_NUM_THREADS") or provenance.hardware.usable_cores()),
+        "threads": 1 if nproc else int(os.environ.get("OMP_NUM_THREADS") or hardware.usable_cores()),
     }
     snapshot = snapshot_of([Tree("project", project)], None, source_limit_mb, hidden)
     name = next((Path(word).stem for word in argv if word.endswith((".py", ".sh"))), Path(argv[0]).name)

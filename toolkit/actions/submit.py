@@ -11,7 +11,7 @@ from toolkit.record.source import Snapshot
 
 
 def write_batch_script(
-    experiment: Experiment, snapshot: Snapshot | None, request: Request, continue_twin: bool
+    experiment: Experiment, snapshot: Snapshot, request: Request, continue_twin: bool
 ) -> tuple[RunFolder, Path | None]:
     """The run, and its script; None in place of that if the run is finished or running."""
     folder = prepare(experiment, snapshot, continue_twin)

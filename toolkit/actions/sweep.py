@@ -33,6 +33,11 @@ class Point:
     snapshot: Snapshot
 
 
+def single(name: str, overrides: list[str]) -> Point:
+    experiment = compose(name, overrides)
+    return Point([], experiment, take_snapshot(experiment.config, Path.cwd(), experiment.secrets))
+
+
 def expand(name: str, overrides: list[str]) -> list[Point]:
     """Every config is checked, and the source is frozen, before the first run starts."""
     parsed = [parse_override(text) for text in overrides]

@@ -48,13 +48,12 @@ def train(
     )
 
 
-def prepare(experiment: Experiment, snapshot: Snapshot | None, continue_twin: bool) -> RunFolder:
+def prepare(experiment: Experiment, snapshot: Snapshot, continue_twin: bool) -> RunFolder:
     """Make the run's record and start nothing, so that `toolkit resume` can run it elsewhere."""
     folder = _given_folder(experiment, continue_twin)
     if folder and folder.holds_a_run() and _has_results(folder):
         _refuse_another_experiment(folder, experiment, may_extend=False)
         return folder
-    snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
     manifest = _new_manifest(experiment, ())
     folder = folder or RunFolder(new_run_path(manifest.name, manifest.id))
     with folder.owned():

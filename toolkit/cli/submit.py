@@ -28,8 +28,7 @@ def add_commands(commands: Commands) -> None:
 
 def _submit(options: argparse.Namespace) -> int:
     from toolkit.actions.submit import write_batch_script
-    from toolkit.actions.sweep import expand
-    from toolkit.config.compose import compose
+    from toolkit.actions.sweep import expand, single
     from toolkit.launcher import slurm
 
     given = [f"--{name}={value}" for name in _SBATCH_OPTIONS if (value := vars(options)[name]) is not None]
@@ -37,12 +36,14 @@ def _submit(options: argparse.Namespace) -> int:
     request = slurm.Request(given, options.grace, options.image, options.runtime)
     if not options.print:
         slurm.require_sbatch()
-    points = expand(options.experiment, options.overrides) if options.multirun else []
-    runs = [(each.experiment, each.snapshot) for each in points] or [
-        (compose(options.experiment, options.overrides), None)
-    ]
-    for experiment, snapshot in runs:
-        folder, script = write_batch_script(experiment, snapshot, request, options.multirun or options.resume)
+    for point in (
+        expand(options.experiment, options.overrides)
+        if options.multirun
+        else [single(options.experiment, options.overrides)]
+    ):
+        folder, script = write_batch_script(
+            point.experiment, point.snapshot, request, options.multirun or options.resume
+        )
         if script is None:
             print(f"{folder.path} is {folder.status(folder.read_manifest())}; nothing to submit.", file=sys.stderr)
         elif options.print:

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -74,7 +73,10 @@ def _sweep(points: list["Point"]) -> int:
     from toolkit.actions.sweep import results_table, run_sweep
     from toolkit.actions.together import is_leader
 
-    say = partial(print, flush=True) if is_leader() else lambda *_: None
+    def say(text: str) -> None:
+        if is_leader():
+            print(text, flush=True)
+
     results, codes = [], []
     for point, ended in run_sweep(points, say):
         results.append((point, ended))

@@ -65,7 +65,7 @@ class Job:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Job":
-        nested = {
+        nested: dict[str, Any] = {
             name: content[name] and kind(**content[name]) for name, kind in (("replay", Replay), ("store", Store))
         }
         return cls(**content | nested)

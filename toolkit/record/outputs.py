@@ -15,7 +15,7 @@ _NO_RESULT = re.compile(
 
 def stamps(project: Path) -> dict[Path, int]:
     """When each file in the project was last written. Native code writes files that Python never sees."""
-    found = {}
+    found: dict[Path, int] = {}
     for parent, folders, files in os.walk(project):
         here = Path(parent)
         if is_run_folder(here) or "pyvenv.cfg" in files:

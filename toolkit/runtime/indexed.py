@@ -23,6 +23,8 @@ from toolkit.runtime.tensors import tensor_digest
 
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
     """As torch's own loader does it: through `__getitems__`, where the data set has one."""
+    if collate is None and type(dataset) is TensorDataset:  # the same result, without a Python call for each sample
+        return list(dataset[torch.tensor(indices)])
     fetch_many = getattr(dataset, "__getitems__", None)
     return (collate or default_collate)(fetch_many(indices) if fetch_many else [dataset[index] for index in indices])
 

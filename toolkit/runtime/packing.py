@@ -15,7 +15,7 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """`value` as JSON. Its tensors go into `tensors`, under paths that start with `name`, as CPU copies."""
+    """`value` as JSON. Its tensors go into `tensors`, under paths that start with `name`."""
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: pack(torch.from_numpy(np.array(value, order="C")), name, tensors)}
@@ -24,7 +24,7 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         while name in tensors:  # the keys 1 and "1" spell one path
             name += "'"
-        tensors[name] = copy_to_cpu(value)
+        tensors[name] = value
         return {"tensor": name, "on_gpu": value.is_cuda}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
@@ -69,7 +69,3 @@ def unpack(packed: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
         return _COLLECTIONS[kind](rebuild(content))
 
     return rebuild(packed)
-
-
-def copy_to_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit.runtime.tensors import map_tensors
+from toolkit.runtime.tensors import aligned, map_tensors
 
-# What torch's own allocator gives. Some CPU kernels round differently at other addresses.
-_ALIGNMENT = 64
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -34,5 +32,4 @@ class Precision:
 
     def _place(self, tensor: Tensor) -> Tensor:
         widen = self.name == "fp64" and tensor.is_floating_point()
-        placed = tensor.to(self._device, torch.float64 if widen else None, non_blocking=True)
-        return placed.clone() if placed.layout == torch.strided and placed.data_ptr() % _ALIGNMENT else placed
+        return aligned(tensor.to(self._device, torch.float64 if widen else None, non_blocking=True))

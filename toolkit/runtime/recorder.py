@@ -28,7 +28,7 @@ class Recorder:
         self._training = job.mode == TRAIN
         checkpoint = Checkpoint.in_folder(Path(job.checkpoint)) if self._training and job.checkpoint else None
         restored = checkpoint.index if checkpoint else {}
-        self._replayed = job.replay and rows_from(Path(job.replay.rows), restored.get("step", 0) + 1)
+        self._replayed = rows_from(Path(job.replay.rows), restored.get("step", 0) + 1) if job.replay else None
         path = self._folder.metrics if self._training else Path(job.output_dir, "metrics.jsonl")
         self._metrics = MetricsWriter(path, restored.get("row"))
         self._row: Row = restored.get("row", {})

@@ -17,7 +17,8 @@ from toolkit.record.checkpoints import TENSOR_DIGESTS
 from toolkit.runtime.context import Context
 from toolkit.runtime.learner import Learner
 from toolkit.runtime.loader import Loader
-from toolkit.runtime.packing import copy_to_cpu, pack, unpack
+from toolkit.runtime.packing import pack, unpack
+from toolkit.runtime.staging import Staging
 from toolkit.runtime.tensors import tensor_digest
 
 # No learner can take this name: theirs are identifiers.
@@ -38,9 +39,13 @@ class Captured:
 
     files: dict[str, dict[str, Tensor]]
     structure: Any
+    # Each parameter's file and name.
+    parameters: list[tuple[str, str]]
+    staging: Staging
 
     def write(self, folder: Path) -> str:
-        """Returns the digest: one SHA-256 over every tensor's name and SHA-256."""
+        """Can be done once. Returns the digest: one SHA-256 over every tensor's name and SHA-256."""
+        self._refuse_nan()
         digests: dict[str, str] = {}
         for stem, tensors in self.files.items():
             path = folder / f"{stem}.safetensors"
@@ -48,15 +53,25 @@ class Captured:
             path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves its files private, whatever the umask
             prefix = "" if stem == _REST else f"{stem}/"
             digests |= {prefix + name: tensor_digest(tensor) for name, tensor in tensors.items()}
+        self.staging.release()
         (folder / f"{_REST}.json").write_text(json.dumps(self.structure))
         listing = json.dumps(digests, sort_keys=True, indent=0)
         (folder / TENSOR_DIGESTS).write_text(listing)
         return hashlib.sha256(listing.encode()).hexdigest()
 
+    def _refuse_nan(self) -> None:
+        for stem, key in self.parameters:
+            if torch.isnan(self.files[stem][key]).any():
+                raise ToolkitError(
+                    f"'{stem}.{key}' holds NaN after step {self.structure['progress']['step']}. The run stopped and "
+                    "its checkpoints are untouched. Look for an operation with an infinite gradient, such as sqrt at 0."
+                )
+
 
 class RunState:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._staging = Staging()
         self.learners: dict[str, Learner] = {}
         self.loaders: list[Loader] = []
         self._modules: dict[str, nn.Module] = {}
@@ -104,11 +119,11 @@ class RunState:
 
     def _copy(self, progress: Progress, learners: dict[str, Any]) -> Captured:
         files: dict[str, dict[str, Tensor]] = {_REST: {}}
-        modules = {}
+        modules, parameters = {}, []
         for name, module in self._modules.items():
             entries = module.state_dict()
-            files[name] = {key: copy_to_cpu(value) for key, value in entries.items() if isinstance(value, Tensor)}
-            _refuse_nan(name, module, files[name], progress.step)
+            files[name] = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+            parameters += [(name, key) for key, _ in module.named_parameters() if key in files[name]]
             modules[name] = {
                 "extra": {key: value for key, value in entries.items() if key not in files[name]},
                 "training": [each.training for each in module.modules()],
@@ -121,7 +136,10 @@ class RunState:
             "loaders": [loader.state_dict() for loader in self.loaders],
         }
         structure = {part: pack(content, part, files[_REST]) for part, content in parts.items()}
-        return Captured(files, {"progress": vars(progress), **structure})
+        copies = {
+            stem: {key: self._staging.copy(each) for key, each in tensors.items()} for stem, tensors in files.items()
+        }
+        return Captured(copies, {"progress": vars(progress), **structure}, parameters, self._staging)
 
     def restore(self, folder: Path, total: int, training: bool) -> Progress:
         """Unless `training` goes on, optimizers and loaders are left as they are: evaluation may use other data."""
@@ -156,15 +174,6 @@ class RunState:
 
 def _state_of(thing: Any) -> Any:
     return thing if isinstance(thing, dict) else thing.state_dict()
-
-
-def _refuse_nan(name: str, module: nn.Module, weights: dict[str, Tensor], step: int) -> None:
-    for key, _ in module.named_parameters():
-        if key in weights and torch.isnan(weights[key]).any():
-            raise ToolkitError(
-                f"'{name}.{key}' holds NaN after step {step}. The run stopped and its checkpoints are untouched. "
-                "Look for an operation with an infinite gradient, such as sqrt at 0."
-            )
 
 
 def _restore_module(name: str, module: nn.Module, weights: dict[str, Tensor], state: dict[str, Any]) -> None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
+# What torch's own allocator gives. Some kernels round differently at other addresses.
+_ALIGNMENT = 64
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -38,6 +40,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.layout == torch.strided and tensor.data_ptr() % _ALIGNMENT else tensor
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """The tensor's elements in row-major order, as a flat uint8 tensor on the same device."""
     flat = tensor.detach().resolve_conj().contiguous().view(-1)
@@ -61,6 +67,7 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """Each tensor's bits summed as integers modulo 2**32. Such a sum has no order, and is made on the device."""
     sums = []
     for tensor in tensors:
-        integers = as_bytes(tensor).view(_INTEGER_OF_WIDTH.get(tensor.element_size(), torch.int32))
+        width = tensor.element_size()
+        integers = (as_bytes(tensor) if width > 4 else tensor).view(_INTEGER_OF_WIDTH.get(width, torch.int32))
         sums.append(integers.sum(dtype=torch.int32))
     return torch.stack(sums).tolist() if sums else []

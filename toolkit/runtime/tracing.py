@@ -23,7 +23,7 @@ _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "localtime", "st
 
 class Tracer(TorchDispatchMode):
     def __init__(self, job: Job, rank: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.phase: str | None = None
         self._file = trace_path(Path(job.log_dir), rank).open("w", buffering=1)
         self._roots = sorted(map(Path, [*job.source_copies, *job.source_copies.values()]), reverse=True)

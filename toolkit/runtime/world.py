@@ -1,6 +1,7 @@
 """The ranks of a run, and how they exchange bytes. No collective here adds numbers."""
 
 import io
+import math
 import os
 import pickle
 from datetime import timedelta
@@ -15,6 +16,7 @@ from torch import Tensor
 from toolkit.errors import ToolkitError
 from toolkit.launcher.job import Job
 from toolkit.runtime.gpus import assign_gpus
+from toolkit.runtime.hub import Hub
 from toolkit.runtime.tensors import as_bytes, from_bytes
 
 T = TypeVar("T")
@@ -27,8 +29,9 @@ _NO_TIMEOUT = timedelta(days=20)
 
 
 class World:
-    def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: Hub | None) -> None:
         self.rank, self.size, self.device = rank, size, device
+        self._hub = hub
         self._wire = device if uses_nccl else torch.device("cpu")
 
     @classmethod
@@ -39,7 +42,8 @@ class World:
             device, uses_nccl = _take_gpu(job, rank, store)
         backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=_NO_TIMEOUT)
-        return cls(rank, job.world_size, device, uses_nccl)
+        hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
+        return cls(rank, job.world_size, device, uses_nccl, hub)
 
     def leave(self) -> None:
         dist.destroy_process_group()
@@ -48,7 +52,8 @@ class World:
         """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
         if self.size == 1:
             return [value]
-        purposes, values = zip(*map(self.decode, self._gather_bytes(self.encode((purpose, value)))), strict=True)
+        gather_bytes = self._hub.gather if self._hub else self._gather_over_gloo
+        purposes, values = zip(*map(self.decode, gather_bytes(self.encode((purpose, value)))), strict=True)
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
                 raise ToolkitError(
@@ -57,9 +62,16 @@ class World:
                 )
         return list(values)
 
+    def shared_zeros(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
+        """One tensor that all ranks see, or None where they have no memory in common."""
+        if self._hub is None or self.device.type != "cpu":
+            return None
+        self.gather("a first learner.update", None)
+        return torch.frombuffer(self._hub.shared_zeros(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
     def broadcast(self, tensors: list[Tensor], layouts: list[tuple[torch.dtype, tuple[int, ...]]]) -> list[Tensor]:
         """Rank 0's `tensors`, whose dtypes and shapes every rank knows as `layouts`."""
-        sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in layouts]
+        sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in layouts]
         if self.size == 1 or not sizes:
             return tensors
         flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._wire)
@@ -90,7 +102,7 @@ class World:
     def _on_wire(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.device == self._wire else torch.empty_like(tensor, device=self._wire)
 
-    def _gather_bytes(self, message: bytes) -> list[bytes]:
+    def _gather_over_gloo(self, message: bytes) -> list[bytes]:
         message = len(message).to_bytes(_LENGTH_BYTES) + message
         heads = self._gather_padded(message[:_SHORT_MESSAGE], _SHORT_MESSAGE)
         ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES]) for head in heads]

@@ -28,7 +28,7 @@ def read_deepspeed_config(source: Mapping[str, Any] | str | Path) -> Config:
                 f"The DeepSpeed config '{source}' does not exist.{did_you_mean(str(source), presets)} "
                 f"Give the path of a JSON file, or a preset: {', '.join(presets)}."
             )
-        source = read_config(path)[0]  # type: ignore[assignment]
+        source = read_config(path)[0]
     if isinstance(source, DictConfig):
         source = OmegaConf.to_container(source, resolve=True)  # type: ignore[assignment]
     if not isinstance(source, Mapping):

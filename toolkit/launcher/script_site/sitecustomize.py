@@ -66,7 +66,7 @@ def prepare_torch(torch: Any) -> None:
         return usual_save(obj, f, *more, **options)
 
     torch.save = save
-    if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", None):
+    if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", ""):
         # As torchrun's agent would, but on loopback alone.
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         listener = socket.create_server((host, port)).detach()
@@ -90,7 +90,7 @@ class AfterImport:
     """Importing these here would slow every helper process, and come before the script sets its variables."""
 
     def __init__(self) -> None:
-        self._pending = {"torch": prepare_torch, "numpy.random": lambda module: module.seed(SEED)}
+        self._pending: dict[str, Any] = {"torch": prepare_torch, "numpy.random": lambda module: module.seed(SEED)}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in self._pending else None

@@ -45,7 +45,7 @@ class EngineBackend(Backend):
                 f"The DeepSpeed config has the scheduler {json.dumps(plan.scheduler)}, which conflicts with the "
                 f"{type(own).__name__} of the learner '{self._name}'. Remove one of them."
             )
-        schedules, kind = self._deepspeed.runtime.lr_schedules, plan.scheduler.get("type")
+        schedules, kind = self._deepspeed.runtime.lr_schedules, str(plan.scheduler.get("type"))
         if kind not in schedules.VALID_LR_SCHEDULES:
             raise ToolkitError(
                 f"scheduler.type is {kind}, but must be one of {', '.join(schedules.VALID_LR_SCHEDULES)}."

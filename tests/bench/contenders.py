@@ -1,0 +1,207 @@
+"""One training loop for each tool, set up as well as its docs allow: `python contenders.py TASK_AS_JSON`.
+
+The peers log nothing and keep torch's default switches. Ours runs with all its defaults.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import random
+import resource
+import sys
+import time
+from multiprocessing.connection import Client
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+import toolkit
+
+from workloads import build, collated, make_optimizer
+
+
+class Turns:
+    """Waits for the benchmark's word before each block of steps, and reports how long the block took."""
+
+    def __init__(self, task):
+        self.link, self.left, self.began = task.address and Client(task.address), 0, None
+
+    def before_step(self):
+        if self.link and not self.left:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            memory = torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            self.link.send((self.began and time.perf_counter() - self.began, memory))
+            self.left = self.link.recv()
+            self.began = time.perf_counter()
+        self.left -= 1
+
+
+class WithLoss(torch.nn.Module):
+    def __init__(self, work):
+        super().__init__()
+        self.model, self.loss = work.model, work.loss
+
+    def forward(self, batch):
+        loss = self.loss(self.model, batch)
+        return loss["loss"] if isinstance(loss, dict) else loss
+
+
+def with_toolkit(run):
+    task = SimpleNamespace(**json.loads(os.environ["BENCH_TASK"]))
+    work, turns = build(task.workload, task.scratch, task.scale), Turns(task)
+    learner = run.learner("model", work.model, make_optimizer)
+    data = run.loader(work.dataset, work.batch_size, work.micro_batch_size, collate=collated)
+    for _ in run.steps(run.config.steps):
+        turns.before_step()
+        run.log(learner.update(work.loss, next(data)))
+    if run.is_main:
+        write_digest(task, work.model)
+
+
+def with_ddp(task, work, turns, device):
+    from toolkit.runtime.tensors import map_tensors
+
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    net = torch.nn.parallel.DistributedDataParallel(WithLoss(work).to(device), gradient_as_bucket_view=True)
+    optimizer, accumulation = make_optimizer(net.parameters()), work.batch_size // work.micro_batch_size // ranks
+    torch.manual_seed(1 + rank), random.seed(1 + rank)
+    first, saved = 0, Path(task.folder, f"rank{rank}.pt")
+    if saved.exists():
+        first, weights, moments, torch_state, python_state = torch.load(saved)
+        net.load_state_dict(weights), optimizer.load_state_dict(moments)
+        torch.set_rng_state(torch_state), random.setstate(python_state)
+    sampler = DistributedSampler(work.dataset)
+    epochs = (
+        sampler.set_epoch(epoch) or BatchSampler(sampler, work.micro_batch_size, True) for epoch in itertools.count()
+    )
+    order = itertools.islice(itertools.chain.from_iterable(epochs), first * accumulation, None)
+    batches = iter(DataLoader(work.dataset, batch_sampler=order, **loader_options(task, device)))
+    for _ in range(first, task.steps):
+        turns.before_step()
+        for index in range(accumulation):
+            batch = next(batches)
+            if device.type == "cuda":
+                batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+            with net.no_sync() if index < accumulation - 1 else contextlib.nullcontext():
+                (net(batch) / accumulation).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.save((task.steps, net.state_dict(), optimizer.state_dict(), torch.get_rng_state(), random.getstate()), saved)
+
+
+def with_accelerate(task, work, turns, device):
+    from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
+    from accelerate.utils import set_seed
+
+    accumulation = work.batch_size // work.micro_batch_size // task.ranks
+    accelerator = Accelerator(
+        cpu=device.type == "cpu",
+        gradient_accumulation_steps=accumulation,
+        dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0, non_blocking=True),
+        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+    )
+    assert accelerator.num_processes == task.ranks
+    set_seed(1, device_specific=True)
+    net = WithLoss(work)
+    loader = DataLoader(work.dataset, work.micro_batch_size, shuffle=True, **loader_options(task, device))
+    net, optimizer, loader = accelerator.prepare(net, make_optimizer(net.parameters()), loader)
+    done, saved = 0, Path(task.folder, "done")
+    if saved.exists():
+        done = int(saved.read_text())
+        accelerator.load_state(task.folder)
+    while done < task.steps * accumulation:
+        epoch, skipped = divmod(done, len(loader))
+        rest = accelerator.skip_first_batches(loader, skipped) if skipped else loader
+        rest.set_epoch(epoch)
+        for batch in itertools.islice(rest, task.steps * accumulation - done):
+            if done % accumulation == 0:
+                turns.before_step()
+            with accelerator.accumulate(net):
+                accelerator.backward(net(batch))
+                optimizer.step()
+                optimizer.zero_grad()
+            done += 1
+    accelerator.save_state(task.folder)
+    saved.write_text(str(done))
+
+
+def with_lightning(task, work, turns, device):
+    import lightning
+
+    accumulation = work.batch_size // work.micro_batch_size // task.ranks
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = WithLoss(work)
+
+        def training_step(self, batch, index):
+            if index % accumulation == 0:
+                turns.before_step()
+            return self.net(batch)
+
+        def configure_optimizers(self):
+            return make_optimizer(self.parameters())
+
+    lightning.seed_everything(1, workers=True)
+    trainer = lightning.Trainer(
+        accelerator=device.type,
+        devices=task.ranks,
+        strategy=lightning.pytorch.strategies.DDPStrategy(gradient_as_bucket_view=True) if task.ranks > 1 else "auto",
+        accumulate_grad_batches=accumulation,
+        max_steps=task.steps,
+        barebones=True,
+    )
+    saved = Path(task.folder, "last.ckpt")
+    loader = DataLoader(work.dataset, work.micro_batch_size, shuffle=True, **loader_options(task, device))
+    trainer.fit(Module(), loader, ckpt_path=saved if saved.exists() else None)
+    trainer.save_checkpoint(saved)
+
+
+def loader_options(task, device):
+    # A generator of its own, so that starting an epoch draws nothing from the model's.
+    return {
+        "collate_fn": collated,
+        "num_workers": task.workers,
+        "pin_memory": device.type == "cuda",
+        "generator": torch.Generator().manual_seed(0),
+    }
+
+
+def write_digest(task, model):
+    weights = b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters())
+    Path(f"{task.folder}.digest").write_text(hashlib.sha256(weights).hexdigest())
+
+
+def main():
+    task = SimpleNamespace(**json.loads(sys.argv[1]))
+    if task.tool == "toolkit":
+        os.environ["BENCH_TASK"] = sys.argv[1]
+        toolkit.launch(
+            with_toolkit, {"nproc": task.ranks, "workers": task.workers, "steps": task.steps, "run_dir": task.folder}
+        )
+        return
+    rank, on_gpu = int(os.environ["RANK"]), torch.cuda.is_available()
+    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    if task.ranks > 1 or task.tool == "ddp":
+        dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{task.store}", rank=rank, world_size=task.ranks)
+    Path(task.folder).mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    work = build(task.workload, task.scratch, task.scale)
+    {"ddp": with_ddp, "accelerate": with_accelerate, "lightning": with_lightning}[task.tool](
+        task, work, Turns(task), device
+    )
+    if rank == 0:
+        write_digest(task, work.model)
+
+
+if __name__ == "__main__":
+    main()
