@@ -7,7 +7,8 @@ from toolkit import ToolkitError
 from toolkit.config.compose import compose
 from toolkit.experiments.mipnerf_dyn.model import DynamicMipNerf
 from toolkit.experiments.mipnerf_dyn.settings import read_settings
-from toolkit.experiments.mipnerf_dyn.training import make_optimizer, make_schedule
+from toolkit.experiments.mipnerf_dyn.training import make_optimizer
+from toolkit.experiments.nerf.schedule import make_schedule
 
 
 def settings(*overrides):

@@ -5,12 +5,13 @@ from functools import partial
 
 import toolkit
 from toolkit.experiments.mipnerf_dyn import spheres
-from toolkit.experiments.mipnerf_dyn.evaluation import Evaluator
 from toolkit.experiments.mipnerf_dyn.model import DynamicMipNerf
 from toolkit.experiments.mipnerf_dyn.pixels import Pixels, already_collated
 from toolkit.experiments.mipnerf_dyn.scene import Scene
 from toolkit.experiments.mipnerf_dyn.settings import Settings, read_settings
-from toolkit.experiments.mipnerf_dyn.training import make_optimizer, make_schedule, pixel_loss
+from toolkit.experiments.mipnerf_dyn.training import make_optimizer, pixel_loss
+from toolkit.experiments.nerf.evaluation import Evaluator
+from toolkit.experiments.nerf.schedule import make_schedule
 
 DEBUG_ANIMATION_FRAMES = 2
 
@@ -50,12 +51,12 @@ def main(run: toolkit.Run) -> None:
     if run.mode == "train" and reported != "val":
         run.log(evaluator.score(splits["val"]))  # the last checkpoint competes for best on this
     if run.mode == "predict":
-        evaluator.write_views(splits[reported], run.output_dir / reported)
+        evaluator.write_pictures(map(splits[reported].shot, range(len(splits[reported]))), run.output_dir / reported)
     else:
         run.log(evaluator.score(splits[reported], run.output_dir / reported))
     if run.mode != "eval":
-        path = run.output_dir / "animation.gif"
-        evaluator.write_animation(splits[reported], path, animation_frames, scene_moves=scene.moves)
+        shots = splits[reported].animation(animation_frames, scene_moves=scene.moves)
+        evaluator.write_pictures(shots, animation=run.output_dir / "animation.gif")
 
 
 def _open_scene(run: toolkit.Run, settings: Settings) -> Scene:

@@ -29,7 +29,7 @@ class DynamicMipNerf(nn.Module):
         self.warp = Warp(shape.warp) if shape.warp else None
 
     def forward(self, rays: Rays, times: Tensor, background: Tensor, *, jitter: bool) -> Rendering:
-        """Render `rays`, each at its own time [rays, 1]."""
+        """Render `rays`, at one time [1, 1] or each at its own [rays, 1]."""
 
         def radiance_at(gaussians: Gaussians) -> Radiance:
             if self.warp is not None:

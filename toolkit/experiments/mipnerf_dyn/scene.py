@@ -1,6 +1,7 @@
 """A NeRF-synthetic or D-NeRF folder as cameras, times and images."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from toolkit import ToolkitError
 from toolkit.experiments.mipnerf_dyn.transforms import Transforms, read_transforms
-from toolkit.experiments.nerf.cameras import Camera, focal_length
+from toolkit.experiments.nerf.cameras import Camera, focal_length, turn_about_z
+from toolkit.experiments.nerf.evaluation import Shot
 from toolkit.experiments.nerf.pictures import read_rgba
 
 SPLITS = ("train", "val", "test")
@@ -37,6 +39,20 @@ class Split:
 
     def rgba(self, frame: int) -> Tensor:
         return read_rgba(self.image_paths[frame], self.downscale)
+
+    def shot(self, frame: int) -> Shot:
+        return self._shot(self.poses[frame], float(self.times[frame]))
+
+    def animation(self, frames: int, *, scene_moves: bool) -> Iterator[Shot]:
+        """The first camera watches a moving scene from start to end, or circles a static one."""
+        for frame in range(frames):
+            if scene_moves:
+                yield self._shot(self.poses[0], frame / max(frames - 1, 1))
+            else:
+                yield self._shot(turn_about_z(self.poses[0], math.tau * frame / frames), 0.0)
+
+    def _shot(self, pose: Tensor, time: float) -> Shot:
+        return Shot(self.camera.image_rays(pose), torch.tensor([[time]]), self.camera.height, self.camera.width)
 
 
 class Scene:

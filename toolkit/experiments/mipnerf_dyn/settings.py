@@ -11,13 +11,11 @@ from toolkit.experiments.mipnerf_dyn.scene import SPLITS
 from toolkit.experiments.mipnerf_dyn.warp import WarpShape
 from toolkit.experiments.nerf.encodings import MOST_OCTAVES
 from toolkit.experiments.nerf.field import FieldShape
+from toolkit.experiments.nerf.schedule import Rates
 
 
 @dataclass(frozen=True)
-class OptimizerSettings:
-    lr: float
-    final_lr: float
-    warmup_steps: int
+class OptimizerSettings(Rates):
     warp_lr_factor: float
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from toolkit.experiments.nerf.cameras import Camera, focal_length, orbit_pose
+from toolkit.experiments.nerf.folders import ensure_folder
 from toolkit.experiments.nerf.pictures import to_image
 
 FRAME_COUNTS = {"train": 100, "val": 10, "test": 10}
@@ -31,13 +31,12 @@ AMBIENT_LIGHT = 0.35
 
 def ensure_scene(root: Path, frame_counts: Mapping[str, int] = FRAME_COUNTS, size: int = IMAGE_SIZE) -> None:
     """Write the scene unless `root` exists. It appears whole or not at all, and is the same for every seed."""
-    if root.exists():
-        return
-    partial = root.with_name(f"{root.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    for split, count in frame_counts.items():
-        _write_split(partial, split, count, size)
-    partial.rename(root)
+
+    def write(folder: Path) -> None:
+        for split, count in frame_counts.items():
+            _write_split(folder, split, count, size)
+
+    ensure_folder(root, write)
 
 
 def sphere_centres(time: float) -> list[tuple[float, float, float]]:

@@ -1,18 +1,16 @@
-"""The loss, the optimizer and its schedule."""
+"""The loss and the optimizer."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adam, Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim import Adam
 
 from toolkit.experiments.mipnerf_dyn.model import DynamicMipNerf
 from toolkit.experiments.mipnerf_dyn.pixels import PixelBatch
 from toolkit.experiments.mipnerf_dyn.settings import OptimizerSettings
 from toolkit.experiments.nerf.pictures import over_background
 from toolkit.experiments.nerf.renderer import photometric_loss
-from toolkit.experiments.nerf.schedule import rate_factor
 
 
 def pixel_loss(model: nn.Module, batch: PixelBatch, *, random_background: bool) -> dict[str, Tensor]:
@@ -27,11 +25,3 @@ def make_optimizer(model: DynamicMipNerf, settings: OptimizerSettings) -> Adam:
     if model.warp is not None:
         groups.append({"params": model.warp.parameters(), "lr": settings.lr * settings.warp_lr_factor})
     return Adam(groups, lr=settings.lr)
-
-
-def make_schedule(optimizer: Optimizer, settings: OptimizerSettings, steps: int) -> LambdaLR:
-    def factor(step: int) -> float:
-        final_factor = settings.final_lr / settings.lr
-        return rate_factor(step, steps=max(steps, 1), warmup_steps=settings.warmup_steps, final_factor=final_factor)
-
-    return LambdaLR(optimizer, factor)

@@ -30,8 +30,8 @@ class Warp(nn.Module):
         nn.init.zeros_(self.offset.bias)
 
     def forward(self, points: Tensor, times: Tensor) -> Tensor:
-        """Move points [rays, intervals, 3], each ray's at its own time [rays, 1]."""
+        """Move points [rays, intervals, 3], at one time [1, 1] or each ray's at its own [rays, 1]."""
         where = encodings.positional(points, self.shape.position_octaves)
-        when = encodings.positional(times, self.shape.time_octaves)[:, None, :].expand(-1, points.shape[1], -1)
+        when = encodings.positional(times, self.shape.time_octaves)[:, None, :].expand(*points.shape[:2], -1)
         offsets: Tensor = self.offset(self.trunk(torch.cat([where, when], dim=-1)))
         return points + offsets.to(points.dtype)

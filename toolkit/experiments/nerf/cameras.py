@@ -23,6 +23,9 @@ class Rays(NamedTuple):
     def cast(self, dtype: torch.dtype) -> "Rays":
         return Rays(*(part.to(dtype) for part in self))
 
+    def take(self, rows: Tensor) -> "Rays":
+        return Rays(*(part[rows] for part in self))
+
     def split(self, size: int) -> list["Rays"]:
         return [Rays(*parts) for parts in zip(*(part.split(size) for part in self), strict=True)]
 
@@ -51,12 +54,16 @@ class Camera:
         # Not a matmul, which autocast would round to half precision.
         directions = (poses[..., :3, :3] * local[:, None, :]).sum(dim=-1)
         ones = torch.ones_like(directions[:, :1])
-        # A disc of this radius has the variance of a square pixel.
-        radius = 2 / (self.focal * math.sqrt(12))
+        radius = cone_radius(self.focal)
         return Rays(ones * poses[..., :3, 3], directions, ones * radius, ones * self.near, ones * self.far)
 
     def image_rays(self, pose: Tensor) -> Rays:
         return self.rays(pose, torch.arange(self.pixel_count, device=pose.device))
+
+
+def cone_radius(focal: float) -> float:
+    """At depth 1. A disc of this radius has the variance of a square pixel."""
+    return 2 / (focal * math.sqrt(12))
 
 
 def focal_length(width: int, field_of_view: float) -> float:

@@ -16,6 +16,10 @@ class Gaussians(NamedTuple):
     means: Tensor  # [rays, intervals, 3]
     variances: Tensor  # [rays, intervals, 3], along the world's axes
 
+    def take(self, rows: Tensor) -> "Gaussians":
+        """A flat list of the samples at `rows`, which count through one ray after another."""
+        return Gaussians(*(part.reshape(-1, 3)[rows] for part in self))
+
 
 def even_edges(rays: Rays, intervals: int, *, jitter: bool) -> Tensor:
     """Depths [rays, intervals + 1] from near to far. Jitter redraws each between the midpoints to its neighbours."""

@@ -19,12 +19,24 @@ class Radiance(NamedTuple):
     densities: Tensor  # [rays, intervals]
     colours: Tensor  # [rays, intervals, 3]
 
+    def spread(self, rows: Tensor, count: int) -> "Radiance":
+        """A flat list of `count` samples, with these at `rows` and empty space elsewhere."""
+        return Radiance(*(part.new_zeros(count, *part.shape[1:]).index_copy(0, rows, part) for part in self))
+
 
 @dataclass(frozen=True)
 class FieldShape:
     depth: int
     width: int
     view_dependent: bool
+
+
+@dataclass(frozen=True)
+class Shading:
+    """Lets a code, such as a skeleton's pose, change colours: freely, or only darken them as shadows do."""
+
+    code_width: int
+    only_darkens: bool
 
 
 class Trunk(nn.Module):
@@ -44,40 +56,56 @@ class Trunk(nn.Module):
         return hidden
 
 
-class ViewDependentColour(nn.Module):
-    def __init__(self, width: int) -> None:
+class Branch(nn.Module):
+    """A head that sees, beside each sample's features, a condition that a whole row of samples shares."""
+
+    def __init__(self, width: int, condition_width: int, outputs: int) -> None:
         super().__init__()
         narrow = (width + 1) // 2
         self.bottleneck = nn.Linear(width, width)
-        self.hidden = nn.Linear(width + encodings.positional_width(3, VIEW_OCTAVES), narrow)
-        self.output = nn.Linear(narrow, 3)
+        self.hidden = nn.Linear(width + condition_width, narrow)
+        self.output = nn.Linear(narrow, outputs)
 
-    def forward(self, features: Tensor, directions: Tensor) -> Tensor:
+    def forward(self, features: Tensor, condition: Tensor) -> Tensor:
         features = self.bottleneck(features)
-        view = encodings.positional(functional.normalize(directions, dim=-1), VIEW_OCTAVES).to(features.dtype)
-        joined = torch.cat([features, view[:, None, :].expand(-1, features.shape[1], -1)], dim=-1)
-        colours: Tensor = self.output(functional.relu(self.hidden(joined)))
-        return colours
+        condition = condition.to(features.dtype)[..., None, :].expand(*features.shape[:-1], -1)
+        outputs: Tensor = self.output(functional.relu(self.hidden(torch.cat([features, condition], dim=-1))))
+        return outputs
 
 
 class Field(nn.Module):
-    """Maps encoded samples [rays, intervals, inputs], seen along directions [rays, 3], to their radiance."""
+    """Maps encoded samples [..., samples, inputs] to their radiance.
 
-    def __init__(self, inputs: int, shape: FieldShape) -> None:
+    The condition [..., values] is the direction of view or, with `shading`, a code. It never sways density.
+    """
+
+    def __init__(self, inputs: int, shape: FieldShape, shading: Shading | None = None) -> None:
         super().__init__()
+        assert not (shape.view_dependent and shading), "a field has one condition"
         self.view_dependent = shape.view_dependent
         self.trunk = Trunk(inputs, shape.depth, shape.width)
         self.density = nn.Linear(shape.width, 1)
-        self.colour = ViewDependentColour(shape.width) if shape.view_dependent else nn.Linear(shape.width, 3)
+        self.colour: nn.Module
+        if shape.view_dependent:
+            self.colour = Branch(shape.width, encodings.positional_width(3, VIEW_OCTAVES), 3)
+        elif shading and not shading.only_darkens:
+            self.colour = Branch(shape.width, shading.code_width, 3)
+        else:
+            self.colour = nn.Linear(shape.width, 3)
+        self.occlusion = Branch(shape.width, shading.code_width, 1) if shading and shading.only_darkens else None
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, samples: Tensor, directions: Tensor) -> Radiance:
+    def forward(self, samples: Tensor, condition: Tensor) -> Radiance:
         features = self.trunk(samples)
-        raw_colours = self.colour(features, directions) if self.view_dependent else self.colour(features)
+        if self.view_dependent:
+            condition = encodings.positional(functional.normalize(condition, dim=-1), VIEW_OCTAVES)
+        raw_colours = self.colour(features, condition) if isinstance(self.colour, Branch) else self.colour(features)
         # Under autocast the layers return half precision, which is too coarse to composite.
         densities = functional.softplus(self.density(features).squeeze(-1).to(samples.dtype) - 1)
         colours = raw_colours.to(samples.dtype).sigmoid() * (1 + 2 * COLOUR_MARGIN) - COLOUR_MARGIN
+        if self.occlusion is not None:
+            colours = colours * self.occlusion(features, condition).to(samples.dtype).sigmoid()
         return Radiance(densities, colours)
