@@ -35,21 +35,15 @@ def test_bf16_resumes_on_another_rank_count(project, stage):
 
 @pytest.mark.parametrize("backend", ["exact", "deepspeed"])
 def test_fp16_is_exact_through_overflows(project, backend):
-    """The scale starts too high. It is still falling at the checkpoint from which three ranks go on."""
-    run = train(
-        project,
-        "run",
-        f"backend={backend}",
-        "precision=fp16",
-        "steps=40",
-        "nproc=1",
-        "checkpoint.every=1",
-        "checkpoint.keep=40",
+    one, three = (
+        train(project, f"on{n}", f"backend={backend}", "precision=fp16", "steps=20", f"nproc={n}") for n in (1, 3)
     )
-    logged = rows(run)[1:]
-    assert logged[1]["overflows"] == 2
-    assert logged[0]["fingerprint"] == logged[1]["fingerprint"] != logged[-1]["fingerprint"]
-    assert logged[-1]["loss_scale"] < 2**15
-    for later in sorted(run.glob("checkpoints/step-*"))[1:-1]:
-        later.rename(later.with_name(f"aside-{later.name}"))
-    assert_resumes_exactly(run, "nproc=3")
+    assert rows(one) == rows(three)
+    first, second = rows(one)[1:3]
+    assert (first["overflows"], "grad_norm" in first, first["loss_scale"], second["loss_scale"]) == (
+        1,
+        False,
+        2**16,
+        2**15,
+    )
+    assert_resumes_exactly(three, "nproc=2")

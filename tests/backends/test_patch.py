@@ -138,7 +138,8 @@ names = prepared("bf16")
 engine = names["model"]
 assert (engine.train_batch_size(), engine.gradient_clipping(), engine.zero_optimization_stage()) == (64, 0, 2)
 for _ in range(8):
-    names["accelerator"].backward(engine(torch.ones(8, 2).to(engine.module.weight)).sum())
+    with names["accelerator"].accumulate(engine):
+        names["accelerator"].backward(engine(torch.ones(8, 2).to(engine.module.weight)).sum())
 assert engine.global_steps == 1
 """
 

@@ -77,7 +77,7 @@ def test_a_non_finite_loss_stops_the_run_before_it_replaces_a_checkpoint(project
     arguments = (
         "train",
         "checks",
-        "case=nan",
+        "case=diverges",
         "checkpoint.every=1",
         "checkpoint.keep=1",
         "max_restarts=3",

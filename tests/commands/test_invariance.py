@@ -59,3 +59,9 @@ def test_kills_and_resumes_on_other_rank_counts(project, reference):
     toolkit("train", "tricky", "nproc=2", "run_dir=moved", cwd=project)
     assert [attempt["from_step"] for attempt in show(moved)["attempts"]] == [0, 19, 40, 61, 100]
     assert_same_run(moved, reference)
+
+
+def test_previews_curricula_and_shared_gradients_stay_exact(project):
+    for name, layout in (("one", ["nproc=1"]), ("three", ["nproc=3", "workers=1"])):
+        toolkit("train", "checks", "entry=checks.habits", *layout, f"run_dir={name}", cwd=project)
+    assert_same_run(project / "three", project / "one")

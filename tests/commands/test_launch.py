@@ -54,6 +54,7 @@ def test_an_absent_gpu_is_an_error(project):
     [
         ("unseeded", "weights differ at the start"),
         ("benchmark", "cudnn.benchmark = True"),
+        ("stray", "drew different random numbers in step 1"),
         ("lonely", "Rank 0 is at run.map over 3 items while rank 1 is at"),
     ],
 )

@@ -80,3 +80,17 @@ def test_a_cause_outside_the_run_is_told_from_one_inside(project, planted):
     planted()
     said = toolkit("verify", "run", "--locate", cwd=project, env={"HIDDEN_FACTOR": "2"}, code=1).stdout
     assert "The reruns agree with each other" in said
+
+
+def test_a_replay_that_runs_longer_fails_and_spares_the_users_files(project, planted):
+    (project / "out").mkdir()
+    toolkit("train", "planted", "run_dir=run", cwd=project, env={"HIDDEN_BUDGET": "4"})
+    before = files_of(project / "out")
+    said = toolkit("reproduce", "run", cwd=project, code=1).stdout
+    assert "Step 5 is the first that differs: the original ended before it" in said
+    assert files_of(project / "out") == before != {}
+
+
+def test_weights_that_are_only_tracked_are_compared_too(project):
+    toolkit("train", "planted", "entry=planted.by_hand", "steps=200", "run_dir=run", cwd=project)
+    assert "Step 1 is the first that differs: fingerprint" in toolkit("verify", "run", cwd=project, code=1).stdout

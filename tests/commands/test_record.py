@@ -10,7 +10,7 @@ import torch
 from harness import copy_project, files_of, refused, show, toolkit
 
 READER = """\
-import json, os
+import json, os, runpy
 from pathlib import Path
 import checks
 from lib import helper
@@ -18,6 +18,7 @@ from lib import helper
 PASSWORD = "ENV-SECRET-VALUE"
 
 def main(run):
+    runpy.run_path("lib/by_path.py")
     json.loads((Path(__file__).parent / "table.json").read_text())
     Path("notes.txt").write_text("written by the run")
     assert (run.config.db.password, PASSWORD) == ("typed-secret", os.environ["MY_API_KEY"])
@@ -41,7 +42,14 @@ def run(tmp_path_factory):
     project = copy_project(tmp_path_factory.mktemp("record"))
     (project / ".gitignore").write_text("private.yaml\n")
     git("init", cwd=project), git("add", ".", cwd=project), git("commit", "-m", "Start", cwd=project)
-    files = {"reader.py": READER, "lib/helper.py": "", "table.json": "[1]", "set/a.json": "1", "private.yaml": ""}
+    files = {
+        "reader.py": READER,
+        "lib/helper.py": "",
+        "lib/by_path.py": "",
+        "table.json": "[1]",
+        "set/a.json": "1",
+        "private.yaml": "",
+    }
     for name, text in (files | {"cfgs/reader.yaml": CONFIG, "weights.pt": ""}).items():
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text(text)
@@ -91,7 +99,7 @@ def test_no_file_holds_a_secret(run):
 def test_changed_data_is_refused_and_moved_data_is_not(run):
     project, env = run.parent, SECRETS | {"TOOLKIT_SECRET_DB_URL": "url-secret"}
     resume = ("resume", "run", "steps=7", "db.password=typed-secret")
-    assert set(json.loads((run / "data.json").read_text())) == {"data.root", "table.json"}
+    assert set(json.loads((run / "data.json").read_text())) == {"data.root", "table.json", "lib/by_path.py"}
     assert "TOOLKIT_SECRET_DB_URL, which is not set" in refused(*resume, cwd=project, env=SECRETS)
     (project / "table.json").write_text("[2]")
     (project / "set" / "b.json").write_text("2")

@@ -4,6 +4,7 @@ import math
 import shutil
 
 import pytest
+import safetensors.torch
 
 from harness import copy_as_if_killed, edit_json, files_of, refused, rows, show, toolkit
 
@@ -89,10 +90,16 @@ def test_raising_steps_extends_a_run_along_its_new_schedule(project):
     assert (show(run)["guarantee"], show(run)["attempts"][1]["extended"]) == ("exact", {"steps": [6, 12]})
 
 
-def test_a_loop_left_by_break_is_saved_and_stays_ended(project):
-    toolkit("train", "checks", "case=break", "nproc=2", "checkpoint.every=0", "run_dir=run", cwd=project)
+@pytest.mark.parametrize("backend", ["exact", "deepspeed"])
+def test_a_loop_left_by_break_is_saved_there_and_stays_ended(project, backend):
+    engine = (
+        f"backend={backend}",
+        "deepspeed.config={zero_optimization:{stage:3,stage3_param_persistence_threshold:0}}",
+    )
+    toolkit("train", "checks", "case=break", "nproc=2", *engine, "checkpoint.every=0", "run_dir=run", cwd=project)
     logged = rows(project / "run")
     assert (len(logged), show(project / "run")["checkpoints"]) == (4, [4])
+    assert safetensors.torch.load_file(project / "run/checkpoints/step-00000004/model.safetensors")["weight"].all()
     edit_json(project / "run" / "manifest.json", lambda manifest: manifest["attempts"][0].update(status="running"))
     toolkit("resume", "run", cwd=project)
     assert rows(project / "run") == logged

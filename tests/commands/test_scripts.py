@@ -102,3 +102,32 @@ def test_a_scripts_exit_code_is_passed_on(project):
     toolkit("run", "--run-dir", "run", "--", sys.executable, "-c", "raise SystemExit(7)", cwd=project, code=7)
     assert show(project / "run")["status"] == "failed"
     assert "not a program" in refused("run", "--", "pyhton", "x.py", cwd=project)
+
+
+UNTIDY = f"""\
+#!{sys.executable}
+import os, random, shutil, time
+shutil.rmtree("cache")
+os.makedirs("cache")
+os.makedirs("out")
+os.makedirs(folder := f"outputs/{{time.time_ns()}}")
+open(f"{{folder}}/draw.txt", "w").write(str(random.random()))
+open("train.log", "w").write(str(time.time()))
+"""
+
+
+def test_an_untidy_script_repeats_and_its_replay_deletes_nothing(project):
+    (project / "cache").mkdir()
+    (project / "untidy.py").write_text(UNTIDY)
+    (project / "untidy.py").chmod(0o755)
+    toolkit("run", "--run-dir", "run", "--", "./untidy.py", cwd=project)
+    (project / "cache" / "added.bin").write_text("mine")
+    before = files_of(project)
+    assert "draw.txt" in toolkit("verify", "run", cwd=project).stdout
+    assert files_of(project) == before
+
+
+def test_a_replay_that_would_overwrite_a_hard_coded_path_is_refused(project, tmp_path):
+    (project / "fixed.py").write_text(f"open({str(tmp_path / 'result.txt')!r}, 'w').write('1')")
+    toolkit("run", "--run-dir", "run", "--", sys.executable, "fixed.py", cwd=project)
+    assert "would overwrite" in refused("verify", "run", cwd=project)

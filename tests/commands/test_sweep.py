@@ -4,13 +4,15 @@ from harness import refused, show, toolkit
 
 
 def test_a_rerun_skips_the_finished_and_resumes_the_rest(project):
-    sweep = ("train", "-m", "tricky", "steps=12", "nproc=1", "lr=1e-2,3e-3", "seed=0,1")
+    sweep = ("train", "-m", "tricky", "steps=12", "nproc=1", "lr=1e-2,3e-3", "seed=0,1", "wandb.mode=offline")
     toolkit("train", "tricky", "steps=12", "nproc=1", "lr=1e-2", "seed=0", cwd=project)
     toolkit(*sweep, cwd=project, env={"FAULT": "SIGTERM 7 0"}, code=75)
     assert len(list(project.glob("runs/tricky-*"))) == 2
     said = toolkit(*sweep, cwd=project).stdout
     runs = sorted(map(show, project.glob("runs/tricky-*")), key=lambda run: run["created"])
     assert [[attempt["from_step"] for attempt in run["attempts"]] for run in runs] == [[0], [0, 7], [0], [0]]
+    mirrored = {path.stem.removeprefix("run-") for path in project.glob("runs/*/wandb/**/*.wandb")}
+    assert mirrored == {run["id"] for run in runs[1:]}
     losses = [run["metrics"]["final/loss"] for run in runs[2:]]
     assert said.splitlines()[-1].split()[:5] == [
         "lr=0.003",

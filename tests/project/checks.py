@@ -1,6 +1,7 @@
 """Experiments that check the library from the inside, on however many ranks they get."""
 
 import copy
+import multiprocessing
 import random
 import time
 
@@ -49,6 +50,14 @@ def gradient(run):
             run.log({f"{name}/gradient": error, f"{name}/loss": abs(metrics["loss"] - loss.item())})
 
 
+class Draws:
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return random.random(), np.random.rand(), torch.rand((), dtype=torch.float64)
+
+
 def mapping(run):
     seen = []
 
@@ -78,6 +87,10 @@ def mapping(run):
     assert cache.read_text().startswith("0 ")
     assert torch.equal(before, torch.get_rng_state())
 
+    noisy = run.loader(Draws(), 12, 2, workers=2)
+    draws = torch.cat([each for _ in range(3) for each in run.map(torch.cat, next(noisy))])
+    assert len(draws.unique()) == len(draws) == 108
+
     data = run.loader(torch.arange(10), 4, 1)
     stream = [int(sample) for _ in range(data.steps_for(epochs=2)) for sample in run.map(lambda x: x, next(data))]
     assert sorted(stream[:10]) == sorted(stream[10:]) == list(range(10))
@@ -103,10 +116,49 @@ def linear(run):
     for step in run.steps(run.config.steps):
         if case == "breakpoint" and step == 2:
             breakpoint()
+        if case == "stray":
+            torch.rand(2 if run.is_main else 1)
         if case == "lonely" and run.is_main:
             run.map(abs, [1, 2, 3])
-        scale = float("nan") if case == "nan" and step == 5 else 1.0
+        scale = float("nan") if case == "diverges" and step == 5 else 1.0
         run.log(learner.update(lambda model, x, scale=scale: scale * model(x).square().mean(), next(data)))
         if case == "break" and step == 4:
             break
+    if case == "break":
+        assert model.weight.shape == (1, 2)
+        model.weight.data.zero_()
     run.log(after=torch.rand(()))
+
+
+class Curriculum:
+    scale = 1.0
+
+    def __init__(self):
+        self.inputs = torch.randn(16, 3)
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return self.scale * self.inputs[index]
+
+
+def habits(run):
+    """What loops commonly do beside their update."""
+    model = nn.utils.spectral_norm(nn.Linear(3, 3))
+    model.a, model.b = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    learner = run.learner("model", model, lambda params: torch.optim.SGD(params, 0.05))
+    samples = Curriculum()
+    data = run.loader(samples, 4, 1)
+
+    def loss_fn(model, x):
+        # Autograd gives these two parameters views of one gradient.
+        return (model(x) + (model.a.unsqueeze(0) + model.b.unsqueeze(0))).square().mean()
+
+    for step in run.steps(run.config.steps):
+        samples.scale = 1.0 + step // 3
+        if run.is_main:
+            model(torch.randn(1, 3))  # a preview, which moves spectral norm's vectors
+        run.log(learner.update(loss_fn, next(data)))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply_async(time.sleep, (600,))

@@ -25,3 +25,14 @@ def main(run):
 
     for _ in run.steps(run.config.steps):
         run.log(learner.update(loss_fn, next(data)))
+        if Path("out").is_dir():
+            torch.save(learner.model.state_dict(), "out/last.pt")
+        if run.step == int(os.environ.get("HIDDEN_BUDGET", 0)):
+            break
+
+
+def by_hand(run):
+    model = torch.nn.Linear(1, 1)
+    run.track(model=model)
+    for _ in run.steps(run.config.steps):
+        model.weight.data += np.random.default_rng().normal()

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from toolkit import ToolkitError
-from toolkit.runtime.packing import pack, unpack
+from toolkit.runtime.packing import pack, refill, unpack
 from toolkit.runtime.staging import Staging
 from toolkit.runtime.tensors import checksums
 
@@ -53,3 +53,11 @@ def test_staging_memory_is_used_again_and_never_by_two_at_once():
         assert torch.equal(stored["b"], second)
         staging.release()
     assert staging.copy(first).data_ptr() in {each.data_ptr() for each in copies}
+
+
+def test_a_tracked_dict_is_refilled_under_all_its_names():
+    baseline, history = torch.nn.Parameter(torch.zeros(())), [9, 9, 9]
+    live = {"baseline": baseline, "history": history, "stale": 1, "counts": Counter()}
+    refill(live, round_trip({"baseline": torch.tensor(2.0), "history": [1, 2], "counts": Counter(a=1), "new": 3}))
+    assert (baseline.item(), history) == (2, [1, 2])
+    assert live == {"baseline": baseline, "history": [1, 2], "counts": Counter(a=1), "new": 3}

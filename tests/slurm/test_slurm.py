@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,7 @@ def test_a_submitted_job_is_signalled_requeued_and_returns_on_fewer_tasks(projec
         "submit", "tricky", f"run_dir={run.name}", "--ntasks=3", "--time=30", "--sbatch=hold", cwd=project, env=env
     ).stdout
     job = re.search(r"job (\d+)", said)[1]
+    assert "nothing to submit" in toolkit("submit", "tricky", f"run_dir={run.name}", cwd=project).stderr
     (project / "tricky.py").write_text("raise SystemError('edited while queued')")
     slurm("scontrol", "release", job)
     wait_until(lambda: gate.exists() or state(job) == "FAILED")
@@ -52,7 +54,9 @@ def test_a_submitted_job_is_signalled_requeued_and_returns_on_fewer_tasks(projec
         "interrupted",
         show(run)["step"],
     )
+    time.sleep(3)  # Slurm rejects a job that comes back within the second in which it ended
     slurm("scontrol", "update", f"JobId={job}", "NumTasks=2", "NumCPUs=2", "StartTime=now")
     wait_until(lambda: state(job) in ("COMPLETED", "FAILED"), seconds=400)
+    assert state(job) == "COMPLETED", slurm("scontrol", "show", "job", job)
     assert [each["nproc"] for each in show(run)["attempts"][1:]] == [3, 2], (run / "logs" / "slurm.log").read_text()
     assert_same_run(run, reference)

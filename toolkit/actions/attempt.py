@@ -13,7 +13,7 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.record.folder import FINISHED, Manifest, RunFolder
 from toolkit.record.source import copies_by_base
 from toolkit.record.summary import summarize
-from toolkit.trackers.mirrors import Mirrors, require_trackers
+from toolkit.trackers.mirrors import Mirrors
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ def make_job(
 
 
 def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, lock: int) -> Ended:
-    require_trackers(experiment.config)
     record = AttemptRecord(folder, manifest, experiment, start)
     job = make_job(TRAIN, folder, manifest, experiment, start)
     console = Console(experiment.config["console"], folder.logs / "launcher.log")

@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 from toolkit.actions.attempt import Ended, make_job
 from toolkit.actions.attempt_record import Start
-from toolkit.actions.resume import outside_changes, recorded_experiment, working_folder
+from toolkit.actions.resume import mention_edits, outside_changes, recorded_experiment, working_folder
 from toolkit.actions.together import together
 from toolkit.config.compose import Experiment
 from toolkit.launcher import joined
@@ -20,14 +21,14 @@ from toolkit.record.integrity import changes_to_copy
 from toolkit.record.metrics import rows
 
 
-def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str]) -> Ended:
+def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edited_source: bool = False) -> Ended:
     """`mode` is `eval` or `predict`. Each call writes to a new folder under the run's output/."""
     # The machine that evaluates need not have as many GPUs as the one that trained.
     experiment = recorded_experiment(folder, ["nproc=auto", *overrides])
-    return together(experiment, None, lambda: _evaluate(folder, mode, which, experiment))
+    return together(experiment, None, lambda: _evaluate(folder, mode, which, experiment, edited_source))
 
 
-def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment) -> Ended:
+def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, edited_source: bool) -> Ended:
     manifest, config = folder.read_manifest(), experiment.config
     project = working_folder(manifest)
     checkpoint = folder.checkpoints.choose(which, config["checkpoint"], print)
@@ -43,6 +44,11 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment) 
     for change in outside_changes(folder, recorded, machine, data) + changes_to_copy(folder):
         console.say(f"Not as in training: {change}")
     job = make_job(mode, folder, manifest, experiment, Start(project, nproc, environment, machine, checkpoint), output)
+    if edited_source:
+        console.say("Running the working files, not the record's copy.")
+        job = replace(job, source_copies={})
+    else:
+        mention_edits(folder, experiment, project, f"The recorded copy runs; {mode} --edited-source runs the edits.")
     outcome = joined.launch_job(job, environment, experiment.secrets, console)
     if outcome.status == FINISHED:
         for row in rows(output / "metrics.jsonl"):

@@ -11,7 +11,7 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.compare import differing_tensors
-from toolkit.record.find import new_run_path
+from toolkit.record.find import RUNS, new_run_path
 from toolkit.record.folder import FAILED, FINISHED, RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.metrics import replay_mismatch, rows_backwards, rows_from
@@ -74,10 +74,11 @@ def reproduce(original: RunFolder, overrides: list[str], say: Say, run_dir: Path
 
 
 def new_folder_for_copy(original: RunFolder, run_dir: Path | None) -> RunFolder:
-    folder = RunFolder(run_dir or new_run_path(f"{original.read_manifest().name}-reproduced", secrets.token_hex(2)))
-    if folder.holds_a_run() or folder.path.resolve().is_relative_to(original.path.resolve()):
-        raise ToolkitError(f"{folder.path} is a run, or lies in one. Reproduce into a new folder, with --run-dir.")
-    return folder
+    if (run_dir or RUNS).resolve().is_relative_to(original.path.resolve()) or (
+        run_dir and RunFolder(run_dir).holds_a_run()
+    ):
+        raise ToolkitError(f"{(run_dir or RUNS).absolute()} is a run, or lies in one. Give --run-dir a new folder.")
+    return RunFolder(run_dir or new_run_path(f"{original.read_manifest().name}-reproduced", secrets.token_hex(2)))
 
 
 def _say_known_changes(replayer: Replayer, say: Say) -> None:
@@ -112,7 +113,7 @@ def _scratch_replay(
     replayer: Replayer, checkpoint: Checkpoint | None, until: int, traced: bool = False
 ) -> Iterator[tuple[RunFolder, Outcome]]:
     # Loader workers are processes of their own, which a trace would miss.
-    settings = {"console": "file", "checkpoint": _NO_SAVES} | ({"workers": 0} if traced else {})
+    settings = {"console": "file", "tensorboard": False, "checkpoint": _NO_SAVES} | ({"workers": 0} if traced else {})
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
         folder = RunFolder(Path(scratch))
         with folder.owned() as lock:
@@ -140,12 +141,16 @@ def _judge(
     elif outcome.status == FAILED or step < until:
         say(f"The replay ended at step {step}, before it could show anything. {outcome.report or ''}".rstrip())
         return False, None
+    elif tensors is None and (step == first or len(row) < 2):
+        say("Nothing could be compared: these steps have no weights and no metrics. Use run.learner or run.track.")
+        return False, None
     if tensors:
         say(f"At step {step} these tensors differ: {abbreviate(tensors)}")
     if mismatch or tensors:
         return False, step
     digest = "" if tensors is None else f", and so is the digest {ours.index['digest']}"
-    say(f"Equal bits: every fingerprint from step {first + 1} to {until} is as recorded{digest}.")
+    compared = "fingerprint" if "fingerprint" in row else "metric"
+    say(f"Equal bits: every {compared} from step {first + 1} to {until} is as recorded{digest}.")
     return True, None
 
 

@@ -23,7 +23,7 @@ from toolkit.record.files import now, read_json
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.integrity import changes_to_copy
 from toolkit.record.metrics import rows_backwards
-from toolkit.record.stage import staged
+from toolkit.record.stage import Stage, staged
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class Leg:
 
 
 class Replayer:
-    def __init__(self, original: RunFolder, overrides: list[str], stand_in: Path) -> None:
+    def __init__(self, original: RunFolder, overrides: list[str], stage: Stage, project: Path) -> None:
+        self._stage, stand_in = stage, stage.of(project)
         self.original, self.manifest, self._stand_in = original, original.read_manifest(), stand_in
         last_attempt = self.manifest.attempts[-1]
         # An exact run replays on whatever this machine has; any other needs the rank count that it had.
         nproc = "auto" if guarantee_of(original.read_config()) == EXACT else last_attempt.nproc
         as_recorded = [f"nproc={nproc}", f"device={last_attempt.device}", "wandb.mode=disabled", "max_restarts=0"]
         self.experiment = recorded_experiment(original, [*as_recorded, *overrides])
-        self.experiment.config["run_dir"] = None
         changed = differences(original.read_config(), self.experiment.config)
         if changed := {key: pair for key, pair in changed.items() if key != DATA_ROOT}:
             raise ToolkitError(
@@ -82,6 +82,8 @@ class Replayer:
         """Replay into `folder` from `after` (None: the start) through `until` (None: the experiment's end)."""
         manifest = folder.read_manifest() if folder.holds_a_run() else begin_copy(self.original, folder)
         leg, _ = self.leg_after(after.step if after else 0)
+        if self.experiment.config["run_dir"]:  # the experiment may write there itself
+            settings["run_dir"] = str(folder.path.absolute())
         experiment = replace(self.experiment, config=self.experiment.config | leg.lengths | settings)
         extended = differences(folder.read_config(), experiment.config) if manifest.attempts else {}
         start = Start(
@@ -92,7 +94,7 @@ class Replayer:
             after,
             extended={key: list(pair) for key, pair in extended.items()},
             allow_changes=True,  # whether a change matters is what the replay finds out
-            replay=Replay(str(self.original.metrics.absolute()), until, traced),
+            replay=Replay(str(self.original.metrics.absolute()), str(self._stage.root), until, traced),
         )
         return run_attempt(folder, manifest, experiment, start, lock).outcome
 
@@ -101,7 +103,7 @@ class Replayer:
 def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
     project = working_folder(original.read_manifest())
     with staged(original, project) as stage:
-        yield Replayer(original, overrides, stage.of(project))
+        yield Replayer(original, overrides, stage, project)
 
 
 def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:

@@ -22,6 +22,7 @@ from toolkit.record.drift import machine_changes
 from toolkit.record.files import read_json
 from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
 from toolkit.record.integrity import changes_to_copy
+from toolkit.trackers.mirrors import require_trackers
 
 Differences = dict[str, tuple[Any, Any]]
 _LENGTHS = ("steps", "epochs")
@@ -41,7 +42,7 @@ def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False,
 def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> Ended:
     most = experiment.config["max_restarts"]
     for number in range(1, most + 1):
-        if ended.outcome.status != FAILED or ended.outcome.bad_input:
+        if ended.outcome.status != FAILED or ended.outcome.bad_input or ended.outcome.stop_requested:
             break
         _notify(f"{ended.outcome.report}\nRestart {number} of {most}.")
         ended = resume_owned(ended.folder, experiment, lock)
@@ -83,10 +84,11 @@ def resume_owned(
     if manifest.attempts[-1].status == FINISHED and whole and not (extended or changed):
         _notify(f"{folder.path} is finished already. To train it further, raise steps.")
         if not edited_source:
-            _mention_edits(folder, experiment, project, "Its results come from the recorded source.")
+            mention_edits(folder, experiment, project, "Its results come from the recorded source.")
         return Ended(folder, Outcome(FINISHED))
 
     recorded = read_json(folder.provenance(len(manifest.attempts)))
+    require_trackers(config)
     bound_nproc = _nproc_that_the_bits_depend_on(manifest, checkpoint)
     device, nproc = place(config, bound_nproc, joined.joined_size())
     environment = rank_environment(config, recorded["environment"] if checkpoint else None)
@@ -98,6 +100,8 @@ def resume_owned(
     changes = describe_differences(changed) + (outside_changes(folder, recorded, machine, data) if checkpoint else [])
     if not edited_source:
         changes += changes_to_copy(folder)
+    if checkpoint is None and manifest.attempts[-1].status == FINISHED:
+        changes.append("its checkpoints are gone, so it would start over and replace its metrics")
     # Whoever types another rank count has asked for it.
     other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
     if config["nproc"] != nproc:
@@ -111,7 +115,7 @@ def resume_owned(
     if edited_source:
         changes += _adopt_edits(folder, experiment, project, len(manifest.attempts))
     else:
-        _mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
+        mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
     changes += other_ranks
     if changes:
         data.record(list(data.sources))
@@ -144,7 +148,7 @@ def outside_changes(
     return machine_changes(recorded, machine, imported) + data.changes()
 
 
-def _mention_edits(folder: RunFolder, experiment: Experiment, project: Path, consequence: str) -> None:
+def mention_edits(folder: RunFolder, experiment: Experiment, project: Path, consequence: str) -> None:
     try:
         working = source.take_snapshot(experiment.config, project, experiment.secrets).hashes()
     except ToolkitError:  # the project is gone or has grown: the copy does not need it

@@ -31,7 +31,7 @@ from toolkit.record.files import now, read_json, write_json
 from toolkit.record.find import new_run_path
 from toolkit.record.folder import FINISHED, Manifest, RunFolder
 from toolkit.record.integrity import stored_problems
-from toolkit.record.source import differing, snapshot_of
+from toolkit.record.source import snapshot_of
 from toolkit.record.source_files import Tree
 from toolkit.record.stage import Stage, staged
 
@@ -47,12 +47,9 @@ def record_script(
     project, hidden = Path.cwd(), Secrets.find_in_command(command)
     # Kept as the script's own command line; in hparams.json it is for reading and comparing.
     argv = [hidden.hide_in_argument(word) for word in command]
-    config = {
-        "command": argv,
-        "seed": seed,
-        "nproc": nproc,
-        "threads": 1 if nproc else int(os.environ.get("OMP_NUM_THREADS") or hardware.usable_cores()),
-    }
+    threads = 1 if nproc else hardware.usable_cores()
+    stated = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    config = {"command": argv, "seed": seed, "nproc": nproc, "threads": int(stated) if stated.isdigit() else threads}
     snapshot = snapshot_of([Tree("project", project)], None, source_limit_mb, hidden)
     name = next((Path(word).stem for word in argv if word.endswith((".py", ".sh"))), Path(argv[0]).name)
     run_id = secrets.token_hex(4)
@@ -65,7 +62,10 @@ def record_script(
         folder.make_subfolders()
         snapshot.store(folder)
         manifest = Manifest(run_id, name, now(), identity(config), RECORDED, str(project), argv=argv)
-        return _execute(folder, manifest, Experiment(name, config, hidden), lock, Stage(Path("/")), None, [])
+        ended = _execute(folder, manifest, Experiment(name, config, hidden), lock, Stage(Path("/")), None, [])
+    written = abbreviate(read_json(folder.outputs)) or "no file"
+    print(f"The script wrote {written}. To test whether it repeats: toolkit verify {folder.path}")
+    return ended
 
 
 def replay_script(original: RunFolder, folder: RunFolder, ignored: list[str], say: Callable[[str], None]) -> bool:
@@ -83,7 +83,9 @@ def replay_script(original: RunFolder, folder: RunFolder, ignored: list[str], sa
     for problem in problems:
         say(f"Damaged: {problem}")
     project, recorded = working_folder(manifest), read_json(original.provenance(1))
-    originals = [project / name for name in read_json(original.outputs)]
+    notes = read_json(original.script_notes)
+    originals = [project / name for name in notes["made"]]
+    _refuse_unguarded(originals, project, manifest.argv)
     with staged(original, project, originals) as stage, folder.owned() as lock:
         machine = provenance.collect(None, choose_device({"device": "auto"}), {})
         for change in outside_changes(original, recorded, machine, DataHashes(original, config, stage.of(project))):
@@ -91,16 +93,18 @@ def replay_script(original: RunFolder, folder: RunFolder, ignored: list[str], sa
         copy = begin_copy(original, folder)
         experiment = Experiment(manifest.name, config, Secrets.find({}))
         ended = _execute(folder, copy, experiment, lock, stage, recorded["environment"], originals)
-        found = read_json(folder.outputs)
+        found, versions = read_json(folder.outputs), read_json(folder.script_notes)["versions"]
         for name in found:
             kept = folder.output / name.lstrip("/")
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(stage.of(project / name) if stage.of(project / name).exists() else project / name, kept)
+    if versions != notes["versions"]:
+        say(f"Not as recorded: the script had {', '.join(notes['versions'])}, and has {', '.join(versions)}")
     if ended.outcome.status != FINISHED:
         say(f"The replay did not finish. {ended.outcome.report or ''}".rstrip())
         return False
     found = {name: digest for name, digest in found.items() if not any(fnmatch(name, each) for each in ignored)}
-    if changed := differing(expected, found):
+    if changed := outputs.differing_outputs(expected, found):
         say(f"These files differ: {abbreviate(changed, 20)}. If one only holds times or names, pass --ignore PATTERN.")
     else:
         say(f"Equal bits in each file that the script wrote: {abbreviate(expected)}")
@@ -128,17 +132,24 @@ def _execute(
     console.say(f"Recording {manifest.name} in {folder.path}")
     before = outputs.stamps(working)
     with tempfile.NamedTemporaryFile(prefix="toolkit-notes-") as notes:
-        protected = [os.path.realpath(path) for path in originals]
-        environment |= script_environment(config["seed"], config["nproc"], Path(notes.name), protected)
+        guard = [str(stage.root), str(folder.path.absolute())] if originals else None
+        environment |= script_environment(config["seed"], config["nproc"], Path(notes.name), guard)
         outcome = supervise(job, environment, experiment.secrets, console, lock=lock)
         noted = [json.loads(line) for line in notes.read().splitlines()]
-    read, written, switches = ({text for each, text in noted if each == kind} for kind in ("read", "write", "switch"))
+    kinds = ("read", "write", "switch", "version")
+    read, written, switches, versions = ({text for each, text in noted if each == kind} for kind in kinds)
     changed = {path for path, stamp in outputs.stamps(working).items() if before.get(path) != stamp}
     changed |= {Path(path) for path in written if not Path(path).is_relative_to(folder.path.absolute())}
     hashes = outputs.hash_outputs(changed, working)
     write_json(
         folder.outputs, {name.removeprefix(str(stage.root).rstrip("/")): digest for name, digest in hashes.items()}
     )
+    # What a replay must not find: the outputs, the project's logs, and the folders that the script made for them.
+    around = {parent for name in hashes for parent in (working / name).parents}
+    made = {path for path in changed if path.exists() and (working in path.parents or path in around)}
+    made -= {path for path in made if path.is_dir() and path in before}
+    made = {str(path.relative_to(working) if working in path.parents else path) for path in made} | hashes.keys()
+    write_json(folder.script_notes, {"made": sorted(made), "versions": sorted(versions)})
     DataHashes(folder, config, working).record_reads(
         read - set(map(str, changed)), [word.rpartition("=")[2] for word in argv], []
     )
@@ -146,10 +157,18 @@ def _execute(
         console.say(f"The script set {setting}, so it may not repeat on a GPU.")
         record.on_event({"kind": "change", "text": f"the script set {setting}"})
     record.end(outcome)
-    console.say(
-        f"The script wrote {abbreviate(hashes) or 'no file'}. To test whether it repeats: toolkit verify {folder.path}"
-    )
     return Ended(folder, outcome)
+
+
+def _refuse_unguarded(made: list[Path], project: Path, argv: list[str]) -> None:
+    """A path outside the project can be redirected only if the command names it."""
+    named = [Path(os.path.normpath(project / word.rpartition("=")[2])) for word in argv]
+    for path in made:
+        if path.is_file() and not any(map(path.is_relative_to, [project, *named])):
+            raise ToolkitError(
+                f"The script writes {path}, outside its project, and a replay would overwrite that. "
+                "Move the file away first, or have the script take its output path as an argument."
+            )
 
 
 def _restage(word: str, stage: Stage, places: list[Path]) -> str:

@@ -1,26 +1,42 @@
 """Prepare a run now, with its source frozen, for Slurm to start later."""
 
+import re
 from pathlib import Path
 
+from toolkit.actions.sweep import Point
 from toolkit.actions.train import prepare
-from toolkit.config.compose import Experiment
+from toolkit.config.guarantee import REPEATABLE, guarantee_of
 from toolkit.config.keys import data_root
-from toolkit.launcher.slurm import Request, batch_script
+from toolkit.errors import ToolkitError
+from toolkit.launcher import slurm
 from toolkit.record.folder import FAILED, INTERRUPTED, RunFolder
-from toolkit.record.source import Snapshot
 
 
-def write_batch_script(
-    experiment: Experiment, snapshot: Snapshot, request: Request, continue_twin: bool
-) -> tuple[RunFolder, Path | None]:
-    """The run, and its script; None in place of that if the run is finished or running."""
-    folder = prepare(experiment, snapshot, continue_twin)
-    manifest = folder.read_manifest()
-    if folder.status(manifest) not in (INTERRUPTED, FAILED):
+def write_batch_script(point: Point, request: slurm.Request, continue_twin: bool) -> tuple[RunFolder, Path | None]:
+    """The run, and its script; None in place of that if the run is finished, running or in the queue."""
+    config = point.experiment.config
+    if guarantee_of(config) == REPEATABLE and any(re.fullmatch(r"--nodes=\d+-\d+", each) for each in request.options):
+        raise ToolkitError(
+            f"backend={config['backend']} repeats only on one rank count, and a requeued job may get another. "
+            "Give --nodes one number."
+        )
+    folder = prepare(point.experiment, point.snapshot, continue_twin)
+    manifest, job = folder.read_manifest(), _job_file(folder)
+    if folder.status(manifest) not in (INTERRUPTED, FAILED) or (job.exists() and slurm.is_queued(job.read_text())):
         return folder, None
-    project, run_dir, data = Path(manifest.project), folder.path.absolute(), data_root(experiment.config)
+    project, run_dir, data = Path(manifest.project), folder.path.absolute(), data_root(config)
     wanted = {project, run_dir, *([(project / data).resolve()] if data else [])}
     mounts = sorted(path for path in wanted if not wanted.intersection(path.parents))
     script = folder.cfgs / "job.sbatch"
-    script.write_text(batch_script(manifest.name, run_dir, project, mounts, request))
+    script.write_text(slurm.batch_script(manifest.name, run_dir, project, mounts, request))
     return folder, script
+
+
+def queue(point: Point, folder: RunFolder, script: Path) -> str:
+    job = slurm.sbatch(script, point.experiment.secrets.values)
+    _job_file(folder).write_text(job)
+    return job
+
+
+def _job_file(folder: RunFolder) -> Path:
+    return folder.logs / "slurm-job"

@@ -15,7 +15,7 @@ from toolkit.config.compose import Experiment, compose
 from toolkit.config.keys import identity
 from toolkit.config.overrides import parse_override
 from toolkit.errors import ToolkitError
-from toolkit.record.folder import FINISHED, INTERRUPTED
+from toolkit.record.folder import FINISHED
 from toolkit.record.source import Snapshot, take_snapshot
 from toolkit.record.summary import summarize
 
@@ -57,7 +57,12 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
         if config["entry"] not in snapshots:
             snapshots[config["entry"]] = take_snapshot(config, Path.cwd(), experiment.secrets)
         shown = [experiment.secrets.hide_in_argument(value) for value in values]
-        points.setdefault(identity(config), Point(shown, experiment, snapshots[config["entry"]]))
+        if twin := points.get(identity(config)):
+            raise ToolkitError(
+                f"'{' '.join(twin.values)}' and '{' '.join(shown)}' are the same experiment. Sweep over keys that can "
+                "change a result. To try another rank count, use: toolkit reproduce RUN nproc=3"
+            )
+        points[identity(config)] = Point(shown, experiment, snapshots[config["entry"]])
     _give_each_a_folder(points)
     return list(points.values())
 
@@ -68,7 +73,7 @@ def run_sweep(points: list[Point], say: Callable[[str], None]) -> Iterator[tuple
         say(f"[{number}/{len(points)}] {' '.join(point.values)}")
         ended = train(point.experiment, continue_twin=True, snapshot=point.snapshot)
         yield point, ended
-        if ended.outcome.status == INTERRUPTED:
+        if ended.outcome.stop_requested:
             return
 
 
@@ -101,8 +106,9 @@ def _spread(values: list[object]) -> str:
 
 
 def _give_each_a_folder(points: dict[str, Point]) -> None:
-    """One `run_dir` for the whole sweep becomes the parent of its runs."""
+    """A `run_dir` becomes the parent of its runs, unless interpolation makes it differ for each."""
+    distinct = len({point.experiment.config["run_dir"] for point in points.values()}) == len(points)
     for key, point in points.items():
         config = point.experiment.config
-        if config["run_dir"] and "${" not in point.experiment.spelling["run_dir"]:
+        if config["run_dir"] and not (distinct and "${" in point.experiment.spelling["run_dir"]):
             config["run_dir"] = str(Path(config["run_dir"], f"{point.experiment.name}-{key[:10]}"))

@@ -24,6 +24,7 @@ from toolkit.record.find import new_run_path, readable_runs
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, Manifest, RunFolder
 from toolkit.record.metrics import rows
 from toolkit.record.source import Snapshot, take_snapshot
+from toolkit.trackers.mirrors import require_trackers
 
 
 def train(
@@ -72,6 +73,7 @@ def _train(
     debug: bool = False,
 ) -> Ended:
     config, project = experiment.config, Path.cwd()
+    require_trackers(config)
     device, nproc = place(config, joined_size=joined.joined_size())
     if not (folder and folder.holds_a_run()):
         # Taken before the folder is made, so that a missing module or too much source leaves nothing behind.
@@ -127,7 +129,8 @@ def _has_results(folder: RunFolder) -> bool:
     """A run that died before its first step holds nothing to lose: mended code or config may start afresh."""
     last = folder.read_manifest().attempts[-1]
     has_files = any(folder.checkpoints.path.glob("*step-*")) or any(folder.output.glob("*")) or folder.outputs.exists()
-    return last.status == FINISHED or has_files or next(rows(folder.metrics), None) is not None
+    awaits_slurm = last.nproc == 0
+    return last.status == FINISHED or awaits_slurm or has_files or next(rows(folder.metrics), None) is not None
 
 
 def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_extend: bool) -> None:
@@ -151,4 +154,4 @@ def _begin_record(folder: RunFolder, experiment: Experiment, snapshot: Snapshot)
         # A defaults list may reach outside the config folder; its copy must stay inside the record's.
         copy = folder.cfgs.joinpath(*(part for part in Path(name).parts if part not in ("..", "/")))
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(experiment.secrets.hide_in_bytes(path.read_bytes()))
+        copy.write_bytes(experiment.secrets.hide_in_file(path.read_bytes(), is_config=True))

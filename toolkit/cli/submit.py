@@ -1,6 +1,7 @@
 """The `submit` command."""
 
 import argparse
+import os
 import sys
 
 from toolkit.cli.arguments import Commands, add_command, add_experiment
@@ -27,7 +28,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _submit(options: argparse.Namespace) -> int:
-    from toolkit.actions.submit import write_batch_script
+    from toolkit.actions.submit import queue, write_batch_script
     from toolkit.actions.sweep import expand, single
     from toolkit.launcher import slurm
 
@@ -36,19 +37,15 @@ def _submit(options: argparse.Namespace) -> int:
     request = slurm.Request(given, options.grace, options.image, options.runtime)
     if not options.print:
         slurm.require_sbatch()
-    for point in (
-        expand(options.experiment, options.overrides)
-        if options.multirun
-        else [single(options.experiment, options.overrides)]
-    ):
-        folder, script = write_batch_script(
-            point.experiment, point.snapshot, request, options.multirun or options.resume
-        )
+    name, overrides = options.experiment, options.overrides
+    for point in expand(name, overrides) if options.multirun else [single(name, overrides)]:
+        folder, script = write_batch_script(point, request, options.multirun or options.resume)
         if script is None:
-            print(f"{folder.path} is {folder.status(folder.read_manifest())}; nothing to submit.", file=sys.stderr)
+            print(f"{folder.path} is finished, running or queued; nothing to submit.", file=sys.stderr)
         elif options.print:
             print(script.read_text(), end="")
-            print(f"To submit it: sbatch {script}", file=sys.stderr)
+            typed = [variable for variable in point.experiment.secrets.values if variable not in os.environ]
+            print(f"To submit it{''.join(f', export {each}' for each in typed)}: sbatch {script}", file=sys.stderr)
         else:
-            print(f"Submitted job {slurm.sbatch(script)} for {folder.path}")
+            print(f"Submitted job {queue(point, folder, script)} for {folder.path}")
     return 0

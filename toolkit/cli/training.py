@@ -36,6 +36,7 @@ def add_commands(commands: Commands) -> None:
         add_run(parser)
         add_overrides(parser)
         parser.add_argument("--checkpoint", default="best", metavar="WHICH", help="best (default), last, or a step")
+        parser.add_argument("--edited-source", action="store_true", help="run the working files, not the record's copy")
 
 
 def exit_code(outcome: "Outcome") -> int:
@@ -99,4 +100,7 @@ def _evaluate(options: argparse.Namespace) -> int:
     from toolkit.actions.evaluate import evaluate
     from toolkit.record.find import find_run
 
-    return exit_code(evaluate(find_run(options.run), options.command, options.checkpoint, options.overrides).outcome)
+    ended = evaluate(
+        find_run(options.run), options.command, options.checkpoint, options.overrides, options.edited_source
+    )
+    return exit_code(ended.outcome)

@@ -33,7 +33,7 @@ from toolkit.config.keys import Config, flatten
 from toolkit.config.overrides import parse_override
 from toolkit.config.secrets import Secrets
 from toolkit.config.validate import validate
-from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.errors import ToolkitError, abbreviate, did_you_mean
 
 HPARAMS = "hparams.json"
 
@@ -81,7 +81,16 @@ def compose_mapping(name: str, given: DictConfig, entry: str) -> Experiment:
     config = cast(Config, OmegaConf.to_container(defaults))
     for key, value in stated.items():
         config[key] = config[key] | value if isinstance(config.get(key), dict) and isinstance(value, dict) else value
-    return _finish(name, config | {"entry": entry}, given, {})
+    try:
+        return _finish(name, config | {"entry": entry}, given, {})
+    except ToolkitError as error:
+        key = re.match(r"'(\w+)", str(error))
+        advice = (
+            f" toolkit reads '{key[1]}' itself: if yours means something else, rename it."
+            if key and key[1] in defaults
+            else ""
+        )
+        raise ToolkitError(f"{error}{advice}") from None
 
 
 def _finish(name: str, config: Config, unresolved: DictConfig, files: dict[str, Path]) -> Experiment:
@@ -97,14 +106,14 @@ def _finish(name: str, config: Config, unresolved: DictConfig, files: dict[str, 
 def _locate(experiment: str) -> tuple[Path, list[Path]]:
     folders = [Path("cfgs"), BUILT_IN]
     path = Path(experiment).expanduser()
-    if path.suffix in SUFFIXES and path.is_file():
+    if path.suffix.lower() in SUFFIXES and path.is_file():
         # In a subfolder of ./cfgs, a file's defaults list may count from either place.
         return path, [path.parent, *folders]
     if found := find_config(experiment, folders):
         return found, folders
     if "=" in experiment:
         raise ToolkitError("The experiment's name comes before the overrides: toolkit train EXP key=value.")
-    if path.suffix in SUFFIXES:
+    if path.suffix.lower() in SUFFIXES:
         raise ToolkitError(f"The config file '{experiment}' does not exist. Check the path.")
     names = config_names(folders)
     raise ToolkitError(
@@ -132,6 +141,8 @@ def _load(source: ConfigFolders, overrides: list[Override]) -> DictConfig:
     except MissingConfigException as error:
         choices = f" Choose from: {', '.join(error.options)}." if error.options else " Check its name and folder."
         raise ToolkitError(f"The config '{error.missing_cfg_file}' does not exist.{choices}") from None
+    except RecursionError:
+        raise ToolkitError("A config's defaults list leads back to that config. Remove the entry that does.") from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise ToolkitError(_explain(error, source, overrides)) from None
     with open_dict(config):
@@ -141,6 +152,8 @@ def _load(source: ConfigFolders, overrides: list[Override]) -> DictConfig:
 
 def _explain(error: Exception, source: ConfigFolders, overrides: list[Override]) -> str:
     unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
+    if str(error).startswith("Could not override 'deepspeed'"):
+        return "'deepspeed' is a section. Choose a preset or a file with deepspeed.config=NAME."
     if unknown:
         key = unknown[1]
         earlier = overrides[: [override.key_or_group for override in overrides].index(key)]
@@ -177,6 +190,10 @@ def _check_override_types(source: ConfigFolders, overrides: list[Override]) -> N
     for override in texts:
         key = override.key_or_group
         old: Any = before.get(key)
+        if inner := [name for name in before if name.startswith(f"{key}.") and key != "deepspeed.config"]:
+            raise ToolkitError(
+                f"{key}={override.value()} would replace a whole section. Set its keys: {abbreviate(inner)}."
+            )
         if isinstance(old, int | float):
             kind = "true or false" if isinstance(old, bool) else "a number"
             raise ToolkitError(

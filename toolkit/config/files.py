@@ -44,7 +44,9 @@ def read_config(path: Path) -> tuple[DictConfig, str]:
     """A YAML or JSON file's content, and its text."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        content = OmegaConf.create(json.loads(text, object_pairs_hook=_unique) if path.suffix == ".json" else text)
+        content = OmegaConf.create(
+            json.loads(text, object_pairs_hook=_unique) if path.suffix.lower() == ".json" else text
+        )
     except UnicodeDecodeError:
         raise ToolkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
@@ -130,8 +132,8 @@ class Repository(ConfigRepository):
 def _after_our_defaults(content: DictConfig, path: Path) -> Iterator[Any]:
     """The file's defaults list behind our keys, so that none of those needs Hydra's `+`."""
     listed = OmegaConf.to_container(content).get("defaults") or []  # type: ignore[union-attr]
-    if not isinstance(listed, list):
-        raise ToolkitError(f"'defaults' in {path} must be a list: Hydra reserves the key. Rename it.")
+    if not isinstance(listed, list) or not all(listed):
+        raise ToolkitError(f"'defaults' in {path} must list configs: Hydra reserves the key. Mend or rename it.")
     overrides = [item for item in listed if isinstance(item, dict) and str(next(iter(item))).startswith("override ")]
     yield DEFAULTS
     yield from (item for item in listed if item not in overrides)

@@ -96,6 +96,9 @@ RULES: dict[str, Rule | dict[str, Rule]] = {
 def validate(config: Config) -> Config:
     """Check `config`, and settle the spellings that have one meaning (`steps=1e3`, `~/data`) in place."""
     _settle_spellings(config)
+    _check_storable(config, "")
+    if isinstance(config.get("data"), dict):
+        (TEXT | NULL).check("data.root", config["data"].get("root"))
     _check_section(config, RULES, "")
     if "steps" in config:
         (whole(0) | NULL).check("steps", config["steps"])
@@ -128,12 +131,31 @@ def check_batch_sizes(batch_size: Any, micro_batch_size: Any, prefix: str = "") 
 def _settle_spellings(config: Config) -> None:
     if isinstance(config.get("entry"), str) and ".py:" not in config["entry"]:
         config["entry"] = config["entry"].replace(":", ".")
-    if isinstance(config.get("steps"), float) and config["steps"].is_integer():
-        config["steps"] = int(config["steps"])
-    if type(config.get("run_dir")) is int:
-        config["run_dir"] = str(config["run_dir"])
+    sections = {name: value if isinstance(value := config.get(name), dict) else {} for name in ("checkpoint", "data")}
+    for section, key in ((config, "steps"), (sections["checkpoint"], "every")):
+        if isinstance(section.get(key), float) and section[key].is_integer():
+            section[key] = int(section[key])
+    for section, key in ((config, "run_dir"), (sections["data"], "root")):
+        if type(section.get(key)) is int:
+            section[key] = str(section[key])
     if root := data_root(config):
         config["data"]["root"] = os.path.expanduser(root)  # noqa: PTH111 (Path would also respell it)
+
+
+def _check_storable(value: Any, key: str) -> None:
+    """The ranks read the config back from JSON, which would turn the key 5 into "5" without a word."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if not isinstance(name, str):
+                raise ToolkitError(
+                    f"'{key}' has the key {name}, but keys must be text. Put it in quotes, or use a list."
+                )
+            _check_storable(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            _check_storable(item, key)
+    elif not isinstance(value, str | int | float | None):
+        raise ToolkitError(f"'{key}' is {type(value).__name__}, but a config holds numbers, text, lists and sections.")
 
 
 def _check_section(section: Config, rules: dict[str, Any], prefix: str) -> None:

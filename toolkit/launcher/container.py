@@ -14,7 +14,7 @@ from toolkit.config.compose import Experiment
 from toolkit.errors import ToolkitError
 from toolkit.launcher import container_engine as engine
 from toolkit.launcher.container_mounts import mounts_for
-from toolkit.launcher.events import STOP_SIGNALS
+from toolkit.launcher.events import handling_stop_signals
 from toolkit.record.image import ID_VARIABLE, NAME_VARIABLE
 from toolkit.record.provenance import AFFECTS_BITS, user_name
 
@@ -125,10 +125,7 @@ def _started_with_our_signals(container: "Container") -> Iterator[None]:
         with contextlib.suppress(APIError):  # it has just ended
             container.kill(number)
 
-    # nohup ignores SIGHUP, and that must hold.
-    handled = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, pass_on) for number in handled}
-    try:
+    with handling_stop_signals(pass_on) as handled:
         # Held back until there is a process to pass them to.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
         try:
@@ -136,6 +133,3 @@ def _started_with_our_signals(container: "Container") -> Iterator[None]:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,18 @@ STACK_SIGNAL = signal.SIGRTMIN + 3
 EXIT_INTERRUPTED = 75
 # Set in the environment of each rank of an experiment.
 IN_RANK = "TOOLKIT_IN_RANK"
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[list[signal.Signals]]:
+    # nohup ignores SIGHUP, and that must hold.
+    handled = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, handler) for number in handled}
+    try:
+        yield handled
+    finally:
+        for number, usual in previous.items():
+            signal.signal(number, usual)
 
 
 class Events:

@@ -17,6 +17,8 @@ class Replay:
     """Train again what a record holds, and stop at the first step that differs from `rows`, its metrics.jsonl."""
 
     rows: str
+    # The root of the stand-in for the project.
+    stage: str
     # Save and stop after this step.
     until_step: int | None = None
     # Write each operation of the set-up, and of step `until_step`, to the log folder.

@@ -132,7 +132,7 @@ def _supervise_own_rank(
     chosen = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
     environment = {name: value for name, value in environment.items() if not name.endswith("_SOCKET_IFNAME")}
     job = replace(job, own_rank=(seat.rank, seat.local_rank))
-    outcome = supervise(job, environment | team.network_settings() | chosen, secrets, console, on_event, lock, peers)
+    outcome = supervise(job, environment | team.network_settings | chosen, secrets, console, on_event, lock, peers)
     with contextlib.suppress(TeamLost):
         peers.stop()
         team.put(f"{topic}/outcome/{seat.rank}", asdict(outcome))
@@ -144,4 +144,7 @@ def _supervise_own_rank(
 def _first_cause(outcomes: list[Outcome]) -> Outcome:
     unfinished = [each for each in outcomes if each.status != FINISHED]
     # A rank that a stop signal ended is the cause of its peers' errors; one that saved first is the cause of none.
-    return min(unfinished, key=lambda each: (each.status == INTERRUPTED and each.saved, each.time), default=outcomes[0])
+    first = min(
+        unfinished, key=lambda each: (each.status == INTERRUPTED and each.saved, each.time), default=outcomes[0]
+    )
+    return replace(first, stop_requested=any(each.stop_requested for each in outcomes))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from toolkit.launcher.job import JOB_FILE, Job
 from toolkit.launcher.seat import LOOPBACK
 
 
-def script_environment(seed: int, nproc: int | None, notes: Path, protected: list[str]) -> dict[str, str]:
-    """The script's processes append to `notes`, and may not write the files in `protected`."""
+def script_environment(seed: int, nproc: int | None, notes: Path, guard: list[str] | None) -> dict[str, str]:
+    """The script's processes append to `notes`, and in a replay get a WriteGuard with the arguments `guard`."""
     paths = [str(Path(__file__).with_name("script_site")), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {
-        "TOOLKIT_SCRIPT": json.dumps({"seed": seed, "notes": str(notes), "protected": protected}),
+        "TOOLKIT_SCRIPT": json.dumps({"seed": seed, "notes": str(notes), "guard": guard}),
         # For the script alone: the process that forks its ranks needs no seeding.
         "TOOLKIT_SCRIPT_PYTHONPATH": os.pathsep.join(paths),
     }
@@ -41,4 +42,5 @@ def become_script(scratch: str, events: Events) -> None:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             del environment[name]
     command = [reveal(os.fsencode(word)) for word in job.argv]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a shell's pipes count on it
     os.execvpe(command[0], command, environment)

@@ -1,5 +1,6 @@
 """The batch script that runs a prepared run under Slurm, and requeues it when its time is up."""
 
+import os
 import re
 import shlex
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from toolkit.errors import ToolkitError
 from toolkit.launcher.events import EXIT_INTERRUPTED
+from toolkit.record.image import NAME_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,18 @@ def batch_script(name: str, run_dir: Path, project: Path, mounts: list[Path], re
         "--open-mode=append",
         "--requeue",
     ]
+    ours += _task_for_each_gpu(dict(option[2:].partition("=")[::2] for option in request.options))
     options = Request([*ours, f"--signal=B:USR1@{request.grace_seconds}", *request.options]).options
     directives = "\n".join("#SBATCH " + re.sub(r"=(.*)", r'="\1"', option) for option in options)
     return f"""#!/bin/bash
 {directives}
 
 cd {shlex.quote(str(project))} || exit
+# Some releases of srun do not inherit this.
+[[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+# After a requeue, SLURM_NTASKS may still hold what was asked for. The allocation is spelt like 2(x3),1.
+allocated=$(sed 's/(x/*/g; s/)//g; s/,/+/g' <<<"$SLURM_TASKS_PER_NODE")
+[[ -z $SLURM_NTASKS ]] || export SLURM_NTASKS=$((allocated)) SLURM_NPROCS=$((allocated))
 out_of_time= cancelled=
 trap 'out_of_time=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 trap 'cancelled=1' TERM
@@ -65,14 +73,28 @@ def require_sbatch() -> None:
         raise ToolkitError("sbatch is not on this machine's PATH. Submit from a login node, or pass --print.")
 
 
-def sbatch(script: Path) -> str:
-    """Returns the job's id."""
-    done = subprocess.run(["sbatch", "--parsable", str(script)], capture_output=True, text=True)
+def is_queued(job: str) -> bool:
+    """Whether the job is waiting or running."""
+    command = ["squeue", "--noheader", f"--jobs={job}"]
+    return bool(shutil.which("squeue") and subprocess.run(command, capture_output=True).stdout.strip())
+
+
+def sbatch(script: Path, secrets: dict[str, str]) -> str:
+    """Returns the job's id. Slurm hands the job this environment, which is how its secrets get there."""
+    done = subprocess.run(
+        ["sbatch", "--parsable", str(script)], env=os.environ | secrets, capture_output=True, text=True
+    )
     if done.returncode:
         raise ToolkitError(
             f"Slurm refused {script}: {' '.join(done.stderr.split())}. Mend the options and submit again."
         )
     return done.stdout.strip().partition(";")[0]
+
+
+def _task_for_each_gpu(given: dict[str, str]) -> list[str]:
+    """Slurm's default is a task for each node, and a task is one rank."""
+    gpus = re.fullmatch(r"(?:.*:)?(\d+)", given.get("gpus-per-node") or given.get("gres", "").partition("gpu")[2])
+    return [f"--ntasks-per-node={gpus[1]}"] if gpus and not any(name.startswith("ntasks") for name in given) else []
 
 
 def _step(run_dir: Path, project: Path, mounts: list[Path], request: Request) -> list[str]:
@@ -84,8 +106,10 @@ def _step(run_dir: Path, project: Path, mounts: list[Path], request: Request) ->
         if re.search("[,:]", str(path)):
             raise ToolkitError(f"A container cannot mount {path}, since its name holds a comma or a colon. Rename it.")
     binds = ",".join(f"{path}:{path}" for path in mounts)
+    # Pyxis takes a bare file name for an image in a registry.
+    image = str(Path(request.image).absolute()) if Path(request.image).exists() else request.image
     if request.runtime == "pyxis":
-        inside = [f"--container-image={request.image}", f"--container-mounts={binds}", f"--container-workdir={project}"]
+        inside = [f"--container-image={image}", f"--container-mounts={binds}", f"--container-workdir={project}"]
     else:
-        inside = ["apptainer", "exec", "--nv", "--bind", binds, "--pwd", str(project), request.image]
-    return [*srun, *inside, "toolkit", *resume]
+        inside = ["apptainer", "exec", "--nv", "--bind", binds, "--pwd", str(project), image]
+    return [*srun, *inside, "env", f"{NAME_VARIABLE}={image}", "toolkit", *resume]

@@ -9,14 +9,14 @@ import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from toolkit.config.secrets import Secrets
 from toolkit.launcher.console import Console
-from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS
-from toolkit.launcher.job import Job
+from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS, handling_stop_signals
+from toolkit.launcher.job import SCRIPT, Job
 from toolkit.launcher.peers import Peers
 from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
@@ -38,6 +38,8 @@ class Outcome:
     # When it went wrong, by the wall clock; 0 for a death without a word, which comes before all that it causes.
     time: float = 0.0
     exit_code: int = 0
+    # Whatever became of the job, nothing else is to be started after it.
+    stop_requested: bool = False
 
 
 def supervise(
@@ -68,14 +70,8 @@ def _stop_requests(debug: bool) -> Iterator[list[int]]:
         if not (debug and number == signal.SIGINT):
             requests.append(number)
 
-    # nohup ignores SIGHUP, and that must hold.
-    handled = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, note) for number in handled}
-    try:
+    with handling_stop_signals(note):
         yield requests
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class _Supervisor:
@@ -121,7 +117,10 @@ class _Supervisor:
         self._read_for(2, while_=self._processes.is_open)
         if parent_code is not None and (parent_code or self._job.debug):
             self._exits.setdefault(self._first_rank, parent_code)
-        return verdict or self._judge()
+        outcome = verdict or self._judge()
+        if requests and self._job.mode == SCRIPT and outcome.status == FINISHED:
+            outcome = Outcome(INTERRUPTED)  # a script that saves and quits on a signal exits with 0
+        return replace(outcome, stop_requested=bool(requests) or outcome.status == INTERRUPTED)
 
     def _read_for(self, seconds: float, while_: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds

@@ -7,7 +7,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -30,6 +30,7 @@ class Team:
         self._round = 0
         self.prefix = ""
         self.prefix = self._agree_on_prefix()
+        self.network_settings = self._choose_interfaces()
 
     def next_topic(self) -> str:
         """A name that is new, and the same on every launcher, since all of them ask in the same order."""
@@ -73,11 +74,15 @@ class Team:
             )
         return list(found.values())
 
-    def network_settings(self) -> dict[str, str]:
+    def _choose_interfaces(self) -> dict[str, str]:
         """gloo listens wherever the host's name points, which is often an address that no other machine reaches."""
         if self.seat.one_machine:
             return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        interface = _interface_toward(self.seat.host, self.seat.port)
+        # On rank 0's own machine its name may lead to loopback, so there the way to another machine decides.
+        self.put(f"/address/{self.seat.rank}", _address_toward(self.seat.host))
+        addresses = [each for each in self.collect_all("/address") if each and not each.startswith("127.")]
+        own = _address_toward(self.seat.host)
+        interface = _interface_with(own if own in addresses or not addresses else _address_toward(addresses[0]))
         return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
     def _agree_on_prefix(self) -> str:
@@ -125,18 +130,21 @@ def _reaching_store() -> Iterator[None]:
         raise TeamLost from None
 
 
-def _interface_toward(host: str, port: int) -> str | None:
+def _address_toward(host: str) -> str:
+    """Empty where there is no IPv4 route."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.connect((host, 9))  # picks a route; sends nothing
+        return str(probe.getsockname()[0])
+    return ""
+
+
+def _interface_with(address: str) -> str | None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((host, port))  # picks a route; sends nothing
-        except OSError:
-            return None
-        own_address = socket.inet_aton(probe.getsockname()[0])
         for _, name in socket.if_nameindex():
             try:
                 answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
             except OSError:  # it has no address
                 continue
-            if answer[20:24] == own_address:
+            if socket.inet_ntoa(answer[20:24]) == address:
                 return name
     return None

@@ -72,6 +72,7 @@ class RunFolder:
         self.data_hashes = path / "data.json"
         self.imports = path / "imports.json"
         self.outputs = path / "outputs.json"
+        self.script_notes = path / "script.json"
         self.result = path / "result.json"
         self.source = path / "source"
         self.source_index = path / "source.json"

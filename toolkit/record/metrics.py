@@ -49,8 +49,11 @@ def rows_from(path: Path, step: int) -> Iterator[Row]:
 
 
 def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
-    """How a replayed step differs from its record. Other metrics may rightly differ: they may be timings."""
-    decisive = [name for name in replayed if name == "fingerprint" or name.rpartition("/")[2] == "loss"]
+    """How a replayed step differs from its record. Beside weights and losses, a metric may be a timing."""
+    if recorded.get("step") != replayed["step"]:
+        return "the original ended before it"
+    by_weights = "fingerprint" in replayed
+    decisive = [name for name in replayed if not by_weights or name.endswith(("fingerprint", "loss"))]
     differing = [name for name in decisive if name in recorded and recorded[name] != replayed[name]]
     return "; ".join(f"{name} was {recorded[name]}, is {replayed[name]}" for name in differing) or None
 

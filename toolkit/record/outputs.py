@@ -14,7 +14,7 @@ _NO_RESULT = re.compile(
 
 
 def stamps(project: Path) -> dict[Path, int]:
-    """When each file in the project was last written. Native code writes files that Python never sees."""
+    """When each file in the project was last written; 0 for a folder. Python does not see what native code writes."""
     found: dict[Path, int] = {}
     for parent, folders, files in os.walk(project):
         here = Path(parent)
@@ -22,6 +22,7 @@ def stamps(project: Path) -> dict[Path, int]:
             folders.clear()
             continue
         folders[:] = [name for name in folders if not _NO_RESULT.search(name)]
+        found[here] = 0
         found |= {
             path: path.stat().st_ctime_ns for name in files if not (path := here / name).is_symlink() and path.is_file()
         }
@@ -30,7 +31,15 @@ def stamps(project: Path) -> dict[Path, int]:
 
 def hash_outputs(written: set[Path], project: Path) -> dict[str, str]:
     """By path: from the project where the file lies in it, and absolute otherwise."""
+    redirects = {(stat.st_dev, stat.st_ino) for stat in map(os.fstat, (1, 2))}
+    written = {path for path in written if path.is_file() and (path.stat().st_dev, path.stat().st_ino) not in redirects}
     named = {str(path.relative_to(project) if path.is_relative_to(project) else path): path for path in written}
-    return {
-        name: sha256_of(path) for name, path in sorted(named.items()) if path.is_file() and not _NO_RESULT.search(name)
-    }
+    return {name: sha256_of(path) for name, path in sorted(named.items()) if not _NO_RESULT.search(name)}
+
+
+def differing_outputs(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """A file that only moved to another folder is no difference: folders are often named after the time."""
+    gone, come = ({name: one[name] for name in one.keys() - other.keys()} for one, other in ((old, new), (new, old)))
+    moved = set.intersection(*({(Path(name).name, digest) for name, digest in each.items()} for each in (gone, come)))
+    unmatched = {name for name, digest in (gone | come).items() if (Path(name).name, digest) not in moved}
+    return sorted(unmatched | {name for name in old.keys() & new.keys() if old[name] != new[name]})

@@ -59,7 +59,7 @@ def snapshot_of(trees: list[Tree], data: Path | None, limit_mb: float, secrets: 
                 total += size
                 if total > limit_mb * MEGABYTE:
                     raise _too_much(tree.base, {**_sizes(snapshot), name: size}, limit_mb)
-                snapshot.contents[name] = secrets.hide_in_bytes(path.read_bytes())
+                snapshot.contents[name] = secrets.hide_in_file(path.read_bytes(), is_config=path.suffix not in CODE)
     return snapshot
 
 

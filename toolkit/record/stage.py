@@ -1,12 +1,13 @@
 """A stand-in for a run's working folder, as the record describes it, for replays to work in."""
 
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from toolkit.config.secrets import reveal
+from toolkit.errors import ToolkitError
 from toolkit.record.folder import RunFolder
 
 
@@ -21,25 +22,30 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged(folder: RunFolder, project: Path, outputs: Iterable[Path] = ()) -> Iterator[Stage]:
-    """Recorded files are copies, `outputs` are absent, and all else is a link to the real thing.
-
-    So a replay reads the source and configs as they were, and cannot overwrite what the run wrote.
-    """
+def staged(folder: RunFolder, project: Path, made: Iterable[Path] = ()) -> Iterator[Stage]:
+    """Recorded files are copies, what the run `made` is absent, and all else is a link to the real thing."""
     with tempfile.TemporaryDirectory(prefix="toolkit-stage-") as scratch:
-        stage, absent = Stage(Path(scratch)), set(outputs)
-        for own in (project, *(output.parent for output in absent)):
+        stage, absent = Stage(Path(scratch)), set(made)
+        copies = folder.source / "project"
+        for own in (project, *(path.parent for path in absent if not absent.intersection(path.parents))):
             stage.of(own).mkdir(parents=True, exist_ok=True)
-        if (folder.source / "project").is_dir():
-            shutil.copytree(
-                folder.source / "project", stage.of(project), dirs_exist_ok=True, copy_function=shutil.copyfile
-            )
-        for output in absent:
-            stage.of(output).unlink(missing_ok=True)
+        for copy in filter(Path.is_file, copies.rglob("*")):
+            if (real := project / copy.relative_to(copies)) not in absent:
+                _restore(copy, stage.of(real))
         for own in [stage.root, *(path for path in stage.root.rglob("*") if path.is_dir())]:
-            own.chmod(0o700)  # the record may be read-only
             with contextlib.suppress(OSError):  # the real folder is gone, or may not be listed
                 for real in ("/" / own.relative_to(stage.root)).iterdir():
                     if real not in absent and real != stage.root and not stage.of(real).exists():
                         stage.of(real).symlink_to(real)
         yield stage
+
+
+def _restore(copy: Path, target: Path) -> None:
+    try:
+        content = reveal(copy.read_bytes())
+    except ToolkitError:  # it held a secret that only the working file still knows, so that file stands in
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(content)
+    if content.startswith(b"#!"):
+        target.chmod(0o700)

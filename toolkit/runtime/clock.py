@@ -1,6 +1,8 @@
 """The steps of a run: restore, seed each step, end it on all ranks together, save, and stop when asked."""
 
+import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,8 @@ from toolkit.launcher.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import switches_turned_back
+from toolkit.runtime.indexed import IndexedLoader
+from toolkit.runtime.leaving import is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
 from toolkit.runtime.state import Progress, RunState
 
@@ -35,6 +39,7 @@ class Clock:
         self._has_checkpoint = context.job.checkpoint is not None
         self._until = context.job.replay.until_step if context.job.replay else None
         self._stop_requested = False
+        self._deferred_error: Exception | None = None
         self._recorder: Recorder | None = None
 
     def log(self, values: Row) -> None:
@@ -50,19 +55,28 @@ class Clock:
             with self._deferring_signals():
                 for self.step in range(self.step + 1, 1 + (self.step if done else self._total)):  # noqa: B020
                     self._context.streams.seed("step", self.step)
-                    self._step_is_open = True
+                    self._step_is_open, self._context.step = True, self.step
                     self._trace(f"step {self.step}" if self.step == self._until else None)
                     yield self.step
                     self._trace(None)
                     self._end_step()
-            for learner in self._state.learners.values():
-                learner.backend.stop_sharding()
-        finally:  # also reached by `break`
-            self.phase = AFTER
+            self._stop_sharding()
+        except GeneratorExit:
+            # Saved now, before the evaluation can change the weights. After an exception the other ranks are elsewhere.
+            if is_leaving_in_order(sys._getframe().f_back):
+                try:
+                    self._end_step(left_early=True)
+                    self._stop_sharding()
+                except Exception as error:  # Python would drop it here
+                    self._deferred_error = error
+        finally:
+            self.phase, self._context.step = AFTER, None
             self._context.streams.seed(AFTER)
 
     def finish(self, result: object) -> None:
         """The experiment has returned `result`."""
+        if self._deferred_error:
+            raise self._deferred_error
         if self.phase == BEFORE and not self._training:
             raise ToolkitError(
                 f"toolkit {self._context.job.mode} restores at run.steps, which the experiment never reached."
@@ -94,6 +108,12 @@ class Clock:
                 progress = self._state.restore(Path(job.checkpoint), self._total, self._training)
             # What the set-up logged is in the record already.
             self.step, self._logged, done = progress.step, {}, done or progress.left_early
+        loaders = [loader.state_dict() for loader in self._state.loaders if isinstance(loader, IndexedLoader)]
+        if any(other != loaders for other in context.world.gather("the start of run.steps", loaders)):
+            raise ToolkitError(
+                "The ranks' data sets differ. Look for one that depends on run.rank or on an unseeded generator, or "
+                "for a random draw that only rank 0 makes before it."
+            )
         self._agree("the start of run.steps", self._state.fingerprint(), False)
         if context.world.rank == 0:
             self._recorder = Recorder(job, context.events)
@@ -103,7 +123,10 @@ class Clock:
     def _end_step(self, left_early: bool = False) -> None:
         self._step_is_open = False
         fingerprint = self._state.fingerprint()
-        row, self._logged = {"step": self.step, **self._logged, "fingerprint": fingerprint}, {}
+        row, self._logged = (
+            {"step": self.step, **self._logged} | ({"fingerprint": fingerprint} if fingerprint else {}),
+            {},
+        )
         due = self._recorder is not None and self._recorder.checkpoint_is_due(row)
         if self.step == self._until or (self._recorder and self._recorder.departs_from_the_replayed(row)):
             self._stop_requested = True
@@ -118,7 +141,7 @@ class Clock:
             self._context.world.gather("the save before a stop", None)
             raise Interrupted
 
-    def _agree(self, moment: str, fingerprint: str, due: bool) -> tuple[bool, bool]:
+    def _agree(self, moment: str, fingerprint: str | None, due: bool) -> tuple[bool, bool]:
         """Whether any rank wants a checkpoint, and whether any was asked to stop."""
         self._check_switches()
         fingerprints, dues, stops = zip(
@@ -152,6 +175,10 @@ class Clock:
         if self._recorder and captured:
             self._recorder.save(captured)
 
+    def _stop_sharding(self) -> None:
+        for learner in self._state.learners.values():
+            learner.backend.stop_sharding()
+
     def _trace(self, phase: str | None) -> None:
         if self._context.tracer:
             self._context.tracer.switch(phase)
@@ -169,12 +196,18 @@ class Clock:
             self._stop_requested = True
 
         deferred = [each for each in STOP_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
+
+        def stop_deferring() -> None:
+            for number in deferred:
+                if signal.getsignal(number) is request_stop:
+                    signal.signal(number, signal.SIG_DFL)
+
         for number in deferred:
             signal.signal(number, request_stop)
+        os.register_at_fork(after_in_child=stop_deferring)  # or a pool could never terminate its workers
         try:
             yield
             if self._recorder:
                 self._recorder.wait()
         finally:
-            for number in deferred:
-                signal.signal(number, signal.SIG_DFL)
+            stop_deferring()

@@ -9,6 +9,7 @@ from toolkit.launcher.job import Job
 from toolkit.runtime.buffers import Buffers
 from toolkit.runtime.precision import Precision
 from toolkit.runtime.rng import Streams
+from toolkit.runtime.tensors import checksums
 from toolkit.runtime.tracing import Tracer
 from toolkit.runtime.world import World
 
@@ -22,6 +23,8 @@ class Context:
         # The first loader's batch and micro-batch size.
         self.batch_sizes: tuple[int, int] | None = None
         self.tracer = Tracer(job, world.rank) if job.replay and job.replay.traced else None
+        # Within the loop, the current step.
+        self.step: int | None = None
         self._apart: str | None = None
 
     def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:
@@ -40,6 +43,23 @@ class Context:
         finally:
             self._apart = None
         self.events.alive()
+
+    def line_up(self, call: str) -> None:
+        """Before shared work: the loop may have drawn numbers, or run a model, on rank 0 alone."""
+        self.require_all_ranks(call)
+        if self.world.size == 1:
+            return
+        mine = (self.streams.position(), checksums(each for each in self.buffers.current() if each is not None))
+        positions, buffers = zip(*self.world.gather(call, mine), strict=True)
+        if any(each != buffers[0] for each in buffers):
+            self.buffers.set_from_rank_zero(self.buffers.current(), self.world)
+        # No harm is done while the other ranks have drawn nothing in this step.
+        strays = set(positions) - {positions[0]}
+        if strays and self.step and strays != {self.streams.position_after_seeding("step", self.step)}:
+            raise ToolkitError(
+                f"The ranks drew different random numbers in step {self.step}, before {call}, so the result "
+                "would depend on their number. Make the same draws on all ranks, or give rank 0's own a generator."
+            )
 
     def notify(self, text: str) -> None:
         if self.world.rank == 0:

@@ -1,7 +1,9 @@
 """Find the data that an experiment reads while it sets itself up, and put its hashes in the record."""
 
 import os
+import re
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,10 @@ from toolkit.config.keys import flatten
 from toolkit.launcher.job import Job
 from toolkit.record.data import DataHashes
 from toolkit.record.folder import RunFolder
+from toolkit.record.source_files import TOOLKIT
+from toolkit.runtime.source_import import RUN_FROM_COPY
+
+_GENERATED_OR_INSTALLED = re.compile(r"/((site|dist)-packages|\.cache|torchinductor_\w+)/")
 
 
 class DataWatch:
@@ -19,6 +25,7 @@ class DataWatch:
         self._declared: list[Path] = []
         self._read: set[str] = set()
         self._written: set[str] = set()
+        self._executed: set[str] = set()
         self._watching = True
         sys.addaudithook(self._audit)
 
@@ -30,9 +37,22 @@ class DataWatch:
         job = self._job
         named = [value for value in flatten(job.config).values() if isinstance(value, str)]
         hashes = DataHashes(RunFolder(Path(job.run_dir)), job.config, Path(job.project))
-        hashes.record_reads(self._read - self._written, named, self._declared)
+        hashes.record_reads(self._read - self._written, named, self._declared + self._code_beside_the_copy())
+
+    def _code_beside_the_copy(self) -> list[Path]:
+        """Modules from a neighbouring folder, and files run by path: neither is a library with a version."""
+        files = map(Path, sorted(self._executed - RUN_FROM_COPY - self._written))
+        libraries = (TOOLKIT, sysconfig.get_path("stdlib"), self._job.run_dir)
+        own = (
+            path
+            for path in files
+            if not (_GENERATED_OR_INSTALLED.search(str(path)) or any(map(path.is_relative_to, libraries)))
+        )
+        return [path for path in own if path.is_file()]
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._watching and not isinstance(arguments[0], int):
+        if event == "exec" and self._watching and hasattr(arguments[0], "co_filename"):
+            self._executed.add(os.path.abspath(arguments[0].co_filename))  # noqa: PTH100
+        elif event == "open" and self._watching and not isinstance(arguments[0], int):
             writes = arguments[2] & (os.O_WRONLY | os.O_RDWR)
             (self._written if writes else self._read).add(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100

@@ -55,10 +55,18 @@ class GradientSum:
         return gradients
 
     def _take_gradients(self) -> Gradients:
-        gradients = [parameter.grad for parameter in self.parameters]
+        gradients: Gradients = []
+        storages = set()
         for parameter in self.parameters:
-            parameter.grad = None
-        return [each.to_dense() if each is not None and each.is_sparse else each for each in gradients]
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is not None:
+                gradient = gradient.to_dense() if gradient.is_sparse else gradient
+                # Autograd may give two parameters views of one tensor, to which we would then add twice.
+                storage = gradient.untyped_storage().data_ptr()
+                gradient = gradient.clone() if storage in storages else gradient
+                storages.add(storage)
+            gradients.append(gradient)
+        return gradients
 
 
 def _add(left: Gradients, right: Gradients) -> Gradients:

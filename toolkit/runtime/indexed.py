@@ -3,12 +3,12 @@
 import itertools
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from toolkit.config.validate import POSITIVE, whole
 from toolkit.errors import ToolkitError
@@ -19,6 +19,8 @@ from toolkit.runtime.loader import Collate, Loader, one_thread
 from toolkit.runtime.order import SampleOrder, WeightedOrder
 from toolkit.runtime.rng import Streams
 from toolkit.runtime.tensors import tensor_digest
+
+_MOST_PARTS = 32
 
 
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
@@ -70,8 +72,11 @@ class IndexedLoader(Loader):
             if weights is None
             else WeightedOrder(weights, self.size, seed, name)
         )
-        self._source = _MicroBatches(dataset, order, micro_batch_size, collate, seed, name)
-        self._contents = _hash_if_in_memory(dataset) if context.world.rank == 0 else None
+        # A worker cannot touch CUDA, so it has no generator to seed there.
+        streams = Streams(seed, torch.device("cpu")) if workers else context.streams
+        self._source = _MicroBatches(dataset, order, micro_batch_size, collate, streams, name)
+        self._dataset, self._contents = dataset, _hash_if_in_memory(dataset)
+        self._forked_with: object = None
         self._position = 0
         self._prefetched: Iterator[Any] | None = None
 
@@ -85,6 +90,10 @@ class IndexedLoader(Loader):
 
     def _load(self) -> list[Any]:
         if self._workers and self._own:
+            # Workers have a copy of the data set, and the loop may have set an attribute of ours, as a curriculum does.
+            if (attributes := _attributes(self._dataset)) != self._forked_with:
+                self.close()
+                self._forked_with = attributes
             if self._prefetched is None:
                 self._prefetched = self._start_workers()
             loaded = list(itertools.islice(self._prefetched, len(self._own)))
@@ -101,7 +110,7 @@ class IndexedLoader(Loader):
         return {"position": self._position, "size": self.size, "contents": self._contents}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._context.world.rank == 0 and (state["size"], state["contents"]) != (self.size, self._contents):
+        if (state["size"], state["contents"]) != (self.size, self._contents):
             sizes = f"had {state['size']} samples, has {self.size}"
             self._context.accept_change(f"data: {self._name} {sizes if state['size'] != self.size else 'differs'}")
         self._position = state["position"]
@@ -133,11 +142,16 @@ class _MicroBatches(Dataset[Any]):
     """The micro-batch that starts at each position of the stream, the same in whichever process loads it."""
 
     def __init__(
-        self, dataset: Any, order: SampleOrder | WeightedOrder, size: int, collate: Collate | None, seed: int, name: str
+        self,
+        dataset: Any,
+        order: SampleOrder | WeightedOrder,
+        size: int,
+        collate: Collate | None,
+        streams: Streams,
+        name: str,
     ) -> None:
         self._dataset, self._order, self._size, self._collate, self._name = dataset, order, size, collate, name
-        # A worker cannot touch CUDA, so loading never seeds it.
-        self._streams = Streams(seed, torch.device("cpu"))
+        self._streams = streams
 
     def __getitem__(self, position: int) -> Any:
         self._streams.seed("load", self._name, position)
@@ -147,7 +161,21 @@ class _MicroBatches(Dataset[Any]):
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
+def _attributes(value: Any, depth: int = 4) -> object:
+    """Something that changes when an attribute of `value`, or of an object that it holds, is set."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, torch.Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+    looked_into = parts if depth and len(parts) <= _MOST_PARTS else ()
+    values = looked_into.values() if isinstance(looked_into, Mapping) else looked_into
+    return id(value), len(parts), [_attributes(each, depth - 1) for each in values]
+
+
 def _hash_if_in_memory(dataset: Any) -> list[str] | None:
+    if isinstance(dataset, Subset):
+        return [tensor_digest(torch.as_tensor(dataset.indices)), *(_hash_if_in_memory(dataset.dataset) or [])]
     if isinstance(dataset, np.ndarray) and not isinstance(dataset, np.memmap) and dataset.dtype.kind in "biuf":
         return [tensor_digest(torch.tensor(np.ascontiguousarray(dataset).view(np.uint8)))]
     tensors = dataset.tensors if isinstance(dataset, TensorDataset) else [dataset]

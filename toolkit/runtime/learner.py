@@ -60,6 +60,7 @@ class Learner:
         means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
         """
         scale = self._loss_scale.value if self._loss_scale else None
+        self._context.line_up("learner.update")
         with self._context.apart("learner.update"):
             micro_batches = MicroBatches(self._context, ("update", self.name, self.updates), loss_fn, batch, weight)
             with torch.enable_grad(), ExitStack() as bystanders:
@@ -132,6 +133,11 @@ def _check_arguments(name: str, model: Any, optimizer: Any, schedule: Any) -> No
         raise ToolkitError(f"The model of '{name}' is {type(model).__name__}. Pass the plain nn.Module.")
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
         raise ToolkitError(f"The model of '{name}' has lazy layers. Run it once on a sample before run.learner.")
+    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        raise ToolkitError(
+            f"The model of '{name}' has SyncBatchNorm, whose statistics depend on the ranks. Use BatchNorm, with "
+            "a micro_batch_size that is large enough for it."
+        )
     if not callable(optimizer):
         raise ToolkitError("run.learner takes a function that makes the optimizer: lambda params: AdamW(params, lr).")
     if schedule is not None and not callable(schedule):

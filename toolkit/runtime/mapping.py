@@ -23,6 +23,7 @@ def map_items(
     world, precision = context.world, context.precision
     count, item_at = _numbered(items, batch_size, collate)
     results = []
+    context.line_up(f"run.map over {count} items")
     with context.apart("run.map"), torch.no_grad():
         initial_buffers = context.buffers.copy()
         for index in share_of(count, world.rank, world.size):
@@ -33,7 +34,7 @@ def map_items(
                 results.append(world.encode(function(item)))
             context.buffers.set(initial_buffers)
             context.events.alive()
-    return [world.decode(result) for share in world.gather(f"run.map over {count} items", results) for result in share]
+    return [world.decode(result) for share in world.gather("the end of run.map", results) for result in share]
 
 
 def _numbered(items: Any, batch_size: int | None, collate: Collate | None) -> tuple[int, Callable[[int], Any]]:

@@ -42,6 +42,7 @@ class MicroBatches:
         self._initial_buffers = context.buffers.copy()
         self._kept_buffers = self._initial_buffers
         self._last_run: int | None = None
+        self._has_gradient = False
         self._metrics: dict[int, dict[str, Any]] = {}
 
     def loss(self, index: int, model: nn.Module, scale: float) -> Tensor | None:
@@ -72,7 +73,12 @@ class MicroBatches:
         world, buffers = self._context.world, self._context.buffers
         mine = {index: {name: float(value) for name, value in row.items()} for index, row in self._metrics.items()}
         terms: dict[str, list[tuple[float, float]]] = {"loss": []}
-        for rows in world.gather("learner.update", mine):
+        by_rank, has_gradients = zip(*world.gather("an update's metrics", (mine, self._has_gradient)), strict=True)
+        if any(by_rank) and not any(has_gradients):
+            raise ToolkitError(
+                "The loss has no gradient, so nothing would train. Look for detach, item or no_grad in it."
+            )
+        for rows in by_rank:
             for index, row in rows.items():
                 for name, value in row.items():
                     terms.setdefault(name, []).append((self._shares[index], value))
@@ -92,6 +98,7 @@ class MicroBatches:
                 name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()
             }
         loss: Tensor = metrics["loss"]
+        self._has_gradient |= loss.requires_grad
         return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
     def _put_buffers_back(self) -> None:

@@ -3,6 +3,7 @@
 import base64
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -69,3 +70,28 @@ def unpack(packed: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
         return _COLLECTIONS[kind](rebuild(content))
 
     return rebuild(packed)
+
+
+def refill(live: Any, saved: Any) -> Any:
+    """`saved`, put into `live` as far as that can hold it, since the experiment may have other names for its parts."""
+    if isinstance(live, dict) and isinstance(saved, dict):
+        content = {key: refill(live.get(key), value) for key, value in saved.items()}
+        live.clear()
+        for key, value in content.items():
+            live[key] = value
+    elif isinstance(live, list | deque) and isinstance(saved, list | deque):
+        items = [refill(old, new) for old, new in zip(chain(live, repeat(None)), saved, strict=False)]
+        live.clear()
+        live.extend(items)
+    elif isinstance(live, set) and isinstance(saved, set):
+        live.intersection_update(saved)
+        live.update(saved)
+    elif isinstance(live, Tensor | np.ndarray) and (live.shape, live.dtype) == (
+        getattr(saved, "shape", None),
+        getattr(saved, "dtype", None),
+    ):
+        with torch.no_grad():
+            live[...] = saved
+    else:
+        return saved
+    return live

@@ -25,6 +25,7 @@ class Recorder:
     def __init__(self, job: Job, events: Events) -> None:
         self._folder, self._events = RunFolder(Path(job.run_dir)), events
         self._settings = job.config["checkpoint"]
+        self._secrets = Secrets.named_by(job.config)
         self._training = job.mode == TRAIN
         checkpoint = Checkpoint.in_folder(Path(job.checkpoint)) if self._training and job.checkpoint else None
         restored = checkpoint.index if checkpoint else {}
@@ -101,7 +102,7 @@ class Recorder:
                 "notice", text="What the experiment returned is not kept: return numbers, text, lists or dicts."
             )
         else:
-            write_json(self._folder.result, json.loads(Secrets.find({}).hide(text)))
+            write_json(self._folder.result, json.loads(self._secrets.hide(text)))
 
     def _cannot_write(self, what: str, error: Exception) -> ToolkitError:
         return ToolkitError(

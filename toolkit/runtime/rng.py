@@ -1,7 +1,9 @@
 """Random streams keyed by position in the run, never by rank, so that no generator's state is ever saved."""
 
+import ctypes
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,6 +41,21 @@ class Streams:
         torch.default_generator.set_state(self._torch_state)
         if self._cuda is not None:
             self._cuda.manual_seed(wide_seed)
+
+    def position(self) -> int:
+        """A hash of where all the generators stand."""
+        twister = get_bit_generator()
+        # Read from memory, since asking for numpy's state takes longer than all the rest.
+        numpy_state = (
+            ctypes.string_at(twister.ctypes.state_address, 625 * 4) if isinstance(twister, np.random.MT19937) else b""
+        )
+        torch_states = (each.get_state().numpy() for each in (torch.default_generator, self._cuda) if each is not None)
+        return hash((random.getstate()[1], *map(zlib.crc32, (numpy_state, *torch_states))))
+
+    def position_after_seeding(self, *key: object) -> int:
+        with self.aside():
+            self.seed(*key)
+            return self.position()
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ class Run:
         self.device: torch.device = world.device
         self.rank, self.world_size, self.is_main = world.rank, world.size, world.rank == 0
         self._context, self._data_watch = context, data_watch
-        self._secrets = Secrets.find({})
+        self._secrets = Secrets.named_by(job.config)
         self._state = RunState(context)
         self._clock = Clock(context, self._state)
         self._calls: Counter[tuple[object, ...]] = Counter()

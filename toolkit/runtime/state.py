@@ -17,9 +17,9 @@ from toolkit.record.checkpoints import TENSOR_DIGESTS
 from toolkit.runtime.context import Context
 from toolkit.runtime.learner import Learner
 from toolkit.runtime.loader import Loader
-from toolkit.runtime.packing import pack, unpack
+from toolkit.runtime.packing import pack, refill, unpack
 from toolkit.runtime.staging import Staging
-from toolkit.runtime.tensors import tensor_digest
+from toolkit.runtime.tensors import checksums, tensor_digest
 
 # No learner can take this name: theirs are identifiers.
 _REST = "training-state"
@@ -100,9 +100,13 @@ class RunState:
                 "state_dict and load_state_dict."
             )
 
-    def fingerprint(self) -> str:
-        sums = [learner.backend.checksums() for learner in self.learners.values()]
-        return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest()
+    def fingerprint(self) -> str | None:
+        """Of the weights of the learners and the tracked modules; None if there are none."""
+        tracked = [module for name, module in self._modules.items() if name not in self.learners]
+        sums = [each.backend.checksums() for each in self.learners.values()] + [
+            checksums(each.parameters()) for each in tracked
+        ]
+        return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest() if sums else None
 
     def capture(self, progress: Progress) -> Captured | None:
         """Every rank must call this. Only rank 0 gets the copy."""
@@ -165,8 +169,7 @@ class RunState:
                 loader.load_state_dict(loader_state)
         for name, thing in self._tracked.items():
             if isinstance(thing, dict):
-                thing.clear()
-                thing.update(state["tracked"][name])
+                refill(thing, state["tracked"][name])
             else:
                 thing.load_state_dict(state["tracked"][name])
         return progress

@@ -4,15 +4,18 @@ Such a data set cannot be entered in the middle, so every rank reads all of it a
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.loader import Collate, Loader, one_thread
-from toolkit.runtime.tensors import tensor_digest, tensors_in
+from toolkit.runtime.tensors import tensor_digest
 
 _END = object()
 
@@ -72,10 +75,10 @@ class StreamLoader(Loader):
             self._to_skip = 0
             for index in range(self._count):
                 samples = [self._next_sample() for _ in range(self.micro_batch_size)]
+                if not self._compared:
+                    self._compare_with_other_ranks(samples)
                 if index in self._own:
                     loaded.append(self._collate(samples))
-        if not self._compared:
-            self._compare_with_other_ranks(samples)
         return loaded
 
     def _next_sample(self) -> Any:
@@ -97,9 +100,20 @@ class StreamLoader(Loader):
 
     def _compare_with_other_ranks(self, samples: list[Any]) -> None:
         self._compared = True
-        digests = [tensor_digest(each) for each in tensors_in(self._collate(samples))]
+        digests = [_digest(sample) for sample in samples]
         if any(other != digests for other in self._context.world.gather("a stream's first batch", digests)):
             raise ToolkitError(
                 "The stream gave the ranks different samples, so the result would depend on their number. "
                 "Do not split it by rank, and seed any generator of its own: the loader shares it out."
             )
+
+
+def _digest(sample: Any) -> object:
+    """Of a sample's numbers and text. Other objects have no spelling that ranks would share."""
+    if isinstance(sample, Mapping | list | tuple):
+        return [_digest(part) for part in (sample.values() if isinstance(sample, Mapping) else sample)]
+    if isinstance(sample, torch.Tensor):
+        return tensor_digest(sample)
+    if isinstance(sample, np.ndarray) and sample.dtype != object:
+        return zlib.crc32(sample.tobytes())
+    return repr(sample) if isinstance(sample, str | bytes | int | float) else None

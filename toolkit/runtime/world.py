@@ -66,7 +66,6 @@ class World:
         """One tensor that all ranks see, or None where they have no memory in common."""
         if self._hub is None or self.device.type != "cpu":
             return None
-        self.gather("a first learner.update", None)
         return torch.frombuffer(self._hub.shared_zeros(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
     def broadcast(self, tensors: list[Tensor], layouts: list[tuple[torch.dtype, tuple[int, ...]]]) -> list[Tensor]:

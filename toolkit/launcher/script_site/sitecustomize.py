@@ -3,6 +3,8 @@
 It stands alone, since the script's interpreter need not have toolkit installed.
 """
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import hashlib
@@ -13,7 +15,10 @@ import os
 import random
 import socket
 import sys
+from pathlib import Path
 from typing import Any
+
+from toolkit_write_guard import WriteGuard, announce_saves, watch_writes  # type: ignore[import-not-found]
 
 SETTINGS = json.loads(os.environ["TOOLKIT_SCRIPT"])
 RANK = int(os.environ.get("RANK", "0"))
@@ -23,7 +28,6 @@ SEED = (
     if RANK
     else SETTINGS["seed"]
 )
-PROTECTED = set(SETTINGS["protected"])
 noted: set[tuple[str, str]] = set()
 kept_alive: list[Any] = []
 
@@ -34,38 +38,33 @@ def note(kind: str, text: str) -> None:
         os.write(notes, json.dumps([kind, text]).encode() + b"\n")
 
 
-def note_file(path: Any, writes: bool) -> None:
-    absolute = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
-    if writes and PROTECTED and os.path.realpath(absolute) in PROTECTED:
-        raise PermissionError(
-            f"toolkit: this replay would overwrite the original's {absolute}. Take the path as an argument."
-        )
-    if writes or not absolute.endswith((".py", ".pyc")):
-        note("write" if writes else "read", absolute)
+def note_write(path: Path, event: str) -> None:
+    if event != "os.mkdir" or not path.exists():
+        note("write", str(path))
 
 
-def audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and not isinstance(arguments[0], int):
-        note_file(arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
-    elif event == "os.rename":
-        note_file(arguments[1], True)
+def note_read(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and not isinstance(arguments[0], int) and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        path = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100
+        if not path.endswith((".py", ".pyc")):
+            note("read", path)
+
+
+def prepare_numpy(numpy_random: Any) -> None:
+    numpy_random.seed(SEED)
+    note("version", f"numpy {sys.modules['numpy.version'].version}")
 
 
 def prepare_torch(torch: Any) -> None:
+    note("version", f"torch {torch.__version__}")
     torch.manual_seed(SEED)
     torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    with contextlib.suppress(AttributeError):  # the script may have an older torch
+        torch.utils.deterministic.fill_uninitialized_memory = False
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     atexit.register(report_switches, torch)
-    usual_save = torch.save
-
-    def save(obj: Any, f: Any, *more: Any, **options: Any) -> Any:
-        if isinstance(f, str | os.PathLike):  # torch opens it from C++, unseen by the audit hook
-            note_file(f, True)
-        return usual_save(obj, f, *more, **options)
-
-    torch.save = save
+    announce_saves(torch)
     if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", ""):
         # As torchrun's agent would, but on loopback alone.
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -77,10 +76,14 @@ def prepare_torch(torch: Any) -> None:
 
 def report_switches(torch: Any) -> None:
     strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    is_recent = hasattr(cudnn, "conv")
     turned = {
         "torch.use_deterministic_algorithms to False or warn_only": not strict,
         "torch.backends.cudnn.benchmark = True": torch.backends.cudnn.benchmark,
-        "TF32 on": "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision),
+        "TF32 on": "tf32" in (matmul.fp32_precision, cudnn.conv.fp32_precision)
+        if is_recent
+        else matmul.allow_tf32 or cudnn.allow_tf32,
     }
     for setting in filter(turned.get, turned):
         note("switch", setting)
@@ -90,7 +93,7 @@ class AfterImport:
     """Importing these here would slow every helper process, and come before the script sets its variables."""
 
     def __init__(self) -> None:
-        self._pending: dict[str, Any] = {"torch": prepare_torch, "numpy.random": lambda module: module.seed(SEED)}
+        self._pending: dict[str, Any] = {"torch": prepare_torch, "numpy.random": prepare_numpy}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in self._pending else None
@@ -118,4 +121,8 @@ random.seed(SEED)
 with contextlib.suppress(FileNotFoundError):
     notes = os.open(SETTINGS["notes"], os.O_WRONLY | os.O_APPEND)
     sys.meta_path.insert(0, AfterImport())
-    sys.addaudithook(audit)
+    sys.addaudithook(note_read)
+    if SETTINGS["guard"]:
+        watch_writes(WriteGuard(*SETTINGS["guard"]))
+    watch_writes(note_write)
+    note("version", "python {}.{}".format(*sys.version_info))

@@ -1,0 +1,1 @@
+"""The folder that `toolkit run` puts on a script's PYTHONPATH."""
