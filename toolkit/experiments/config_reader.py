@@ -28,6 +28,16 @@ class ConfigReader:
     def positive(self, key: str) -> float:
         return float(self._checked(key, "a number above 0", lambda value: _is_number(value) and value > 0))
 
+    def number(self, key: str, least: float = 0, most: float = math.inf) -> float:
+        span = f"from {least} up" if math.isinf(most) else f"from {least} to {most}"
+        return float(self._checked(key, f"a number {span}", lambda value: _is_number(value) and least <= value <= most))
+
+    def is_null(self, key: str) -> bool:
+        return OmegaConf.select(self._config, key, default=_ABSENT) is None
+
+    def text(self, key: str) -> str:
+        return str(self._checked(key, "text", lambda value: isinstance(value, str) and value != ""))
+
     def switch(self, key: str) -> bool:
         return bool(self._checked(key, "true or false", lambda value: isinstance(value, bool)))
 

@@ -1,0 +1,41 @@
+"""The experiment's entry: prepare the corpus, train, then evaluate or predict."""
+
+from functools import partial
+
+import toolkit
+from toolkit.experiments.dialog_lm.corpus import prepare_corpus
+from toolkit.experiments.dialog_lm.evaluation import Evaluator
+from toolkit.experiments.dialog_lm.model import DialogueModel
+from toolkit.experiments.dialog_lm.settings import read_settings
+from toolkit.experiments.dialog_lm.training import make_optimizer, make_schedule, token_loss
+from toolkit.experiments.dialog_lm.windows import collate, count_tokens
+
+
+def main(run: toolkit.Run) -> None:
+    settings = read_settings(run.config)
+    corpus = prepare_corpus(run, settings.data, settings.model)
+    data = run.loader(corpus.train, settings.batch_size, settings.micro_batch_size, collate=collate)
+    steps = data.steps_for(settings.epochs) if settings.steps is None else settings.steps
+
+    model = DialogueModel(corpus.tokenizer.size, settings.model)
+    learner = run.learner(
+        "model",
+        model,
+        partial(make_optimizer, settings=settings.optimizer),
+        schedule=partial(make_schedule, settings=settings.optimizer, steps=steps),
+        clip=settings.optimizer.clip,
+    )
+    evaluator = Evaluator(run, model, corpus, settings.micro_batch_size)
+    run.log(vocabulary=corpus.tokenizer.size, train_tokens=corpus.train.token_count, val_tokens=corpus.val.token_count)
+
+    for step in run.steps(steps):
+        run.log(learner.update(token_loss, next(data), weight=count_tokens), epoch=data.epoch)
+        if settings.evaluate_every and step % settings.evaluate_every == 0 and step < steps:
+            run.log({"val/loss": evaluator.loss()})
+
+    if run.mode != "predict":
+        run.log({"val/loss": evaluator.loss()})
+    if run.mode != "eval" and (samples := evaluator.samples(settings.samples)):
+        run.log(sample=" ".join(samples[0].split()))
+        if run.is_main:
+            (run.output_dir / "samples.txt").write_text("\n\n---\n\n".join(samples) + "\n", encoding="utf-8")
