@@ -1,0 +1,65 @@
+"""The experiment's entry: load the models, sample and learn in turn, then evaluate or predict."""
+
+from typing import Any
+
+from torch.optim import Adam
+
+import toolkit
+from toolkit.experiments.ppo_sentiment.cloning import Cloning
+from toolkit.experiments.ppo_sentiment.evaluation import Evaluator
+from toolkit.experiments.ppo_sentiment.policy import FrozenModel, Top
+from toolkit.experiments.ppo_sentiment.ppo import Ppo
+from toolkit.experiments.ppo_sentiment.pretrained import load_frozen
+from toolkit.experiments.ppo_sentiment.prompts import read_prompts
+from toolkit.experiments.ppo_sentiment.reward import Reward
+from toolkit.experiments.ppo_sentiment.rollouts import Sampler, summarise
+from toolkit.experiments.ppo_sentiment.settings import PpoSettings, Settings, read_settings
+
+
+def main(run: toolkit.Run) -> None:
+    settings = read_settings(run.config)
+    prompts, held_out = read_prompts(settings.data_root, settings.prompt_words, settings.held_out)
+    if run.mode == "predict" and settings.predict_prompt is not None:
+        held_out = [settings.predict_prompt]
+
+    # Neither pretrained model is registered with the run, so neither is checkpointed.
+    network, tokenizer = load_frozen(run, "policy", settings.policy_model, "AutoModelForCausalLM")
+    frozen = FrozenModel(network, tokenizer, settings.tuned_layers, settings.temperature)
+    network, tokenizer = load_frozen(run, "reward", settings.reward_model, "AutoModelForSequenceClassification")
+    sampler = Sampler(frozen, Reward(network, tokenizer, settings.reward_label), settings.new_tokens)
+    sampler.check_room(prompts + held_out)
+
+    algorithm = _make_algorithm(frozen, settings)
+    policy = frozen.trainable_top(with_value_head=isinstance(algorithm, Ppo))
+    learner = run.learner("policy", policy, lambda _: _make_optimizer(policy, settings), clip=settings.gradient_clip)
+    run.track(algorithm=algorithm.state)
+    data = run.loader(prompts, settings.batch_size, settings.micro_batch_size, collate=list)
+    episodes = settings.micro_batch_size if run.debug else settings.evaluation_episodes
+    evaluator = Evaluator(run, sampler, held_out, episodes, settings.micro_batch_size)
+
+    for step in run.steps(settings.steps):
+        rollouts = run.map(lambda batch: sampler.roll_out(policy, batch)[0], next(data))
+        run.log(summarise(rollouts) | algorithm.learn(learner, rollouts))
+        if settings.evaluate_every and step % settings.evaluate_every == 0 and step < settings.steps:
+            run.log(evaluator.score(policy), prefix="val/")
+
+    scores = evaluator.score(policy, run.output_dir / "samples.jsonl")
+    if run.mode == "predict":
+        run.log(reward=scores["reward"])
+        return
+    untuned = evaluator.score(frozen.reference, run.output_dir / "reference_samples.jsonl")
+    scores |= {f"reference_{name}": value for name, value in untuned.items() if name != "kl"}
+    run.log(scores, prefix="val/", reward_gain=scores["reward"] - untuned["reward"])
+
+
+def _make_algorithm(frozen: FrozenModel, settings: Settings) -> Ppo | Cloning:
+    if isinstance(settings.algorithm, PpoSettings):
+        return Ppo(frozen, settings.algorithm, settings.updates)
+    return Cloning(frozen, settings.algorithm, settings.updates)
+
+
+def _make_optimizer(policy: Top, settings: Settings) -> Adam:
+    groups: list[dict[str, Any]] = [{"params": [*policy.blocks.parameters(), *policy.norm.parameters()]}]
+    if policy.value_head is not None:
+        groups.append({"params": policy.value_head.parameters(), "lr": settings.value_lr})
+    return Adam(groups, lr=settings.lr)
