@@ -60,7 +60,7 @@ def bone_matrices(swings: Tensor) -> Tensor:
     nods, sways = (swings * rest.new_tensor([limb.swing for limb in LIMBS])).T
     spins = torch.zeros_like(rest)
     spins[:, 2, 1], spins[:, 1, 0] = nods, sways
-    posed = rest @ torch.linalg.matrix_exp(spins - spins.mT)
+    posed: Tensor = rest @ torch.linalg.matrix_exp(spins - spins.mT)
     for index, limb in enumerate(LIMBS):
         if limb.parent is not None:
             posed[index] = posed[limb.parent] @ rest[limb.parent].inverse() @ posed[index]

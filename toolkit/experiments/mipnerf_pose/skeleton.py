@@ -22,16 +22,14 @@ class Bones(NamedTuple):
     def distances(self, points: Tensor) -> Tensor:
         """From each of `points` [points, 3] to each bone: [points, bones]."""
         # Coordinates come first, since CPUs are slow at summing a short last axis.
-        spans, offsets = (
-            (self.tails - self.heads).T[..., None],
-            points.T.contiguous()[:, None] - self.heads.T[..., None],
-        )
+        spans = (self.tails - self.heads).T[..., None]
+        offsets = points.T.contiguous()[:, None] - self.heads.T[..., None]
         fractions = ((offsets * spans).sum(dim=0) / spans.square().sum(dim=0).clamp(min=TINY)).clamp(0, 1)
         return torch.sqrt((offsets - fractions * spans).square().sum(dim=0).T)
 
     def bound(self, rays: Rays, reach: float) -> tuple[Rays, Tensor]:
         """The rays that pass within `reach` of a bone, cut to the depths around those bones, and their rows."""
-        speeds = rays.directions.norm(dim=-1, keepdim=True)
+        speeds: Tensor = rays.directions.norm(dim=-1, keepdim=True)
         forward = (rays.directions / speeds)[:, None]
 
         def across(vectors: Tensor) -> Tensor:
