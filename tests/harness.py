@@ -88,8 +88,9 @@ def kill_9(process):
 
 
 def is_alive(process):
+    """A zombie's other threads may still be ending, and holding its files."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
 

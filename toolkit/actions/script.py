@@ -148,8 +148,8 @@ def _execute(
     around = {parent for name in hashes for parent in (working / name).parents}
     made = {path for path in changed if path.exists() and (working in path.parents or path in around)}
     made -= {path for path in made if path.is_dir() and path in before}
-    made = {str(path.relative_to(working) if working in path.parents else path) for path in made} | hashes.keys()
-    write_json(folder.script_notes, {"made": sorted(made), "versions": sorted(versions)})
+    names = {str(path.relative_to(working) if working in path.parents else path) for path in made} | set(hashes)
+    write_json(folder.script_notes, {"made": sorted(names), "versions": sorted(versions)})
     DataHashes(folder, config, working).record_reads(
         read - set(map(str, changed)), [word.rpartition("=")[2] for word in argv], []
     )

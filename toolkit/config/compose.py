@@ -84,10 +84,10 @@ def compose_mapping(name: str, given: DictConfig, entry: str) -> Experiment:
     try:
         return _finish(name, config | {"entry": entry}, given, {})
     except ToolkitError as error:
-        key = re.match(r"'(\w+)", str(error))
+        named = re.match(r"'(\w+)", str(error))
         advice = (
-            f" toolkit reads '{key[1]}' itself: if yours means something else, rename it."
-            if key and key[1] in defaults
+            f" toolkit reads '{named[1]}' itself: if yours means something else, rename it."
+            if named and named[1] in defaults
             else ""
         )
         raise ToolkitError(f"{error}{advice}") from None

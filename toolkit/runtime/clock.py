@@ -1,16 +1,13 @@
 """The steps of a run: restore, seed each step, end it on all ranks together, save, and stop when asked."""
 
-import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from toolkit.errors import ToolkitError
-from toolkit.launcher.events import STOP_SIGNALS
 from toolkit.launcher.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
 from toolkit.runtime.context import Context
@@ -18,6 +15,7 @@ from toolkit.runtime.determinism import switches_turned_back
 from toolkit.runtime.indexed import IndexedLoader
 from toolkit.runtime.leaving import is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
+from toolkit.runtime.signals import deferring_stop_signals
 from toolkit.runtime.state import Progress, RunState
 
 BEFORE, DURING, AFTER = "before", "during", "after"
@@ -52,7 +50,7 @@ class Clock:
         self._total = min(total, DEBUG_STEPS) if job.debug else total
         done = self._begin()
         try:
-            with self._deferring_signals():
+            with deferring_stop_signals(self._request_stop):
                 for self.step in range(self.step + 1, 1 + (self.step if done else self._total)):  # noqa: B020
                     self._context.streams.seed("step", self.step)
                     self._step_is_open, self._context.step = True, self.step
@@ -60,6 +58,10 @@ class Clock:
                     yield self.step
                     self._trace(None)
                     self._end_step()
+                if self._recorder:
+                    self._recorder.wait()
+            if self._stop_requested:  # it came during the last save, and the evaluation may be long
+                signal.raise_signal(signal.SIGTERM)
             self._stop_sharding()
         except GeneratorExit:
             # Saved now, before the evaluation can change the weights. After an exception the other ranks are elsewhere.
@@ -175,6 +177,9 @@ class Clock:
         if self._recorder and captured:
             self._recorder.save(captured)
 
+    def _request_stop(self, number: int, frame: object) -> None:
+        self._stop_requested = True
+
     def _stop_sharding(self) -> None:
         for learner in self._state.learners.values():
             learner.backend.stop_sharding()
@@ -187,27 +192,3 @@ class Clock:
         if self._recorder and self._logged:
             self._recorder.write_row({"step": self.step, **self._logged})
         self._logged = {}
-
-    @contextmanager
-    def _deferring_signals(self) -> Iterator[None]:
-        """Within the loop a stop signal waits for the step's end. Outside it there is nothing to save."""
-
-        def request_stop(number: int, frame: object) -> None:
-            self._stop_requested = True
-
-        deferred = [each for each in STOP_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
-
-        def stop_deferring() -> None:
-            for number in deferred:
-                if signal.getsignal(number) is request_stop:
-                    signal.signal(number, signal.SIG_DFL)
-
-        for number in deferred:
-            signal.signal(number, request_stop)
-        os.register_at_fork(after_in_child=stop_deferring)  # or a pool could never terminate its workers
-        try:
-            yield
-            if self._recorder:
-                self._recorder.wait()
-        finally:
-            stop_deferring()

@@ -42,7 +42,7 @@ class DataWatch:
     def _code_beside_the_copy(self) -> list[Path]:
         """Modules from a neighbouring folder, and files run by path: neither is a library with a version."""
         files = map(Path, sorted(self._executed - RUN_FROM_COPY - self._written))
-        libraries = (TOOLKIT, sysconfig.get_path("stdlib"), self._job.run_dir)
+        libraries = (str(TOOLKIT), sysconfig.get_path("stdlib"), self._job.run_dir)
         own = (
             path
             for path in files

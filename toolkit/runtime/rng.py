@@ -49,7 +49,9 @@ class Streams:
         numpy_state = (
             ctypes.string_at(twister.ctypes.state_address, 625 * 4) if isinstance(twister, np.random.MT19937) else b""
         )
-        torch_states = (each.get_state().numpy() for each in (torch.default_generator, self._cuda) if each is not None)
+        torch_states = (
+            each.get_state().numpy().tobytes() for each in (torch.default_generator, self._cuda) if each is not None
+        )
         return hash((random.getstate()[1], *map(zlib.crc32, (numpy_state, *torch_states))))
 
     def position_after_seeding(self, *key: object) -> int:
