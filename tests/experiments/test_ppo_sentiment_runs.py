@@ -75,7 +75,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ppo(tiny):
-    return [*tiny, "alg.stop_kl=0.001", "alg.kl.coefficient=0.08"]
+    return [*tiny, "alg.stop_kl=0.001"]
 
 
 @pytest.fixture(scope="module")
