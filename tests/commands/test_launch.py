@@ -23,7 +23,7 @@ def test_one_failed_rank_ends_the_rest_and_is_shown_once(project):
 
 
 def test_a_live_run_listens_on_loopback_alone_and_has_one_writer(project):
-    arguments = ("train", "tricky", "nproc=2", "workers=1", "run_dir=run")
+    arguments = ("train", "tricky", "nproc=2", "workers=1", "tensorboard=false", "run_dir=run")
     with started(*arguments, cwd=project, env={"FAULT": "hang 2 all"}) as process:
         wait_until(lambda: len(list(project.glob("run/output/hanging*"))) == 2, process)
         family = psutil.Process(process.pid).children(recursive=True)

@@ -10,7 +10,7 @@ from toolkit.actions.attempt_record import Start
 from toolkit.actions.together import together
 from toolkit.config.compose import Experiment, compose
 from toolkit.config.guarantee import REPEATABLE
-from toolkit.config.keys import differences, is_script
+from toolkit.config.keys import data_root, differences, is_script
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher import joined
 from toolkit.launcher.placement import place, rank_environment
@@ -61,6 +61,10 @@ def recorded_experiment(folder: RunFolder, overrides: list[str]) -> Experiment:
     if experiment.config["run_dir"] is not None:
         raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
     experiment.config["run_dir"] = recorded_dir
+    root = data_root(experiment.config)
+    # The ranks work in the run's project, but a typed path counts from where it was typed.
+    if root and root != data_root(folder.read_config()) and working_folder(folder.read_manifest()) != Path.cwd():
+        experiment.config["data"]["root"] = str(Path(root).absolute())
     return experiment
 
 

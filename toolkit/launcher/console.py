@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import textwrap
 import time
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,7 +18,11 @@ _SECONDS_BETWEEN_NOTABLE_LINES = 0.5
 
 def format_metrics(row: Row) -> str:
     shown = ((key, value) for key, value in row.items() if key not in ("step", "fingerprint"))
-    return "  ".join(f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in shown)
+    return "  ".join(f"{key} {_short(value)}" for key, value in shown)
+
+
+def _short(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else textwrap.shorten(str(value), 40, placeholder="...")
 
 
 class Console:

@@ -26,7 +26,9 @@ _CACHE_VOLUME = "toolkit-cache"
 # As in docker/flavors.yml.
 _ULIMITS = {"memlock": -1, "stack": 67108864}
 # Variables that name the host's folders would mean nothing inside.
-_PASSED_ON = re.compile(r"CUDA_VISIBLE_DEVICES|HF_TOKEN|(NCCL|WANDB)_\w+(?<!_DIR)(?<!_FILE)(?<!_HOME)(?<!_PATH)")
+_PASSED_ON = re.compile(
+    r"CUDA_VISIBLE_DEVICES|HF_TOKEN|HF_ENDPOINT|(HF_HUB|NCCL|WANDB)_\w+(?<!_CACHE)(?<!_DIR)(?<!_FILE)(?<!_HOME)(?<!_PATH)"
+)
 _READ_BY_CONFIG = re.compile(r"oc\.env:\s*['\"]?(\w+)")
 _EXIT_NO_SUCH_COMMAND = 127
 
