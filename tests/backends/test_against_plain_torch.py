@@ -6,7 +6,7 @@ import pytest
 
 from harness import rows, show, toolkit
 
-# The largest gap in any weight after 20 AdamW steps, as docs/backends.md states it.
+# The largest gap in any weight after 20 steps, as docs/backends.md states it.
 TOLERANCE = 1e-5
 PARAMETERS = 21_049
 # As Hugging Face's guide to its Trainer lays such a file out.
@@ -52,7 +52,8 @@ def test_weights_follow_plain_torch(project, overrides, shards_moments, shards_w
     toolkit("train", "versus", "nproc=3", "run_dir=run", *overrides.split(), cwd=project, env=env)
     metrics = show(project / "run")["metrics"]
     assert metrics["gap"] < TOLERANCE
-    assert rows(project / "run")[0]["writer/grad_norm"] > 0.05
+    first = rows(project / "run")[0]
+    assert 0.05 < first["writer/grad_norm"] == pytest.approx(first["plain_grad_norm"], rel=1e-5)
     assert (metrics["moments_held"] < 0.4 * PARAMETERS) == shards_moments
     assert (metrics["weights_held"] < 0.1 * PARAMETERS) == shards_weights
     assert not (project / "extensions").exists(), "something was compiled"

@@ -10,13 +10,13 @@ from pathlib import Path
 from starting import HERE, player, train
 
 BARE_SCRIPT = """\
-import sys, time, torch
+import os, time, torch
 torch.distributed.init_process_group("gloo")
 net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 1))
 optimizer = torch.optim.AdamW(net.parameters())
 net(torch.randn(32, 32)).sum().backward()
 optimizer.step()
-print("stepped", time.time(), flush=True)
+os.write(1, f"stepped {time.time()} ".encode())
 """
 
 
@@ -32,7 +32,7 @@ def launch(scratch):
     def until_first_step(*command):
         began = time.time()
         said = subprocess.run(command, cwd=HERE, capture_output=True, text=True, check=True).stdout
-        return float(said.split("stepped ")[1].split()[0][:17]) - began
+        return float(said.split("stepped ")[1].split()[0]) - began
 
     def ours():
         return until_first_step(

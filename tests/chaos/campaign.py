@@ -101,8 +101,9 @@ class Campaign:
     def check_aftermath(self, run, strike, code, output):
         if not (run / "manifest.json").exists():
             return
+        # A process that is ending has lost its environment before it lets go of the lock.
+        wait_until(lambda: show(run)["status"] != "running", seconds=10)
         summary = show(run)
-        assert summary["status"] != "running"
         if "signal" in strike:
             assert (code, summary["checkpoints"][-1]) == (75, summary["step"]), output
         if strike == "fill the disk":

@@ -39,6 +39,9 @@ def test_a_signal_saves_and_the_run_ends_on_the_digest_that_it_has_outside(
 
     assert provenance(run)["image"]["id"] == docker("image", "inspect", "--format", "{{.Id}}", image).strip()
     assert not docker("ps", "--all", "--quiet", "--filter", f"volume={project}")
+    said = toolkit("verify", run, cwd=tmp_path).stdout
+    assert "Replaying in the run's image" in said
+    assert "Not as recorded" not in said
     require_same_torch(run)
     toolkit(*train, "run_dir=outside", cwd=project)
     assert provenance(project / "outside")["image"] is None

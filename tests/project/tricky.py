@@ -32,7 +32,12 @@ class Net(nn.Module):
         super().__init__()
         self.branching = branching
         self.body = nn.Sequential(
-            nn.Linear(8, 33), nn.BatchNorm1d(33), nn.ReLU(), nn.Dropout(0.2), nn.utils.spectral_norm(nn.Linear(33, 1))
+            nn.Linear(8, 33),
+            nn.BatchNorm1d(33),
+            nn.ReLU(),
+            nn.Dropout(0.2),
+            nn.utils.spectral_norm(nn.Linear(33, 9)),
+            nn.Linear(9, 1),
         )
         self.sometimes = nn.Linear(8, 1)
         self.unused = nn.Parameter(torch.ones(3))
@@ -112,6 +117,6 @@ def main(run: toolkit.Run):
             for kept, buffer in zip(average.buffers(), model.buffers(), strict=True):
                 kept.copy_(buffer)
         if step % 25 == 0:
-            run.log({"val/loss": validation_loss(), "bias": average.body[4].bias})
+            run.log({"val/loss": validation_loss(), "bias": average.body[-1].bias})
     misbehave(run, "after")
-    run.log({"final/loss": validation_loss(), "mode": run.mode, "bias": average.body[4].bias})
+    run.log({"final/loss": validation_loss(), "mode": run.mode, "bias": average.body[-1].bias})

@@ -22,6 +22,8 @@ class Writer(nn.Module):
 
 
 def optimizer_of(model):
+    if not isinstance(model, Writer):  # Adam would hide a gradient of the wrong scale
+        return torch.optim.SGD(model.parameters(), 1e-2, momentum=0.9)
     matrices, others = ([each for each in model.parameters() if (each.dim() == 2) == flag] for flag in (True, False))
     return torch.optim.AdamW([{"params": matrices}, {"params": others, "lr": 3e-3}], 1e-2, eps=1e-4, weight_decay=0.1)
 
@@ -54,7 +56,7 @@ def main(run):
             optimizers[name].zero_grad()
             loss(name, plain, [each.to(run.device) for each in dataset.tensors]).backward()
             if clips[name]:
-                nn.utils.clip_grad_norm_(plain[name].parameters(), clips[name])
+                run.log(plain_grad_norm=nn.utils.clip_grad_norm_(plain[name].parameters(), clips[name]))
             optimizers[name].step()
         held = sum(each.numel() for each in ours["writer"].parameters())
         moments = [state["exp_avg"].numel() for state in learners["writer"].optimizer.state.values()]

@@ -3,6 +3,7 @@
 import itertools
 import math
 import signal
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -133,7 +134,7 @@ class IndexedLoader(Loader):
                 prefetch_factor=math.ceil(self._prefetch * len(self._own) / self._workers),
                 pin_memory=self._context.world.device.type == "cuda",
                 multiprocessing_context="fork",
-                worker_init_fn=_leave_signals_to_the_rank,
+                worker_init_fn=_leave_stopping_to_the_rank,
             )
         )
 
@@ -186,7 +187,10 @@ def _unchanged(micro_batch: Any) -> Any:
     return micro_batch
 
 
-def _leave_signals_to_the_rank(worker: int) -> None:
+def _leave_stopping_to_the_rank(worker: int) -> None:
     # Slurm and docker signal every process; a worker that died of it would fail the step before the save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    usual = sys.excepthook
+    # When its rank is killed, a worker's thread reports the broken connection, which is no news.
+    sys.excepthook = lambda kind, *rest: None if issubclass(kind, ConnectionError | EOFError) else usual(kind, *rest)

@@ -70,4 +70,4 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
         width = tensor.element_size()
         integers = (as_bytes(tensor) if width > 4 else tensor).view(_INTEGER_OF_WIDTH.get(width, torch.int32))
         sums.append(integers.sum(dtype=torch.int32))
-    return torch.stack(sums).tolist() if sums else []
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
