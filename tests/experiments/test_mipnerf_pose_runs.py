@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness import files_of, kill_9, rows, show, started, toolkit, wait_for_step, wait_until
+from harness import files_of, kill_9, rows, show, started, toolkit, wait_for_step
 
 STEPS = 30
 SIDE = 8
@@ -60,7 +60,7 @@ def test_a_kill_on_two_ranks_and_a_resume_on_three_change_nothing(reference, tmp
         wait_for_step(run_dir, 8, process)
         kill_9(process)
     # The kernel may still be closing a killed process's files, the run's lock among them.
-    wait_until(lambda: show(run_dir)["status"] == "interrupted", seconds=10)
+    assert show(run_dir)["status"] == "interrupted"
     toolkit("resume", "run", "nproc=3", "workers=0", cwd=tmp_path)
     assert show(run_dir)["digest"] == show(reference)["digest"]
     assert rows(run_dir) == rows(reference)

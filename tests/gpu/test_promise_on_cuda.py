@@ -65,10 +65,14 @@ def test_each_backend_and_precision(backend, precision, device, one_rank, many_r
     assert losses[-1][1] < 0.9 * losses[0][1]
 
 
-@pytest.mark.parametrize(("backend", "precision"), [(each, "fp32") for each in BACKENDS] + [("zero2", "fp16"), ("zero3", "bf16")])
+@pytest.mark.parametrize(
+    ("backend", "precision"), [(each, "fp32") for each in BACKENDS] + [("zero2", "fp16"), ("zero3", "bf16")]
+)
 def test_each_backend_follows_plain_torch_and_leaves_inputs_alone(backend, precision, every_card, project):
     half = "deepspeed.config={fp16:{enabled:auto,auto_cast:true,initial_scale_power:8}}"
-    toolkit("train", "versus", *BACKENDS[backend], half, f"precision={precision}", *every_card, "run_dir=run", cwd=project)
+    toolkit(
+        "train", "versus", *BACKENDS[backend], half, f"precision={precision}", *every_card, "run_dir=run", cwd=project
+    )
     assert show(project / "run")["metrics"]["gap"] < (1e-5 if precision == "fp32" else 2e-2)
 
 

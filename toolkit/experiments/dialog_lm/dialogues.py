@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import ToolkitError
+from toolkit.experiments.text_files import text_files
 
 # Each turn is "Speaker: text", or the text alone where the speaker is unknown.
 Dialogue = list[str]
 
 _SUFFIXES = (".jsonl", ".ndjson", ".txt")
-_NOT_DATA = (".", "readme", "license", "licence")
 _TURNS_KEYS = ("turns", "messages", "dialog", "dialogue", "conversations")
 _TEXT_KEYS = ("text", "content", "value")
 _SPEAKER_KEYS = ("speaker", "role", "from")
@@ -25,14 +25,7 @@ PASSAGE_TURNS = 16
 
 
 def corpus_files(root: Path) -> list[Path]:
-    if not root.exists():
-        raise ToolkitError(f"data.root is '{root}', which does not exist. Check the path; it counts from {Path.cwd()}.")
-    found = (
-        [path for path in root.iterdir() if not path.name.lower().startswith(_NOT_DATA)] if root.is_dir() else [root]
-    )
-    if files := sorted(path for path in found if path.suffix.lower() in _SUFFIXES and path.is_file()):
-        return files
-    raise ToolkitError(f"data.root is '{root}', but must be a .jsonl or .txt file of dialogue, or a folder of them.")
+    return text_files(root, _SUFFIXES, "a .jsonl or .txt file of dialogue")
 
 
 def read_dialogues(files: Iterable[Path]) -> Iterator[Dialogue]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from toolkit import ToolkitError
+from toolkit.experiments.text_files import text_files
 
 _SUFFIXES = (".txt", ".tsv")
-_NOT_DATA = (".", "readme", "license", "licence")
 _SUBJECTS = ("movie", "book", "hotel", "food", "phone", "service", "concert", "game", "camera", "ending")
 _OPENINGS = ("The {} was", "This {} is", "That {} felt", "Their {} seemed", "Overall the {}")
 BUILT_IN = [opening.format(subject) for subject in _SUBJECTS for opening in _OPENINGS]
@@ -33,14 +33,7 @@ def read_prompts(root: Path | None, words: int, held_out: float) -> tuple[list[s
 
 
 def _files(root: Path) -> list[Path]:
-    if not root.exists():
-        raise ToolkitError(f"data.root is '{root}', which does not exist. Check the path; it counts from {Path.cwd()}.")
-    found = (
-        [path for path in root.iterdir() if not path.name.lower().startswith(_NOT_DATA)] if root.is_dir() else [root]
-    )
-    if files := sorted(path for path in found if path.suffix.lower() in _SUFFIXES and path.is_file()):
-        return files
-    raise ToolkitError(f"data.root is '{root}', but must be a .txt or .tsv file of sentences, or a folder of them.")
+    return text_files(root, _SUFFIXES, "a .txt or .tsv file of sentences")
 
 
 def _sentences(path: Path) -> Iterator[str]:
