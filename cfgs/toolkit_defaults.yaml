@@ -15,7 +15,7 @@ deepspeed:
   stage: null
   config: null
 
-# Nothing below can change a result.
+# Nothing below is part of an experiment's identity.
 nproc: auto
 share_gpus: false
 workers: 0

@@ -30,7 +30,7 @@ def add_commands(commands: Commands) -> None:
     reproduce.add_argument("--run-dir", type=Path, metavar="DIR", help="the new run's folder (default: under ./runs)")
 
     parser = add_command(commands, "run", _run, "record and seed an unmodified script")
-    parser.usage = "toolkit run [--run-dir DIR] [--seed N] [--nproc N] -- COMMAND ..."
+    parser.usage = "toolkit run [--run-dir DIR] [--seed N] [--nproc N] [--source-limit-mb MB] -- COMMAND ..."
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="the record's folder (default: under ./runs)")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
     parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks, with torchrun's variables")
