@@ -36,7 +36,8 @@ def test_bf16_resumes_on_another_rank_count(project, stage):
 @pytest.mark.parametrize("backend", ["exact", "deepspeed"])
 def test_fp16_is_exact_through_overflows(project, backend):
     one, three = (
-        train(project, f"on{n}", f"backend={backend}", "precision=fp16", "steps=20", f"nproc={n}") for n in (1, 3)
+        train(project, f"on{n}", f"backend={backend}", "precision=fp16", "+gain=8", "steps=20", f"nproc={n}")
+        for n in (1, 3)
     )
     assert rows(one) == rows(three)
     first, second = rows(one)[1:3]
@@ -46,4 +47,5 @@ def test_fp16_is_exact_through_overflows(project, backend):
         2**16,
         2**15,
     )
+    assert "grad_norm" in rows(one)[-1]
     assert_resumes_exactly(three, "nproc=2")

@@ -48,7 +48,7 @@ def test_both_networks_end_at_their_final_rates():
         ("optimizer.lr=nan", "'optimizer.lr' is NaN"),
         ("evaluation.split=validation", "one of train, val, test"),
         ("background=black", "one of random, white"),
-        ("data.root=7", "'data.root' is 7"),
+        ("data.root=true", "'data.root' is true"),
         ("steps=null", "'steps' is null"),
         ("~model.octaves", "has no 'model.octaves'"),
     ],

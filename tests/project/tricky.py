@@ -28,9 +28,9 @@ class Samples(torch.utils.data.Dataset):
 
 
 class Net(nn.Module):
-    def __init__(self, branching):
+    def __init__(self, branching, gain):
         super().__init__()
-        self.branching = branching
+        self.branching, self.gain = branching, gain
         self.body = nn.Sequential(
             nn.Linear(8, 33),
             nn.BatchNorm1d(33),
@@ -43,7 +43,7 @@ class Net(nn.Module):
         self.unused = nn.Parameter(torch.ones(3))
 
     def forward(self, x):
-        out = self.body(x)
+        out = self.gain * self.body(x)
         return (out + self.sometimes(x) if random.random() < self.branching else out).squeeze(1)
 
 
@@ -89,7 +89,7 @@ def main(run: toolkit.Run):
         sys.addaudithook(die_inside_a_save)
     cfg = run.config
     samples = Samples(cfg.samples)
-    model = Net(cfg.branching)
+    model = Net(cfg.branching, cfg.get("gain", 1))
     learner = run.learner(
         "model",
         model,
