@@ -15,7 +15,7 @@ from toolkit.launcher.console import Console
 from toolkit.launcher.job import Job, Store
 from toolkit.launcher.peers import Peers
 from toolkit.launcher.placement import rank_environment
-from toolkit.launcher.seat import LOOPBACK, find_seat
+from toolkit.launcher.seat import find_seat
 from toolkit.launcher.supervisor import Event, Outcome, supervise
 from toolkit.launcher.team import Team, TeamLost
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
@@ -61,8 +61,7 @@ def launch_job(
         return supervise(job, environment, secrets, console, on_event, lock)
     team = _led[0]
     topic, seat = team.next_topic(), team.seat
-    host = LOOPBACK if seat.one_machine and not seat.store_is_served else seat.host
-    job = replace(job, store=Store(host, seat.port, f"{team.prefix}{topic}/ranks"))
+    job = replace(job, store=Store(seat.store_host, seat.port, f"{team.prefix}{topic}/ranks"))
     token = Path(job.log_dir, "." + team.prefix.replace("/", "-"))
     token.touch()
     try:

@@ -22,6 +22,11 @@ class Seat:
     # torchrun leaves its workers running when it is killed, so they must watch it.
     watches_parent: bool
 
+    @property
+    def store_host(self) -> str:
+        """A store that we serve for one machine stays on loopback."""
+        return LOOPBACK if self.one_machine and not self.store_is_served else self.host
+
 
 def find_seat(environment: Mapping[str, str]) -> Seat | None:
     """None where nobody else starts the ranks. A lone Slurm task starts its own."""

@@ -79,9 +79,9 @@ class Team:
         if self.seat.one_machine:
             return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         # On rank 0's own machine its name may lead to loopback, so there the way to another machine decides.
-        self.put(f"/address/{self.seat.rank}", _address_toward(self.seat.host))
-        addresses = [each for each in self.collect_all("/address") if each and not each.startswith("127.")]
         own = _address_toward(self.seat.host)
+        self.put(f"/address/{self.seat.rank}", own)
+        addresses = [each for each in self.collect_all("/address") if each and not each.startswith("127.")]
         interface = _interface_with(own if own in addresses or not addresses else _address_toward(addresses[0]))
         return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
@@ -109,7 +109,7 @@ def _open_store(seat: Seat) -> Any:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     serves = seat.rank == 0 and not seat.store_is_served
-    host = LOOPBACK if seat.one_machine and not seat.store_is_served else seat.host
+    host = seat.store_host
     try:
         # Given a socket of ours, since torch's own listens on every interface.
         listener = socket.create_server((host, seat.port)).detach() if serves and host == LOOPBACK else None
