@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -26,8 +26,8 @@ class Interrupted(BaseException):
 
 
 class Clock:
-    def __init__(self, context: Context, state: RunState) -> None:
-        self._context, self._state = context, state
+    def __init__(self, context: Context, state: RunState, record_data: Callable[[], None]) -> None:
+        self._context, self._state, self._record_data = context, state, record_data
         self._training = context.job.mode == TRAIN
         self.phase, self.step = BEFORE, 0
         self._total = 0
@@ -172,6 +172,7 @@ class Clock:
     def _save(self, left_early: bool = False) -> None:
         if self._recorder:
             self._recorder.wait()  # so that only one copy of the state is held at a time
+        self._record_data()
         captured = self._state.capture(Progress(self.step, self._total, left_early))
         self._has_checkpoint = True
         if self._recorder and captured:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.keys import flatten
-from toolkit.launcher.job import Job
 from toolkit.record.data import DataHashes
 from toolkit.record.folder import RunFolder
 from toolkit.record.source_files import TOOLKIT
+from toolkit.runtime.context import Context
 from toolkit.runtime.source_import import RUN_FROM_COPY
 
 _GENERATED_OR_INSTALLED = re.compile(r"/((site|dist)-packages|\.cache|torchinductor_\w+)/")
@@ -20,8 +20,8 @@ _GENERATED_OR_INSTALLED = re.compile(r"/((site|dist)-packages|\.cache|torchinduc
 class DataWatch:
     """Sees each file that Python opens. Those in the project, or under a path in the config, are data."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, context: Context) -> None:
+        self._job, self._is_main = context.job, context.world.rank == 0
         self._declared: list[Path] = []
         self._read: set[str] = set()
         self._written: set[str] = set()
@@ -33,7 +33,10 @@ class DataWatch:
         self._declared.append(path)
 
     def record(self) -> None:
-        self._watching = False
+        """All ranks call this together: at the loop's start, before each checkpoint, and at the experiment's end."""
+        was_watching, self._watching = self._watching, False
+        if not (was_watching and self._is_main):
+            return
         job = self._job
         named = [value for value in flatten(job.config).values() if isinstance(value, str)]
         hashes = DataHashes(RunFolder(Path(job.run_dir)), job.config, Path(job.project))

@@ -17,7 +17,6 @@ from toolkit.config.secrets import reveal
 from toolkit.errors import ToolkitError
 from toolkit.launcher.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
 from toolkit.launcher.job import JOB_FILE, TRAIN, Job
-from toolkit.launcher.script_site.toolkit_write_guard import WriteGuard, announce_saves, watch_writes
 from toolkit.runtime.clock import Interrupted
 from toolkit.runtime.context import Context
 from toolkit.runtime.data_watch import DataWatch
@@ -49,10 +48,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     context = Context(job, world, events)
     if world.rank == 0:
         events.send("versions", versions=_library_versions(world.device))
-    if job.replay:
-        watch_writes(WriteGuard(job.replay.stage, job.run_dir))
-        announce_saves(torch)
-    watch = DataWatch(job) if world.rank == 0 and job.mode == TRAIN else None
+    watch = DataWatch(context) if job.mode == TRAIN else None
     import_from_copies(job.source_copies, job.project, watch.declare if watch else lambda path: None)
     # A script that parses its arguments as it is imported must get the same ones as in the launcher.
     sys.argv = [os.fsdecode(reveal(os.fsencode(word))) for word in job.argv] or ["toolkit"]

@@ -44,7 +44,7 @@ class Run:
         self._context, self._data_watch = context, data_watch
         self._secrets = Secrets.named_by(job.config)
         self._state = RunState(context)
-        self._clock = Clock(context, self._state)
+        self._clock = Clock(context, self._state, self._record_data)
         self._calls: Counter[tuple[object, ...]] = Counter()
 
     @property
@@ -183,8 +183,7 @@ class Run:
         try:
             self._context.streams.seed(BEFORE)
             result = main(self)
-            if self._clock.phase == BEFORE:
-                self._record_data()
+            self._record_data()
             self._clock.finish(result)
         except Exception:
             self._clock.abandon()
