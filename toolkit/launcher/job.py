@@ -53,6 +53,9 @@ class Job:
     checkpoint: str | None = None
     debug: bool = False
     allow_changes: bool = False
+    format_version: int = 1
+    # The config or the source differs from what the restored checkpoint was made with.
+    changed: bool = False
     replay: Replay | None = None
     store: Store | None = None
     # In a joined world each launcher starts one rank: its global and its local number.
