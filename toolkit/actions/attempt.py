@@ -42,6 +42,8 @@ def make_job(
         debug=manifest.debug,
         allow_changes=start.allow_changes,
         replay=start.replay,
+        format_version=manifest.format_version,
+        changed=bool(start.changes or start.extended),
     )
 
 

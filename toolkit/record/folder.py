@@ -13,7 +13,8 @@ from toolkit.record import lock
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import read_json, write_json
 
-FORMAT_VERSION = 1
+# A run keeps the version that it began with, also when it is resumed or reproduced.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LOCK = ".toolkit.lock"
 RUNNING, FINISHED, INTERRUPTED, FAILED = "running", "finished", "interrupted", "failed"
@@ -69,6 +70,7 @@ class RunFolder:
         self.path = path
         self.hparams = path / "hparams.json"
         self.metrics = path / "metrics.jsonl"
+        self.seam = path / "seam.jsonl"
         self.data_hashes = path / "data.json"
         self.imports = path / "imports.json"
         self.outputs = path / "outputs.json"
