@@ -54,6 +54,7 @@ def _as_json(results: Results, inputs: list[Difference]) -> dict[str, Any]:
         "b": {key: results.b[key] for key in about},
         "results_differ": results.differ,
         "differences": [asdict(each) for each in inputs],
+        "by_fingerprint": results.by_fingerprint,
         "first_divergent_step": results.first_divergent_step,
         "first_differing_values": {"step": step, "values": values} if values else None,
         "checkpoint_step": results.checkpoint_step,
@@ -92,7 +93,9 @@ def _first_changed_line(hunks: list[str]) -> int | None:
 
 def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[str]:
     a, b, step = results.a, results.b, results.first_divergent_step
-    weighed = bool(a["fingerprint"] and b["fingerprint"])
+    weighed, has_weights = results.by_fingerprint, bool(a["fingerprint"] and b["fingerprint"])
+    if has_weights and not weighed:
+        yield "The records' formats have different kinds of fingerprint, so logged values and checkpoints are compared."
     if step is not None:
         yield f"The {'weights' if weighed else 'runs'} first differ at step {step}."
     elif weighed:
@@ -104,7 +107,7 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
         yield f"Logged values first differ at step {logged_step}:"
         pairs = [f"{name}: {_pair(*pair, whole)}" for name, pair in values.items()]
         yield from (f"  {line}" for line in _first(pairs, _MOST_ENTRIES, whole))
-        if weighed and step is None:
+        if has_weights and (step is None or not weighed):
             yield "If these are timings, leave them out with --ignore NAME."
     if results.tensors:
         share = f"{len(results.tensors)} of {results.tensor_count}"
@@ -122,7 +125,7 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
         yield "The results are the same." if has_result else "Neither run has a result to compare."
     elif (step is not None or results.outputs) and not has_cause:
         yield "Nothing in the records explains this. Look for an unseeded generator, a clock or an unrecorded file."
-        if weighed:
+        if has_weights:
             yield f"To find the operation: toolkit verify {shlex.quote(b['path'])} --locate"
 
 

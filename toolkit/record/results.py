@@ -17,6 +17,8 @@ class Results:
 
     a: dict[str, Any]
     b: dict[str, Any]
+    # Whether the weights were compared at each step. If not, the logged values stand in for them.
+    by_fingerprint: bool
     first_divergent_step: int | None
     # The first step at which a logged value differs, and those values.
     first_differing_values: tuple[int, dict[str, tuple[Any, Any]]] | None
@@ -36,16 +38,18 @@ def compare_results(a: RunFolder, b: RunFolder, ignore: Sequence[str] = ()) -> R
     """`ignore` holds globs of the metrics and output files that are expected to differ, such as timings."""
     about_a, about_b = summarize(a), summarize(b)
     values = first_differing_values(a, b, ignore)
-    if about_a["fingerprint"] and about_b["fingerprint"]:
-        step = first_divergent_step(a, b)
-    else:
-        step = values[0] if values else None
+    # Each format has its own kind of fingerprint.
+    same_kind = a.read_manifest().format_version == b.read_manifest().format_version
+    by_fingerprint = same_kind and bool(about_a["fingerprint"] and about_b["fingerprint"])
+    logged_step = values[0] if values else None
+    step = first_divergent_step(a, b) if by_fingerprint else logged_step
     pair = _telling_checkpoints(a, b, sorted({*about_a["checkpoints"]} & {*about_b["checkpoints"]}), step)
     in_a, in_b = about_a["outputs"] or {}, about_b["outputs"] or {}
     outputs = sorted(name for name in in_a.keys() | in_b.keys() if in_a.get(name) != in_b.get(name))
     return Results(
         about_a,
         about_b,
+        by_fingerprint=by_fingerprint,
         first_divergent_step=step,
         first_differing_values=values,
         checkpoint_step=pair[0].step if pair else None,
