@@ -1,0 +1,120 @@
+"""Runs that the release makes here and now, in the hands of today's code. Digests differ between CPU models."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import assert_same_run, files_of, rows, show, toolkit
+
+TRAIN = ["train", "tricky", "steps=50"]
+WHEREABOUTS = """\
+import sys
+
+
+def main(run):
+    from toolkit.config.files import BUILT_IN
+
+    ours = [module for name, module in sys.modules.items() if name.partition(".")[0] == "toolkit"]
+    return [str(BUILT_IN), *(module.__file__ for module in ours)]
+"""
+SCRIPT = """\
+import random
+from pathlib import Path
+
+import numpy as np
+
+Path("out").mkdir(exist_ok=True)
+np.save("out/draws.npy", float(Path("scale.txt").read_text()) * np.random.rand(5) + random.random())
+"""
+
+
+@pytest.fixture(scope="module")
+def project(release, tmp_path_factory):
+    return shutil.copytree(release.checkout / "tests" / "project", tmp_path_factory.mktemp("released") / "project")
+
+
+@pytest.fixture(scope="module")
+def finished(release, project):
+    toolkit(*TRAIN, "nproc=1", "run_dir=runs/finished", cwd=project, env=release.env)
+    return project / "runs" / "finished"
+
+
+@pytest.fixture(scope="module")
+def stopped(release, project):
+    env = release.env | {"FAULT": "SIGTERM 33 all"}
+    toolkit(*TRAIN, "nproc=2", "run_dir=runs/stopped", cwd=project, env=env, code=75)
+    return project / "runs" / "stopped"
+
+
+def format_of(run_dir):
+    return json.loads((run_dir / "manifest.json").read_text())["format_version"]
+
+
+def logged_values(run_dir):
+    return [{name: value for name, value in row.items() if name != "fingerprint"} for row in rows(run_dir)]
+
+
+def test_the_releases_ranks_import_the_released_code_and_configs(release, tmp_path):
+    (tmp_path / "whereabouts.py").write_text(WHEREABOUTS)
+    (tmp_path / "where.yaml").write_text("entry: whereabouts.main\ndevice: cpu\n")
+    toolkit("train", "where.yaml", "nproc=1", "run_dir=run", cwd=tmp_path, env=release.env)
+    paths = json.loads((tmp_path / "run" / "result.json").read_text())
+    assert str(release.installed / "toolkit" / "runtime" / "rank.py") in paths
+    assert [path for path in paths if not Path(path).is_relative_to(release.installed)] == []
+
+
+def test_they_are_shown_listed_compared_and_reported(release, project, finished, stopped, tmp_path):
+    for run_dir in (finished, stopped):
+        as_released = json.loads(toolkit("show", run_dir, "--json", cwd=project, env=release.env).stdout)
+        assert as_released.items() <= show(run_dir).items()
+    listed = json.loads(toolkit("ls", "--json", cwd=project).stdout)
+    assert {(run["status"], run["step"]) for run in listed} == {("finished", 50), ("interrupted", 33)}
+    assert "equal at every step up to 33" in toolkit("diff", finished, stopped, cwd=project, code=1).stdout
+    toolkit("report", finished, stopped, "-o", tmp_path / "report.html", cwd=project)
+    assert all(show(run_dir)["id"] in (tmp_path / "report.html").read_text() for run_dir in (finished, stopped))
+
+
+def test_eval_gives_the_score_that_training_ended_on(project, finished, tmp_path):
+    copy = shutil.copytree(finished, tmp_path / "run")
+    toolkit("eval", copy, "nproc=1", cwd=project)
+    assert rows(copy / "output" / "eval-step50")[-1]["final/loss"] == rows(finished)[-1]["final/loss"]
+
+
+def test_a_finished_run_verifies_and_stays_as_it_was(project, finished):
+    before = files_of(finished)
+    toolkit("verify", finished, cwd=project)
+    assert files_of(finished) == before
+
+
+def test_a_stopped_run_resumes_to_the_released_bits_and_reproduces(project, finished, stopped, tmp_path):
+    resumed = shutil.copytree(stopped, tmp_path / "resumed")
+    toolkit("resume", resumed, "nproc=1", cwd=project)
+    assert [attempt["from_step"] for attempt in show(resumed)["attempts"]] == [0, 33]
+    assert_same_run(resumed, finished)
+    toolkit("reproduce", resumed, "nproc=1", "--run-dir", tmp_path / "again", cwd=project)
+    assert_same_run(tmp_path / "again", finished)
+    assert format_of(resumed) == format_of(tmp_path / "again") == 1
+
+
+def test_todays_code_trains_to_the_released_bits(project, finished, tmp_path):
+    today = tmp_path / "today"
+    toolkit(*TRAIN, "nproc=2", f"run_dir={today}", cwd=project)
+    assert (format_of(finished), format_of(today)) == (1, 2)
+    assert (show(today)["digest"], show(today)["guarantee"]) == (show(finished)["digest"], "exact")
+    assert logged_values(today) == logged_values(finished)
+    assert "The results are the same." in toolkit("diff", finished, today, cwd=project).stdout
+
+
+def test_a_recorded_script_verifies_and_is_seeded_as_it_was(release, tmp_path):
+    (tmp_path / "draw.py").write_text(SCRIPT)
+    (tmp_path / "scale.txt").write_text("2")
+    command = ["--seed", "5", "--", sys.executable, "draw.py"]
+    toolkit("run", "--run-dir", "released", *command, cwd=tmp_path, env=release.env)
+    assert "out/draws.npy" in toolkit("verify", "released", cwd=tmp_path).stdout
+    shutil.rmtree(tmp_path / "out")
+    toolkit("run", "--run-dir", "today", *command, cwd=tmp_path)
+    assert show(tmp_path / "today")["digest"] == show(tmp_path / "released")["digest"]
+    toolkit("diff", "released", "today", cwd=tmp_path)
