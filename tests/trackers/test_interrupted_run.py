@@ -1,6 +1,7 @@
 """One run on three ranks: killed, stopped, finished and extended, with both trackers on."""
 
 import json
+import os
 
 import psutil
 import pytest
@@ -49,7 +50,7 @@ def run(tmp_path_factory, silent_server):
         holders = [
             child.cmdline()
             for child in psutil.Process(process.pid).children(recursive=True)
-            if any(file.path.endswith(".toolkit.lock") for file in child.open_files())
+            if any(file.path.endswith(".toolkit.lock") and not file.flags & os.O_PATH for file in child.open_files())
         ]
         assert all("toolkit.launcher.parent" in words for words in holders)
         kill_9(process)

@@ -10,7 +10,7 @@ from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.job import TRAIN, Job
 from toolkit.launcher.joined import launch_job
 from toolkit.launcher.supervisor import Outcome
-from toolkit.record.folder import FINISHED, Manifest, RunFolder
+from toolkit.record.folder import FAILED, FINISHED, FolderLost, Manifest, RunFolder
 from toolkit.record.source import copies_by_base
 from toolkit.record.summary import summarize
 from toolkit.trackers.mirrors import Mirrors
@@ -26,9 +26,16 @@ def make_job(
     mode: str, folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, output: Path | None = None
 ) -> Job:
     """`output` takes the place of the run's own output and log folders."""
+    config = experiment.config
+    if (
+        config.get("run_dir")
+        and (start.project / Path(config["run_dir"]).expanduser()).resolve() != folder.path.resolve()
+    ):
+        # The run was moved or copied. An experiment that writes to its config's run_dir must not use the old place.
+        config = config | {"run_dir": str(folder.path.absolute())}
     return Job(
         mode=mode,
-        config=experiment.config,
+        config=config,
         run_dir=str(folder.path.absolute()),
         output_dir=str((output or folder.output).absolute()),
         log_dir=str((output or folder.logs).absolute()),
@@ -52,10 +59,13 @@ def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, s
     job = make_job(TRAIN, folder, manifest, experiment, start)
     console = Console(experiment.config["console"], folder.logs / "launcher.log")
     _introduce(folder, manifest, job, start, console)
-    with Mirrors(folder, experiment.config, experiment.secrets, console) as mirrors:
-        on_event = mirrors.watching(record.on_event)
-        outcome = launch_job(job, start.environment, experiment.secrets, console, on_event, lock)
-        record.end(outcome)
+    try:
+        with Mirrors(folder, experiment.config, experiment.secrets, console) as mirrors:
+            on_event = mirrors.watching(record.on_event)
+            outcome = launch_job(job, start.environment, experiment.secrets, console, on_event, lock)
+            record.end(outcome)
+    except FolderLost as loss:
+        outcome = Outcome(FAILED, str(loss), str(loss), stop_requested=True)
     if outcome.report:
         console.log(outcome.report)
     elif not start.replay:

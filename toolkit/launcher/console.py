@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from toolkit.record.anchor import Anchor
 from toolkit.record.files import now
 from toolkit.record.metrics import Row
 
@@ -25,12 +26,30 @@ def _short(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else textwrap.shorten(str(value), 40, placeholder="...")
 
 
+class LogFolder:
+    """Logs go with their folder if it is moved. A failure to write one never stops a run."""
+
+    def __init__(self, path: Path) -> None:
+        self._anchor: Anchor | None = None
+        with contextlib.suppress(OSError):
+            self._anchor = Anchor(path)
+
+    def append(self, name: str, text: str) -> None:
+        if self._anchor is None:
+            return
+        with (
+            contextlib.suppress(OSError),
+            (self._anchor.path / name).open("a", encoding="utf-8", errors="replace") as file,
+        ):
+            file.write(text)
+
+
 class Console:
     """Whatever is said also goes to `log`. A closed terminal or a full disk never stops a run from here."""
 
     def __init__(self, style: str, log: Path) -> None:
         self._style = ("bar" if sys.stderr.isatty() else "plain") if style == "auto" else style
-        self._log = log
+        self._logs, self._log_name = LogFolder(log.parent), log.name
         self._bar: Any = None
         self._last_line = 0.0
 
@@ -39,8 +58,7 @@ class Console:
         self.echo(text + "\n")
 
     def log(self, text: str) -> None:
-        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{now()} {text}\n")
+        self._logs.append(self._log_name, f"{now()} {text}\n")
 
     def echo(self, text: str, stream: TextIO | None = None) -> None:
         if self._style == "file":

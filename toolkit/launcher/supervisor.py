@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.secrets import Secrets
-from toolkit.launcher.console import Console
+from toolkit.launcher.console import Console, LogFolder
 from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS, handling_stop_signals
+from toolkit.launcher.folder_watch import IDENTITY, FolderWatch
 from toolkit.launcher.job import SCRIPT, Job
 from toolkit.launcher.peers import Peers
 from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
@@ -52,10 +53,13 @@ def supervise(
     peers: Peers | None = None,
 ) -> Outcome:
     """`on_event` sees every event. The ranks inherit `lock`, so that it is held for as long as any of them lives."""
+    # A script knows nothing of its record and cannot be resumed, so it goes on, and the record follows the folder.
+    watch = None if job.mode == SCRIPT else FolderWatch(job, lock)
+    environment = environment | ({IDENTITY: watch.anchor.identity} if watch else {})
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch, _stop_requests(job.debug) as requests:
         processes = RankProcesses(job, environment | secrets.values, Path(scratch), lock)
         try:
-            return _Supervisor(job, processes, secrets, console, on_event, peers).run(requests)
+            return _Supervisor(job, processes, secrets, console, on_event, peers, watch).run(requests)
         finally:
             processes.close()
             console.close()
@@ -83,9 +87,11 @@ class _Supervisor:
         console: Console,
         on_event: Callable[[Event], None],
         peers: Peers | None,
+        watch: FolderWatch | None,
     ) -> None:
         self._job, self._processes, self._secrets = job, processes, secrets
         self._console, self._on_event, self._peers = console, on_event, peers
+        self._watch, self._logs = watch, LogFolder(Path(job.log_dir))
         self._first_rank = job.own_rank[0] if job.own_rank else 0
         self._exits: dict[int, int] = {}
         self._errors: dict[int, Event] = {}
@@ -98,7 +104,10 @@ class _Supervisor:
         verdict, forwarded = None, False
         while verdict is None and self._processes.exit_code() is None and not self._one_is_lost():
             self._read(0.05)
-            if requests.count(signal.SIGINT) > 1:
+            if verdict := self._report_lost_folder():
+                # No last step and no save: whatever the experiment still wrote by path would land in another folder.
+                self._processes.kill()
+            elif requests.count(signal.SIGINT) > 1:
                 verdict = Outcome(INTERRUPTED)
             elif requests and not forwarded:
                 forwarded = True
@@ -117,10 +126,12 @@ class _Supervisor:
         self._read_for(2, while_=self._processes.is_open)
         if parent_code is not None and (parent_code or self._job.debug):
             self._exits.setdefault(self._first_rank, parent_code)
-        outcome = verdict or self._judge()
+        outcome = self._report_lost_folder() or verdict or self._judge()
         if requests and self._job.mode == SCRIPT and outcome.status == FINISHED:
             outcome = Outcome(INTERRUPTED)  # a script that saves and quits on a signal exits with 0
-        return replace(outcome, stop_requested=bool(requests) or outcome.status == INTERRUPTED)
+        return replace(
+            outcome, stop_requested=outcome.stop_requested or bool(requests) or outcome.status == INTERRUPTED
+        )
 
     def _read_for(self, seconds: float, while_: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
@@ -158,9 +169,11 @@ class _Supervisor:
         self._on_event(event)
 
     def _log(self, rank: int, text: str) -> None:
-        path = Path(self._job.log_dir, f"rank{rank}.log")
-        with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
-            file.write(text)
+        self._logs.append(f"rank{rank}.log", text)
+
+    def _report_lost_folder(self) -> Outcome | None:
+        loss = self._watch and self._watch.loss()
+        return Outcome(FAILED, loss, loss, stop_requested=True) if loss else None
 
     def _one_is_lost(self) -> bool:
         return any(code not in (0, EXIT_INTERRUPTED) for code in self._exits.values())

@@ -1,8 +1,9 @@
 """The run folder: where each part lies, and the manifest that describes the run."""
 
 import os
+import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from toolkit.config.keys import Config
 from toolkit.errors import ToolkitError
 from toolkit.record import lock
+from toolkit.record.anchor import Anchor
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import read_json, write_json
 
@@ -65,28 +67,96 @@ def is_run_folder(path: Path) -> bool:
     return os.path.exists(path / LOCK) or (os.path.exists(path / MANIFEST) and os.path.exists(path / "hparams.json"))  # noqa: PTH110 (Path.exists raises in a folder that we may not enter)
 
 
+class FolderLost(ToolkitError):
+    """The folder that a run was writing into is no longer its own."""
+
+
+def describe_loss(path: Path, held_lock: Anchor | None = None) -> str:
+    if place := held_lock and _place_of(held_lock):
+        return (
+            f"{path} was moved to {place} while the run was writing to it, so the run was stopped. "
+            f"To go on from its newest checkpoint: toolkit resume {shlex.quote(str(place))}"
+        )
+    what = f"{path}, or its {LOCK}," if held_lock and path.exists() else path
+    return (
+        f"{what} was deleted, replaced or moved while toolkit was writing to it, so nothing more is written there. "
+        "If you moved the run, give its new path to toolkit resume or toolkit eval."
+    )
+
+
+def take_hold(path: Path, folder: Path, identity: str | None = None) -> Anchor:
+    """Hold `path`, which is `folder` or lies in it. `identity` is that of what another process found there."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        anchor = Anchor(path)
+        if identity in (None, anchor.identity):
+            return anchor
+    raise FolderLost(describe_loss(folder))
+
+
+def _place_of(held_lock: Anchor) -> Path | None:
+    found = held_lock.find()
+    return found.parent if found and found.name == LOCK and (found.parent / MANIFEST).exists() else None
+
+
+class _Part:
+    """A path in a run folder. It is worked out at each use, since the folder may have been moved or lost."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", kind: type) -> Path:
+        return folder.part(self._name)
+
+
 class RunFolder:
+    """While a process holds the lock, its paths follow the folder, and never lead into another that took its place."""
+
+    hparams = _Part("hparams.json")
+    metrics = _Part("metrics.jsonl")
+    seam = _Part("seam.jsonl")
+    data_hashes = _Part("data.json")
+    imports = _Part("imports.json")
+    outputs = _Part("outputs.json")
+    script_notes = _Part("script.json")
+    result = _Part("result.json")
+    source = _Part("source")
+    source_index = _Part("source.json")
+    cfgs = _Part("cfgs")
+    logs = _Part("logs")
+    output = _Part("output")
+    summaries = _Part("summaries")
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.hparams = path / "hparams.json"
-        self.metrics = path / "metrics.jsonl"
-        self.seam = path / "seam.jsonl"
-        self.data_hashes = path / "data.json"
-        self.imports = path / "imports.json"
-        self.outputs = path / "outputs.json"
-        self.script_notes = path / "script.json"
-        self.result = path / "result.json"
-        self.source = path / "source"
-        self.source_index = path / "source.json"
-        self.cfgs = path / "cfgs"
-        self.logs = path / "logs"
-        self.output = path / "output"
-        self.summaries = path / "summaries"
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._path = path
+        self.held_lock: Anchor | None = None
+        self._anchor: Anchor | None = None
+
+    @classmethod
+    def pinned(cls, held_lock: Anchor) -> "RunFolder":
+        """The folder of that lock, reached through a descriptor, so that a move cannot lead a long write astray."""
+        anchor = take_hold(held_lock.origin.parent, held_lock.origin.parent)
+        folder = cls(anchor.path)
+        folder.held_lock, folder._anchor = held_lock, anchor
+        return folder
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is or, if it is lost, where it last was."""
+        self._follow()
+        return self._path
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.part("checkpoints"))
+
+    def part(self, name: str) -> Path:
+        if self.held_lock and not self._follow():
+            raise FolderLost(describe_loss(self.held_lock.origin.parent, self.held_lock))
+        return self._path / name
 
     def provenance(self, attempt: int) -> Path:
         """Attempts count from 1."""
-        return self.path / "provenance" / f"attempt-{attempt}.json"
+        return self.part("provenance") / f"attempt-{attempt}.json"
 
     def holds_a_run(self) -> bool:
         return is_run_folder(self.path) and (self.path / MANIFEST).is_file()
@@ -98,7 +168,23 @@ class RunFolder:
             raise ToolkitError(f"{self.path} holds files that are not a run. Give run_dir a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         with lock.hold(self.path / LOCK) as descriptor:
-            yield descriptor
+            held = self.held_lock = Anchor(self.path / LOCK, descriptor)
+            try:
+                if held.has_left():
+                    raise FolderLost(f"{held.origin.parent} was moved or deleted during this start. Start again.")
+                yield descriptor
+                self._follow()
+            finally:
+                self.held_lock = None
+
+    def _follow(self) -> bool:
+        """Returns whether the folder can be found."""
+        held = self.held_lock
+        if held is None or held.is_at(self._path / LOCK):
+            return True
+        place = _place_of(held)
+        self._path = place or self._path
+        return place is not None
 
     def make_subfolders(self) -> None:
         for folder in (self.cfgs, self.logs, self.checkpoints.path, self.summaries, self.output):
@@ -110,7 +196,7 @@ class RunFolder:
         return config
 
     def read_manifest(self) -> Manifest:
-        path = self.path / MANIFEST
+        path = self.part(MANIFEST)
         content = read_json(path)
         try:
             if content["format_version"] > FORMAT_VERSION:
@@ -123,7 +209,7 @@ class RunFolder:
             raise ToolkitError(f"{path} is damaged ({error!r}). Restore it from a copy of the run.") from None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_json(self.path / MANIFEST, asdict(manifest))
+        write_json(self.part(MANIFEST), asdict(manifest))
 
     def status(self, manifest: Manifest) -> str:
         if manifest.attempts[-1].status != RUNNING or lock.is_held(self.path / LOCK):

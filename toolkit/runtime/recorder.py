@@ -13,24 +13,26 @@ from safetensors import SafetensorError
 from toolkit.config.secrets import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.events import Events
+from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.launcher.job import TRAIN, Job
 from toolkit.record.checkpoints import Checkpoint, cost
 from toolkit.record.files import sync, write_json
-from toolkit.record.folder import RunFolder
+from toolkit.record.folder import FolderLost, RunFolder
 from toolkit.record.metrics import MetricsWriter, Row, replay_mismatch, rows_from
 from toolkit.runtime.state import Captured
 
 
 class Recorder:
     def __init__(self, job: Job, events: Events) -> None:
-        self._folder, self._events = RunFolder(Path(job.run_dir)), events
+        self._training, self._events, self._run_dir = job.mode == TRAIN, events, job.run_dir
+        self._watch = FolderWatch.in_rank(job)
+        self._folder = RunFolder.pinned(self._watch.anchor) if self._training else RunFolder(Path(job.run_dir))
         self._settings = job.config["checkpoint"]
         self._secrets = Secrets.named_by(job.config)
-        self._training = job.mode == TRAIN
         checkpoint = Checkpoint.in_folder(Path(job.checkpoint)) if self._training and job.checkpoint else None
         restored = checkpoint.index if checkpoint else {}
         self._replayed = rows_from(Path(job.replay.rows), restored.get("step", 0) + 1) if job.replay else None
-        path = self._folder.metrics if self._training else Path(job.output_dir, "metrics.jsonl")
+        path = self._folder.metrics if self._training else self._watch.anchor.path / "metrics.jsonl"
         self._metrics = MetricsWriter(path, restored.get("row"))
         self._row: Row = restored.get("row", {})
         self._latest: Row = restored.get("latest", {})
@@ -42,6 +44,7 @@ class Recorder:
 
     def write_row(self, row: Row) -> None:
         """A second row for one step adds to the first."""
+        self._check_folder()
         self._row = self._row | row if self._row.get("step") == row["step"] else row
         self._latest |= row
         try:
@@ -87,6 +90,7 @@ class Recorder:
 
     def finish(self, result: object) -> None:
         self.wait()
+        self._check_folder()
         if self._training and result is not None:
             self._keep(result)
         last = self._folder.checkpoints.at(self._row.get("step", 0))
@@ -105,10 +109,20 @@ class Recorder:
             write_json(self._folder.result, json.loads(self._secrets.hide(text)))
 
     def _cannot_write(self, what: str, error: Exception) -> ToolkitError:
+        self._check_folder()
+        reason = str(error).replace(f"{self._folder.path}/", "")
+        if isinstance(error, FileNotFoundError):
+            advice = "A part of the folder was deleted or moved while the run trained. Put it back"
+        else:
+            advice = "The earlier checkpoints are untouched. Free some space"
         return ToolkitError(
-            f"{what} could not be written to {self._folder.path} ({error}). The earlier checkpoints are "
-            "untouched. Free some space, then resume the run."
+            f"{what} could not be written to {self._run_dir} ({reason}). {advice}, then resume the run."
         )
+
+    def _check_folder(self) -> None:
+        """The launcher looks too, but it may be suspended, and only this keeps the next step from beginning."""
+        if loss := self._watch.loss():
+            raise FolderLost(loss)
 
     def _is_best(self, row: Row) -> bool:
         candidate = cost(row, self._settings)

@@ -111,6 +111,8 @@ class _Worker(threading.Thread):
     def __init__(self, name: str, folder: RunFolder, config: Config, secrets: Secrets, console: Console) -> None:
         super().__init__(name=name, daemon=True)
         self._folder, self._secrets, self._console = folder, secrets, console
+        assert folder.held_lock, "only a folder's owner may start its trackers"
+        self._lock_identity = folder.held_lock.identity
         self._mode = wandb_mode(config) if name == WANDB else "local"
         self._patience: float = config["wandb"].get("wait", _USUAL_WAIT) if name == WANDB else _USUAL_WAIT
         self._guard = threading.Lock()
@@ -187,7 +189,7 @@ class _Worker(threading.Thread):
             if name.upper() in needed or name in _LOCATIONS or not self._holds_a_secret(name, value)
         }
         environment.update(TMPDIR=scratch, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", WANDB_ERROR_REPORTING="false")
-        arguments = [self.name, self._mode, str(self._folder.path.absolute()), str(lifeline)]
+        arguments = [self.name, self._mode, str(self._folder.path.absolute()), self._lock_identity, str(lifeline)]
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "toolkit.trackers.worker", *arguments],
             env=environment,

@@ -9,7 +9,8 @@ from typing import Any
 
 import wandb
 
-from toolkit.record.folder import FAILED, RunFolder
+from toolkit.record.anchor import Anchor
+from toolkit.record.folder import FAILED, FolderLost, RunFolder
 from toolkit.record.metrics import Row
 from toolkit.record.summary import summarize
 from toolkit.record.values import NOT_FINITE
@@ -41,8 +42,10 @@ class WandbRun:
     def __init__(self, folder: RunFolder, mode: str) -> None:
         self._folder, self._online = folder, mode == "online"
         manifest, config = folder.read_manifest(), folder.read_config()
-        home = folder.path / "wandb"
+        # W&B's own processes write by path, so they need a real one, and must get nothing once it is stale.
+        home = folder.part("wandb").resolve()
         home.mkdir(exist_ok=True)  # left to itself, W&B would fall back on a temporary folder
+        self._home = Anchor(home)
         _isolate(mode, home)
         self.held = None if self._online else _held_offline(home, manifest.id)
         section = config.get("wandb", {})
@@ -55,7 +58,7 @@ class WandbRun:
             tags=list(dict.fromkeys([*config.get("tags", []), *section.get("tags", [])])),
             config=config,
             allow_val_change=True,
-            dir=folder.path,
+            dir=home.parent,
             resume="allow" if self._online or self.held else None,
             settings=wandb.Settings(**_SETTINGS),
         )
@@ -79,6 +82,7 @@ class WandbRun:
         }
 
     def send(self, step: int, values: Row, pictures: dict[str, bytes]) -> None:
+        self._check_home()
         # W&B's own index is our step, so that offline parts do not collide when they are uploaded. It can only
         # rise, so it runs ahead once a step had to be sent again; the charts go by `step`.
         index = max(step, self._next_index)
@@ -91,10 +95,15 @@ class WandbRun:
         """The client does, on its own clock."""
 
     def close(self, status: str) -> None:
+        self._check_home()
         summary = summarize(self._folder)
         facts = {"status": status, "digest": summary["digest"], "guarantee": summary["guarantee"]}
         self._run.summary.update({f"toolkit/{key}": value for key, value in facts.items()})
         self._run.finish(exit_code=int(status == FAILED))
+
+    def _check_home(self) -> None:
+        if self._home.has_left():
+            raise FolderLost(f"{self._home.origin} was moved or deleted.")
 
 
 def _isolate(mode: str, home: Path) -> None:

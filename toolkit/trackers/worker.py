@@ -1,4 +1,4 @@
-"""One tracker's process: `python -m toolkit.trackers.worker TRACKER MODE RUN LIFELINE`.
+"""One tracker's process: `python -m toolkit.trackers.worker TRACKER MODE RUN LOCK_IDENTITY LIFELINE`.
 
 It follows the run until its standard input closes, and then sends the rest.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from toolkit.launcher.events import STOP_SIGNALS
 from toolkit.launcher.parent import die_with_launcher
-from toolkit.record.folder import INTERRUPTED, RUNNING, RunFolder
+from toolkit.record.folder import INTERRUPTED, LOCK, RUNNING, RunFolder, take_hold
 from toolkit.record.values import shorten
 from toolkit.trackers.feed import Feed
 from toolkit.trackers.protocol import ALIVE, FAILURE, WANDB, Tracker, tell
@@ -40,14 +40,14 @@ def follow(name: str, mode: str, folder: RunFolder) -> None:
     tracker.close(INTERRUPTED if status == RUNNING else status)
 
 
-def main(name: str, mode: str, run: str, lifeline: str) -> int:
+def main(name: str, mode: str, run: str, lock_identity: str, lifeline: str) -> int:
     die_with_launcher(int(lifeline), -os.getpid())
     for number in STOP_SIGNALS:  # a scheduler signals every process of a job, and the launcher ends this one
         signal.signal(number, lambda number, frame: None)
     # tensorboardX imports torch if it can, which would take ten times as long as all else here.
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        follow(name, mode, RunFolder(Path(run)))
+        follow(name, mode, RunFolder.pinned(take_hold(Path(run, LOCK), Path(run), lock_identity)))
     except Exception as error:
         traceback.print_exc()
         tell(FAILURE, shorten(str(error), _LONGEST_REASON) or type(error).__name__)
