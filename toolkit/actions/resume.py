@@ -33,7 +33,7 @@ def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False,
 
     def go_on() -> Ended:
         with folder.owned() as lock:
-            ended = resume_owned(folder, experiment, lock, allow_changes, edited_source)
+            ended = resume_owned(folder, experiment, lock, allow_changes, edited_source, as_recorded=True)
             return restart_after_failures(ended, experiment, lock)
 
     return together(experiment, None, go_on)
@@ -74,8 +74,14 @@ def working_folder(manifest: Manifest) -> Path:
 
 
 def resume_owned(
-    folder: RunFolder, experiment: Experiment, lock: int, allow_changes: bool = False, edited_source: bool = False
+    folder: RunFolder,
+    experiment: Experiment,
+    lock: int,
+    allow_changes: bool = False,
+    edited_source: bool = False,
+    as_recorded: bool = False,
 ) -> Ended:
+    """`as_recorded`: the user asked for this run, and not for the result of today's code and data."""
     manifest, config = folder.read_manifest(), experiment.config
     if manifest.debug:
         raise ToolkitError(f"{folder.path} is a debug run, which cannot be resumed. Train again without --debug.")
@@ -86,9 +92,12 @@ def resume_owned(
     checkpoint = first_sound(checkpoints, _notify)
     whole = not checkpoints or checkpoint is checkpoints[0]
     if manifest.attempts[-1].status == FINISHED and whole and not (extended or changed):
+        stale = outdated(folder, experiment, _working_source(experiment, project))
+        if stale and not as_recorded:
+            raise ToolkitError(f"{describe_outdated(folder, stale)} Train into another folder, or undo that.")
         _notify(f"{folder.path} is finished already. To train it further, raise steps.")
-        if not edited_source:
-            mention_edits(folder, experiment, project, "Its results come from the recorded source.")
+        if stale:
+            _notify(describe_outdated(folder, stale))
         return Ended(folder, Outcome(FINISHED))
 
     recorded = read_json(folder.provenance(len(manifest.attempts)))
@@ -98,10 +107,12 @@ def resume_owned(
     environment = rank_environment(config, recorded["environment"] if checkpoint else None)
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)
-    if DATA_ROOT in data.sources:
+    if DATA_ROOT in data.trees:
         changed.pop(DATA_ROOT, None)  # the files decide, wherever they lie now
     # Without a checkpoint the run begins again, so no earlier machine or data has any part in its result.
-    changes = describe_differences(changed) + (outside_changes(folder, recorded, machine, data) if checkpoint else [])
+    changes = describe_differences(changed)
+    if checkpoint:
+        changes += outside_changes(folder, recorded, machine, data, resuming=True)
     if not edited_source:
         changes += changes_to_copy(folder)
     if checkpoint is None and manifest.attempts[-1].status == FINISHED:
@@ -122,7 +133,7 @@ def resume_owned(
         mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
     changes += other_ranks
     if changes:
-        data.record(list(data.sources))
+        data.accept()
     folder.make_subfolders()
     folder.checkpoints.rewind(checkpoint)
     start = Start(project, nproc, environment, machine, checkpoint, extended, changes, allow_changes)
@@ -146,21 +157,40 @@ def describe_differences(changed: Differences) -> list[str]:
 
 
 def outside_changes(
-    folder: RunFolder, recorded: dict[str, Any], machine: dict[str, Any], data: DataHashes
+    folder: RunFolder, recorded: dict[str, Any], machine: dict[str, Any], data: DataHashes, resuming: bool = False
 ) -> list[str]:
     imported = read_json(folder.imports) if folder.imports.exists() else []
-    return machine_changes(recorded, machine, imported) + data.changes()
+    return machine_changes(recorded, machine, imported) + data.changes(resuming)
+
+
+def outdated(folder: RunFolder, experiment: Experiment, working: source.Snapshot | None) -> list[str]:
+    """How the data, and the `working` files of the code that the run ran, differ from its record."""
+    data = DataHashes(folder, experiment.config, working_folder(folder.read_manifest()))
+    recorded = source.recorded_hashes(folder)
+    ran = data.notes.code or [name for name in recorded if name.endswith(".py")]
+    edited = [name for name in source.differing(recorded, working.hashes()) if name in ran] if working else []
+    code = [f"code, edited: {abbreviate(name.partition('/')[2] for name in edited)}"] if edited else []
+    return data.changes() + code
+
+
+def describe_outdated(folder: RunFolder, changes: list[str]) -> str:
+    return f"{folder.path} was made from other data or code than today's ({'; '.join(changes)})."
 
 
 def mention_edits(folder: RunFolder, experiment: Experiment, project: Path, consequence: str) -> None:
-    try:
-        working = source.take_snapshot(experiment.config, project, experiment.secrets).hashes()
-    except ToolkitError:  # the project is gone or has grown: the copy does not need it
+    if (snapshot := _working_source(experiment, project)) is None:
         return
-    recorded = source.recorded_hashes(folder)
+    recorded, working = source.recorded_hashes(folder), snapshot.hashes()
     if edited := [name for name in source.differing(recorded, working) if name in recorded and name.endswith(".py")]:
         names = abbreviate(name.partition("/")[2] for name in edited)
         _notify(f"Edited since the run began: {names}. {consequence}")
+
+
+def _working_source(experiment: Experiment, project: Path) -> source.Snapshot | None:
+    try:
+        return source.take_snapshot(experiment.config, project, experiment.secrets)
+    except ToolkitError:  # the project is gone or has grown: the copy does not need it
+        return None
 
 
 def _adopt_edits(folder: RunFolder, experiment: Experiment, project: Path, attempts: int) -> list[str]:

@@ -10,12 +10,15 @@ from pathlib import Path
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
 from toolkit.actions.attempt import Ended
-from toolkit.actions.train import train
+from toolkit.actions.resume import describe_outdated, outdated
+from toolkit.actions.together import is_leader, together
+from toolkit.actions.train import _given_folder, train
 from toolkit.config.compose import Experiment, compose
 from toolkit.config.keys import identity
 from toolkit.config.overrides import parse_override
 from toolkit.errors import ToolkitError
-from toolkit.record.folder import FINISHED
+from toolkit.launcher.supervisor import Outcome
+from toolkit.record.folder import FAILED, FINISHED, RunFolder
 from toolkit.record.source import Snapshot, take_snapshot
 from toolkit.record.summary import summarize
 
@@ -71,10 +74,34 @@ def run_sweep(points: list[Point], say: Callable[[str], None]) -> Iterator[tuple
     """Finished runs are skipped and unfinished ones resumed. A failure ends one run; an interruption, the sweep."""
     for number, point in enumerate(points, 1):
         say(f"[{number}/{len(points)}] {' '.join(point.values)}")
-        ended = train(point.experiment, continue_twin=True, snapshot=point.snapshot)
+        ended = _run_point(point, say)
         yield point, ended
         if ended.outcome.stop_requested:
             return
+
+
+def _run_point(point: Point, say: Callable[[str], None]) -> Ended:
+    """An earlier run of other data or code stays as it is, and its result stays out of the table."""
+    experiment = point.experiment
+    earlier = _given_folder(experiment, continue_twin=True) if is_leader() else None
+    stale = outdated(earlier, experiment, point.snapshot) if earlier and _would_be_reused(earlier) else []
+    if earlier and stale:
+        reason = describe_outdated(earlier, stale)
+        if _given_folder(experiment, continue_twin=False):
+            refusal = f"{reason} Give the sweep another run_dir, or undo that."
+            refused = Ended(earlier, Outcome(FAILED, refusal, refusal, bad_input=True))
+            return together(experiment, point.snapshot, lambda: refused)
+        say(f"{reason} Training anew.")
+    return train(experiment, continue_twin=not stale, snapshot=point.snapshot)
+
+
+def _would_be_reused(folder: RunFolder) -> bool:
+    """A run that failed before its first checkpoint, or took no step, begins again with today's code and data."""
+    if not folder.holds_a_run():
+        return False
+    status = folder.read_manifest().attempts[-1].status
+    has_steps = status != FAILED and folder.metrics.exists() and folder.metrics.stat().st_size > 0
+    return status == FINISHED or has_steps or bool(folder.checkpoints.newest_first())
 
 
 def results_table(results: list[tuple[Point, Ended]]) -> list[list[str]]:

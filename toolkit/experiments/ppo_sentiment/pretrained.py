@@ -40,8 +40,6 @@ def load_frozen(run: toolkit.Run, role: str, model: str, auto_class: str) -> tup
         )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # and it would make up an empty tokenizer
         raise toolkit.ToolkitError(f"{role}.model={model} has no tokenizer. Save it there with save_pretrained.")
-    if revision is None:
-        run.record_data(folder)
     run.log({f"{role}_model": f"{name}@{revision}" if revision else model})
     return network.to(run.device).eval().requires_grad_(False), tokenizer
 

@@ -1,0 +1,277 @@
+"""What counts as an input, with real processes and the real kernel, but without torch."""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from toolkit.record.data import DataHashes
+from toolkit.record.folder import RunFolder
+
+from harness import is_alive, wait_until
+
+ATTEMPT = [sys.executable, "-P", str(Path(__file__).with_name("attempt.py"))]
+NATIVE = "import ctypes; libc = ctypes.CDLL(None); libc.close(libc.open({!r}.encode(), 0))"
+IN_A_WORKER = "\nif not os.fork():\n    {}\n    os._exit(0)\nos.wait()\n"
+SNAPSHOTS = "../home/.cache/huggingface/hub/models--me--net"
+
+
+class Project:
+    def __init__(self, tmp_path, seccomp):
+        self.path, self.config = tmp_path / "my projét", {}
+        self.environment = {"HOME": str(tmp_path / "home"), "TOOLKIT_SECCOMP": str(int(seccomp))}
+        self.write("../home/.cache/keep", "")
+        self.write("input.txt", "1")
+
+    def write(self, name, text):
+        path = Path(os.path.normpath(self.path / name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+    def start(self, code, *resume):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        environment = os.environ | self.environment | {"CONFIG": json.dumps(self.config)}
+        command = [*ATTEMPT, code, *resume]
+        return subprocess.Popen(command, cwd=self.path, env=environment, text=True, process_group=0, **pipes)
+
+    def attempt(self, code, *resume):
+        """Why the run was stopped, or None."""
+        with self.start(code, *resume) as process:
+            for command in process.stdout:
+                subprocess.run(command, shell=True, cwd=self.path, check=True)
+                print(file=process.stdin, flush=True)
+            said = process.stderr.read()
+        if "cannot report" in said and self.environment["TOOLKIT_SECCOMP"] == "1":
+            pytest.skip(f"needs seccomp's notifications: {said}")
+        assert process.returncode == 0 or "stopped: " in said, said
+        return said.partition("stopped: ")[2] or None
+
+    def data(self):
+        return DataHashes(RunFolder(self.path / "run"), self.config, self.path)
+
+    def resume(self, code):
+        """Why the launcher or else the rank refuses, or None."""
+        return "; ".join(self.data().changes(resuming=True)) or self.attempt(code, "resume")
+
+
+@pytest.fixture
+def watched(tmp_path):
+    project = Project(tmp_path, seccomp=True)
+    assert project.attempt("pass") is None
+    return project
+
+
+@pytest.fixture(params=["seccomp", "fallback"])
+def either(request, tmp_path):
+    return Project(tmp_path, seccomp=request.param == "seccomp")
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("input.txt", "record(); open('input.txt').close()"),
+        ("input.txt", NATIVE.format("input.txt")),
+        ("input.txt", "open('input.txt', 'r+b').close()"),
+        ("input.txt", "record(); sh('cat input.txt > /dev/null')"),
+        ("input.txt", "record()" + IN_A_WORKER.format("open('input.txt')")),
+        ("../elsewhere/a.bin", "os.chdir('..'); open('elsewhere/a.bin')"),
+        ("../home/.cache/torch/hub/net.pth", NATIVE.format("../home/.cache/torch/hub/net.pth")),
+        ("../lib/helper.py", "sys.path.append('../lib'); import helper"),
+    ],
+)
+def test_an_input_is_covered_whoever_reads_it(either, name, code):
+    either.write(name, "1")
+    assert either.attempt(code) is None
+    assert either.resume(code) is None
+    either.write(name, "2")
+    assert either.resume(code) == f"data, changed: {either.data().label(os.path.normpath(either.path / name))}"
+
+
+def test_the_kernel_sees_native_code_and_programs_anywhere(watched):
+    watched.write("../elsewhere/a.bin", "1"), watched.write("../elsewhere/b.bin", "1")
+    shutil.copy(shutil.which("cat"), watched.path / "tool")
+    code = NATIVE.format("../elsewhere/a.bin") + "; sh('cd ../elsewhere; \"$OLDPWD\"/tool b.bin > /dev/null')"
+    assert watched.attempt(code) is None
+    assert {Path(label).name for label in watched.data().files} == {"a.bin", "b.bin", "tool"}
+
+
+def test_the_rank_lends_the_memory_that_the_listener_may_not_open(watched):
+    """As under Yama, which this machine may lack."""
+    watched.environment["BEFORE_THE_LISTENER"] = (
+        "from toolkit.runtime import open_listener\ndef deny(thread): raise PermissionError\n"
+        "open_listener.open_memory = deny\n"
+    )
+    watched.write("b.txt", "1"), watched.write("c.txt", "1")
+    assert watched.attempt("open('input.txt'); sh('cat b.txt >&2')" + IN_A_WORKER.format("open('c.txt')")) is None
+    assert set(watched.data().files) == {"input.txt", "b.txt", "c.txt"}
+
+
+def test_a_link_that_is_pointed_elsewhere_is_a_change(either):
+    either.write("other.txt", "2")
+    (either.path / "latest").symlink_to("input.txt")
+    either.attempt("open('latest')")
+    subprocess.run(["ln", "-sf", "other.txt", "latest"], cwd=either.path, check=True)
+    assert either.resume("open('latest')") == "data, changed: latest"
+
+
+def test_a_folder_counts_by_the_kind_of_file_that_was_read_from_it(either):
+    code = "[path.read_text() for path in sorted(Path('shards').glob('*.txt'))[:1]]; os.listdir('classes')"
+    either.write("shards/0.txt", "1"), either.write("classes/cat", "")
+    either.attempt(code)
+    either.write("shards/README.md", ""), either.write("notes.txt", "")
+    assert either.resume(code) is None
+    either.write("shards/1.txt", "1"), either.write("classes/dog", "")
+    assert either.resume(code) == "data, new: classes/dog, shards/1.txt"
+
+
+def test_a_resumed_set_up_may_not_read_another_file(watched):
+    code = "[path.read_text() for path in Path().glob('*.txt')]"
+    watched.attempt(code)
+    watched.write("more.txt", "1")
+    assert "not read before: more.txt" in watched.resume(code)
+    assert "not read before: more.txt" in watched.resume(code), "a refusal must not enter the record"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "open('input.txt').close(); record(); outside('echo 2 > input.txt'); open('input.txt').close()",
+        "record(); open('input.txt').close(); outside('echo 2 > input.txt'); open('input.txt').close()",
+        "held = open('input.txt'); record(); outside('echo 2 > input.txt'); record()",
+        "import mmap\nwith open('input.txt') as f: held = mmap.mmap(f.fileno(), 0, prot=1)\n"
+        "record(); outside('echo 2 > input.txt'); record()",
+        "record(); outside('echo 2 > set/input.txt'); open('set/input.txt').close()",
+        "os.listdir('set'); record(); outside('echo 2 > set/new-input.txt'); os.listdir('set')",
+    ],
+)
+def test_a_change_under_a_live_run_stops_it(either, code):
+    either.write("set/input.txt", "1")
+    either.config = {"data": {"root": "set"}}
+    assert "input.txt" in either.attempt(code)
+
+
+@pytest.mark.parametrize("hashed", ["record(); ", ""])
+def test_a_change_after_the_last_read_refuses_only_the_resume(either, hashed):
+    assert either.attempt(f"open('input.txt').close(); {hashed}outside('echo 2 > input.txt')") is None
+    assert either.resume("pass") == "data, changed: input.txt"
+
+
+def test_a_database_is_an_input_until_the_run_writes_it(watched):
+    with sqlite3.connect(watched.path / "a.db") as database:
+        database.execute("create table t (x)")
+    opened = "import sqlite3; db = sqlite3.connect('a.db'); db.execute('select * from t'); record(); "
+    insert = "db.execute('insert into t values (1)'); db.commit()"
+    by_another = f"{sys.executable} -c \"import sqlite3; db = sqlite3.connect('a.db'); {insert}\""
+    assert "changed: a.db" in watched.attempt(f"{opened}outside({by_another!r})")
+    assert watched.resume(opened) == "data, changed: a.db"
+    assert watched.attempt(opened + insert) is None
+    assert watched.resume(opened + insert) is None
+
+
+HARMLESS = """
+import tempfile, shutil
+if not os.path.exists('cache/a.bin'):
+    os.makedirs('cache.partial'); Path('cache.partial/a.bin').write_text('1'); os.rename('cache.partial', 'cache')
+Path('cache/a.bin').read_text()
+log = open('log.txt', 'a'); Path('log.txt').read_text()
+for name in ('/etc/passwd', '/proc/cpuinfo', '../home/.cache/huggingface/token', '.env', 'a.lock', '../font.ttf'):
+    Path(name).read_bytes()
+os.makedirs('exports', exist_ok=True)
+for step in range(3):
+    record()
+    print(time.time(), file=log, flush=True); Path('log.txt').read_text()
+    Path('export.tmp').write_text(str(time.time())); os.replace('export.tmp', 'export'); Path('export').read_text()
+    Path(f'exports/{time.time()}').touch(); os.listdir('exports')
+    Path('run/output/a').write_text(str(time.time())); Path('run/output/a').read_text()
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, 'a').write_text('1'); Path(scratch, 'a').read_text()
+    outside('touch input.txt' if step else 'true'); Path('input.txt').read_text()
+record()
+Path(f'set/{time.time()}.cache').touch(); print('more', file=log, flush=True)
+os._exit(0)
+"""
+
+
+def test_own_files_the_system_and_secrets_are_no_inputs(either):
+    for name in ("../home/.cache/huggingface/token", ".env", "a.lock", "../font.ttf", "set/a", "log.txt"):
+        either.write(name, "1")
+    either.config = {"data": {"root": "set"}}
+    assert either.attempt(HARMLESS) is None
+    assert set(json.loads((either.path / "run/data.json").read_text())) == {"data.root", "input.txt"}
+    assert either.resume(HARMLESS) is None
+    shutil.rmtree(either.path / "cache")
+    assert either.resume(HARMLESS) is None
+    either.write("cache/a.bin", "2")
+    assert "changed: cache/a.bin" in either.resume(HARMLESS)
+
+
+def test_asking_git_for_the_commit_reads_no_input(watched):
+    subprocess.run("git init -q; git add input.txt; echo 2 > input.txt", shell=True, cwd=watched.path, check=True)
+    watched.attempt("sh('git diff >&2')")
+    assert not watched.data().files
+
+
+def test_a_hub_model_is_known_by_its_commit_wherever_the_cache_lies(either):
+    code = f"open(Path('{SNAPSHOTS}/snapshots', Path('{SNAPSHOTS}/refs/main').read_text(), 'weights'))"
+    for commit in "ab":
+        either.write(f"{SNAPSHOTS}/snapshots/{commit * 40}/weights", commit)
+    either.write(f"{SNAPSHOTS}/refs/main", "a" * 40)
+    either.attempt("record(); " + code)
+    assert list(either.data().files) == [f"hub:me/net@{'a' * 40}/weights"]
+    either.write(f"{SNAPSHOTS}/refs/main", "b" * 40)
+    moved = f"hub:me/net@main: was commit {'a' * 40}, is {'b' * 40}"
+    assert either.data().changes() == [moved]
+    assert moved in either.resume("record(); " + code)
+    (either.path / SNAPSHOTS).rename(either.path / "models--me--net")
+    assert either.resume(f"open('models--me--net/snapshots/{'a' * 40}/weights')") is None
+
+
+def test_many_files_are_listed_by_folder(either):
+    for number in range(150):
+        either.write(f"images/{number}", "1")
+    either.attempt("[Path(f'images/{number}').read_text() for number in range(150)]")
+    assert list(json.loads((either.path / "run/data.json").read_text())) == ["images/"]
+    (either.path / "images/7").unlink()
+    assert either.resume("pass") == "data, missing: images/7"
+
+
+def test_a_record_of_the_first_format_is_understood_and_may_lack_files(watched):
+    watched.attempt("open('input.txt')")
+    shutil.rmtree(watched.path / "run/provenance")
+    watched.write("teacher.bin", "1")
+    assert watched.resume("open('input.txt'); open('teacher.bin')") is None
+    watched.write("teacher.bin", "2")
+    assert watched.resume("pass") == "data, changed: teacher.bin"
+
+
+def test_a_helper_may_clean_up_after_the_rank(watched):
+    watched.attempt("sh('(sleep 0.5; rm input.txt) &')")
+    assert not (watched.path / "input.txt").exists()
+
+
+def listener_of(process):
+    def is_listener(each):
+        return "open_listener" in " ".join(each.info["cmdline"] or []) and os.getpgid(each.pid) == process.pid
+
+    (listener,) = filter(is_listener, psutil.process_iter(["cmdline"]))
+    return listener
+
+
+@pytest.mark.parametrize("victim", ["rank", "listener"])
+def test_the_listener_outlasts_a_stop_signal_and_lives_as_long_as_its_rank(watched, victim):
+    with watched.start("outside('1'); open('input.txt'); outside('2')") as process:
+        process.stdout.readline()
+        listener = listener_of(process)
+        listener.terminate()
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "2\n"
+        (process if victim == "rank" else listener).kill()
+        assert process.wait(10) == -signal.SIGKILL
+        wait_until(lambda: not is_alive(listener), seconds=10)
