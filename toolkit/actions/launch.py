@@ -37,7 +37,9 @@ def launch(main: Callable[["Run"], Any], config: Any = None) -> Any:
     os.chdir(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else here)
     try:
         entry, name = _entry_of(main)
-        ended = train(compose_mapping(name, _as_config(config), entry), argv=sys.argv)
+        experiment = compose_mapping(name, _as_config(config), entry)
+        secrets, given_class = experiment.secrets.with_command(sys.argv), type(config).__name__
+        ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=sys.argv)
         if ended.outcome.status == INTERRUPTED:
             raise SystemExit(EXIT_INTERRUPTED)
         if ended.outcome.status != FINISHED:

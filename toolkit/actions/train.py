@@ -10,9 +10,10 @@ from toolkit.actions.attempt import Ended, run_attempt
 from toolkit.actions.attempt_record import AttemptRecord, Start
 from toolkit.actions.resume import describe_differences, raised_lengths, restart_after_failures, resume_owned
 from toolkit.actions.together import together
-from toolkit.config.compose import Experiment
+from toolkit.config.compose import HPARAMS, Experiment
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.keys import differences, identity
+from toolkit.config.typos import near_misses
 from toolkit.errors import ToolkitError
 from toolkit.launcher import joined
 from toolkit.launcher.placement import place, rank_environment
@@ -24,6 +25,7 @@ from toolkit.record.find import new_run_path, readable_runs
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, Manifest, RunFolder
 from toolkit.record.metrics import rows
 from toolkit.record.source import Snapshot, take_snapshot
+from toolkit.record.source_names import unread_keys
 from toolkit.trackers.mirrors import require_trackers
 
 
@@ -55,6 +57,7 @@ def prepare(experiment: Experiment, snapshot: Snapshot, continue_twin: bool) -> 
     if folder and folder.holds_a_run() and _has_results(folder):
         _refuse_another_experiment(folder, experiment, may_extend=False)
         return folder
+    _refuse_mistyped_keys(experiment)
     manifest = _new_manifest(experiment, ())
     folder = folder or RunFolder(new_run_path(manifest.name, manifest.id))
     with folder.owned():
@@ -76,6 +79,7 @@ def _train(
     require_trackers(config)
     device, nproc = place(config, joined_size=joined.joined_size())
     if not (folder and folder.holds_a_run()):
+        _refuse_mistyped_keys(experiment)
         # Taken before the folder is made, so that a missing module or too much source leaves nothing behind.
         snapshot = snapshot or take_snapshot(config, project, experiment.secrets)
     manifest = _new_manifest(experiment, argv, debug)
@@ -87,6 +91,8 @@ def _train(
             mended = folder.read_manifest().attempts[-1].status == FAILED and not folder.checkpoints.newest_first()
             ended = resume_owned(folder, experiment, lock, edited_source=mended)
         else:
+            if folder.holds_a_run():
+                _refuse_mistyped_keys(experiment)
             _begin_record(folder, experiment, snapshot or take_snapshot(config, project, experiment.secrets))
             environment = rank_environment(config)
             machine = provenance.collect(project, device, environment)
@@ -105,10 +111,24 @@ def _given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | No
     twins = [
         folder
         for folder, manifest in readable_runs()
-        if manifest.identity == wanted and not (manifest.debug or manifest.reproduces)
+        if not (manifest.debug or manifest.reproduces)
+        if manifest.identity == wanted or (manifest.name == experiment.name and _has_config(folder, experiment))
         if continue_twin or (manifest.launch_id == job and manifest.attempts[-1].status != FINISHED)
     ]
     return twins[-1] if twins else None
+
+
+def _has_config(folder: RunFolder, experiment: Experiment) -> bool:
+    """Equal configs have two identities if a value was taken for a secret only once."""
+    return folder.hparams.is_file() and not differences(folder.read_config(), experiment.config)
+
+
+def _refuse_mistyped_keys(experiment: Experiment) -> None:
+    """A past run's config no longer shows its interpolations, so it is taken as it is."""
+    meant = {} if HPARAMS in experiment.files else near_misses(experiment.config, experiment.spelling)
+    if meant and (unread := unread_keys(meant, experiment.config, Path.cwd(), experiment.given_class)):
+        slips = "".join(f"Nothing reads the key '{key}'. Did you mean '{meant[key]}'? " for key in unread)
+        raise ToolkitError(f"{slips}Correct or remove it. If it is your own key, read it by its name in your code.")
 
 
 def _new_manifest(experiment: Experiment, argv: Sequence[str], debug: bool = False) -> Manifest:

@@ -48,6 +48,8 @@ class Experiment:
     files: dict[str, Path] = field(default_factory=dict)
     # Each key's value before interpolation, on which ranks agree even when their clocks do not.
     spelling: dict[str, str] = field(default_factory=dict)
+    # The dataclass in which a script stated the config, if it used one.
+    given_class: str = ""
 
 
 def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
@@ -94,13 +96,13 @@ def compose_mapping(name: str, given: DictConfig, entry: str) -> Experiment:
 
 
 def _finish(name: str, config: Config, unresolved: DictConfig, files: dict[str, Path]) -> Experiment:
-    written = flatten(cast(Config, OmegaConf.to_container(unresolved)))
-    spelling = {key: repr(value) for key, value in written.items() if key != "local_rank"}
+    written = cast(Config, OmegaConf.to_container(unresolved))
+    spelling = {key: repr(value) for key, value in flatten(written).items() if key != "local_rank"}
     engine = config.get("deepspeed")
     if isinstance(engine, dict) and isinstance(engine.get("config"), str):
         engine["config"] = read_deepspeed_config(engine["config"])  # the record must not depend on the file
     secrets = Secrets.find(config)
-    return Experiment(name, validate(secrets.hide_in_config(config)), secrets, files, spelling)
+    return Experiment(name, validate(secrets.hide_in_config(config, written)), secrets, files, spelling)
 
 
 def _locate(experiment: str) -> tuple[Path, list[Path]]:

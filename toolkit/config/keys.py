@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 from typing import Any
+
+from toolkit.config.secret_rules import Place, as_text, children, secret_spans
 
 Config = dict[str, Any]
 
@@ -12,7 +15,7 @@ OPERATIONAL = frozenset(
     {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
     | {"max_restarts", "checkpoint", "tags", "tensorboard", "wandb"}
 )
-_SECRET = re.compile(r"(?<!\\)\$\{oc\.env:\w+\}")
+_SECRET = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
 
 
 def flatten(config: Config, prefix: str = "") -> Config:
@@ -59,13 +62,31 @@ def identity(config: Config) -> str:
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each differing key that can change a result. An absent key reads as None."""
     before, after = _defining(old), _defining(new)
+    flat_old, flat_new = flatten(old), flatten(new)
     keys = sorted(before.keys() | after.keys())
     return {
         key: (before.get(key), after.get(key))
         for key in keys
         # NaN differs from itself; its spelling does not.
         if before.get(key, ...) != after.get(key, ...) and repr(before.get(key, ...)) != repr(after.get(key, ...))
+        if not _differ_in_hiding_alone(tuple(key.split(".")), flat_old.get(key), flat_new.get(key))
     }
+
+
+def _differ_in_hiding_alone(place: Place, old: Any, new: Any) -> bool:
+    """What counts as a secret depends on the environment and the release, so a value may be hidden on one side only."""
+    return bool(_SECRET.search(repr([old, new]))) and _blanked(place, old) == _blanked(place, new)
+
+
+def _blanked(place: Place, value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return {key: _blanked(inner, item) for key, inner, item in children(value, place)}
+    if not isinstance(text := as_text(value, place), str):
+        return value
+    text = _SECRET.sub(lambda variable: os.environ.get(variable[1], "<secret>"), text)
+    for start, end in reversed(secret_spans(place, text)):
+        text = f"{text[:start]}<secret>{text[end:]}"
+    return text
 
 
 def _defining(config: Config) -> Config:

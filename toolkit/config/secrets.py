@@ -1,28 +1,20 @@
-"""Find secrets in the environment and the config, and keep their values out of whatever is stored."""
+"""Collect the secrets of the environment and the config, and keep their values out of whatever is stored."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Mapping
+from itertools import count
 from typing import Any
 
+from toolkit.config import secret_rules as rules
 from toolkit.config.keys import Config
+from toolkit.config.secret_files import secrets_in_file
+from toolkit.config.secret_rules import Place
+from toolkit.config.secret_spellings import spellings, spelt
 from toolkit.errors import ToolkitError
 
-_OWN_PREFIX = "TOOLKIT_SECRET_"
-_SECRET_NAME = re.compile(
-    r"(^|_)(password|passwd|passphrase|secret|credentials?|authorization|(api|access|secret|private|wandb|auth)_?key)$"
-)
-_TOKEN_NAME = re.compile(r"(^|_)token$")
-_CREDENTIAL_TOKEN_NAME = re.compile(
-    r"^token$|(^|_)(access|api|auth|bearer|bot|github|gitlab|hf|hub|huggingface|refresh|session|slack|wandb)_token$"
-)
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:(?!<secret:|\$\{)([^/\s@]+)@")
-_SETTING = re.compile(
-    r"""(?P<lead>(?<![\w-])(?P<name>[\w-]+)["']?[ \t]*[:=][ \t]*["']?)(?P<value>[^\s"'<$,{}\[\]][^\s"',}]*)"""
-)
-_MARK = re.compile(rb"<secret:(\w+)>")
+MARK = re.compile(rb"<secret:(?::|(\w+)((?::\w+)*)>)")
 # Replacing a shorter value wherever it occurs would garble ordinary text.
 _SHORTEST_IN_TEXT = 6
 
@@ -32,130 +24,155 @@ class Secrets:
 
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = dict(values)
-        longest_first = sorted(self.values.items(), key=lambda item: (-len(item[1]), item[0]))
-        self._names = {value: name for name, value in longest_first if len(value) >= _SHORTEST_IN_TEXT}
-        self._pattern = re.compile("(" + ("|".join(map(re.escape, self._names)) or "(?!)") + ")")
+        self._names = {value: name for name, value in sorted(self.values.items(), reverse=True)}
+        forms = {
+            text: f"<secret:{name}{label}>"
+            for value, name in self._names.items()
+            for text, label in spellings(value).items()
+            if len(value) >= _SHORTEST_IN_TEXT
+        }
+        forms |= {value: f"<secret:{name}>" for value, name in self._names.items()}
+        self._marks = {text: mark for text, mark in forms.items() if len(text) >= _SHORTEST_IN_TEXT}
+        self._pattern = _any_of(self._marks)
+        self._pattern_or_mark = _any_of([*self._marks, "<secret:"])
 
     @classmethod
     def find(cls, config: Config) -> "Secrets":
-        values = {name: value for name, value in os.environ.items() if _is_secret_variable(name, value)}
-        for key, text in _texts(config):
-            for secret in [text] if _is_secret(key.rpartition(".")[2], text) else _URL_PASSWORD.findall(text):
-                holders = (name for name, value in os.environ.items() if value == secret and name.isidentifier())
-                values[min(holders, default=_own_name(key))] = secret
-        return cls(values)
+        variables = {name: value for name, value in os.environ.items() if rules.is_secret_variable(name, value)}
+        return cls(variables)._and_those_in(rules.texts(config))
 
     @classmethod
     def named_by(cls, stored: Config) -> "Secrets":
         """The environment's secrets, and those that a stored config takes from it."""
-        names = re.findall(r"\$\{oc\.env:(\w+)\}", json.dumps(stored))
+        names = re.findall(r"(?<!\\)(?:\\{4})*\$\{oc\.env:(\w+)\}", json.dumps(stored))
         return cls(cls.find({}).values | {name: os.environ[name] for name in names if name in os.environ})
 
     @classmethod
     def find_in_command(cls, words: list[str]) -> "Secrets":
+        return cls.find({}).with_command(words)
+
+    def with_command(self, words: list[str]) -> "Secrets":
         """Options count as config keys: `--api-key VALUE`, `--api-key=VALUE` and `api_key=VALUE`."""
-        words = [
-            *words,
-            *(part.strip("'\"") for word in words if " " in word for part in word.split()),
-        ]  # bash -c '...'
-        pairs = [word.partition("=")[::2] for word in words]
-        pairs += [
-            (name, value) for name, value in pairwise(words) if name.startswith("-") and not value.startswith("-")
-        ]
-        return cls.find({name.lstrip("+-"): value for name, value in pairs if value} | {"command": words})
+        settings = filter(None, (re.fullmatch(r"[+-]*([\w.-]+)=(.+)", word, re.DOTALL) for word in words))
+        whole = [(tuple(setting[1].split(".")), setting[2]) for setting in settings]
+        return self._and_those_in([*whole, *rules.texts(words, ("command",))])
 
     def hide(self, text: str) -> str:
-        """Put `<secret:VARIABLE>` in place of each secret."""
-        return self._pattern.sub(lambda match: f"<secret:{self._names[match[0]]}>", text)
+        """Put `<secret:VARIABLE>` in place of each secret, escaped or not. `reveal` undoes this for any text."""
+        return self._pattern_or_mark.sub(lambda match: self._marks.get(match[0], "<secret::"), text)
+
+    def hide_in_values(self, value: Any) -> Any:
+        """A copy of what `json.loads` gave, with the secrets in its keys and values hidden."""
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide_in_values(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.hide_in_values(item) for item in value]
+        return self.hide(value) if isinstance(value, str) else self._marks.get(str(value), value)
 
     def hide_in_file(self, content: bytes, is_config: bool) -> bytes:
-        """A config file may hold secrets that this run does not use. Those are known by their keys."""
-
-        def hide_setting(setting: re.Match[str]) -> str:
-            name, value = setting["name"], setting["value"]
-            is_secret = len(value) >= _SHORTEST_IN_TEXT and _is_secret(name, value)
-            return f"{setting['lead']}<secret:{_own_name(name)}>" if is_secret else setting[0]
-
-        text = self.hide(os.fsdecode(content))
-        if is_config:
-            text = _URL_PASSWORD.sub(
-                lambda url: url[0].replace(url[1], f"<secret:{_OWN_PREFIX}URL>"), _SETTING.sub(hide_setting, text)
-            )
-        return os.fsencode(text)
+        """The same bytes if they hold no secret. A config file may hold some that this run does not use."""
+        text = content.decode(errors="surrogateescape")
+        found = {each.span: each for each in reversed(secrets_in_file(text))} if is_config else {}
+        if not found and not self._pattern.search(text):
+            return content
+        pieces, done = [], 0
+        for start, end in rules.without_overlaps(list(found)):
+            written, each = text[start:end], found.get((start, end))
+            # No variable can bring back what was escaped or folded in a way of the file's own.
+            label = "" if each and each.value == written else ":written"
+            mark = self._marks.get(written, f"<secret:{rules.own_name(each.place if each else ('text',))}{label}>")
+            pieces += [self.hide(text[done:start]), mark]
+            done = end
+        return "".join([*pieces, self.hide(text[done:])]).encode(errors="surrogateescape")
 
     def hide_in_argument(self, argument: str) -> str:
         """Secrets too short to be hidden in running text are known here by their place."""
-        key, equals, value = argument.rpartition("=")
-        names = {secret: name for name, secret in self.values.items()}
-        if value in names:
-            return f"{key}{equals}<secret:{names[value]}>"
-        return self.hide(argument)
+        key, equals, value = ("", "", argument) if argument in self._names else argument.partition("=")
+        if value in self._names:
+            return f"{key}{equals}<secret:{self._names[value]}>"
+        name, hidden = rules.own_name((key.lstrip("+-"),)), self.hide(argument)
+        if name in self.values and value[:1] in ("'", '"') and value[1:-1] == self.values[name]:
+            return f"{key}={value[0]}<secret:{name}>{value[-1]}"
+        if name in self.values and hidden == argument and "${" not in value and "\\" in value:
+            return f"{key}=<secret:{name}>"  # Hydra has escapes of its own
+        return hidden
 
-    def hide_in_config(self, value: Any, key: str = "") -> Any:
-        """A copy that OmegaConf resolves back to `value`, given the secrets' variables."""
-        if isinstance(value, dict):
-            return {name: self.hide_in_config(item, str(name)) for name, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.hide_in_config(item, key) for item in value]
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if not isinstance(value := _as_text(value, key), str):
+    def hide_in_config(self, value: Any, written: Any = None, place: Place = ()) -> Any:
+        """A copy that OmegaConf resolves back to `value`, given the secrets' variables.
+
+        `written` is the same config before interpolation.
+        """
+        if isinstance(value, dict | list | tuple):
+            hidden = {
+                key: self.hide_in_config(item, _part_of(written, key), inner)
+                for key, inner, item in rules.children(value, place)
+            }
+            return hidden if isinstance(value, dict) else list(hidden.values())
+        if not isinstance(text := rules.as_text(value, place), str):
             return value
-        secrets = [value] if _is_secret(key, value) else _URL_PASSWORD.findall(value)
-        names = {text: name for name, text in sorted(self.values.items()) if text in secrets} | self._names
-        pieces = re.split("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")", value)
-        return "".join(f"${{oc.env:{names[piece]}}}" if piece in names else _escape(piece) for piece in pieces)
+        spans = rules.secret_spans(place, text)
+        # A setting that merely equals a password such as `postgres` must not follow that variable on a resume.
+        is_derived = isinstance(written, str) and "${" in written
+        for match in self._pattern.finditer(text):
+            is_new = not any(start < match.end() and match.start() < end for start, end in spans)
+            if is_new and (is_derived or not rules.is_plain(match[0])):
+                spans.append(match.span())
+        stored, done = "", 0
+        for start, end in sorted(spans):
+            before = re.sub(r"\\+$", lambda slashes: slashes[0] * 2, _escape(text[done:start]))
+            stored, done = f"{stored}{before}${{oc.env:{self._names[text[start:end]]}}}", end
+        return stored + _escape(text[done:])
+
+    def _and_those_in(self, texts: Iterable[tuple[Place, str]]) -> "Secrets":
+        texts, values = list(texts), dict(self.values)
+
+        def add(place: Place, secret: str) -> None:
+            if secret not in values.values():
+                holders = (name for name, value in os.environ.items() if value == secret and name.isidentifier())
+                own = (rules.own_name(place if number == 1 else (*place, str(number))) for number in count(1))
+                values[min(holders, default=next(name for name in own if name not in values))] = secret
+
+        for place, text in texts:
+            for start, end in rules.secret_spans(place, text):
+                add(place, text[start:end])
+        known = Secrets(values)
+        for place, text in texts:  # a config can take only whole variables, so an escaped form needs its own
+            spans = rules.secret_spans(place, text)
+            for match in known._pattern.finditer(text):
+                if not any(start < match.end() and match.start() < end for start, end in spans):
+                    add(place, match[0])
+        return known if values == known.values else Secrets(values)
 
 
 def reveal(content: bytes) -> bytes:
-    """Undo `hide_in_file`, from this process's environment."""
+    """Undo `hide` and `hide_in_file`, from this process's environment."""
 
     def value(mark: re.Match[bytes]) -> bytes:
-        if mark[1] not in os.environb:
-            name = mark[1].decode()
-            raise ToolkitError(f"The recorded source held the secret {name}, which is not set now. Export it.")
-        return os.environb[mark[1]]
+        if mark[1] is None:
+            return b"<secret:"
+        name = mark[1].decode()
+        if name not in os.environ:
+            raise ToolkitError(f"The record held the secret {name}, which is not set now. Export it.")
+        if (text := spelt(os.environ[name], mark[2].decode())) is None:
+            raise ToolkitError(f"The record held the secret {name} in another form. Export it as it was.")
+        return text.encode(errors="surrogateescape")
 
-    return _MARK.sub(value, content)
+    return MARK.sub(value, content)
 
 
-def _own_name(key: str) -> str:
-    return _OWN_PREFIX + re.sub(r"\W", "_", key, flags=re.ASCII).upper()
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """The longest first. A password of digits is not looked for within a longer number."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    choices = (rf"(?<![\d.]){text}(?!\.?\d)" if text.isdigit() else re.escape(text) for text in longest_first)
+    return re.compile("|".join(choices) or "(?!)")
 
 
-def _as_text(value: Any, key: str) -> Any:
-    """YAML reads a password of digits as a number."""
-    return (
-        str(value)
-        if type(value) is int and value > 999 and _SECRET_NAME.search(key.rpartition(".")[2].lower())
-        else value
-    )
+def _part_of(written: Any, key: Any) -> Any:
+    """All that lies below an interpolation comes from it."""
+    if isinstance(written, dict):
+        return written.get(key)
+    return written[key] if isinstance(written, list) and isinstance(key, int) and key < len(written) else written
 
 
 def _escape(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
-
-
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _texts(item, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _texts(item, f"{index}.{key}")
-    elif isinstance(value := _as_text(value, key), str):
-        yield key, value
-
-
-def _is_secret(name: str, value: str) -> bool:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-    if _TOKEN_NAME.search(name):
-        # A tokenizer's tokens are part of the experiment. A credential is named as one, or is long and has digits.
-        is_named = _CREDENTIAL_TOKEN_NAME.search(name)
-        return bool(re.fullmatch(r"[^\s<\[]{8,}" if is_named else r"(?=.*\d)[^\s<\[]{20,}", value))
-    return bool(value and _SECRET_NAME.search(name))
-
-
-def _is_secret_variable(name: str, value: str) -> bool:
-    named = name.startswith(_OWN_PREFIX) or name.upper().endswith(("_KEY", "_TOKEN")) or _is_secret(name, value)
-    holds_password = bool(_URL_PASSWORD.search(value))
-    return name.isidentifier() and len(value) >= 8 and not value.startswith("/") and (named or holds_password)

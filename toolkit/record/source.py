@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolkit.config.keys import Config, data_root
@@ -26,9 +26,18 @@ class Snapshot:
     bases: dict[str, str]
     contents: dict[str, bytes]
     too_large: list[str]
+    # The files whose `contents` lack a secret, each with the hash that stands for it.
+    redacted: dict[str, str] = field(default_factory=dict)
+
+    def add(self, name: str, path: Path, secrets: Secrets) -> None:
+        """Code goes by the hash of its author's bytes, since only those may run. A config's hash omits secrets."""
+        written, is_code = path.read_bytes(), path.suffix in CODE
+        self.contents[name] = secrets.hide_in_file(written, is_config=not is_code)
+        if self.contents[name] != written:
+            self.redacted[name] = _sha256(written if is_code else self.contents[name])
 
     def hashes(self) -> dict[str, str]:
-        return {name: hashlib.sha256(content).hexdigest() for name, content in self.contents.items()}
+        return {name: _sha256(content) for name, content in self.contents.items()} | self.redacted
 
     def store(self, folder: RunFolder) -> None:
         """Replace the record's copy."""
@@ -37,7 +46,9 @@ class Snapshot:
         for name, content in self.contents.items():
             (folder.source / name).parent.mkdir(parents=True, exist_ok=True)
             (folder.source / name).write_bytes(content)
-        write_json(folder.source_index, {"bases": self.bases, "files": self.hashes(), "too_large": self.too_large})
+        index = {"bases": self.bases, "files": self.hashes(), "too_large": self.too_large}
+        stored = {name: _sha256(self.contents[name]) for name in self.redacted}
+        write_json(folder.source_index, index | {"redacted": stored})
 
 
 def take_snapshot(config: Config, project: Path, secrets: Secrets) -> Snapshot:
@@ -59,8 +70,12 @@ def snapshot_of(trees: list[Tree], data: Path | None, limit_mb: float, secrets: 
                 total += size
                 if total > limit_mb * MEGABYTE:
                     raise _too_much(tree.base, {**_sizes(snapshot), name: size}, limit_mb)
-                snapshot.contents[name] = secrets.hide_in_file(path.read_bytes(), is_config=path.suffix not in CODE)
+                snapshot.add(name, path, secrets)
     return snapshot
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _sizes(snapshot: Snapshot) -> dict[str, int]:
@@ -85,10 +100,12 @@ def recorded_hashes(folder: RunFolder) -> dict[str, str]:
 
 def hashes_of_copy(folder: RunFolder) -> dict[str, str]:
     files = (path for path in folder.source.rglob("*") if path.is_file())
-    known = recorded_hashes(folder)
+    index = read_json(folder.source_index)
+    known, redacted = index["files"], index.get("redacted", {})
     # Stray files, such as an editor's backups, cannot run; stray code can.
     found = {str(path.relative_to(folder.source)): path for path in files}
-    return {name: sha256_of(path) for name, path in found.items() if name in known or path.suffix in CODE}
+    hashes = {name: sha256_of(path) for name, path in found.items() if name in known or path.suffix in CODE}
+    return {name: known[name] if digest == redacted.get(name) else digest for name, digest in hashes.items()}
 
 
 def differing(old: dict[str, str], new: dict[str, str]) -> list[str]:

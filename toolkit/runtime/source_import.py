@@ -12,8 +12,9 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from toolkit.config.keys import split_entry
-from toolkit.config.secrets import reveal
 from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.record.folder import RunFolder
+from toolkit.record.originals import original
 from toolkit.record.source_files import TOOLKIT
 
 # The file names that code from the copy runs under.
@@ -32,7 +33,8 @@ def import_from_copies(copies: dict[str, str], project: str, on_uncopied: Callab
         base = next(filter(live.is_relative_to, innermost_first), None)
         if base is None or is_library or "site-packages" in live.relative_to(base).parts or live.is_file():
             raise ImportError
-        return _Finder(live, Path(copies[base]) / live.relative_to(base), usual_hooks[-1], on_uncopied)
+        folder = RunFolder(Path(copies[base]).parents[1])
+        return _Finder(folder, live, Path(copies[base]) / live.relative_to(base), usual_hooks[-1], on_uncopied)
 
     sys.path[:0] = [project]
     sys.path += [base for base in copies if base not in sys.path and Path(base) != TOOLKIT]
@@ -57,9 +59,14 @@ def load_entry(entry: str) -> Callable[..., Any]:
 
 class _Finder:
     def __init__(
-        self, live: Path, copy: Path, usual: Callable[[str], Any], on_uncopied: Callable[[Path], None]
+        self,
+        folder: RunFolder,
+        live: Path,
+        copy: Path,
+        usual: Callable[[str], Any],
+        on_uncopied: Callable[[Path], None],
     ) -> None:
-        self._live, self._copy, self._on_uncopied = live, copy, on_uncopied
+        self._folder, self._live, self._copy, self._on_uncopied = folder, live, copy, on_uncopied
         self._in_copy = FileFinder(str(copy), (SourceFileLoader, [".py"]))
         self._in_project = usual(str(live)) if live.is_dir() else None
 
@@ -75,7 +82,7 @@ class _Finder:
         spec = ModuleSpec(name, None)
         if copied.origin:
             spec.origin = str(self._live / Path(copied.origin).relative_to(self._copy))
-            spec.loader, spec.has_location = _Loader(name, spec.origin, Path(copied.origin)), True
+            spec.loader, spec.has_location = _Loader(name, spec.origin, self._folder, Path(copied.origin)), True
         if copied.submodule_search_locations is not None:
             spec.submodule_search_locations = [str(self._live / name.rpartition(".")[2])]
         return spec
@@ -91,12 +98,13 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, live: str, copy: Path) -> None:
+    def __init__(self, name: str, live: str, folder: RunFolder, copy: Path) -> None:
         super().__init__(name, live)
-        self._copy = copy
+        self._folder, self._copy = folder, copy
 
     def get_code(self, fullname: str | None) -> CodeType:
-        source, live = reveal(self._copy.read_bytes()), Path(self.path)
+        live = Path(self.path)
+        source = original(self._folder, str(self._copy.relative_to(self._folder.source)), live)
         # Tracebacks quote lines from the file that they name, so name the working file only while it is the same.
         unedited = live.is_file() and live.read_bytes() == source
         name = str(live if unedited else self._copy)

@@ -1,0 +1,92 @@
+"""Get a copied file's bytes as its author wrote them, although the copy holds no secret."""
+
+import contextlib
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from toolkit.config.secret_rules import is_plain, is_secret_variable
+from toolkit.config.secrets import MARK, reveal
+from toolkit.errors import ToolkitError
+from toolkit.record.files import read_json
+from toolkit.record.folder import RunFolder
+from toolkit.record.source_files import CODE
+
+_OTHERWISE = "or run your working files with --edited-source"
+
+
+def original(folder: RunFolder, name: str, working: Path) -> bytes:
+    """`name` is the file's path in the copy, and `working` the user's own file. Raises if there is any doubt."""
+    copy = folder.source / name
+    content = copy.read_bytes()
+    if not MARK.search(content):
+        return content
+    index = read_json(folder.source_index)
+    if "redacted" not in index:
+        return _confirmed(copy, working)
+    if name not in index["redacted"]:  # the mark is the author's own text
+        return content
+    if copy.suffix not in CODE:
+        return reveal(content)
+    candidates = [working.read_bytes()] if working.is_file() else []
+    with contextlib.suppress(ToolkitError):
+        candidates.append(reveal(content))
+    for candidate in candidates:
+        if hashlib.sha256(candidate).hexdigest() == index["files"][name]:
+            return candidate
+    raise ToolkitError(
+        f"{working} held a secret ({', '.join(_variables(content))}), which the record lacks, and that file has "
+        f"changed or is gone. Export the secret as it was, put the file back, {_OTHERWISE}."
+    )
+
+
+def changed_variables(folder: RunFolder, project: Path) -> list[str]:
+    """The first release also took plain settings for secrets. These are the ones that would now read differently."""
+    if "redacted" in read_json(folder.source_index):
+        return []
+    copies, changes = folder.source / "project", []
+    for copy in sorted(filter(Path.is_file, copies.rglob("*"))):
+        working = project / copy.relative_to(copies)
+        for line in _marked_lines(copy) if working.is_file() else []:
+            names = _variables(line)
+            if all(name in os.environ for name in names) and not all(map(_is_credential, names)):
+                fitting = _lines_like(line, working)
+                if fitting and reveal(line) not in fitting:
+                    changes.append(f"{', '.join(names)}: is not the value that {working} holds")
+    return list(dict.fromkeys(changes))
+
+
+def _confirmed(copy: Path, working: Path) -> bytes:
+    """The first release kept no hash of the original, so the working file has to bear out each line with a mark."""
+    for line in _marked_lines(copy):
+        revealed, fitting = reveal(line), _lines_like(line, working)
+        if all(map(_is_credential, _variables(line))):
+            is_sure = revealed in fitting or not fitting
+        else:  # the variable and the working file may have been changed together
+            is_sure = revealed in fitting and working.stat().st_mtime <= copy.stat().st_mtime
+        if not is_sure:
+            raise ToolkitError(
+                f"The record's copy of {working} takes part of its text from {', '.join(_variables(line))}, and that "
+                f"may not be what first ran. Export the first value and leave the file as it was, {_OTHERWISE}."
+            )
+    return reveal(copy.read_bytes())
+
+
+def _marked_lines(copy: Path) -> list[bytes]:
+    content = copy.read_bytes()
+    return [line for line in content.splitlines() if _variables(line)] if MARK.search(content) else []
+
+
+def _lines_like(line: bytes, working: Path) -> list[bytes]:
+    """The working file's lines that differ from `line` at its marks alone."""
+    pattern = re.compile(b".+".join(map(re.escape, MARK.split(line)[::3])))
+    return list(filter(pattern.fullmatch, working.read_bytes().splitlines())) if working.is_file() else []
+
+
+def _variables(content: bytes) -> list[str]:
+    return sorted({mark[1].decode() for mark in MARK.finditer(content) if mark[1]})
+
+
+def _is_credential(name: str) -> bool:
+    return is_secret_variable(name, os.environ[name]) and not is_plain(os.environ[name])
