@@ -9,7 +9,8 @@ from toolkit import ToolkitError
 from toolkit.config.secrets import Secrets
 from toolkit.record import source
 from toolkit.record.folder import RunFolder
-from toolkit.record.originals import changed_variables, original
+from toolkit.record.integrity import changes_to_copy
+from toolkit.record.originals import original
 from toolkit.record.source_files import Tree
 
 from harness import edit_json, files_of, refused, toolkit
@@ -34,8 +35,9 @@ def record(working, content):
 
 
 def record_as_released(working, content, copy):
-    folder = record(working, content)
-    (folder.source / "project" / working.name).write_bytes(copy)
+    working.write_bytes(content)
+    folder = RunFolder(working.parents[1] / "run")
+    source.Snapshot({"project": str(working.parent)}, {"project/a.py": copy}, []).store(folder)
     edit_json(folder.source_index, lambda index: index.pop("redacted"))
     return folder
 
@@ -70,10 +72,10 @@ def test_code_with_a_credential_runs_as_written_or_not_at_all(working, monkeypat
 def test_a_released_copy_runs_only_as_the_working_file_bears_out(working, monkeypatch):
     folder = record_as_released(working, b'A = "category"\n', b'A = "<secret:LABEL_KEY>"\n')
     assert original(folder, "project/a.py", working) == b'A = "category"\n'
-    assert changed_variables(folder, working.parent) == []
+    assert changes_to_copy(folder) == []
 
     monkeypatch.setenv("LABEL_KEY", "sentiment")
-    assert changed_variables(folder, working.parent) == [f"LABEL_KEY: is not the value that {working} holds"]
+    assert "LABEL_KEY, which had another value" in changes_to_copy(folder)[0]
     with pytest.raises(ToolkitError, match="from LABEL_KEY"):
         original(folder, "project/a.py", working)
     working.write_bytes(b'A = "sentiment"\n')

@@ -41,20 +41,20 @@ def original(folder: RunFolder, name: str, working: Path) -> bytes:
     )
 
 
-def changed_variables(folder: RunFolder, project: Path) -> list[str]:
-    """The first release also took plain settings for secrets. These are the ones that would now read differently."""
-    if "redacted" in read_json(folder.source_index):
-        return []
-    copies, changes = folder.source / "project", []
-    for copy in sorted(filter(Path.is_file, copies.rglob("*"))):
-        working = project / copy.relative_to(copies)
-        for line in _marked_lines(copy) if working.is_file() else []:
-            names = _variables(line)
-            if all(name in os.environ for name in names) and not all(map(_is_credential, names)):
+def changed_by_variables(folder: RunFolder) -> list[str]:
+    """The first release also took plain settings for secrets. These files of its copy would now read differently."""
+    index, changed = read_json(folder.source_index), []
+    for name in [] if "redacted" in index else index["files"]:
+        tree, _, path = name.partition("/")
+        copy, working = folder.source / name, Path(index["bases"][tree], path)
+        for line in _marked_lines(copy) if copy.is_file() else []:
+            variables = _variables(line)
+            plain = [each for each in variables if not is_secret_variable(each, os.environ.get(each, ""))]
+            if plain and all(each in os.environ for each in variables):
                 fitting = _lines_like(line, working)
                 if fitting and reveal(line) not in fitting:
-                    changes.append(f"{', '.join(names)}: is not the value that {working} holds")
-    return list(dict.fromkeys(changes))
+                    changed.append(f"{name} (it takes text from {', '.join(plain)}, which had another value)")
+    return changed
 
 
 def _confirmed(copy: Path, working: Path) -> bytes:

@@ -12,6 +12,7 @@ from toolkit.config.secrets import Secrets
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.files import read_json, sha256_of, write_json
 from toolkit.record.folder import RunFolder
+from toolkit.record.originals import changed_by_variables
 from toolkit.record.source_files import CODE, Tree, source_files, source_trees
 
 MEGABYTE = 2**20
@@ -105,6 +106,7 @@ def hashes_of_copy(folder: RunFolder) -> dict[str, str]:
     # Stray files, such as an editor's backups, cannot run; stray code can.
     found = {str(path.relative_to(folder.source)): path for path in files}
     hashes = {name: sha256_of(path) for name, path in found.items() if name in known or path.suffix in CODE}
+    hashes |= dict.fromkeys(changed_by_variables(folder), "unknown")
     return {name: known[name] if digest == redacted.get(name) else digest for name, digest in hashes.items()}
 
 
