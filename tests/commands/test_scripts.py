@@ -125,9 +125,3 @@ def test_an_untidy_script_repeats_and_its_replay_deletes_nothing(project):
     before = files_of(project)
     assert "draw.txt" in toolkit("verify", "run", cwd=project).stdout
     assert files_of(project) == before
-
-
-def test_a_replay_that_would_overwrite_a_hard_coded_path_is_refused(project, tmp_path):
-    (project / "fixed.py").write_text(f"open({str(tmp_path / 'result.txt')!r}, 'w').write('1')")
-    toolkit("run", "--run-dir", "run", "--", sys.executable, "fixed.py", cwd=project)
-    assert "would overwrite" in refused("verify", "run", cwd=project)

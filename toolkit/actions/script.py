@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -20,14 +21,17 @@ from toolkit.config.keys import identity
 from toolkit.config.secrets import Secrets, reveal
 from toolkit.config.validate import MOST_RANKS, NULL, whole
 from toolkit.errors import ToolkitError, abbreviate
+from toolkit.launcher.confinement import COPY
 from toolkit.launcher.console import Console
-from toolkit.launcher.job import SCRIPT
+from toolkit.launcher.job import SCRIPT, Replay
 from toolkit.launcher.placement import choose_device, rank_environment
+from toolkit.launcher.sandbox import Sandbox
+from toolkit.launcher.sandbox_paths import named_by
 from toolkit.launcher.script import script_environment
-from toolkit.launcher.supervisor import supervise
+from toolkit.launcher.supervisor import Outcome, supervise
 from toolkit.record import hardware, outputs, provenance
 from toolkit.record.data import DataHashes
-from toolkit.record.files import now, read_json, write_json
+from toolkit.record.files import now, read_json, sha256_of, write_json
 from toolkit.record.find import new_run_path
 from toolkit.record.folder import FINISHED, Manifest, RunFolder
 from toolkit.record.integrity import stored_problems
@@ -62,18 +66,25 @@ def record_script(
         folder.make_subfolders()
         snapshot.store(folder)
         manifest = Manifest(run_id, name, now(), identity(config), RECORDED, str(project), argv=argv)
-        ended = _execute(folder, manifest, Experiment(name, config, hidden), lock, Stage(Path("/")), None, [])
+        execution = _Execution(folder, manifest, Experiment(name, config, hidden))
+        watch = outputs.Watch(project, named_by(argv, project))
+        execution.run(lock)
+        own = folder.path.absolute()
+        changed = watch.changed() | {
+            path for path in map(Path, execution.noted["write"]) if not path.is_relative_to(own)
+        }
+        files = outputs.name_outputs(changed, project)
+        ended = execution.end(files, watch.made(changed, files), execution.noted["read"] - set(map(str, changed)))
     written = abbreviate(read_json(folder.outputs)) or "no file"
     print(f"The script wrote {written}. To test whether it repeats: toolkit verify {folder.path}")
     return ended
 
 
 def replay_script(original: RunFolder, folder: RunFolder, ignored: list[str], say: Callable[[str], None]) -> bool:
-    """Run the recorded script into `folder`, in a stand-in for its project, and compare what it writes."""
+    """Run the recorded script into `folder`, in a sandbox, and compare what it writes."""
     manifest, config = original.read_manifest(), original.read_config()
     expected = read_json(original.outputs) if original.outputs.exists() else {}
-    expected = {name: digest for name, digest in expected.items() if not any(fnmatch(name, each) for each in ignored)}
-    if not expected or manifest.attempts[-1].status != FINISHED:
+    if not _without(expected, ignored) or manifest.attempts[-1].status != FINISHED:
         raise ToolkitError(
             f"The script of {original.path} did not finish, or wrote no file to compare. Have it save its result."
         )
@@ -84,26 +95,33 @@ def replay_script(original: RunFolder, folder: RunFolder, ignored: list[str], sa
         say(f"Damaged: {problem}")
     project, recorded = working_folder(manifest), read_json(original.provenance(1))
     notes = read_json(original.script_notes)
-    originals = [project / name for name in notes["made"]]
-    _refuse_unguarded(originals, project, manifest.argv)
-    with staged(original, project, originals) as stage, folder.owned() as lock:
+    # Format 1 lists the temporary folder too, if the script opened a nameless file there.
+    made = [project / name for name in notes["made"] if name != tempfile.gettempdir()]
+    with staged(original, project, made) as stage, folder.owned() as lock:
         machine = provenance.collect(None, choose_device({"device": "auto"}), {})
         for change in outside_changes(original, recorded, machine, DataHashes(original, config, stage.of(project))):
             say(f"Not as recorded: {change}")
-        copy = begin_copy(original, folder)
         experiment = Experiment(manifest.name, config, Secrets.find({}))
-        ended = _execute(folder, copy, experiment, lock, stage, recorded["environment"], originals)
-        found, versions = read_json(folder.outputs), read_json(folder.script_notes)["versions"]
-        for name in found:
-            kept = folder.output / name.lstrip("/")
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(stage.of(project / name) if stage.of(project / name).exists() else project / name, kept)
+        execution = _Execution(folder, begin_copy(original, folder), experiment, stage, recorded["environment"])
+        sandbox = Sandbox(stage, execution.job, execution.environment)
+        if sandbox.method == COPY:
+            _refuse_unguarded(notes["made"], project, manifest.argv)
+        layer, before = sandbox.layer, outputs.layer_stamps(sandbox.layer)
+        execution.run(lock)
+        written = [path for path, stamp in outputs.layer_stamps(layer).items() if before.get(path) != stamp]
+        files, unrecorded = outputs.name_replayed(written, layer, project, read_json(original.outputs), _span(manifest))
+        read = {str(layer.real(Path(path))) for path in execution.noted["read"]}
+        ended = execution.end(files, notes["made"], read - set(map(str, [*made, *map(layer.real, written)])))
+        for name, path in files.items():
+            (kept := folder.output / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, kept)
+    found, versions = read_json(folder.outputs), read_json(folder.script_notes)["versions"]
     if versions != notes["versions"]:
         say(f"Not as recorded: the script had {', '.join(notes['versions'])}, and has {', '.join(versions)}")
     if ended.outcome.status != FINISHED:
         say(f"The replay did not finish. {ended.outcome.report or ''}".rstrip())
         return False
-    found = {name: digest for name, digest in found.items() if not any(fnmatch(name, each) for each in ignored)}
+    expected, found = _without(expected | unrecorded, ignored), _without(found, ignored)
     if changed := outputs.differing_outputs(expected, found):
         say(f"These files differ: {abbreviate(changed, 20)}. If one only holds times or names, pass --ignore PATTERN.")
     else:
@@ -111,70 +129,69 @@ def replay_script(original: RunFolder, folder: RunFolder, ignored: list[str], sa
     return not changed and not problems
 
 
-def _execute(
-    folder: RunFolder,
-    manifest: Manifest,
-    experiment: Experiment,
-    lock: int,
-    stage: Stage,
-    recorded_environment: dict[str, str] | None,
-    originals: list[Path],
-) -> Ended:
-    config, project = experiment.config, Path(manifest.project)
-    working = stage.of(project)
-    environment = rank_environment(config, recorded_environment)
-    machine = provenance.collect(project, choose_device({"device": "auto"}), environment)
-    start = Start(working, config["nproc"] or 1, environment, machine)
-    record = AttemptRecord(folder, manifest, experiment, start)
-    argv = [_restage(word, stage, [project, *originals]) for word in manifest.argv]
-    job = replace(make_job(SCRIPT, folder, manifest, experiment, start), argv=argv)
-    console = Console("plain", folder.logs / "launcher.log")
-    console.say(f"Recording {manifest.name} in {folder.path}")
-    before = outputs.stamps(working)
-    with tempfile.NamedTemporaryFile(prefix="toolkit-notes-") as notes:
-        guard = [str(stage.root), str(folder.path.absolute())] if originals else None
-        environment |= script_environment(config["seed"], config["nproc"], Path(notes.name), guard)
-        outcome = supervise(job, environment, experiment.secrets, console, lock=lock)
-        noted = [json.loads(line) for line in notes.read().splitlines()]
-    kinds = ("read", "write", "switch", "version")
-    read, written, switches, versions = ({text for each, text in noted if each == kind} for kind in kinds)
-    changed = {path for path, stamp in outputs.stamps(working).items() if before.get(path) != stamp}
-    changed |= {Path(path) for path in written if not Path(path).is_relative_to(folder.path.absolute())}
-    hashes = outputs.hash_outputs(changed, working)
-    write_json(
-        folder.outputs, {name.removeprefix(str(stage.root).rstrip("/")): digest for name, digest in hashes.items()}
-    )
-    # What a replay must not find: the outputs, the project's logs, and the folders that the script made for them.
-    around = {parent for name in hashes for parent in (working / name).parents}
-    made = {path for path in changed if path.exists() and (working in path.parents or path in around)}
-    made -= {path for path in made if path.is_dir() and path in before}
-    names = {str(path.relative_to(working) if working in path.parents else path) for path in made} | set(hashes)
-    write_json(folder.script_notes, {"made": sorted(names), "versions": sorted(versions)})
-    DataHashes(folder, config, working).record_reads(
-        read - set(map(str, changed)), [word.rpartition("=")[2] for word in argv], []
-    )
-    for setting in sorted(switches):
-        console.say(f"The script set {setting}, so it may not repeat on a GPU.")
-        record.on_event({"kind": "change", "text": f"the script set {setting}"})
-    record.end(outcome)
-    return Ended(folder, outcome)
+class _Execution:
+    """One run of the script. With a stage, it is a replay."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        manifest: Manifest,
+        experiment: Experiment,
+        stage: Stage | None = None,
+        recorded_environment: dict[str, str] | None = None,
+    ) -> None:
+        self._folder, self._manifest, self._experiment = folder, manifest, experiment
+        self._project = project = Path(manifest.project)
+        self.environment = rank_environment(experiment.config, recorded_environment)
+        machine = provenance.collect(project, choose_device({"device": "auto"}), self.environment)
+        start = Start(project, experiment.config["nproc"] or 1, self.environment, machine)
+        self._record = AttemptRecord(folder, manifest, experiment, start)
+        replay = Replay(rows="", stage=str(stage.root)) if stage else None
+        self.job = replace(make_job(SCRIPT, folder, manifest, experiment, start), replay=replay)
+        self._console = Console("plain", folder.logs / "launcher.log")
+        # What the script's processes reported, by kind.
+        self.noted: dict[str, set[str]] = {kind: set() for kind in ("read", "write", "switch", "version")}
+        self._outcome: Outcome
+
+    def run(self, lock: int) -> None:
+        config = self._experiment.config
+        self._console.say(f"Recording {self._manifest.name} in {self._folder.path}")
+        # A replay can really write to its own folder alone.
+        place = self._folder.path.absolute() if self.job.replay else None
+        with tempfile.NamedTemporaryFile(prefix=".toolkit-notes-", dir=place) as notes:
+            environment = self.environment | script_environment(config["seed"], config["nproc"], Path(notes.name))
+            self._outcome = supervise(self.job, environment, self._experiment.secrets, self._console, lock=lock)
+            for kind, text in map(json.loads, notes.read().splitlines()):
+                self.noted[kind].add(text)
+
+    def end(self, files: dict[str, Path], made: list[str], read: set[str]) -> Ended:
+        folder = self._folder
+        write_json(folder.outputs, {name: sha256_of(path) for name, path in sorted(files.items())})
+        write_json(folder.script_notes, {"made": made, "versions": sorted(self.noted["version"])})
+        named = [word.rpartition("=")[2] for word in self._manifest.argv]
+        DataHashes(folder, self._experiment.config, self._project).record_reads(read, named, [])
+        for setting in sorted(self.noted["switch"]):
+            self._console.say(f"The script set {setting}, so it may not repeat on a GPU.")
+            self._record.on_event({"kind": "change", "text": f"the script set {setting}"})
+        self._record.end(self._outcome)
+        return Ended(folder, self._outcome)
 
 
-def _refuse_unguarded(made: list[Path], project: Path, argv: list[str]) -> None:
-    """A path outside the project can be redirected only if the command names it."""
-    named = [Path(os.path.normpath(project / word.rpartition("=")[2])) for word in argv]
-    for path in made:
-        if path.is_file() and not any(map(path.is_relative_to, [project, *named])):
+def _without(hashes: dict[str, str], ignored: list[str]) -> dict[str, str]:
+    return {name: digest for name, digest in hashes.items() if not any(fnmatch(name, each) for each in ignored)}
+
+
+def _span(manifest: Manifest) -> tuple[float, float]:
+    began, ended = (datetime.fromisoformat(each or now()) for each in (manifest.created, manifest.attempts[-1].ended))
+    return began.timestamp(), ended.timestamp()
+
+
+def _refuse_unguarded(made: list[str], project: Path, argv: list[str]) -> None:
+    """Without the kernel's help, a path outside the project can be redirected only if the command names it."""
+    named = named_by(argv, project)
+    for path in map(Path, made):
+        if path.is_absolute() and path.is_file() and not any(str(path).startswith(str(each)) for each in named):
             raise ToolkitError(
-                f"The script writes {path}, outside its project, and a replay would overwrite that. "
+                f"The script writes {path}, outside its project, and here a replay would overwrite that. "
                 "Move the file away first, or have the script take its output path as an argument."
             )
-
-
-def _restage(word: str, stage: Stage, places: list[Path]) -> str:
-    """An argument that leads into the project, or to an output, must lead to its stand-in."""
-    option, equals, value = word.rpartition("=")
-    path = Path(value)
-    leads_there = path.is_relative_to(places[0]) or any(place.is_relative_to(path) for place in places[1:])
-    is_program = os.access(value, os.X_OK) and path.is_file() and path.suffix not in (".py", ".sh")
-    return f"{option}{equals}{stage.of(path)}" if path.is_absolute() and leads_there and not is_program else word

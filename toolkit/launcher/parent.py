@@ -15,11 +15,15 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from toolkit.launcher import confinement
 from toolkit.launcher.events import STACK_SIGNAL, STOP_SIGNALS, Events
 
 
 def main(plan: dict[str, Any]) -> None:
     die_with_launcher(plan["lifeline"], -os.getpid() if os.getpgrp() == os.getpid() else os.getpid())
+    if plan["sandbox"]:
+        confinement.enter(**plan["sandbox"])
+        sys.path[:] = [plan["moved_imports"].get(entry, entry) for entry in sys.path]
     if plan["fork"]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)

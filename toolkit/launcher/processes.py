@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.launcher.job import JOB_FILE, SCRIPT, Job
+from toolkit.launcher.sandbox import Sandbox
+from toolkit.record.stage import Stage
 
 STDOUT, STDERR, EVENTS = "stdout", "stderr", "events"
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -31,6 +33,9 @@ class RankProcesses:
     """In debug mode the one rank keeps the terminal, and only its events are read."""
 
     def __init__(self, job: Job, environment: dict[str, str], scratch: Path, lock: int | None) -> None:
+        sandbox = Sandbox(Stage(Path(job.replay.stage)), job, environment) if job.replay else None
+        if sandbox:
+            job, environment = sandbox.job(), sandbox.environment()
         self._selector = selectors.DefaultSelector()
         self._debug = job.debug
         lifeline, self._lifeline = os.pipe()
@@ -39,6 +44,8 @@ class RankProcesses:
         plan = {
             "target": "toolkit.launcher.script.become_script" if job.mode == SCRIPT else "toolkit.runtime.rank.main",
             "scratch": str(scratch),
+            "sandbox": sandbox and sandbox.plan(scratch),
+            "moved_imports": sandbox and sandbox.moved_imports(),
             "fork": not job.debug,
             "preload": _modules_to_preload(job),
             "lifeline": lifeline,

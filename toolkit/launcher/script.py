@@ -12,11 +12,11 @@ from toolkit.launcher.job import JOB_FILE, Job
 from toolkit.launcher.seat import LOOPBACK
 
 
-def script_environment(seed: int, nproc: int | None, notes: Path, guard: list[str] | None) -> dict[str, str]:
-    """The script's processes append to `notes`, and in a replay get a WriteGuard with the arguments `guard`."""
+def script_environment(seed: int, nproc: int | None, notes: Path) -> dict[str, str]:
+    """The script's processes append to `notes`."""
     paths = [str(Path(__file__).with_name("script_site")), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {
-        "TOOLKIT_SCRIPT": json.dumps({"seed": seed, "notes": str(notes), "guard": guard}),
+        "TOOLKIT_SCRIPT": json.dumps({"seed": seed, "notes": str(notes)}),
         # For the script alone: the process that forks its ranks needs no seeding.
         "TOOLKIT_SCRIPT_PYTHONPATH": os.pathsep.join(paths),
     }

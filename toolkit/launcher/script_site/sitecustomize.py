@@ -15,10 +15,7 @@ import os
 import random
 import socket
 import sys
-from pathlib import Path
 from typing import Any
-
-from toolkit_write_guard import WriteGuard, announce_saves, watch_writes  # type: ignore[import-not-found]
 
 SETTINGS = json.loads(os.environ["TOOLKIT_SCRIPT"])
 RANK = int(os.environ.get("RANK", "0"))
@@ -38,16 +35,35 @@ def note(kind: str, text: str) -> None:
         os.write(notes, json.dumps([kind, text]).encode() + b"\n")
 
 
-def note_write(path: Path, event: str) -> None:
-    if event != "os.mkdir" or not path.exists():
-        note("write", str(path))
+def note_file(kind: str, path: Any) -> None:
+    if not isinstance(path, int):
+        name = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
+        if kind == "write" or not name.endswith((".py", ".pyc")):
+            note(kind, name)
 
 
-def note_read(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and not isinstance(arguments[0], int) and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-        path = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100
-        if not path.endswith((".py", ".pyc")):
-            note("read", path)
+def note_use(event: str, arguments: tuple[Any, ...]) -> None:
+    """The launcher finds most writes by the files' times. These add the ones in places where it does not look."""
+    if event == "open" and arguments[2] & os.O_DIRECTORY:  # as a temporary file without a name is opened
+        return
+    if event == "open":
+        note_file("write" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else "read", arguments[0])
+    elif event == "os.rename" and not os.path.isdir(arguments[0]):  # noqa: PTH112
+        note_file("write", arguments[1])
+    elif event == "os.mkdir" and not os.path.exists(arguments[0]):  # noqa: PTH110
+        note_file("write", arguments[0])
+
+
+def note_saves(torch: Any) -> None:
+    """torch.save opens its file from C++, where no audit hook sees it."""
+    usual = torch.save
+
+    def save(obj: Any, f: Any, *more: Any, **options: Any) -> Any:
+        if isinstance(f, (str, os.PathLike)):
+            note_file("write", f)
+        return usual(obj, f, *more, **options)
+
+    torch.save = save
 
 
 def prepare_numpy(numpy_random: Any) -> None:
@@ -64,7 +80,7 @@ def prepare_torch(torch: Any) -> None:
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     atexit.register(report_switches, torch)
-    announce_saves(torch)
+    note_saves(torch)
     if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", ""):
         # As torchrun's agent would, but on loopback alone.
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -121,8 +137,5 @@ random.seed(SEED)
 with contextlib.suppress(FileNotFoundError):
     notes = os.open(SETTINGS["notes"], os.O_WRONLY | os.O_APPEND)
     sys.meta_path.insert(0, AfterImport())
-    sys.addaudithook(note_read)
-    if SETTINGS["guard"]:
-        watch_writes(WriteGuard(*SETTINGS["guard"]))
-    watch_writes(note_write)
+    sys.addaudithook(note_use)
     note("version", "python {}.{}".format(*sys.version_info))
