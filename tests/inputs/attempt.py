@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 from toolkit.errors import ToolkitError
 from toolkit.launcher.job import TRAIN, Job
-from toolkit.record.folder import Manifest, RunFolder
+from toolkit.record.folder import LOCK, Manifest, RunFolder
 from toolkit.runtime import open_filter
 from toolkit.runtime.data_watch import DataWatch
 
@@ -27,6 +27,7 @@ def outside(command):
 folder = RunFolder(Path("run").absolute())
 folder.path.mkdir(exist_ok=True)
 folder.make_subfolders()
+(folder.path / LOCK).touch()
 folder.write_manifest(Manifest("id", "name", "now", "identity", "exact", str(Path.cwd())))
 config = json.loads(os.environ["CONFIG"])
 folder.hparams.write_text(json.dumps(config))

@@ -14,6 +14,7 @@ import pytest
 
 from toolkit.record.data import DataHashes
 from toolkit.record.folder import RunFolder
+from toolkit.runtime.input_ledger import InputLedger
 
 from harness import is_alive, wait_until
 
@@ -25,7 +26,7 @@ SNAPSHOTS = "../home/.cache/huggingface/hub/models--me--net"
 
 class Project:
     def __init__(self, tmp_path, seccomp):
-        self.path, self.config = tmp_path / "my projét", {}
+        self.path, self.config, self.command = tmp_path / "my projét", {}, ATTEMPT
         self.environment = {"HOME": str(tmp_path / "home"), "TOOLKIT_SECCOMP": str(int(seccomp))}
         self.write("../home/.cache/keep", "")
         self.write("input.txt", "1")
@@ -38,7 +39,7 @@ class Project:
     def start(self, code, *resume):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         environment = os.environ | self.environment | {"CONFIG": json.dumps(self.config)}
-        command = [*ATTEMPT, code, *resume]
+        command = [*self.command, code, *resume]
         return subprocess.Popen(command, cwd=self.path, env=environment, text=True, process_group=0, **pipes)
 
     def attempt(self, code, *resume):
@@ -249,6 +250,25 @@ def test_a_record_of_the_first_format_is_understood_and_may_lack_files(watched):
     assert watched.resume("open('input.txt'); open('teacher.bin')") is None
     watched.write("teacher.bin", "2")
     assert watched.resume("pass") == "data, changed: teacher.bin"
+
+
+def test_another_machines_files_join_the_record_unless_they_contradict_it(watched):
+    ledger = InputLedger(watched.data(), [], sees_all=True)
+    theirs = {name: {"sha256": "0" * 64, "stamp": [1, 2, 3, 4]} for name in ("input.txt", "/local/disk/shard")}
+    assert ledger.adopt(theirs) == ["data, not the same on all machines: input.txt"]
+    ledger.data.save()
+    assert watched.data().changes() == ["data, changed: input.txt"], "a file on their disk is not missing here"
+
+
+def test_the_filter_needs_no_privileges(watched):
+    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+    if subprocess.run(" ".join([*drop, "true"]), shell=True, capture_output=True).returncode == 0:
+        watched.command = [*drop, *ATTEMPT]
+    elif os.geteuid() == 0:
+        pytest.skip("needs setpriv, to give up root's privileges")
+    code = "assert 'NoNewPrivs:\\t1' in Path('/proc/self/status').read_text(); sh('cat input.txt >&2')"
+    assert watched.attempt(code) is None
+    assert list(watched.data().files) == ["input.txt"]
 
 
 def test_a_helper_may_clean_up_after_the_rank(watched):

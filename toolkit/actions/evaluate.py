@@ -41,7 +41,8 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
     console.say(f"Restoring step {checkpoint.step} of {folder.path}")
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)
-    for change in outside_changes(folder, recorded, machine, data) + changes_to_copy(folder):
+    known = outside_changes(folder, recorded, machine, data) + changes_to_copy(folder)
+    for change in known:
         console.say(f"Not as in training: {change}")
     job = make_job(mode, folder, manifest, experiment, Start(project, nproc, environment, machine, checkpoint), output)
     if edited_source:
@@ -50,6 +51,9 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
     else:
         mention_edits(folder, experiment, project, f"The recorded copy runs; {mode} --edited-source runs the edits.")
     outcome = joined.launch_job(job, environment, experiment.secrets, console)
+    for move in data.moved_branches():  # a download may only now have moved one
+        if move not in known:
+            console.say(f"Not as in training: {move}")
     if outcome.status == FINISHED:
         for row in rows(output / "metrics.jsonl"):
             console.say(format_metrics(row))

@@ -92,7 +92,7 @@ def resume_owned(
     checkpoint = first_sound(checkpoints, _notify)
     whole = not checkpoints or checkpoint is checkpoints[0]
     if manifest.attempts[-1].status == FINISHED and whole and not (extended or changed):
-        stale = outdated(folder, experiment, _working_source(experiment, project))
+        stale = outdated(folder, experiment, _working_source(experiment, project if as_recorded else Path.cwd()))
         if stale and not as_recorded:
             raise ToolkitError(f"{describe_outdated(folder, stale)} Train into another folder, or undo that.")
         _notify(f"{folder.path} is finished already. To train it further, raise steps.")
@@ -167,10 +167,17 @@ def outdated(folder: RunFolder, experiment: Experiment, working: source.Snapshot
     """How the data, and the `working` files of the code that the run ran, differ from its record."""
     data = DataHashes(folder, experiment.config, working_folder(folder.read_manifest()))
     recorded = source.recorded_hashes(folder)
-    ran = data.notes.code or [name for name in recorded if name.endswith(".py")]
+    ran = _may_have_run(folder, list(recorded)) if data.notes.code is None else data.notes.code
     edited = [name for name in source.differing(recorded, working.hashes()) if name in ran] if working else []
     code = [f"code, edited: {abbreviate(name.partition('/')[2] for name in edited)}"] if edited else []
     return data.changes() + code
+
+
+def _may_have_run(folder: RunFolder, names: list[str]) -> list[str]:
+    """For a record that does not list the files which ran, only the top-level modules."""
+    code = [Path(name) for name in names if name.endswith(".py")]
+    imported = {*read_json(folder.imports), "experiments"} if folder.imports.exists() else None
+    return [str(path) for path in code if imported is None or imported & {*path.parts[1:-1], path.stem}]
 
 
 def describe_outdated(folder: RunFolder, changes: list[str]) -> str:

@@ -62,7 +62,6 @@ class DataHashes:
 
     def __init__(self, folder: RunFolder, config: Config, project: Path) -> None:
         self._folder, self._root, self.project = folder, data_root(config), os.path.realpath(project)
-        self._notes_path = folder.provenance(1).with_name("inputs.json")
         self.trees: dict[str, dict[str, FileHash]] = {}
         self.files: dict[str, FileHash] = {}
         for label, files in (read_json(folder.data_hashes) if folder.data_hashes.exists() else {}).items():
@@ -75,6 +74,10 @@ class DataHashes:
         self.notes = Notes(**read_json(self._notes_path)) if self._notes_path.exists() else Notes()
         # The run's own files, and whether each was written after the set-up.
         self.written = _written_by(folder)
+
+    @property
+    def _notes_path(self) -> Path:
+        return self._folder.provenance(1).with_name("inputs.json")
 
     @staticmethod
     def journal(folder: RunFolder, rank: int | str) -> Path:
@@ -138,9 +141,11 @@ class DataHashes:
             if (spelt := self._spelling(label).rstrip("/")).startswith("../"):
                 base = self.locate(label)
                 kinds = {kind: {name.replace(base, spelt, 1) for name in names} for kind, names in kinds.items()}
-        branches = {} if resuming else self.notes.branches
-        moves = (moved_branch(label, commit, path) for label, (path, commit) in branches.items())
-        return describe(kinds) + list(filter(None, moves))
+        return describe(kinds) + ([] if resuming else self.moved_branches())
+
+    def moved_branches(self) -> list[str]:
+        moves = (moved_branch(label, commit, path) for label, (path, commit) in self.notes.branches.items())
+        return list(filter(None, moves))
 
     def listing_changes(self, old: dict[str, list[str]], new: dict[str, list[str]]) -> list[tuple[str, str]]:
         """In a folder that the run read from, only more or fewer files of the kinds that it read count."""

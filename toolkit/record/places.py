@@ -15,7 +15,7 @@ NOTHING, EVERYTHING, DATA = "nothing", "everything", "data"
 
 _INSTALLED = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "etc")
 _SYSTEM = (
-    *("/proc", "/sys", "/dev", "/run", "/snap", "/nix/store"),
+    *("/proc", "/sys", "/dev", "/run", "/snap", "/nix/store", "/usr/local/cuda", "/opt/rocm"),
     *("/var/cache", "/var/db", "/var/lib/sss", "/var/lib/libuuid", "/var/run"),
 )
 _SHARED_MEMORY = tuple(f"/dev/shm/{name}" for name in ("torch_", "sem.", "psm_", "nccl", "cuda.", "__KMP"))
@@ -77,10 +77,13 @@ class Places:
         prefixes = {"", *systems, *map(os.path.dirname, programs)} - {os.path.expanduser("~"), project}
         shared = tuple(f"{prefix}/share" for prefix in systems)
         installed = [*shared, *(f"{prefix}/{name}" for prefix in prefixes for name in _INSTALLED)]
+        # An environment has no fixed layout, but may lie around the project or be the system itself.
+        whole = systems - {"/usr", "/usr/local", os.path.expanduser("~")}
+        installed += [prefix for prefix in whole if not project.startswith(prefix)]
         caches = [os.path.abspath(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
         rules = dict.fromkeys(["/dev/shm", "/run/media", *(each for each in named if each.startswith(shared))], DATA)
         for folder in (*_SYSTEM, *installed, *caches, *excluded):
-            rules[folder] = rules[os.path.realpath(folder)] = NOTHING
+            rules[normal(folder)] = rules[os.path.realpath(folder)] = NOTHING
         return cls(rules | dict.fromkeys([project, os.path.realpath(project)], EVERYTHING))
 
     def counts(self, path: str) -> bool:

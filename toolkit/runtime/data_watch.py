@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING
 
 from toolkit.config.keys import data_root, flatten
 from toolkit.errors import ToolkitError
+from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.record.data import DataHashes, Notes
 from toolkit.record.folder import RunFolder
-from toolkit.record.places import EVERYTHING, Places
+from toolkit.record.places import EVERYTHING, Places, normal
 from toolkit.record.source_files import TOOLKIT
 from toolkit.runtime.input_ledger import HELD, Findings, InputLedger, Line, held_files, stamp_at
-from toolkit.runtime.open_fallback import FolderWatch, audit_opens
+from toolkit.runtime.open_fallback import InotifyWatch, audit_opens
 from toolkit.runtime.open_filter import report_opens
 from toolkit.runtime.open_log import PROCESS, READ, OpenLog
 
@@ -36,14 +37,15 @@ class DataWatch:
 
     def __init__(self, context: "Context") -> None:
         self._context, job = context, context.job
-        self._folder = RunFolder(Path(job.run_dir))
+        self._folder = RunFolder.pinned(FolderWatch.in_rank(job).anchor)
         self._declared: list[Path] = []
         self._processes = {os.getpid()}
         self._imported: set[str] = set()
         self._ledger: InputLedger | None = None
         self._is_set_up, self._read_up_to = True, 0
         self._said: set[str] = set()
-        self._copies = list({str(self._folder.source), os.path.realpath(self._folder.source)})
+        source = str(RunFolder(Path(job.run_dir)).source)
+        self._copies = list({normal(source), os.path.realpath(source)})
         # Started before the watch, so that the record's own reading is neither slowed nor taken for the experiment's.
         self._unwatched = ThreadPoolExecutor(1, "toolkit-inputs")
         self._unwatched.submit(int).result()
@@ -59,7 +61,7 @@ class DataWatch:
         appending = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._log = OpenLog(places, os.path.realpath(job.project), self._lines, appending, self._loop_began)
         self._obstacle = "a debug run" if job.debug else report_opens(self._log)
-        self._folder_watch = self._fall_back(named) if self._obstacle else None
+        self._inotify = self._fall_back(named) if self._obstacle else None
 
     def declare(self, path: Path) -> None:
         self._declared.append(path)
@@ -92,7 +94,7 @@ class DataWatch:
             self._unwatched.submit(self._ledger.data.save).result()
             self._ledger.is_unsaved = False
 
-    def _fall_back(self, named: list[str]) -> FolderWatch:
+    def _fall_back(self, named: list[str]) -> InotifyWatch:
         job = self._context.job
         if not job.debug:
             self._context.notify(
@@ -104,14 +106,14 @@ class DataWatch:
         roots = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
         roots = [self._log.project, *roots, *filter(None, caches), os.path.expanduser("~/.cache")]
         root = data_root(job.config)
-        watch = FolderWatch(self._log, roots, root and os.path.abspath(root))
+        watch = InotifyWatch(self._log, roots, root and os.path.abspath(root))
         audit_opens(self._log)
         return watch
 
     def _collect(self) -> list[Line]:
         held = set()
-        if self._folder_watch:
-            self._folder_watch.catch_up()
+        if self._inotify:
+            self._inotify.catch_up()
         content = os.pread(self._lines, os.fstat(self._lines).st_size - self._read_up_to, self._read_up_to)
         content = content[: content.rfind(b"\n") + 1]
         self._read_up_to += len(content)
@@ -142,7 +144,7 @@ class DataWatch:
             self._ledger.data.record_whole(declared)
             self._ledger.is_unsaved = True
         # A module that runs from its copy is read in the project too, for tracebacks and the like.
-        for base, copy in job.source_copies.items():
+        for base, copy in ((normal(base), normal(copy)) for base, copy in job.source_copies.items()):
             ran = (path for kind, path, _ in lines if kind == READ and path.startswith(copy + "/"))
             self._imported.update(base + path.removeprefix(copy) for path in ran)
         searched = {os.path.abspath(each) for each in [*sys.path, *sys.path_importer_cache, tempfile.gettempdir()]}

@@ -13,7 +13,7 @@ from typing import Any
 
 from toolkit.record.data import DataHashes, FileHash, commit_in, data_among, describe, moved_branch
 from toolkit.record.places import HUB, HUB_REPO, HubFile
-from toolkit.runtime.open_log import EDIT, LIST, READ, WRITE, stamp_of
+from toolkit.runtime.open_log import EDIT, IMPORT, LIST, READ, WRITE, stamp_of
 
 # A file that a process still has open or mapped, and so may be reading.
 HELD = "held"
@@ -92,7 +92,7 @@ class InputLedger:
         """The versions of each input that were read."""
         reads: dict[str, set[Stamp]] = defaultdict(set)
         for kind, path, stamp in lines:
-            if kind not in (READ, EDIT) or path in imported:
+            if kind not in (READ, EDIT, IMPORT) or (kind == READ and path in imported):
                 continue
             if path.startswith(self._copies):
                 self._note_code(path)

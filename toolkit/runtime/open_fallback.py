@@ -57,7 +57,7 @@ def _note(log: OpenLog, event: str, arguments: tuple[Any, ...]) -> None:
         log.opened(path, arguments[2] if event == "open" else os.O_DIRECTORY, os.getpid())
 
 
-class FolderWatch:
+class InotifyWatch:
     """inotify does not say who it was. So a file that is written before it is read counts as the run's own."""
 
     def __init__(self, log: OpenLog, roots: list[str], hashed_whole: str | None) -> None:

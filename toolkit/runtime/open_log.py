@@ -13,7 +13,7 @@ from typing import Any
 from toolkit.record.places import Places
 
 # EDIT is an open for both reading and writing, which is how sqlite3 and np.memmap open a file that they only read.
-READ, EDIT, WRITE, LIST, PROCESS = "read", "edit", "write", "list", "process"
+READ, EDIT, IMPORT, WRITE, LIST, PROCESS = "read", "edit", "import", "write", "list", "process"
 
 
 class OpenLog:
@@ -30,11 +30,12 @@ class OpenLog:
         self._processes: set[int] = set()
 
     def opened(self, path: str, flags: int, process: int) -> None:
-        if path.endswith(".pyc"):
+        reading = READ
+        if path.endswith(".pyc"):  # Python looks for it first, and opens the source only if need be
             if flags & os.O_ACCMODE:
                 return
             with contextlib.suppress(ValueError):
-                path = source_from_cache(path)
+                path, reading = source_from_cache(path), IMPORT
         if flags & os.O_PATH or not self.places.counts(path):
             return
         try:
@@ -50,7 +51,7 @@ class OpenLog:
             if process not in self._processes:
                 self._processes.add(process)
                 self._add(PROCESS, "", process)
-            kind, stamp = (EDIT if access else READ) if is_file else LIST, stamp_of(status)
+            kind, stamp = (EDIT if access else reading) if is_file else LIST, stamp_of(status)
             if self._seen.get(path) != (kind, stamp):
                 with contextlib.suppress(OSError):
                     self._add(kind, path, stamp if is_file else _names_in(path))
