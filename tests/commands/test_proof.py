@@ -1,8 +1,14 @@
 """verify and reproduce: they say yes only to equal bits, and say where a run went astray."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
+
+from toolkit.actions.restore_check import check_restore
+from toolkit.launcher import joined
+from toolkit.launcher.events import EXIT_INTERRUPTED
+from toolkit.record.folder import RunFolder
 
 from harness import files_of, refused, rows, show, toolkit
 
@@ -40,6 +46,9 @@ def test_verify_replays_a_window_and_checks_the_files(project, reference):
     before = files_of(run)
     done = toolkit("verify", "run", "nproc=3", cwd=project)
     assert f"from step 91 to 100 is as recorded, and so is the digest {show(run)['digest']}" in done.stdout
+    covered, missed = done.stdout.split("Not covered:")
+    assert all(part in covered for part in ("after step 90, 95", "nproc=3, where the original had 1", "the evaluation"))
+    assert "steps 1 to 90" in missed
     assert files_of(run) == before
     assert not (project / "runs").exists()
     assert "lr: was 0.01, is 0.5" in refused("verify", "run", "lr=0.5", cwd=project)
@@ -58,7 +67,7 @@ def test_locate_names_the_step_the_line_and_the_cause(project, planted, fault, s
     planted(f"fault={fault}")
     lines = (project / "planted.py").read_text().splitlines()
     line = 1 + next(number for number, text in enumerate(lines) if text.endswith(f"planted: {fault}"))
-    said = toolkit("verify", "run", "--locate", cwd=project, code=1).stdout
+    said = toolkit("verify", "run", "nproc=1", "--locate", cwd=project, code=1).stdout
     assert f"Step {step} is the first that differs" in said
     assert f"in step {step}:\n  planted.py:{line}: " in said
     assert f"{cause}:\n  planted.py:{line}: " in said
@@ -78,7 +87,7 @@ def test_edited_data_is_named_and_an_edited_project_does_not_matter(project, pla
 
 def test_a_cause_outside_the_run_is_told_from_one_inside(project, planted):
     planted()
-    said = toolkit("verify", "run", "--locate", cwd=project, env={"HIDDEN_FACTOR": "2"}, code=1).stdout
+    said = toolkit("verify", "run", "nproc=1", "--locate", cwd=project, env={"HIDDEN_FACTOR": "2"}, code=1).stdout
     assert "The reruns agree with each other" in said
 
 
@@ -93,4 +102,52 @@ def test_a_replay_that_runs_longer_fails_and_spares_the_users_files(project, pla
 
 def test_weights_that_are_only_tracked_are_compared_too(project):
     toolkit("train", "planted", "entry=planted.by_hand", "steps=200", "run_dir=run", cwd=project)
-    assert "Step 1 is the first that differs: fingerprint" in toolkit("verify", "run", cwd=project, code=1).stdout
+    said = toolkit("verify", "run", cwd=project, code=1).stdout
+    assert said.index("The ranks' weights differ") < said.index("Step 1 is the first that differs: fingerprint")
+
+
+def test_state_that_the_original_lost_at_its_resume_is_found(project, planted):
+    """The state acts only in the last step, where any replay with a restore in it would have lost it too."""
+    toolkit("train", "planted", "fault=state", "run_dir=run", cwd=project, env={"STOP_AT": "2"}, code=EXIT_INTERRUPTED)
+    toolkit("resume", "run", cwd=project)
+    said = toolkit("verify", "run", "nproc=1", "--locate", cwd=project, code=1).stdout
+    assert "Step 8 is the first that differs" in said
+    assert "The cause is lost state: the original was resumed at step 2" in said
+    assert "model/weight" in said
+
+
+def test_state_that_a_resume_would_lose_is_found_in_a_run_that_never_stopped(project, planted):
+    run = RunFolder(planted("fault=state", "checkpoint.every=6"))
+    said = toolkit("verify", "run", "--from", "start", "nproc=1", "--locate", cwd=project, code=1).stdout
+    assert "The cause is lost state: a restore after step 4" in said
+
+    before = files_of(run.path)
+    # In the leader of a joined world, any use of this team would raise.
+    with joined.leading(SimpleNamespace(seat=SimpleNamespace(size=4))), run.owned():
+        mismatch = check_restore(run, ["steps=20", "workers=1"], print)
+    assert mismatch.startswith("after a restore at step 6, step 8 differs from the record: loss was")
+    assert files_of(run.path) == before
+
+
+def test_a_result_that_depends_on_the_rank_count_is_found(project, planted):
+    planted("fault=ranks")
+    said = toolkit("verify", "run", "--locate", cwd=project, code=1).stdout
+    assert [line.split(":")[0] for line in said.splitlines() if "The cause" in line] == ["The cause is the rank count"]
+
+
+def test_timings_pass_under_any_name(project, planted):
+    planted("entry=planted.timed")
+    said = toolkit("reproduce", "run", "--ignore", "non*", cwd=project).stdout
+    assert {line for line in said.splitlines() if line.startswith("Not compared")} == {
+        "Not compared, as they follow the clock: lap, on, result.pace, stamp",
+        "Not compared, as their names measure the machine: peak_memory_mb",
+        "Not compared, as they hold the replay's own folder: saved",
+        "Not compared, as --ignore asks: nonce",
+    }
+
+
+def test_other_values_fail_though_the_weights_are_equal(project, planted):
+    planted("entry=planted.timed", "fault=values")
+    said = toolkit("verify", "run", "--ignore", "lap", "--ignore", "stamp", cwd=project, code=1).stdout
+    assert "Step 0 is the first that differs: ranks_seen was 1, is 2." in said
+    assert "These differ later: nonce, result.scores.unseeded, result.scores.clock_seeded\n" in said

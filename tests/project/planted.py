@@ -1,9 +1,13 @@
-"""An experiment with a fault planted in it, which `fault` picks."""
+"""An experiment with a fault planted in it, which `fault` picks. No check during training can see these faults."""
 
 import json
 import os
+import random
+import signal
 import time
+from datetime import datetime
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -15,20 +19,25 @@ def main(run):
     learner = run.learner("model", torch.nn.Linear(1, 1), lambda params: torch.optim.Adam(params, 0.1))
     data = run.loader(targets[:, None], 6, 2)
 
-    def loss_fn(model, batch):
-        if fault == "generator" and run.step >= 3:
-            batch = batch + torch.tensor(np.random.default_rng().normal())  # planted: generator
-        loss = scale * (model(batch) - batch).square().mean()
-        if fault == "clock" and run.step >= 5:
-            loss = loss * (1 + time.time() % 1)  # planted: clock
-        return loss * float(os.environ.get("HIDDEN_FACTOR", 1))
-
-    for _ in run.steps(run.config.steps):
-        run.log(learner.update(loss_fn, next(data)))
+    for step in run.steps(run.config.steps):
+        factor = torch.tensor(scale * float(os.environ.get("HIDDEN_FACTOR", 1)))
+        if fault == "generator" and step >= 3:
+            factor = factor + torch.tensor(np.random.default_rng().normal())  # planted: generator
+        if fault == "clock" and step >= 5:
+            factor = factor * (1 + time.time() % 1)  # planted: clock
+        if fault == "ranks":
+            factor = factor * run.world_size
+        if fault == "state" and step == 1:
+            os.environ["WARMED_UP"] = "1"
+        if fault == "state" and step == 8 and "WARMED_UP" in os.environ:
+            factor = -factor
+        run.log(learner.update(lambda model, x, factor=factor: factor * (model(x) - x).square().mean(), next(data)))
         if Path("out").is_dir():
             torch.save(learner.model.state_dict(), "out/last.pt")
-        if run.step == int(os.environ.get("HIDDEN_BUDGET", 0)):
+        if step == int(os.environ.get("HIDDEN_BUDGET", 0)):
             break
+        if step == int(os.environ.get("STOP_AT", 0)):
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def by_hand(run):
@@ -36,3 +45,17 @@ def by_hand(run):
     run.track(model=model)
     for _ in run.steps(run.config.steps):
         model.weight.data += np.random.default_rng().normal()
+
+
+def timed(run):
+    """Sound weights, timings under names that give nothing away, and on request values that are not sound."""
+    unsound = run.config.fault == "values"
+    run.track(model=(model := torch.nn.Linear(1, 1)))
+    run.log(ranks_seen=run.world_size if unsound else 0)
+    for step in run.steps(run.config.steps):
+        began = perf_counter()
+        model.weight.data += step
+        run.log(lap=perf_counter() - began, stamp=time.time(), peak_memory_mb=os.getpid(), weight=model.weight)
+    run.log(on=datetime.now().isoformat(), saved=str(run.output_dir / "model.pt"), nonce=os.getpid())
+    scores = {"unseeded": random.SystemRandom().random(), "clock_seeded": random.Random(time.time()).random()}
+    return {"pace": 1 / (perf_counter() - began), "scores": scores if unsound else [1, float("nan")]}

@@ -1,42 +1,49 @@
 """Train again from a record alone, comparing each step with it. The original is only read."""
 
 import contextlib
+import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from toolkit.actions.attempt import run_attempt
-from toolkit.actions.attempt_record import Start
+from toolkit.actions.attempt import make_job, run_attempt
+from toolkit.actions.attempt_record import AttemptRecord, Start
+from toolkit.actions.replay_history import History
 from toolkit.actions.resume import describe_differences, outside_changes, recorded_experiment, working_folder
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.config.keys import Config, differences
+from toolkit.config.overrides import parse_override
 from toolkit.errors import ToolkitError
-from toolkit.launcher.job import Replay
+from toolkit.launcher.console import Console
+from toolkit.launcher.job import TRAIN, Replay
+from toolkit.launcher.joined import joined_size
 from toolkit.launcher.placement import place, rank_environment
-from toolkit.launcher.supervisor import Outcome
+from toolkit.launcher.supervisor import Outcome, supervise
 from toolkit.record import provenance
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.data import DATA_ROOT, DataHashes
 from toolkit.record.files import now, read_json
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.integrity import changes_to_copy
-from toolkit.record.metrics import rows_backwards
 from toolkit.record.stage import Stage, staged
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Leg:
-    """Steps that ran under one config. Each extension of a run begins another."""
+class Layout:
+    nproc: int
+    workers: int
 
-    from_step: int
-    lengths: Config
+    def __str__(self) -> str:
+        return f"nproc={self.nproc} workers={self.workers}"
 
 
 class Replayer:
     def __init__(self, original: RunFolder, overrides: list[str], stage: Stage, project: Path) -> None:
-        self._stage, stand_in = stage, stage.of(project)
+        self.stage, stand_in = stage, stage.of(project)
         self.original, self.manifest, self._stand_in = original, original.read_manifest(), stand_in
         last_attempt = self.manifest.attempts[-1]
         # An exact run replays on whatever this machine has; any other needs the rank count that it had.
@@ -52,8 +59,9 @@ class Replayer:
         self._recorded = read_json(original.provenance(len(self.manifest.attempts)))
         self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
         self._machine = provenance.collect(stand_in, place(self.experiment.config)[0], self._environment)
-        self.last_step: int = next((row["step"] for row, _, _ in rows_backwards(original.metrics)), 0)
-        self.legs = _legs(self.manifest, self.experiment.config)
+        self.history = History(original, self.manifest)
+        # The keys that the user gave a value.
+        self.named = {parse_override(each).key_or_group for each in overrides}
 
     def known_changes(self) -> list[str]:
         """What is known beforehand to differ from the original."""
@@ -65,38 +73,41 @@ class Replayer:
         outside = outside_changes(self.original, self._recorded, self._machine, data)
         return outside + changes_to_copy(self.original) + midway
 
-    def leg_after(self, step: int) -> tuple[Leg, int]:
-        """The leg that ran the step after `step`, and that leg's last step."""
-        leg = [each for each in self.legs if each.from_step <= step][-1]
-        return leg, min((each.from_step for each in self.legs if each.from_step > step), default=self.last_step)
-
     def run(
         self,
         folder: RunFolder,
         lock: int,
         after: Checkpoint | None,
         until: int | None,
+        settings: Config,
         traced: bool = False,
-        **settings: object,
+        clock_origin: float | None = None,
     ) -> Outcome:
         """Replay into `folder` from `after` (None: the start) through `until` (None: the experiment's end)."""
         manifest = folder.read_manifest() if folder.holds_a_run() else begin_copy(self.original, folder)
-        leg, _ = self.leg_after(after.step if after else 0)
-        if self.experiment.config["run_dir"]:  # the experiment may write there itself
-            settings["run_dir"] = str(folder.path.absolute())
-        experiment = replace(self.experiment, config=self.experiment.config | leg.lengths | settings)
-        extended = differences(folder.read_config(), experiment.config) if manifest.attempts else {}
+        first = after.step if after else 0
+        config = self.experiment.config | self.history.lengths_after(first) | settings
+        if config["run_dir"]:  # the experiment may write there itself
+            config["run_dir"] = str(folder.path.absolute())
+        experiment = replace(self.experiment, config=config)
+        extended = differences(config | self.history.lengths_after(max(0, first - 1)), config)
+        rows = str(self.original.metrics.absolute())
         start = Start(
             self._stand_in,
-            place(experiment.config)[1],
+            place(config)[1],
             self._environment,
             self._machine,
             after,
             extended={key: list(pair) for key, pair in extended.items()},
             allow_changes=True,  # whether a change matters is what the replay finds out
-            replay=Replay(str(self.original.metrics.absolute()), str(self._stage.root), until, traced),
+            replay=Replay(rows, str(self.stage.root), until, traced, clock_origin),
         )
-        return run_attempt(folder, manifest, experiment, start, lock).outcome
+        if not joined_size():
+            return run_attempt(folder, manifest, experiment, start, lock).outcome
+        # The other machines of a joined world see neither this folder nor the stage, so these ranks are local.
+        record = AttemptRecord(folder, manifest, experiment, start)
+        job, console = make_job(TRAIN, folder, manifest, experiment, start), Console("file", Path(os.devnull))
+        return supervise(job, start.environment, experiment.secrets, console, record.on_event, lock)
 
 
 @contextlib.contextmanager
@@ -125,15 +136,3 @@ def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:
         launch_id=None,
         attempts=[],
     )
-
-
-def _legs(manifest: Manifest, config: Config) -> list[Leg]:
-    lengths = {key: config[key] for attempt in manifest.attempts for key in attempt.extended}
-    legs: list[Leg] = []
-    for attempt in reversed(manifest.attempts):
-        # An attempt counts only if no later one went back to before its start.
-        if not legs or attempt.from_step < legs[0].from_step:
-            merges = bool(legs) and legs[0].lengths == lengths
-            legs[:merges] = [Leg(attempt.from_step, lengths)]
-        lengths = lengths | {key: old for key, (old, _) in attempt.extended.items()}
-    return legs

@@ -20,13 +20,22 @@ def add_commands(commands: Commands) -> None:
         add_overrides(parser)
         parser.add_argument("--no-image", action="store_true", help="replay here, though the run was made in an image")
         parser.add_argument(
-            "--ignore", action="append", default=[], metavar="PATTERN", help="a script's files to pass over"
+            "--ignore",
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help="logged values, or a script's files, to pass over",
         )
     verify.add_argument(
-        "--from", dest="after", metavar="STEP", help="a checkpoint's step, or start (default: the last but one)"
+        "--from",
+        dest="after",
+        metavar="STEP",
+        help="a checkpoint's step, or start (default: before a resume, or the last checkpoint but one)",
     )
     verify.add_argument("--steps", type=_positive, metavar="N", help="the window's length")
-    verify.add_argument("--locate", action="store_true", help="name the first operation whose output differs")
+    verify.add_argument(
+        "--locate", action="store_true", help="find the cause: lost state, ranks, workers or an operation"
+    )
     reproduce.add_argument("--run-dir", type=Path, metavar="DIR", help="the new run's folder (default: under ./runs)")
 
     parser = add_command(commands, "run", _run, "record and seed an unmodified script")
@@ -59,8 +68,10 @@ def _replay(options: argparse.Namespace) -> int:
         return code
     if not is_script(original.read_config()):
         if verifies:
-            return not proof.verify(original, options.overrides, _say, options.after, options.steps, options.locate)
-        return not proof.reproduce(original, options.overrides, _say, options.run_dir)
+            return not proof.verify(
+                original, options.overrides, _say, options.after, options.steps, options.locate, options.ignore
+            )
+        return not proof.reproduce(original, options.overrides, _say, options.run_dir, options.ignore)
     if options.overrides or (verifies and (options.locate or options.after or options.steps)):
         raise ToolkitError(
             f"{original.path} is a recorded script, which is run again whole and as it was. Pass only --ignore."

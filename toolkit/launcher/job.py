@@ -23,6 +23,8 @@ class Replay:
     until_step: int | None = None
     # Write each operation of the set-up, and of step `until_step`, to the log folder.
     traced: bool = False
+    # Show the experiment's own code a synthetic clock, which starts at this many seconds.
+    clock_origin: float | None = None
 
 
 @dataclass(frozen=True)

@@ -49,12 +49,16 @@ def rows_from(path: Path, step: int) -> Iterator[Row]:
 
 
 def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
-    """How a replayed step differs from its record. Beside weights and losses, a metric may be a timing."""
+    """How a replayed step differs from its record in its weights or, if it has none, in its losses.
+
+    Any other value may be a timing, or be logged again after the loop, which a rank cannot tell.
+    """
     if recorded.get("step") != replayed["step"]:
         return "the original ended before it"
-    by_weights = "fingerprint" in replayed
-    decisive = [name for name in replayed if not by_weights or name.endswith(("fingerprint", "loss"))]
-    differing = [name for name in decisive if name in recorded and recorded[name] != replayed[name]]
+    telling = [name for name in replayed if name.endswith("loss") or name == "fingerprint"]
+    differing = [name for name in telling if name in recorded and recorded[name] != replayed[name]]
+    if "fingerprint" in replayed and "fingerprint" not in differing:
+        return None
     return "; ".join(f"{name} was {recorded[name]}, is {replayed[name]}" for name in differing) or None
 
 

@@ -23,6 +23,7 @@ from toolkit.runtime.data_watch import DataWatch
 from toolkit.runtime.determinism import set_switches
 from toolkit.runtime.run import Run
 from toolkit.runtime.source_import import import_from_copies, load_entry
+from toolkit.runtime.synthetic_clock import show_synthetic_clock
 from toolkit.runtime.world import World
 
 
@@ -53,6 +54,8 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     # A script that parses its arguments as it is imported must get the same ones as in the launcher.
     sys.argv = [os.fsdecode(reveal(os.fsencode(word))) for word in job.argv] or ["toolkit"]
     os.environ[IN_RANK] = "1"
+    if job.replay and job.replay.clock_origin is not None:
+        show_synthetic_clock(job, job.replay.clock_origin)
     events.send("alive")
     with context.tracer.installed() if context.tracer else nullcontext():
         context.streams.seed("import")

@@ -5,7 +5,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -21,13 +21,22 @@ from toolkit.runtime.tensors import tensor_digest, tensors_in
 _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "localtime", "strftime", "now", "utcnow", "today"}
 
 
+def own_path(job: Job, filename: str) -> str | None:
+    """The path in the project of a file of the experiment's own code; None for a library's."""
+    path, roots = Path(filename), sorted(map(Path, [*job.source_copies, *job.source_copies.values()]), reverse=True)
+    is_library = path.is_relative_to(TOOLKIT) and not path.is_relative_to(TOOLKIT / "experiments")
+    root = next(filter(path.is_relative_to, roots), None)
+    if root is None or is_library or "site-packages" in path.relative_to(root).parts:
+        return None
+    return str(path.relative_to(root))
+
+
 class Tracer(TorchDispatchMode):
     def __init__(self, job: Job, rank: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.phase: str | None = None
         self._file = trace_path(Path(job.log_dir), rank).open("w", buffering=1)
-        self._roots = sorted(map(Path, [*job.source_copies, *job.source_copies.values()]), reverse=True)
-        self._own_path = cache(self._find_own_path)
+        self._own_path = cache(partial(own_path, job))
         self._reported: set[str] = set()
 
     @contextmanager
@@ -75,16 +84,6 @@ class Tracer(TorchDispatchMode):
         while frame and not self._own_path(frame.f_code.co_filename):
             frame = None if "importlib" in frame.f_code.co_filename else frame.f_back
         return frame
-
-    def _find_own_path(self, filename: str) -> str | None:
-        path = Path(filename)
-        is_library = path.is_relative_to(TOOLKIT) and not path.is_relative_to(TOOLKIT / "experiments")
-        root = next(filter(path.is_relative_to, self._roots), None)
-        return (
-            None
-            if root is None or is_library or "site-packages" in path.relative_to(root).parts
-            else str(path.relative_to(root))
-        )
 
     def _write(self, frame: FrameType | None, **entry: Any) -> None:
         place, code = "outside the experiment's code", ""
