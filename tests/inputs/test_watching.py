@@ -184,7 +184,9 @@ Path('cache/a.bin').read_text()
 log = open('log.txt', 'a'); Path('log.txt').read_text()
 for name in ('/etc/passwd', '/proc/cpuinfo', '../home/.cache/huggingface/token', '.env', 'a.lock', '../font.ttf'):
     Path(name).read_bytes()
-os.makedirs('exports', exist_ok=True)
+shutil.rmtree('old', ignore_errors=True)
+os.makedirs('exports', exist_ok=True); os.makedirs('numbered', exist_ok=True)
+os.mkdir(f'numbered/{len(os.listdir("numbered"))}')
 for step in range(3):
     record()
     print(time.time(), file=log, flush=True); Path('log.txt').read_text()
@@ -201,7 +203,7 @@ os._exit(0)
 
 
 def test_own_files_the_system_and_secrets_are_no_inputs(either):
-    for name in ("../home/.cache/huggingface/token", ".env", "a.lock", "../font.ttf", "set/a", "log.txt"):
+    for name in ("../home/.cache/huggingface/token", ".env", "a.lock", "../font.ttf", "set/a", "log.txt", "old/a/b"):
         either.write(name, "1")
     either.config = {"data": {"root": "set"}}
     assert either.attempt(HARMLESS) is None
@@ -211,6 +213,19 @@ def test_own_files_the_system_and_secrets_are_no_inputs(either):
     assert either.resume(HARMLESS) is None
     either.write("cache/a.bin", "2")
     assert "changed: cache/a.bin" in either.resume(HARMLESS)
+
+
+def test_runs_of_one_experiment_may_share_a_cache_under_the_data(either):
+    either.write("set/a", "1")
+    either.config = {"data": {"root": "set"}}
+    either.attempt("Path('set/second.cache').touch()")
+    (either.path / "run").rename(either.path / "peer")
+    (either.path / "set/second.cache").rename(either.path / "aside")
+    either.attempt("pass")
+    (either.path / "aside").rename(either.path / "set/second.cache")
+    assert either.data().changes() == []
+    shutil.rmtree(either.path / "peer")
+    assert either.data().changes() == ["data, new: set/second.cache"]
 
 
 def test_asking_git_for_the_commit_reads_no_input(watched):

@@ -148,22 +148,24 @@ class DataHashes:
         return list(filter(None, moves))
 
     def listing_changes(self, old: dict[str, list[str]], new: dict[str, list[str]]) -> list[tuple[str, str]]:
-        """In a folder that the run read from, only more or fewer files of the kinds that it read count."""
+        """Only entries like those that the run read count. If it read none, all do, unless it writes there too."""
         differing = {label: set(old[label]) ^ set(names) for label, names in new.items() if old[label] != names}
         if not differing:
             return []
         suffixes = defaultdict(set)
         for name in self.files:
             suffixes[os.path.dirname(name)].add(os.path.splitext(name)[1])
-        own, found = _with_parents(self.written), []
+        own, above_inputs, found = _with_parents(self.written), _with_parents(suffixes), []
         for label, names in differing.items():
             is_source = not os.path.isabs(label) and (self._folder.source / "project" / label).is_dir()
             for name in names:
                 path, is_folder = f"{label}/{name}".rstrip("/"), name.endswith("/")
                 if label in suffixes:
                     matters = not is_folder and os.path.splitext(name)[1] in suffixes[label]
+                elif label in above_inputs:
+                    matters = is_folder
                 else:
-                    matters = is_folder or not (is_source or label in own)
+                    matters = not (is_source or label in own)
                 if matters and path not in own:
                     found.append(("missing" if name in old[label] else "new", path))
         return found
@@ -193,6 +195,7 @@ class DataHashes:
         """What the set-up put under `data.root`, such as a download, stays data unless the run's peers write it too."""
         peers = _written_by_peers(self._folder)
         kinds["new"] -= self.written.keys() | _with_parents(peers)
+        kinds["missing"] -= peers
         kinds["changed"] -= {name for name, late in self.written.items() if late or name in peers or name in self.files}
 
     def _hash_tree(self, label: str) -> dict[str, FileHash]:

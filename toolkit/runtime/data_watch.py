@@ -148,7 +148,7 @@ class DataWatch:
             ran = (path for kind, path, _ in lines if kind == READ and path.startswith(copy + "/"))
             self._imported.update(base + path.removeprefix(copy) for path in ran)
         searched = {os.path.abspath(each) for each in [*sys.path, *sys.path_importer_cache, tempfile.gettempdir()]}
-        searched |= {self._log.project, os.path.expanduser("~")}
+        searched |= {self._log.project, os.path.expanduser("~"), os.path.dirname(normal(job.run_dir))}
         resumed = self._is_set_up and job.checkpoint is not None and not job.changed
         return self._ledger.enter(lines, self._imported, searched, resumed and self._ledger.data.notes.complete)
 

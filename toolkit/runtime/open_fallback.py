@@ -23,7 +23,9 @@ _ACCESS, _MODIFY, _CLOSE_NOWRITE, _MOVED_TO, _CREATE, _IS_FOLDER = 0x1, 0x2, 0x1
 _EVENT = struct.Struct("iIII")
 # A user has 8,192 watches in all on an older kernel.
 _MOST_FOLDERS = 2000
-_AUDITED = frozenset(("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "sqlite3.connect"))
+_AUDITED = frozenset(
+    ("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "sqlite3.connect")
+)
 
 
 def audit_opens(log: OpenLog) -> None:
@@ -49,8 +51,10 @@ def _note(log: OpenLog, event: str, arguments: tuple[Any, ...]) -> None:
     path = absolute(arguments[0] or ".")
     if event == "os.rename":
         log.moved(path, absolute(arguments[1]))
-    elif event == "os.remove":
+    elif event in ("os.remove", "os.rmdir"):
         log.removed(path)
+    elif event == "os.mkdir":
+        log.made_folder(path)
     elif event == "sqlite3.connect":
         log.opened(path, os.O_RDWR | os.O_CREAT, os.getpid())
     else:

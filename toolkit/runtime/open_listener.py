@@ -22,17 +22,20 @@ from toolkit.record.places import Places, normal
 from toolkit.runtime.open_log import OpenLog
 
 # For each processor: its id in a filter, the number of the seccomp call, and the calls to be told of.
+# A call goes by the name of the one that it is like: link is a rename, and rmdir an unlink.
 SYSCALLS = {
     "x86_64": (
         0xC000003E,
         317,
         {257: "openat", 2: "open", 85: "creat", 437: "openat2", 18: "pwrite", 87: "unlink", 263: "unlinkat"}
-        | {82: "rename", 264: "renameat", 316: "renameat", 86: "rename", 265: "renameat"},
+        | {82: "rename", 264: "renameat", 316: "renameat", 86: "rename", 265: "renameat"}
+        | {84: "unlink", 83: "mkdir", 258: "mkdirat"},
     ),
     "aarch64": (
         0xC00000B7,
         277,
-        {56: "openat", 437: "openat2", 68: "pwrite", 35: "unlinkat", 38: "renameat", 276: "renameat", 37: "renameat"},
+        {56: "openat", 437: "openat2", 68: "pwrite", 35: "unlinkat", 34: "mkdirat"}
+        | {38: "renameat", 276: "renameat", 37: "renameat"},
     ),
 }
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
@@ -139,7 +142,7 @@ class _Listener:
             return
         if call == "rename":
             arguments = [_WORKING_FOLDER, arguments[0], _WORKING_FOLDER, arguments[1]]
-        elif call in ("open", "creat", "unlink"):
+        elif call in ("open", "creat", "unlink", "mkdir"):
             arguments = [_WORKING_FOLDER, arguments[0], os.O_CREAT | os.O_WRONLY if call == "creat" else arguments[1]]
         memory = self._memories.open(thread)
         try:
@@ -148,6 +151,8 @@ class _Listener:
                 self._log.moved(path, _path(thread, memory, *arguments[2:4]))
             elif call.startswith("unlink"):
                 self._log.removed(path)
+            elif call.startswith("mkdir"):
+                self._log.made_folder(path)
             else:
                 flags = int.from_bytes(os.pread(memory, 8, arguments[2]), "little") if call == "openat2" else None
                 self._log.opened(path, arguments[2] if flags is None else flags, thread)

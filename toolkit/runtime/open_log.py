@@ -1,7 +1,7 @@
 """Turn what a rank's processes do to files into a short log: a line for each file, and another if it has changed."""
 
 # Paths are plain text here, since a million of them may pass.
-# ruff: noqa: PTH112, PTH116
+# ruff: noqa: PTH110, PTH112, PTH116
 
 import contextlib
 import json
@@ -77,7 +77,11 @@ class OpenLog:
             self.wrote(new)
 
     def removed(self, path: str) -> None:
-        if path in self._seen:
+        if path in self._seen or path.rpartition("/")[0] in self._seen:
+            self.wrote(path)
+
+    def made_folder(self, path: str) -> None:
+        if path.rpartition("/")[0] in self._seen and not os.path.exists(path):
             self.wrote(path)
 
     def has_read(self, path: str) -> bool:
