@@ -230,9 +230,21 @@ label_key = "category"
         (TOML, None),
         (TOML.replace("987654321", "'987654321'"), tomllib.loads),
         ("[db]\npassword = several Zq7 words\nlabel_key = category\n", None),
-        ("{% if x %}\npassword: $Zq7 Zq7\nlabel_key: category\n", None),
+        ("{% if x %}\npassword: $Zq7 Zq7\nsecrets:\n  a: |\n    Zq7\nlabel_key: category\n", None),
+        ('// JSON with a comment\n{\n"api_keys": [\n"Zq7"],\n"label_key": "category"}', None),
+        (YAML.replace("\n", "\r"), None),
     ],
-    ids=["yaml", "yaml from Windows", "json", "toml with a number", "toml", "ini", "a template"],
+    ids=[
+        "yaml",
+        "yaml from Windows",
+        "json",
+        "toml with a number",
+        "toml",
+        "ini",
+        "a template",
+        "json with a comment",
+        "bare CR",
+    ],
 )
 def test_a_config_file_loses_secrets_that_the_run_does_not_use(text, parse):
     hidden = Secrets.find({}).hide_in_file(text.encode(), is_config=True).decode()

@@ -13,7 +13,7 @@ import yaml
 from toolkit.config.secret_rules import Place, Span, children, is_secret, spans_within, stands_in, texts
 
 # Parsing is slow, and most files have no such word.
-_HINT = re.compile(r"key|token|pass|pw|secret|cred|auth|cookie|sig", re.IGNORECASE)
+_HINT = re.compile(r"key|token|pass|pw|secret|cred|auth\b|authoriz|cookie|sig\b|signature", re.IGNORECASE)
 _LITERAL = re.compile(
     r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?'{3,5}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*|(?<![\w.])\d{4,}(?![\w.])''',
     re.DOTALL,
@@ -21,6 +21,13 @@ _LITERAL = re.compile(
 _SETTING = re.compile(
     r"""(?<![\w.<-])(?=(?P<name>[\w.-]+)["']?[ \t]*[:?]?[:=][ \t]*"""
     r"""(?:"(?P<double>(?:\\.|[^"\\\n])*)"|'(?P<single>[^'\n]*)'|(?P<bare>[^\s"'{\[|>][^\r\n]{0,4096})))"""
+)
+
+# A key whose value is a list in brackets, or the lines that are indented below it.
+_BLOCK = re.compile(
+    r"""^(?=(?P<indent>[ \t]*)["']?(?P<name>[\w.-]+)["']?[ \t]*[:=][ \t]*"""
+    r"""(?:\[(?P<list>[^\]]+)\]|[|>{]?[+-]?\r?\n(?P<lines>(?:(?P=indent)[ \t-].*\n?)+)))""",
+    re.MULTILINE,
 )
 
 
@@ -37,13 +44,13 @@ def secrets_in_file(text: str) -> list[Found]:
     found = [Found((start, end), ("text",), text[start:end]) for start, end in spans_within(text)]
     if not _HINT.search(text):
         return found
-    # Not every parser takes a byte order mark. A line break keeps the positions.
-    body = "\n" + text[1:] if text.startswith("\ufeff") else text
+    # Not every parser takes these characters. Their stand-ins keep the positions.
+    body = re.sub(r"^\ufeff|\r(?!\n)", "\n", text).replace("\xa0", " ")
     for read in (_in_json, _in_toml, _in_yaml):
         with contextlib.suppress(ValueError, yaml.YAMLError, RecursionError):
             comments = (comment.span() for comment in re.finditer(r"(?<!\S)#.*", body))
             return [*read(body), *(each for span in comments for each in _in_lines(body, span)), *found]
-    return [*_in_lines(body, (0, len(body))), *found]
+    return [*_in_lines(body, (0, len(body))), *_in_blocks(body), *found]
 
 
 def _in_json(text: str) -> list[Found]:
@@ -140,6 +147,15 @@ def _in_lines(text: str, span: Span) -> Iterator[Found]:
             if len(value) >= 6 and _is_written_out(place, value):
                 yield Found((start, start + len(value)), place, value)
                 break
+
+
+def _in_blocks(text: str) -> Iterator[Found]:
+    for block in _BLOCK.finditer(text):
+        place, kind = (block["name"],), "list" if block["list"] else "lines"
+        value = block[kind].strip()
+        if _is_written_out(place, value):
+            start = text.index(value, block.start(kind))
+            yield Found((start, start + len(value)), place, value)
 
 
 def _is_written_out(place: Place, value: str) -> bool:
