@@ -4,6 +4,7 @@ It follows the run until its standard input closes, and then sends the rest.
 """
 
 import os
+import re
 import select
 import signal
 import sys
@@ -50,7 +51,8 @@ def main(name: str, mode: str, run: str, lock_identity: str, lifeline: str) -> i
         follow(name, mode, RunFolder.pinned(take_hold(Path(run, LOCK), Path(run), lock_identity)))
     except Exception as error:
         traceback.print_exc()
-        tell(FAILURE, shorten(str(error), _LONGEST_REASON) or type(error).__name__)
+        reason = re.sub(r"/proc/self/fd/\d+/", "", str(error))  # the way to the pinned folder means nothing to a user
+        tell(FAILURE, shorten(reason, _LONGEST_REASON) or type(error).__name__)
         return 1
     return 0
 
