@@ -116,38 +116,30 @@ def test_state_that_the_original_lost_at_its_resume_is_found(project, planted):
     assert "model/weight" in said
 
 
-def test_state_that_a_resume_would_lose_is_found_in_a_run_that_never_stopped(project, planted):
-    run = RunFolder(planted("fault=state", "checkpoint.every=6"))
-    said = toolkit("verify", "run", "--from", "start", "nproc=1", "--locate", cwd=project, code=1).stdout
-    assert "The cause is lost state: a restore after step 4" in said
+def test_each_cause_is_named_in_a_run_that_never_stopped(project, planted):
+    run = RunFolder(planted("fault=state_and_ranks", "checkpoint.every=6"))
+    said = toolkit("verify", "run", "--from", "start", "--locate", cwd=project, code=1).stdout
+    assert [line.partition(" changes")[0] for line in said.splitlines() if "The cause" in line] == [
+        "The cause is lost state: a restore after step 4",
+        "The cause is the rank count: nproc=2",
+    ]
 
     before = files_of(run.path)
-    # In the leader of a joined world, any use of this team would raise.
+    # As in the leader of a joined world. Any use of this team would raise.
     with joined.leading(SimpleNamespace(seat=SimpleNamespace(size=4))), run.owned():
         mismatch = check_restore(run, ["steps=20", "workers=1"], print)
     assert mismatch.startswith("after a restore at step 6, step 8 differs from the record: loss was")
     assert files_of(run.path) == before
 
 
-def test_a_result_that_depends_on_the_rank_count_is_found(project, planted):
-    planted("fault=ranks")
-    said = toolkit("verify", "run", "--locate", cwd=project, code=1).stdout
-    assert [line.split(":")[0] for line in said.splitlines() if "The cause" in line] == ["The cause is the rank count"]
-
-
-def test_timings_pass_under_any_name(project, planted):
+def test_timings_pass_under_any_name_and_other_values_do_not(project, planted):
     planted("entry=planted.timed")
-    said = toolkit("reproduce", "run", "--ignore", "non*", cwd=project).stdout
-    assert {line for line in said.splitlines() if line.startswith("Not compared")} == {
+    said = toolkit("reproduce", "run", "nproc=2", "--ignore", "non*", cwd=project, code=1).stdout.splitlines()
+    assert {line for line in said if line.startswith("Not compared")} == {
         "Not compared, as they follow the clock: lap, on, result.pace, stamp",
         "Not compared, as their names measure the machine: peak_memory_mb",
         "Not compared, as they hold the replay's own folder: saved",
         "Not compared, as --ignore asks: nonce",
     }
-
-
-def test_other_values_fail_though_the_weights_are_equal(project, planted):
-    planted("entry=planted.timed", "fault=values")
-    said = toolkit("verify", "run", "--ignore", "lap", "--ignore", "stamp", cwd=project, code=1).stdout
     assert "Step 0 is the first that differs: ranks_seen was 1, is 2." in said
-    assert "These differ later: nonce, result.scores.unseeded, result.scores.clock_seeded\n" in said
+    assert "These differ later: result.scores.unseeded, result.scores.clock_seeded" in said

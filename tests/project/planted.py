@@ -25,11 +25,11 @@ def main(run):
             factor = factor + torch.tensor(np.random.default_rng().normal())  # planted: generator
         if fault == "clock" and step >= 5:
             factor = factor * (1 + time.time() % 1)  # planted: clock
-        if fault == "ranks":
+        if "ranks" in fault and step == 8:
             factor = factor * run.world_size
-        if fault == "state" and step == 1:
+        if "state" in fault and step == 1:
             os.environ["WARMED_UP"] = "1"
-        if fault == "state" and step == 8 and "WARMED_UP" in os.environ:
+        if step == 8 and "WARMED_UP" in os.environ:
             factor = -factor
         run.log(learner.update(lambda model, x, factor=factor: factor * (model(x) - x).square().mean(), next(data)))
         if Path("out").is_dir():
@@ -48,14 +48,13 @@ def by_hand(run):
 
 
 def timed(run):
-    """Sound weights, timings under names that give nothing away, and on request values that are not sound."""
-    unsound = run.config.fault == "values"
+    """Sound weights, timings under names that give nothing away, and values that differ and are no timings."""
     run.track(model=(model := torch.nn.Linear(1, 1)))
-    run.log(ranks_seen=run.world_size if unsound else 0)
+    run.log(ranks_seen=run.world_size)
     for step in run.steps(run.config.steps):
         began = perf_counter()
         model.weight.data += step
         run.log(lap=perf_counter() - began, stamp=time.time(), peak_memory_mb=os.getpid(), weight=model.weight)
     run.log(on=datetime.now().isoformat(), saved=str(run.output_dir / "model.pt"), nonce=os.getpid())
     scores = {"unseeded": random.SystemRandom().random(), "clock_seeded": random.Random(time.time()).random()}
-    return {"pace": 1 / (perf_counter() - began), "scores": scores if unsound else [1, float("nan")]}
+    return {"pace": 1 / (perf_counter() - began), "scores": scores, "steady": [1, "nan"]}

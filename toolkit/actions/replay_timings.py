@@ -15,12 +15,13 @@ from toolkit.actions.replay_trial import Trial, scratch_trial
 from toolkit.record.logged import differing_names
 from toolkit.record.metrics import Row
 
-# Between the origins of two clocks.
-_SHIFT = 101.375
+# Between the origins of two clocks: further than two other values, such as process ids, lie apart by chance.
+_SHIFT = 10_007.375
 _STEPS = 5
 # A launch takes about as long as this many short steps.
 _LAUNCH = 100
 _TIME_OF_DAY = re.compile(r"\d:\d\d|\d{4}-?\d\d-?\d\d")
+_PARTS_OF_A_DATE = re.compile(r"(?:[\d. ]|[A-Z][a-z]{2}\b|[AP]M)+")
 
 
 def measure_timings(replayer: Replayer, trial: Trial, suspects: dict[str, list[int]]) -> dict[str, bool]:
@@ -115,7 +116,7 @@ def _agree(one: Any, other: Any, shift: float) -> bool:
     if isinstance(one, int | float) and isinstance(other, int | float):
         return one == other or any(abs((other - one) / unit - shift) <= 1 for unit in (1, 1e3, 1e6, 1e9))
     if isinstance(one, str) and isinstance(other, str) and _TIME_OF_DAY.search(one):
-        return re.sub(r"[\d.]+", "0", one) == re.sub(r"[\d.]+", "0", other)
+        return _PARTS_OF_A_DATE.sub("0", one) == _PARTS_OF_A_DATE.sub("0", other)
     return bool(one == other)
 
 
