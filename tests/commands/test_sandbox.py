@@ -40,6 +40,8 @@ def main(run):
     Path("export").mkdir(exist_ok=True)
     for step in run.steps(6):
         run.log(learner.update(lambda model, x: model(x).square().mean(), next(data)))
+        if not run.is_main:
+            continue
         os.rename("export", "previous")
         os.mkdir("export")
         shutil.rmtree("previous")
@@ -144,7 +146,8 @@ def exported(tmp_path_factory):
 
 def test_an_experiment_that_exports_by_every_route_verifies_and_changes_nothing(exported, method):
     before, options = everything_in(exported.parent), as_on_a_kernel_with(method)
-    said = toolkit("verify", "run", "--from", "start", "--steps", "2", cwd=exported, **options).stdout
+    layout = ["nproc=1", "workers=0"] * (method == "copy")
+    said = toolkit("verify", "run", *layout, "--from", "start", "--steps", "2", cwd=exported, **options).stdout
     assert "Verified" in said
     assert NOTICES.get(method, "") in said
     assert everything_in(exported.parent) == before

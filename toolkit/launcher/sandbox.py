@@ -32,7 +32,8 @@ class Sandbox:
         self._job, self._environment, self._project = job, environment, subject.project.resolve()
         self._paths = KnownPaths.of(job, environment, subject)
         self.method = _best_method(stage, self._project)
-        self.layer = Stage(stage.root.with_name(hashlib.sha256(os.fsencode(job.run_dir)).hexdigest()[:8]) / "root")
+        # Its path starts as the stage's does, by which `verify` knows a logged value that holds it.
+        self.layer = Stage(Path(f"{stage.root}-{hashlib.sha256(os.fsencode(job.run_dir)).hexdigest()[:8]}", "fs"))
         if not self.layer.root.exists():
             fill_layer(self.layer, self.method, subject, self._paths)
 

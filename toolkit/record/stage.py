@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.config.secrets import reveal
 from toolkit.errors import ToolkitError
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import RunFolder
+from toolkit.record.originals import original
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Subject:
 
     @classmethod
     def of(cls, stage: Stage) -> "Subject":
-        original, project, *absent = map(Path, read_json(_note(stage)))
-        return cls(RunFolder(original), project, set(absent))
+        folder, project, *absent = map(Path, read_json(_note(stage)))
+        return cls(RunFolder(folder), project, set(absent))
 
     def sources(self) -> Iterator[tuple[Path, bytes]]:
         """The place and the recorded content of each source file."""
@@ -58,7 +58,7 @@ class Subject:
             # A file that held a secret which only the working file still knows is left to that file.
             with contextlib.suppress(ToolkitError):
                 if physical(real := self.project / copy.relative_to(copies)) not in self.absent:
-                    yield real, reveal(copy.read_bytes())
+                    yield real, original(self.original, str(copy.relative_to(self.original.source)), real)
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def staged(folder: RunFolder, project: Path, made: Iterable[Path] = ()) -> Itera
     """For reading: recorded files are copies, what the run `made` is absent, and all else links to the real thing."""
     subject = Subject(RunFolder(folder.path.resolve()), project, set(map(physical, made)))
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch:
-        stage = Stage(Path(scratch).resolve() / "root")
+        stage = Stage(Path(scratch).resolve() / "fs")
         stage.of(project).mkdir(parents=True)
         write_json(_note(stage), [str(path) for path in (subject.original.path, project, *subject.absent)])
         for real, content in subject.sources():
