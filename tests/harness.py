@@ -16,6 +16,8 @@ import pytest
 
 from toolkit.cli.main import main
 
+import preloaded
+
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 TOOLKIT = [sys.executable, "-P", "-m", "toolkit"]
@@ -27,15 +29,13 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shar
 
 def toolkit(*arguments, cwd, env=None, code=0, timeout=300, **options):
     """Run the command to its end and check its exit code. `.output` is stdout and stderr together."""
-    done = subprocess.run(
-        [*TOOLKIT, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        **options,
-    )
+    words, environment = list(map(str, arguments)), os.environ | (env or {})
+    if not options and preloaded.suits(words, env or {}):
+        done = preloaded.run(words, cwd, environment, timeout)
+    else:
+        done = subprocess.run(
+            [*TOOLKIT, *words], cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout, **options
+        )
     done.output = done.stdout + done.stderr
     assert done.returncode == code, done.output
     return done
