@@ -26,7 +26,7 @@ def main(run):
         if fault == "clock" and step >= 5:
             factor = factor * (1 + time.time() % 1)  # planted: clock
         if "ranks" in fault and step == 8:
-            factor = factor * run.world_size
+            factor = factor * int(os.environ["WORLD_SIZE"])
         if "state" in fault and step == 1:
             os.environ["WARMED_UP"] = "1"
         if step == 8 and "WARMED_UP" in os.environ:

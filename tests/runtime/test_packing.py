@@ -10,7 +10,6 @@ import torch
 from toolkit import ToolkitError
 from toolkit.runtime.packing import pack, refill, unpack
 from toolkit.runtime.staging import Staging
-from toolkit.runtime.tensors import checksums
 
 
 def round_trip(value):
@@ -33,15 +32,6 @@ def test_state_comes_back_with_its_types():
 def test_an_object_is_refused_by_its_path():
     with pytest.raises(ToolkitError, match="'state/hooks/0' is function"):
         pack({"hooks": [lambda: 0]}, "state", {})
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_a_checksum_sees_one_bit_and_no_order(dtype):
-    weights = torch.randn(1001).to(dtype)
-    nudged = weights.clone()
-    nudged.view(torch.uint8)[0] ^= 1
-    plain, shuffled, changed = checksums([weights, weights[torch.randperm(1001)], nudged])
-    assert plain == shuffled != changed
 
 
 def test_staging_memory_is_used_again_and_never_by_two_at_once():

@@ -50,7 +50,8 @@ def make_job(
         allow_changes=start.allow_changes,
         replay=start.replay,
         format_version=manifest.format_version,
-        changed=bool(start.changes or start.extended),
+        changed=bool(start.changes),
+        extended=bool(start.extended),
     )
 
 

@@ -1,7 +1,6 @@
 """Note an attempt's start, what it changed and how it ended in the run's record."""
 
 import contextlib
-import json
 import socket
 import sys
 from dataclasses import dataclass, field
@@ -80,5 +79,5 @@ class AttemptRecord:
         self._folder.write_manifest(self._manifest)
 
     def _write_provenance(self) -> None:
-        hidden = json.loads(self._secrets.hide(json.dumps(self._provenance)))
+        hidden = self._secrets.hide_in_values(self._provenance)
         write_json(self._folder.provenance(len(self._manifest.attempts)), hidden)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from toolkit.actions.attempt import Ended, make_job
 from toolkit.actions.attempt_record import Start
-from toolkit.actions.resume import mention_edits, outside_changes, recorded_experiment, working_folder
+from toolkit.actions.recorded import outside_changes, recorded_experiment, working_folder
+from toolkit.actions.resume import mention_edits
 from toolkit.actions.together import together
 from toolkit.config.compose import Experiment
 from toolkit.launcher import joined

@@ -1,26 +1,23 @@
 """Train again from a record alone, comparing each step with it. The original is only read."""
 
 import contextlib
-import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from toolkit.actions.attempt import make_job, run_attempt
-from toolkit.actions.attempt_record import AttemptRecord, Start
+from toolkit.actions.attempt import run_attempt
+from toolkit.actions.attempt_record import Start
+from toolkit.actions.recorded import describe_differences, outside_changes, recorded_experiment, working_folder
 from toolkit.actions.replay_history import History
-from toolkit.actions.resume import describe_differences, outside_changes, recorded_experiment, working_folder
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.config.keys import Config, differences
 from toolkit.config.overrides import parse_override
 from toolkit.errors import ToolkitError
-from toolkit.launcher.console import Console
-from toolkit.launcher.job import TRAIN, Replay
-from toolkit.launcher.joined import joined_size
+from toolkit.launcher.job import Replay
 from toolkit.launcher.placement import place, rank_environment
-from toolkit.launcher.supervisor import Outcome, supervise
+from toolkit.launcher.supervisor import Outcome
 from toolkit.record import provenance
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.data import DATA_ROOT, DataHashes
@@ -60,6 +57,7 @@ class Replayer:
         self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
         self._machine = provenance.collect(stand_in, place(self.experiment.config)[0], self._environment)
         self.history = History(original, self.manifest)
+        self.carries_variables = True
         # The keys that the user gave a value.
         self.named = {parse_override(each).key_or_group for each in overrides}
 
@@ -100,14 +98,9 @@ class Replayer:
             after,
             extended={key: list(pair) for key, pair in extended.items()},
             allow_changes=True,  # whether a change matters is what the replay finds out
-            replay=Replay(rows, str(self.stage.root), until, traced, clock_origin),
+            replay=Replay(rows, str(self.stage.root), until, traced, clock_origin, self.carries_variables),
         )
-        if not joined_size():
-            return run_attempt(folder, manifest, experiment, start, lock).outcome
-        # The other machines of a joined world see neither this folder nor the stage, so these ranks are local.
-        record = AttemptRecord(folder, manifest, experiment, start)
-        job, console = make_job(TRAIN, folder, manifest, experiment, start), Console("file", Path(os.devnull))
-        return supervise(job, start.environment, experiment.secrets, console, record.on_event, lock)
+        return run_attempt(folder, manifest, experiment, start, lock).outcome
 
 
 @contextlib.contextmanager

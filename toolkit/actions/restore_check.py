@@ -1,28 +1,43 @@
 """For a resume that has no recorded step beyond its checkpoint: test on earlier steps that a restore loses nothing."""
 
+import json
+
 from toolkit.actions.replay import Replayer, Say, replaying
 from toolkit.actions.replay_plan import Window, named_layout, sound_starts
 from toolkit.actions.replay_trial import scratch_trial
 from toolkit.config.guarantee import EXACT
-from toolkit.config.overrides import parse_override
+from toolkit.config.keys import Config, flatten
 from toolkit.errors import ToolkitError
+from toolkit.record.checkpoints import TRAINING_STATE, Checkpoint
 from toolkit.record.data import DATA_ROOT
+from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
+from toolkit.record.metrics import rows_backwards
 
 _STEPS = 3
-# The overrides that say how the run can work on this machine. The steps to compare ran without the others.
+# The keys that say how the run can work on this machine. The steps to compare ran without the others.
 _PLACEMENT = ("device", "share_gpus", "workers", "prefetch", "timeout", DATA_ROOT)
 
 
-def check_restore(original: RunFolder, overrides: list[str], say: Say) -> str | None:
+def needs_check(folder: RunFolder, checkpoint: Checkpoint, is_extended: bool) -> bool:
+    """Whether steps are still to come, of which the record has none to compare them with."""
+    progress = read_json(checkpoint.path / f"{TRAINING_STATE}.json")["progress"]
+    last_rows = (next(rows_backwards(path), None) for path in (folder.metrics, folder.seam))
+    has_evidence = any(last and last[0]["step"] > checkpoint.step for last in last_rows)
+    return not progress["left_early"] and (is_extended or (checkpoint.step < progress["total"] and not has_evidence))
+
+
+def check_restore(original: RunFolder, checkpoint: Checkpoint, config: Config, say: Say) -> str | None:
     """How a replay across a restore differs from the record; None if it does not, or if nothing can be compared.
 
-    `overrides` are the resume's own. The replay runs on local ranks and only reads `original`.
+    `checkpoint` and `config` are the resume's own. The replay runs on local ranks and only reads `original`.
     """
     keys = (*_PLACEMENT, "nproc") if original.read_manifest().guarantee == EXACT else _PLACEMENT
-    kept = [each for each in overrides if parse_override(each).key_or_group in keys]
+    now, before = flatten(config), flatten(original.read_config())
+    overrides = [f"{key}={json.dumps(now[key], ensure_ascii=False)}" for key in keys if now.get(key) != before.get(key)]
     try:
-        with replaying(original, kept) as replayer:
+        with replaying(original, overrides) as replayer:
+            replayer.carries_variables = checkpoint.has_variables
             if (window := _window(replayer)) is None:
                 return None
             (restored,) = window.restores or (window.first,)

@@ -1,16 +1,22 @@
 """Go on with a run from its newest sound checkpoint, unless that would void its guarantee."""
 
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
 from toolkit.actions.attempt import Ended, run_attempt
 from toolkit.actions.attempt_record import Start
+from toolkit.actions.recorded import (
+    Differences,
+    describe_differences,
+    outside_changes,
+    recorded_experiment,
+    working_folder,
+)
+from toolkit.actions.restore_check import check_restore, needs_check
 from toolkit.actions.together import together
-from toolkit.config.compose import Experiment, compose
-from toolkit.config.guarantee import REPEATABLE
-from toolkit.config.keys import data_root, differences, is_script
+from toolkit.config.compose import Experiment
+from toolkit.config.guarantee import RECORDED, REPEATABLE
+from toolkit.config.keys import differences
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher import joined
 from toolkit.launcher.placement import place, rank_environment
@@ -18,13 +24,11 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.record import provenance, source
 from toolkit.record.checkpoints import Checkpoint, first_sound
 from toolkit.record.data import DATA_ROOT, DataHashes
-from toolkit.record.drift import machine_changes
 from toolkit.record.files import read_json
 from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
 from toolkit.record.integrity import changes_to_copy
 from toolkit.trackers.mirrors import require_trackers
 
-Differences = dict[str, tuple[Any, Any]]
 _LENGTHS = ("steps", "epochs")
 
 
@@ -47,30 +51,6 @@ def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> E
         _notify(f"{ended.outcome.report}\nRestart {number} of {most}.")
         ended = resume_owned(ended.folder, experiment, lock)
     return ended
-
-
-def recorded_experiment(folder: RunFolder, overrides: list[str]) -> Experiment:
-    """The run's config with `overrides` applied, and its secrets read from the environment again."""
-    folder.read_manifest()  # a newer format is refused as such, not for its unknown keys
-    if is_script(folder.read_config()):
-        raise ToolkitError(
-            f"{folder.path} is a recorded script, which has no checkpoints of ours. Try toolkit reproduce."
-        )
-    recorded_dir = folder.read_config().get("run_dir")
-    experiment = compose(str(folder.hparams), overrides)
-    if experiment.config["run_dir"] is not None:
-        raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
-    experiment.config["run_dir"] = recorded_dir
-    root = data_root(experiment.config)
-    # The ranks work in the run's project, but a typed path counts from where it was typed.
-    if root and root != data_root(folder.read_config()) and working_folder(folder.read_manifest()) != Path.cwd():
-        experiment.config["data"]["root"] = str(Path(root).absolute())
-    return experiment
-
-
-def working_folder(manifest: Manifest) -> Path:
-    """Where the run first worked, or the present folder if that place is gone."""
-    return Path(manifest.project) if Path(manifest.project).is_dir() else Path.cwd()
 
 
 def resume_owned(
@@ -121,6 +101,9 @@ def resume_owned(
     other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
     if config["nproc"] != nproc:
         changes, other_ranks = changes + other_ranks, []
+    is_as_before = not (changes or other_ranks or edited_source) and manifest.guarantee != RECORDED
+    if checkpoint and is_as_before and needs_check(folder, checkpoint, bool(extended)):
+        changes += filter(None, [check_restore(folder, checkpoint, config, _notify)])
     if changes and not allow_changes:
         raise ToolkitError(
             f"Resuming {folder.path} would void its guarantee ({manifest.guarantee}):\n"
@@ -149,18 +132,6 @@ def _nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | 
 def raised_lengths(changed: Differences) -> list[str]:
     numbers = [key for key in _LENGTHS if key in changed and all(isinstance(n, int | float) for n in changed[key])]
     return [key for key in numbers if changed[key][1] > changed[key][0]]
-
-
-def describe_differences(changed: Differences) -> list[str]:
-    spelt = {key: [json.dumps(value, ensure_ascii=False) for value in pair] for key, pair in changed.items()}
-    return [f"{key}: was {old}, is {new}" for key, (old, new) in spelt.items()]
-
-
-def outside_changes(
-    folder: RunFolder, recorded: dict[str, Any], machine: dict[str, Any], data: DataHashes, resuming: bool = False
-) -> list[str]:
-    imported = read_json(folder.imports) if folder.imports.exists() else []
-    return machine_changes(recorded, machine, imported) + data.changes(resuming)
 
 
 def outdated(folder: RunFolder, experiment: Experiment, working: source.Snapshot | None) -> list[str]:

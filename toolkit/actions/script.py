@@ -13,8 +13,8 @@ from pathlib import Path
 
 from toolkit.actions.attempt import Ended, make_job
 from toolkit.actions.attempt_record import AttemptRecord, Start
+from toolkit.actions.recorded import outside_changes, working_folder
 from toolkit.actions.replay import begin_copy
-from toolkit.actions.resume import outside_changes, working_folder
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED
 from toolkit.config.keys import identity

@@ -12,7 +12,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from toolkit.actions.attempt import Ended
 from toolkit.actions.resume import describe_outdated, outdated
 from toolkit.actions.together import is_leader, together
-from toolkit.actions.train import _given_folder, train
+from toolkit.actions.train import given_folder, train
 from toolkit.config.compose import Experiment, compose
 from toolkit.config.keys import identity
 from toolkit.config.overrides import parse_override
@@ -83,11 +83,11 @@ def run_sweep(points: list[Point], say: Callable[[str], None]) -> Iterator[tuple
 def _run_point(point: Point, say: Callable[[str], None]) -> Ended:
     """An earlier run of other data or code stays as it is, and its result stays out of the table."""
     experiment = point.experiment
-    earlier = _given_folder(experiment, continue_twin=True) if is_leader() else None
+    earlier = given_folder(experiment, continue_twin=True) if is_leader() else None
     stale = outdated(earlier, experiment, point.snapshot) if earlier and _would_be_reused(earlier) else []
     if earlier and stale:
         reason = describe_outdated(earlier, stale)
-        if _given_folder(experiment, continue_twin=False):
+        if given_folder(experiment, continue_twin=False):
             refusal = f"{reason} Give the sweep another run_dir, or undo that."
             refused = Ended(earlier, Outcome(FAILED, refusal, refusal, bad_input=True))
             return together(experiment, point.snapshot, lambda: refused)

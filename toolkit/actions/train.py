@@ -8,7 +8,8 @@ from pathlib import Path
 
 from toolkit.actions.attempt import Ended, run_attempt
 from toolkit.actions.attempt_record import AttemptRecord, Start
-from toolkit.actions.resume import describe_differences, raised_lengths, restart_after_failures, resume_owned
+from toolkit.actions.recorded import describe_differences
+from toolkit.actions.resume import raised_lengths, restart_after_failures, resume_owned
 from toolkit.actions.together import together
 from toolkit.config.compose import HPARAMS, Experiment
 from toolkit.config.guarantee import guarantee_of
@@ -47,13 +48,13 @@ def train(
     if joined.join():  # to compare with the other ranks'
         snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
     return together(
-        experiment, snapshot, lambda: _train(experiment, _given_folder(experiment, continue_twin), snapshot, argv)
+        experiment, snapshot, lambda: _train(experiment, given_folder(experiment, continue_twin), snapshot, argv)
     )
 
 
 def prepare(experiment: Experiment, snapshot: Snapshot, continue_twin: bool) -> RunFolder:
     """Make the run's record and start nothing, so that `toolkit resume` can run it elsewhere."""
-    folder = _given_folder(experiment, continue_twin)
+    folder = given_folder(experiment, continue_twin)
     if folder and folder.holds_a_run() and _has_results(folder):
         _refuse_another_experiment(folder, experiment, may_extend=False)
         return folder
@@ -100,7 +101,7 @@ def _train(
         return restart_after_failures(ended, experiment, lock)
 
 
-def _given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | None:
+def given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | None:
     """`run_dir`, or the run that this start should go on with: a requeued or restarted job finds its own."""
     if experiment.config["run_dir"]:
         return RunFolder(Path(experiment.config["run_dir"]).expanduser())

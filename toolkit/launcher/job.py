@@ -25,6 +25,8 @@ class Replay:
     traced: bool = False
     # Show the experiment's own code a synthetic clock, which starts at this many seconds.
     clock_origin: float | None = None
+    # Off to test a checkpoint of the first release, which lacks them.
+    carries_variables: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Job:
     format_version: int = 1
     # The config or the source differs from what the restored checkpoint was made with.
     changed: bool = False
+    # Its `steps` or `epochs` were raised, which does not count as a change.
+    extended: bool = False
     replay: Replay | None = None
     store: Store | None = None
     # In a joined world each launcher starts one rank: its global and its local number.

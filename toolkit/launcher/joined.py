@@ -57,7 +57,7 @@ def launch_job(
     lock: int | None = None,
 ) -> Outcome:
     """Run `job` on ranks of our own or, while `leading`, on the team's."""
-    if not _led:
+    if not _led or job.replay:  # other machines see neither a replay's folder nor its sandbox
         return supervise(job, environment, secrets, console, on_event, lock)
     team = _led[0]
     topic, seat = team.next_topic(), team.seat

@@ -19,6 +19,10 @@ from toolkit.record.metrics import Row
 
 INDEX = "checkpoint.json"
 TENSOR_DIGESTS = "digests.json"
+# The stems of two pairs of files. No learner can take these names: theirs are identifiers.
+TRAINING_STATE = "training-state"
+# What the run found by itself. It may hold timings, so it is no part of the digest.
+LOOP_VARIABLES = "loop-variables"
 _FOLDER_NAME = re.compile(r"step-(\d+)")
 
 
@@ -39,6 +43,11 @@ class Checkpoint:
         except (OSError, ValueError, TypeError):
             return {}
         return index if index.pop("checksum", None) == _checksum(index) and index["step"] == self.step else {}
+
+    @property
+    def has_variables(self) -> bool:
+        """One that the first release wrote has none."""
+        return (self.path / f"{LOOP_VARIABLES}.json").exists()
 
     def damage(self) -> str | None:
         """What is wrong with this checkpoint's files, or None."""

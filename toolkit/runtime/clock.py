@@ -1,19 +1,27 @@
 """The steps of a run: restore, seed each step, end it on all ranks together, save, and stop when asked."""
 
+import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from toolkit.config.guarantee import RECORDED, guarantee_of
+from toolkit.config.keys import deepspeed_stage
 from toolkit.errors import ToolkitError
 from toolkit.launcher.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
+from toolkit.runtime.checks.schedule import is_surveyed, is_watched
+from toolkit.runtime.checks.seam import Overtime, Seam, exit_as_interrupted
+from toolkit.runtime.checks.sharded_reads import ShardedReads
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import switches_turned_back
 from toolkit.runtime.indexed import IndexedLoader
-from toolkit.runtime.leaving import is_leaving_in_order
+from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
 from toolkit.runtime.signals import deferring_stop_signals
 from toolkit.runtime.state import Progress, RunState
@@ -30,7 +38,7 @@ class Clock:
         self._context, self._state, self._record_data = context, state, record_data
         self._training = context.job.mode == TRAIN
         self.phase, self.step = BEFORE, 0
-        self._total = 0
+        self._total = self._steps_taken = 0
         # What has been logged and is not yet in a row of the record.
         self._logged: Row = {}
         self._step_is_open = False
@@ -39,13 +47,18 @@ class Clock:
         self._stop_requested = False
         self._deferred_error: Exception | None = None
         self._recorder: Recorder | None = None
+        self._seam: Seam | None = None
+        self._overtime: Overtime | None = None
+        self._open_loop = OpenLoop(state)
 
     def log(self, values: Row) -> None:
         self._logged |= values
         if self.phase == AFTER and not self._step_is_open:
             self._write_logged()
 
-    def steps(self, total: int) -> Iterator[int]:
+    def steps(self, total: int) -> Generator[int, None, None]:
+        if self.phase != BEFORE:
+            raise ToolkitError("A run has one run.steps loop. For phases, branch on the step within that loop.")
         job = self._context.job
         self._total = min(total, DEBUG_STEPS) if job.debug else total
         done = self._begin()
@@ -54,8 +67,11 @@ class Clock:
                 for self.step in range(self.step + 1, 1 + (self.step if done else self._total)):  # noqa: B020
                     self._context.streams.seed("step", self.step)
                     self._step_is_open, self._context.step = True, self.step
+                    self._context.is_last_step = self.step == self._total
+                    self._steps_taken += 1
                     self._trace(f"step {self.step}" if self.step == self._until else None)
-                    yield self.step
+                    with self._guarding_shards():
+                        yield self.step
                     self._trace(None)
                     self._end_step()
                 if self._recorder:
@@ -69,10 +85,16 @@ class Clock:
                 try:
                     self._end_step(left_early=True)
                     self._stop_sharding()
+                except ToolkitError as error:  # perhaps on this rank alone, so the evaluation must not begin
+                    self._context.events.send("error", message=str(error), traceback="")
+                    os._exit(1)
                 except Exception as error:  # Python would drop it here
                     self._deferred_error = error
+            else:
+                self._open_loop.note_weights()
         finally:
-            self.phase, self._context.step = AFTER, None
+            self.phase, self._context.step, self._context.is_last_step = AFTER, None, False
+            self._context.after_update = lambda: None
             self._context.streams.seed(AFTER)
 
     def finish(self, result: object) -> None:
@@ -86,17 +108,23 @@ class Clock:
         if self.phase == BEFORE:
             self._begin(restore=False)
         if self._step_is_open:
+            self._open_loop.refuse_changed_weights(self.step)
             self._end_step(left_early=True)
         elif self._training and self._state and not self._has_checkpoint:
             self._logged.setdefault("fingerprint", self._state.fingerprint())
             self._write_logged()
             self._save()
+        numbers = self._context.rank_numbers
+        numbers.refuse_unequal(self._context.world.gather("the evaluation's end", numbers.take_logged()))
+        self._record_data()
         if self._recorder:
             self._recorder.finish(result)
         self._context.world.gather("the end of the experiment", None)
 
     def abandon(self) -> None:
         """The experiment has failed. A checkpoint that is on its way to the disk is still worth having."""
+        if self._overtime:  # the stop may have caused it; if not, the resume will meet it again
+            raise Interrupted
         if self._recorder:
             self._recorder.wait()
 
@@ -105,6 +133,11 @@ class Clock:
         context, job, done = self._context, self._context.job, not self._training
         self.phase = DURING
         self._trace(None)
+        self._record_data()
+        with context.events.patient():
+            self._state.end_set_up()
+        if self._state.variables.hold_an_iterator():
+            context.after_update = self._open_loop.note_weights
         if job.checkpoint is not None and restore:
             with context.events.patient():
                 progress = self._state.restore(Path(job.checkpoint), self._total, self._training)
@@ -118,6 +151,8 @@ class Clock:
             )
         self._agree("the start of run.steps", self._state.fingerprint(), False)
         if context.world.rank == 0:
+            if self._proves_resumes:
+                self._seam = Seam(context, None if job.checkpoint is None else self.step)
             self._recorder = Recorder(job, context.events)
         self._write_logged()
         return done
@@ -129,6 +164,13 @@ class Clock:
             {"step": self.step, **self._logged} | ({"fingerprint": fingerprint} if fingerprint else {}),
             {},
         )
+        if self._overtime:
+            self._end_step_after_the_stop(self._overtime, row, left_early)
+            return
+        if self._seam:
+            self._seam.compare(row, left_early)
+        if is_surveyed(self._steps_taken):
+            self._state.check(self.step)
         due = self._recorder is not None and self._recorder.checkpoint_is_due(row)
         if self.step == self._until or (self._recorder and self._recorder.departs_from_the_replayed(row)):
             self._stop_requested = True
@@ -141,19 +183,42 @@ class Clock:
             if self._recorder:
                 self._recorder.wait()
             self._context.world.gather("the save before a stop", None)
+            if not self._proves_resumes or self.step == self._total:
+                raise Interrupted
+            self._overtime = Overtime(self.step)
+
+    def _end_step_after_the_stop(self, overtime: Overtime, row: Row, left_early: bool) -> None:
+        if self._seam:
+            self._seam.add(row)
+        is_over = left_early or self.step == self._total or overtime.is_over(self.step)
+        if self._agree(f"the end of step {self.step}", row.get("fingerprint"), is_over)[0]:
+            if left_early:  # Python would drop the exception, and the evaluation would run
+                exit_as_interrupted()
             raise Interrupted
+
+    @property
+    def _proves_resumes(self) -> bool:
+        job = self._context.job
+        return self._training and not (job.replay or job.debug) and guarantee_of(job.config) != RECORDED
+
+    def _guarding_shards(self) -> AbstractContextManager[Any]:
+        config = self._context.job.config
+        is_sharded = config["backend"] == "deepspeed" and deepspeed_stage(config) == 3
+        is_due = is_watched(self._steps_taken) or self._context.is_last_step
+        return ShardedReads(self._context.own_code) if is_sharded and is_due else nullcontext()
 
     def _agree(self, moment: str, fingerprint: str | None, due: bool) -> tuple[bool, bool]:
         """Whether any rank wants a checkpoint, and whether any was asked to stop."""
         self._check_switches()
-        fingerprints, dues, stops = zip(
-            *self._context.world.gather(moment, (fingerprint, due, self._stop_requested)), strict=True
-        )
+        numbers = self._context.rank_numbers
+        mine = (fingerprint, due, self._stop_requested, numbers.take_logged())
+        fingerprints, dues, stops, logged = zip(*self._context.world.gather(moment, mine), strict=True)
         if len(set(fingerprints)) > 1:
             raise ToolkitError(
                 f"The ranks' weights differ at {moment}. Look for weights that are set from an unseeded generator, "
                 "that depend on run.rank, or that a forward pass changes."
             )
+        numbers.refuse_unequal(list(logged))
         return any(dues), any(stops)
 
     def _check_switches(self) -> None:

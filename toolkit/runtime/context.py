@@ -1,15 +1,21 @@
 """What the parts of a run share within one rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from torch import Tensor, nn
+
+from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.errors import ToolkitError
 from toolkit.launcher.events import Events
 from toolkit.launcher.job import Job
 from toolkit.runtime.buffers import Buffers
+from toolkit.runtime.checks.collectives import guard_collectives
+from toolkit.runtime.checks.rank_numbers import RankNumbers
+from toolkit.runtime.checksum import checksum, format_1_checksums
+from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.precision import Precision
 from toolkit.runtime.rng import Streams
-from toolkit.runtime.tensors import checksums
 from toolkit.runtime.tracing import Tracer
 from toolkit.runtime.world import World
 
@@ -20,12 +26,30 @@ class Context:
         self.streams = Streams(job.config["seed"], world.device)
         self.precision = Precision(job.config["precision"], world.device)
         self.buffers = Buffers()
+        # The learners' models and the tracked modules.
+        self.modules: dict[str, nn.Module] = {}
+        self.own_code = OwnCode(job.config["entry"])
+        self.rank_numbers = RankNumbers(self.own_code)
+        self.is_exact = guarantee_of(job.config) == EXACT
         # The first loader's batch and micro-batch size.
         self.batch_sizes: tuple[int, int] | None = None
         self.tracer = Tracer(job, world.rank) if job.replay and job.replay.traced else None
         # Within the loop, the current step.
         self.step: int | None = None
+        self.is_last_step = False
+        self.after_update: Callable[[], None] = lambda: None
         self._apart: str | None = None
+        if self.is_exact:
+            guard_collectives(self.own_code, self.rank_numbers, lambda: self._apart)
+
+    def model_tensors(self) -> set[int]:
+        """The ids of the weights and persistent buffers of `modules`."""
+        weights = (each for module in self.modules.values() for each in module.parameters())
+        buffers = (slot.module._buffers[slot.key] for slot in self.buffers.slots if slot.is_registered)
+        return {*map(id, weights), *map(id, buffers)}
+
+    def checksums(self, weights: Iterable[Tensor]) -> list[int]:
+        return format_1_checksums(weights) if self.job.format_version == 1 else [checksum(weights)]
 
     def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:
         """Refused on one rank too, so that what works there also works on eight."""
@@ -47,9 +71,10 @@ class Context:
     def line_up(self, call: str) -> None:
         """Before shared work: the loop may have drawn numbers, or run a model, on rank 0 alone."""
         self.require_all_ranks(call)
+        self.buffers.refresh()
         if self.world.size == 1:
             return
-        mine = (self.streams.position(), checksums(each for each in self.buffers.current() if each is not None))
+        mine = (self.streams.position(), checksum(each for each in self.buffers.current() if each is not None))
         positions, buffers = zip(*self.world.gather(call, mine), strict=True)
         if any(each != buffers[0] for each in buffers):
             self.buffers.set_from_rank_zero(self.buffers.current(), self.world)

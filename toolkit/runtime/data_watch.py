@@ -22,6 +22,7 @@ from toolkit.record.folder import RunFolder
 from toolkit.record.places import EVERYTHING, Places, normal
 from toolkit.record.source_files import TOOLKIT
 from toolkit.runtime.input_ledger import HELD, Findings, InputLedger, Line, held_files, stamp_at
+from toolkit.runtime.memory_file import memory_file
 from toolkit.runtime.open_fallback import InotifyWatch, audit_opens
 from toolkit.runtime.open_filter import report_opens
 from toolkit.runtime.open_log import PROCESS, READ, OpenLog
@@ -55,7 +56,7 @@ class DataWatch:
         restored = [job.checkpoint] if job.checkpoint else []
         places = Places.around(job.project, named, [str(TOOLKIT), job.run_dir, job.output_dir, *original, *restored])
         places.rules |= dict.fromkeys(self._copies, EVERYTHING)
-        self._lines, self._loop_began = os.memfd_create("toolkit-opens"), os.memfd_create("toolkit-loop")
+        self._lines, self._loop_began = memory_file("toolkit-opens"), memory_file("toolkit-loop")
         fcntl.fcntl(self._lines, fcntl.F_SETFL, os.O_APPEND)
         journal = DataHashes.journal(self._folder, context.world.rank)
         appending = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)

@@ -8,6 +8,8 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from toolkit.runtime.memory_file import memory_file
+
 
 class Hub:
     """A star around rank 0. Its socket lies in the launcher's private folder, so no other user can reach it."""
@@ -35,7 +37,7 @@ class Hub:
         if self._rank:
             descriptor = socket.recv_fds(self._sockets[0], 1, 1)[1][0]
         else:
-            descriptor = os.memfd_create("toolkit-gradients")
+            descriptor = memory_file("toolkit-gradients")
             os.ftruncate(descriptor, size)
             for each in self._sockets:
                 socket.send_fds(each, [b"m"], [descriptor])

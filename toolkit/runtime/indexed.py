@@ -4,8 +4,8 @@ import itertools
 import math
 import signal
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,13 +15,14 @@ from toolkit.config.validate import POSITIVE, whole
 from toolkit.errors import ToolkitError
 from toolkit.launcher import shared_memory
 from toolkit.launcher.events import STOP_SIGNALS
+from toolkit.runtime.checks.schedule import is_repeated, is_watched
 from toolkit.runtime.context import Context
 from toolkit.runtime.loader import Collate, Loader, one_thread
 from toolkit.runtime.order import SampleOrder, WeightedOrder
 from toolkit.runtime.rng import Streams
-from toolkit.runtime.tensors import tensor_digest
-
-_MOST_PARTS = 32
+from toolkit.runtime.tensors import tensor_digest, value_digest
+from toolkit.runtime.variables.uses import Uses
+from toolkit.runtime.variables.watch import Watch
 
 
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
@@ -77,7 +78,10 @@ class IndexedLoader(Loader):
         streams = Streams(seed, torch.device("cpu")) if workers else context.streams
         self._source = _MicroBatches(dataset, order, micro_batch_size, collate, streams, name)
         self._dataset, self._contents = dataset, _hash_if_in_memory(dataset)
-        self._forked_with: object = None
+        self._collate, self._loads = collate, 0
+        # The data set as the workers have it, and the step at which they got it, if it can tell.
+        self._forked_with: Watch | None = None
+        self._forked_at: int | None = None
         self._position = 0
         self._prefetched: Iterator[Any] | None = None
 
@@ -90,28 +94,77 @@ class IndexedLoader(Loader):
         return math.ceil(round(epochs * self.size) / self.batch_size)
 
     def _load(self) -> list[Any]:
+        self._loads += 1
+        positions = [self._position + index * self.micro_batch_size for index in self._own]
+        is_due = is_repeated(self._loads) or self._context.is_last_step or (self._workers and is_watched(self._loads))
+        is_sampled = is_due and self._context.is_exact
         if self._workers and self._own:
-            # Workers have a copy of the data set, and the loop may have set an attribute of ours, as a curriculum does.
-            if (attributes := _attributes(self._dataset)) != self._forked_with:
+            if self._workers_are_outdated():
                 self.close()
-                self._forked_with = attributes
             if self._prefetched is None:
                 self._prefetched = self._start_workers()
-            loaded = list(itertools.islice(self._prefetched, len(self._own)))
+            loaded = list(map(_unless_an_error, itertools.islice(self._prefetched, len(self._own))))
         else:
-            with one_thread():
-                loaded = [self._source[self._position + index * self.micro_batch_size] for index in self._own]
-        for micro_batch in loaded:
-            if isinstance(micro_batch, ToolkitError):
-                raise micro_batch
+            loaded = list(map(self._load_here, positions))
+        if is_sampled:
+            self._load_again(positions, loaded)
         self._position += self.batch_size
         return loaded
+
+    def _load_here(self, position: int) -> Any:
+        with one_thread():
+            return _unless_an_error(self._source[position])
+
+    def _workers_are_outdated(self) -> bool:
+        """They have a copy of the data set, and the loop may have changed ours, as a curriculum does."""
+        if self._forked_with is None:
+            return False
+        return self._forked_at not in (None, self._context.step) or any(self._forked_with.changes())
+
+    def _look(self) -> Watch:
+        return Watch(self._context.own_code, glance=True, any_object=True).add(self.sources())
+
+    def _load_again(self, positions: list[int], loaded: list[Any]) -> None:
+        """A micro-batch must be the same whenever and wherever it is loaded, and draw as many random numbers."""
+        world, watch = self._context.world, self._look()
+        for position in positions[-1:]:
+            expected = value_digest(loaded[-1])
+            if self._workers and expected != value_digest(self._load_here(position)):
+                self._refuse(watch, "in a worker and in its rank")
+            drawn_to = self._context.streams.position()
+            # With other draws in between, so that an augmentation which edits its sample leaves a trace.
+            with one_thread():
+                self._source.load(position, "another time")
+            if (expected, drawn_to) != (value_digest(self._load_here(position)), self._context.streams.position()):
+                self._refuse(watch, "when it was loaded again, or has cached a random one")
+        if self._loads == 1 and world.size > 1:
+            first = value_digest(self._load_here(self._position))
+            if any(each != first for each in world.gather("a loader's first batch", first)):
+                self._refuse(watch, "on different ranks")
+        if self._forked_with:  # what loading has changed is a cache
+            self._forked_with = self._look()
+
+    def _refuse(self, watch: Watch, where: str) -> NoReturn:
+        cause = next(watch.changes(), None)
+        line = Uses(watch).line_that_changes(cause.name(watch.own)) if cause else self._context.own_code.here()
+        raise ToolkitError(
+            f"The data set gave different samples for one micro-batch {where}"
+            + (f", and loading changes '{cause.spelling}'" if cause else "")
+            + ". The result would depend on the numbers of ranks and workers. A sample must follow from its index "
+            f"and the global generators, which the run seeds, and loading it must change nothing.{line}"
+        )
+
+    def sources(self) -> dict[str, Any]:
+        return {"dataset": self._dataset, "collate": self._collate}
+
+    def is_as_in(self, state: dict[str, Any]) -> bool:
+        return (state.get("size"), state.get("contents")) == (self.size, self._contents)
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._position, "size": self.size, "contents": self._contents}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if (state["size"], state["contents"]) != (self.size, self._contents):
+    def load_state_dict(self, state: dict[str, Any], notes: Any) -> None:
+        if not self.is_as_in(state):
             sizes = f"had {state['size']} samples, has {self.size}"
             self._context.accept_change(f"data: {self._name} {sizes if state['size'] != self.size else 'differs'}")
         self._position = state["position"]
@@ -120,9 +173,13 @@ class IndexedLoader(Loader):
     def close(self) -> None:
         if self._prefetched is not None:
             self._prefetched._shutdown_workers()  # type: ignore[attr-defined]
-            self._prefetched = None
+            self._prefetched = self._forked_with = None
 
     def _start_workers(self) -> Iterator[Any]:
+        watch = self._forked_with = self._look()
+        has_the_run = any(type(seen.thing).__name__ == "Run" for seen in watch.seen.values())
+        asks_the_step = has_the_run and any("step" in each.__code__.co_names for each in watch.functions())
+        self._forked_at = self._context.step or 0 if asks_the_step else None
         batches = itertools.count(self._position, self.batch_size)
         return iter(
             DataLoader(
@@ -155,23 +212,20 @@ class _MicroBatches(Dataset[Any]):
         self._streams = streams
 
     def __getitem__(self, position: int) -> Any:
-        self._streams.seed("load", self._name, position)
+        return self.load(position, "load")
+
+    def load(self, position: int, purpose: str) -> Any:
+        self._streams.seed(purpose, self._name, position)
         try:
             return fetch(self._dataset, self._order.indices(position, self._size), self._collate)
         except ToolkitError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
-def _attributes(value: Any, depth: int = 4) -> object:
-    """Something that changes when an attribute of `value`, or of an object that it holds, is set."""
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
-    parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
-    looked_into = parts if depth and len(parts) <= _MOST_PARTS else ()
-    values = looked_into.values() if isinstance(looked_into, Mapping) else looked_into
-    return id(value), len(parts), [_attributes(each, depth - 1) for each in values]
+def _unless_an_error(micro_batch: Any) -> Any:
+    if isinstance(micro_batch, ToolkitError):
+        raise micro_batch
+    return micro_batch
 
 
 def _hash_if_in_memory(dataset: Any) -> list[str] | None:

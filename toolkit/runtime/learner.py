@@ -15,6 +15,8 @@ from toolkit.config.validate import NULL, POSITIVE
 from toolkit.errors import ToolkitError
 from toolkit.runtime.backends import make_backend
 from toolkit.runtime.backends.base import Parts
+from toolkit.runtime.checks.schedule import is_repeated, is_watched
+from toolkit.runtime.checks.side_effects import LOSS, SideEffects
 from toolkit.runtime.context import Context
 from toolkit.runtime.loader import Batch
 from toolkit.runtime.loss_scale import LossScale
@@ -48,7 +50,8 @@ class Learner:
         self.backend = make_backend(Parts(context, name, model, self.optimizer, clip))
         self.schedule = self.backend.schedule(self.schedule)
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
-        self._overflows = 0
+        self._overflows = self._calls = 0
+        self._made_with = (model, self.optimizer)
 
     def update(
         self, loss_fn: LossFunction, batch: Batch | list[Any], weight: WeightFunction | None = None
@@ -60,14 +63,26 @@ class Learner:
         means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
         """
         scale = self._loss_scale.value if self._loss_scale else None
-        self._context.line_up("learner.update")
-        with self._context.apart("learner.update"):
-            micro_batches = MicroBatches(self._context, ("update", self.name, self.updates), loss_fn, batch, weight)
+        context, self._calls = self._context, self._calls + 1
+        if self._made_with != (self.model, self.optimizer):
+            raise ToolkitError(
+                f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
+                f"learner for each before the loop, and choose by the step.{context.own_code.here()}"
+            )
+        context.line_up("learner.update")
+        watched, repeated = is_watched(self._calls) or context.is_last_step, is_repeated(self._calls)
+        side_effects = SideEffects(context, LOSS, loss_fn) if watched else None
+        with context.apart("learner.update"):
+            micro_batches = MicroBatches(context, ("update", self.name, self.updates), loss_fn, batch, weight, watched)
+            if repeated and context.is_exact:
+                micro_batches.keep_copies()
             with torch.enable_grad(), ExitStack() as bystanders:
                 for peer in self._peers:
                     if peer is not self:
                         bystanders.enter_context(peer.backend.bystanding())
                 self.backend.backward(micro_batches, scale)
+                if side_effects and context.is_exact:
+                    micro_batches.check(self.model, side_effects, always=repeated)
             metrics = micro_batches.finish()
             if not math.isfinite(metrics["loss"]):
                 raise ToolkitError(
@@ -85,6 +100,7 @@ class Learner:
             self._loss_scale.update(overflowed=applied is None)
         if applied is not None and self.schedule is not None:
             self.schedule.step()
+        context.after_update()
         return metrics | (applied or {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,20 +113,43 @@ class Learner:
             "schedule": None if self.schedule is None else self.schedule.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any], extended: bool = False) -> None:
-        """In an `extended` run the schedule has a new length, so it is stepped to its place and not loaded."""
+    def settings(self) -> dict[str, Any]:
+        """The part of `state_dict` that the set-up decides."""
+        groups = [
+            {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
+        ]
+        return {"groups": groups, "schedule": None if self.schedule is None else self.schedule.state_dict()}
+
+    def group_members(self) -> list[list[str | None]]:
+        """The names of each group's parameters, so that a resume can make the groups that the loop added."""
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        return [[names.get(id(each)) for each in group] for group in self.backend.groups()]
+
+    def load_state_dict(
+        self, state: dict[str, Any], members: list[list[str]], new_schedule: bool = False, training: bool = True
+    ) -> None:
+        """A `new_schedule` has another length or other settings, so it is stepped to its place and not loaded."""
         self.updates, self._overflows = state["updates"], state["overflows"]
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale.load_state_dict(state["loss_scale"])
-        if self.schedule is not None and extended:
+        if self.schedule is not None and new_schedule:
             with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that steps before its optimizer
                 for _ in range(self.updates - self._overflows):
                     self.schedule.step()
-            saved_groups = zip(self.optimizer.param_groups, state["optimizer"]["param_groups"], strict=True)
-            state["optimizer"]["param_groups"] = [{**group, "params": old["params"]} for group, old in saved_groups]
+            for saved, present in zip(state["optimizer"]["param_groups"], self.settings()["groups"], strict=False):
+                saved.update(present)
         elif self.schedule is not None:
             self.schedule.load_state_dict(state["schedule"])
-        self.backend.load_optimizer_state(state["optimizer"])
+        if members and members != self.group_members():
+            self._regroup(members)
+        self.backend.load_optimizer_state(state["optimizer"], training)
+
+    def _regroup(self, members: list[list[str]]) -> None:
+        parameters, groups = dict(self.model.named_parameters()), self.optimizer.param_groups
+        groups[len(members) :] = []
+        groups += [{} for _ in members[len(groups) :]]  # the checkpoint has their settings
+        for group, names in zip(groups, members, strict=True):
+            group["params"] = [parameters[name] for name in names]
 
     def _check_optimizer(self) -> None:
         if not isinstance(self.optimizer, Optimizer):

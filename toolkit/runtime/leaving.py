@@ -4,6 +4,32 @@ import dis
 import inspect
 from types import FrameType
 
+from toolkit.errors import ToolkitError
+from toolkit.runtime.checksum import checksum
+from toolkit.runtime.state import RunState
+
+
+class OpenLoop:
+    """A loop whose end went unseen is saved when the experiment returns, unless its weights have changed since."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._weights: int | None = None
+
+    def note_weights(self) -> None:
+        self._weights = self._checksum()
+
+    def refuse_changed_weights(self, step: int) -> None:
+        if self._weights not in (None, self._checksum()):
+            raise ToolkitError(
+                f"The loop was left in step {step} with its iterator still open, and the weights changed afterwards. "
+                "They were not saved. Loop over run.steps itself or a progress bar of it, and leave with `break`; "
+                "do not keep enumerate, zip or iter of it in a variable."
+            )
+
+    def _checksum(self) -> int:
+        return checksum(each for learner in self._state.learners.values() for each in learner.model.parameters())
+
 
 def is_leaving_in_order(frame: FrameType | None) -> bool:
     """`frame` is the caller of a generator that is being closed, which gets the same GeneratorExit either way.

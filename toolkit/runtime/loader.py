@@ -60,7 +60,19 @@ class Loader(ABC):
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], notes: Any) -> None: ...
+
+    @abstractmethod
+    def is_as_in(self, state: dict[str, Any]) -> bool:
+        """Whether `state` is that of a loader of this data, as far as can be told."""
+
+    @abstractmethod
+    def sources(self) -> dict[str, Any]:
+        """The experiment's objects that make the micro-batches."""
+
+    def notes(self) -> Any:
+        """What a checkpoint holds beside `state_dict`, and outside its digest."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """End any workers. The next batch starts them again."""

@@ -1,5 +1,6 @@
 """The micro-batches of one update: their weights, their random streams, their buffers and their metrics."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,13 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.checks.side_effects import SideEffects
+from toolkit.runtime.checks.whole_batch import BufferChanges
 from toolkit.runtime.context import Context
 from toolkit.runtime.loader import Batch
-from toolkit.runtime.tensors import tensors_in
+from toolkit.runtime.tensors import copy_with_strides, tensors_in, value_digest
 from toolkit.runtime.tree import share_of
 
 LossFunction = Callable[[Any, Any], Any]
 WeightFunction = Callable[[Any], Any]
+# In place of an index, for a run whose buffers are not kept.
+_A_REPEAT = -1
 
 
 class MicroBatches:
@@ -28,6 +33,7 @@ class MicroBatches:
         loss_fn: LossFunction,
         batch: Batch | list[Any],
         weight: WeightFunction | None,
+        is_watched: bool,
     ) -> None:
         self._context, self._key, self._loss_fn = context, key, loss_fn
         if not isinstance(batch, Batch) and not (isinstance(batch, list) and batch):
@@ -38,12 +44,25 @@ class MicroBatches:
         self.count = batch.count if isinstance(batch, Batch) else len(batch)
         self.own = share_of(self.count, context.world.rank, context.world.size)
         self._inputs: Any = batch.own if isinstance(batch, Batch) else batch
+        if is_watched and isinstance(batch, list) and context.world.size > 1 and context.is_exact:
+            _refuse_unequal_lists(context, batch)
         self._shares = _shares(self._weights(batch, weight))
         self._initial_buffers = context.buffers.copy()
         self._kept_buffers = self._initial_buffers
         self._last_run: int | None = None
         self._has_gradient = False
         self._metrics: dict[int, dict[str, Any]] = {}
+        self._buffer_changes = BufferChanges(context, self._initial_buffers) if is_watched else None
+        weighted = [index for index in self.own if self._shares[index] and is_watched]
+        # Those that may run again.
+        self._spares = {index: self._inputs[index] for index in weighted[:1] + weighted[-1:]}
+
+    def keep_copies(self) -> None:
+        """Before a repeat that is certain: a loss function may edit its inputs."""
+        try:
+            self._spares = {index: _copied(each) for index, each in self._spares.items()}
+        except (TypeError, RuntimeError):  # they hold something that cannot be copied
+            self._spares = {}
 
     def loss(self, index: int, model: nn.Module, scale: float) -> Tensor | None:
         """Micro-batch `index`'s part of the batch's loss; None if it has no weight, as its mean would be 0/0."""
@@ -68,6 +87,16 @@ class MicroBatches:
         work = [(index, self._shares[index] * scale) for index in own] + [((own or [lent])[0], 0.0)] * fillers
         return [partial(self._run, index, factor) for index, factor in work]
 
+    def check(self, model: nn.Module, side_effects: SideEffects, always: bool) -> None:
+        """After the backward passes: a micro-batch must give the same loss again, and on any rank."""
+        world, is_shared = self._context.world, self.count > 1
+        compares_ranks = always and is_shared and world.size > 1
+        lent = world.from_rank_zero(list(self._spares.items())[:1]) if compares_ranks else None
+        losses = {index: self._metrics[index]["loss"] for index in self._spares}
+        side_effects.check(lambda index: self._again(model, index, self._spares[index]), losses, is_shared, always)
+        if lent:
+            side_effects.compare_ranks(lambda: self._again(model, *lent[0]))
+
     def finish(self) -> dict[str, float]:
         """Keep micro-batch 0's buffers, and return each metric's weighted mean, the same on every rank."""
         world, buffers = self._context.world, self._context.buffers
@@ -82,17 +111,18 @@ class MicroBatches:
             for index, row in rows.items():
                 for name, value in row.items():
                     terms.setdefault(name, []).append((self._shares[index], value))
+        if self._buffer_changes:
+            self._buffer_changes.check()
         if buffers:
             self._put_buffers_back()
             buffers.set_from_rank_zero(self._kept_buffers, world)
         return {name: _weighted_mean(pairs) for name, pairs in terms.items()}
 
     def _run(self, index: int, factor: float, model: nn.Module) -> Tensor:
-        self._put_buffers_back()
+        metrics = self._forward(model, index, self._inputs[index])
         self._last_run = index
-        self._context.streams.seed(*self._key, index)
-        with self._context.precision.computing():
-            metrics = _as_metrics(self._loss_fn(model, self._context.precision.place_inputs(self._inputs[index])))
+        if self._buffer_changes and factor:
+            self._buffer_changes.note(int(_sample_count(self._inputs[index])) or 1)
         if factor:
             self._metrics[index] = {
                 name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()
@@ -100,6 +130,17 @@ class MicroBatches:
         loss: Tensor = metrics["loss"]
         self._has_gradient |= loss.requires_grad
         return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+
+    def _forward(self, model: nn.Module, index: int, inputs: Any) -> dict[str, Any]:
+        self._put_buffers_back()
+        self._context.streams.seed(*self._key, index)
+        with self._context.precision.computing():
+            return _as_metrics(self._loss_fn(model, self._context.precision.place_inputs(inputs)))
+
+    def _again(self, model: nn.Module, index: int, inputs: Any) -> Tensor:
+        loss: Tensor = self._forward(model, index, inputs)["loss"]
+        self._last_run = _A_REPEAT
+        return loss.detach()
 
     def _put_buffers_back(self) -> None:
         if self._last_run == 0:
@@ -115,6 +156,20 @@ class MicroBatches:
             self._context.streams.seed(*self._key, index, "weight")
             mine.append(float(weight(self._context.precision.place_inputs(self._inputs[index]))))
         return [each for weights in self._context.world.gather("an update's weights", mine) for each in weights]
+
+
+def _refuse_unequal_lists(context: Context, batch: list[Any]) -> None:
+    mine = value_digest([len(batch), batch[0], batch[-1]])
+    if any(each != mine for each in context.world.gather("an update's list of micro-batches", mine)):
+        raise ToolkitError(
+            "The ranks gave learner.update different lists of micro-batches, so the result would depend on their "
+            f"number. Give every rank the whole list, and the run shares it out.{context.own_code.here()}"
+        )
+
+
+def _copied(micro_batch: Any) -> Any:
+    # Left to itself, deepcopy would copy all of the data set that a tensor is a view of.
+    return copy.deepcopy(micro_batch, {id(each): copy_with_strides(each) for each in tensors_in(micro_batch)})
 
 
 def _sample_count(micro_batch: Any) -> float:

@@ -2,8 +2,9 @@
 
 import base64
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,23 @@ from torch import Tensor
 
 from toolkit.errors import ToolkitError
 
+_AS_THEY_ARE = {NoneType, bool, int, float, str}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+# A kind's name and its node, or a value and the usual way to pack it: for what else a caller can store.
+SpecialUnpacking = Callable[[str, dict[str, Any]], Any]
+SpecialPacking = Callable[[Any, Callable[[Any], Any]], Any]
+
+
+def pack(value: Any, name: str, tensors: dict[str, Tensor], special: SpecialPacking | None = None) -> Any:
     """`value` as JSON. Its tensors go into `tensors`, under paths that start with `name`."""
+    if special is None or type(value) in _AS_THEY_ARE:
+        return _pack(value, name, tensors, special)
+    return special(value, lambda each: _pack(each, name, tensors, special))
+
+
+def _pack(value: Any, name: str, tensors: dict[str, Tensor], special: SpecialPacking | None) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: pack(torch.from_numpy(np.array(value, order="C")), name, tensors)}
@@ -32,10 +45,15 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, Mapping):
-        pairs = [[pack(key, name, tensors), pack(item, f"{name}/{key}", tensors)] for key, item in value.items()]
+        pairs = [
+            [pack(key, name, tensors, special), pack(item, f"{name}/{place if special else key}", tensors, special)]
+            for place, (key, item) in enumerate(value.items())
+        ]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if type(value) is list and _AS_THEY_ARE.issuperset(map(type, value)):  # such as a loss for each of a million steps
+        return value.copy()
     if isinstance(value, Sequence | set | frozenset):
-        items = [pack(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+        items = [pack(item, f"{name}/{index}", tensors, special) for index, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": items, "maxlen": value.maxlen}
         return next(({kind: items} for kind, type_ in _COLLECTIONS.items() if isinstance(value, type_)), items)
@@ -45,7 +63,9 @@ def pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def unpack(packed: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+def unpack(
+    packed: Any, tensors: dict[str, Tensor], device: torch.device, special: SpecialUnpacking | None = None
+) -> Any:
     def rebuild(node: Any) -> Any:
         if isinstance(node, list):
             return [rebuild(item) for item in node]
@@ -67,9 +87,18 @@ def unpack(packed: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
                 return pairs if kind == "dict" else Counter(pairs)
             case "deque":
                 return deque(rebuild(content), node["maxlen"])
-        return _COLLECTIONS[kind](rebuild(content))
+        return special(kind, node) if special and kind not in _COLLECTIONS else _COLLECTIONS[kind](rebuild(content))
 
     return rebuild(packed)
+
+
+def map_text(function: Callable[[str], str], packed: Any) -> Any:
+    """`packed`, with `function` applied to the text that it holds."""
+    if isinstance(packed, list):
+        return [map_text(function, item) for item in packed]
+    if isinstance(packed, dict) and "tensor" not in packed:
+        return {kind: map_text(function, content) for kind, content in packed.items()}
+    return function(packed) if isinstance(packed, str) else packed
 
 
 def refill(live: Any, saved: Any) -> Any:

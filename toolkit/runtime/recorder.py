@@ -19,7 +19,7 @@ from toolkit.record.checkpoints import Checkpoint, cost
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import FolderLost, RunFolder
 from toolkit.record.metrics import MetricsWriter, Row, replay_mismatch, rows_from
-from toolkit.runtime.state import Captured
+from toolkit.runtime.captured import Captured
 
 
 class Recorder:
@@ -106,7 +106,7 @@ class Recorder:
                 "notice", text="What the experiment returned is not kept: return numbers, text, lists or dicts."
             )
         else:
-            write_json(self._folder.result, json.loads(self._secrets.hide(text)))
+            write_json(self._folder.result, self._secrets.hide_in_values(json.loads(text)))
 
     def _cannot_write(self, what: str, error: Exception) -> ToolkitError:
         self._check_folder()

@@ -1,9 +1,11 @@
 """The object that an experiment's `main` gets."""
 
 import numbers
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from torch import nn
 from toolkit.config.secrets import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
+from toolkit.launcher.job import TRAIN
 from toolkit.record.metrics import storable
 from toolkit.runtime.clock import BEFORE, Clock
 from toolkit.runtime.context import Context
@@ -23,6 +26,7 @@ from toolkit.runtime.learner import Learner, OptimizerFactory, ScheduleFactory
 from toolkit.runtime.loader import Collate, Loader
 from toolkit.runtime.mapping import map_items
 from toolkit.runtime.state import RunState
+from toolkit.runtime.steps import Steps
 from toolkit.runtime.stream import StreamLoader
 
 T = TypeVar("T")
@@ -40,12 +44,25 @@ class Run:
         self.output_dir = Path(job.output_dir)
         self.mode, self.debug = job.mode, job.debug
         self.device: torch.device = world.device
-        self.rank, self.world_size, self.is_main = world.rank, world.size, world.rank == 0
+        self.is_main = world.rank == 0
         self._context, self._data_watch = context, data_watch
         self._secrets = Secrets.named_by(job.config)
         self._state = RunState(context)
         self._clock = Clock(context, self._state, self._record_data)
         self._calls: Counter[tuple[object, ...]] = Counter()
+        self._maps: Counter[str] = Counter()
+
+    @property
+    def rank(self) -> int:
+        if self._context.is_exact:
+            self._context.rank_numbers.note_rank()
+        return self._context.world.rank
+
+    @property
+    def world_size(self) -> int:
+        if self._context.is_exact:
+            self._context.rank_numbers.note_count(sys._getframe(1))
+        return self._context.world.size
 
     @property
     def step(self) -> int:
@@ -131,14 +148,11 @@ class Run:
         if self._data_watch:
             self._data_watch.declare(Path(path).absolute())
 
-    def steps(self, total: int) -> Iterator[int]:
+    def steps(self, total: int) -> Steps:
         """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing."""
         self._context.require_all_ranks("run.steps")
-        if self._clock.phase != BEFORE:
-            raise ToolkitError("A run has one run.steps loop. For phases, branch on the step within that loop.")
         whole(0).check("steps", total)
-        self._record_data()
-        return self._clock.steps(total)
+        return Steps(partial(self._clock.steps, total), total if self.mode == TRAIN else 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:
         """Add numbers or text to this step's row of metrics.jsonl. Rank 0's values are the ones kept."""
@@ -148,6 +162,7 @@ class Run:
         values = {f"{prefix}{name}": self._loggable(name, value) for name, value in {**(metrics or {}), **more}.items()}
         if values.pop("step", self.step) != self.step or "fingerprint" in values:
             raise ToolkitError("'step' and 'fingerprint' are the record's own columns. Log yours under other names.")
+        self._context.rank_numbers.note_logged(values)
         self._clock.log(values)
 
     def map(
@@ -159,7 +174,9 @@ class Run:
         `batch_size`, `fn` gets that many items at a time, collated. Changes to buffers are discarded.
         """
         with self.whole_weights():
-            return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate)
+            line = self._clock.phase + self._context.own_code.here()
+            self._maps[line] += 1
+            return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate, self._maps[line])
 
     def whole_weights(self) -> AbstractContextManager[None]:
         """Read or edit weights within the loop, on all ranks. Only ZeRO stage 3 needs it; elsewhere it is free."""
@@ -183,7 +200,6 @@ class Run:
         try:
             self._context.streams.seed(BEFORE)
             result = main(self)
-            self._record_data()
             self._clock.finish(result)
         except Exception:
             self._clock.abandon()

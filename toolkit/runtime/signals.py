@@ -20,6 +20,7 @@ def deferring_stop_signals(handler: Callable[[int, object], None]) -> Iterator[N
 
     for number in deferred:
         signal.signal(number, handler)
+        signal.siginterrupt(number, False)  # or an `open` that waits for the watch on inputs could fail with EINTR
     # A forked child must die of SIGTERM, even one that comes at once, or a pool could never end its workers.
     os.register_at_fork(after_in_child=stop_deferring)
     os.register_at_fork(

@@ -17,9 +17,6 @@ from toolkit.record.folder import RunFolder
 from toolkit.record.originals import original
 from toolkit.record.source_files import TOOLKIT
 
-# The file names that code from the copy runs under.
-RUN_FROM_COPY: set[str] = set()
-
 
 def import_from_copies(copies: dict[str, str], project: str, on_uncopied: Callable[[Path], None]) -> None:
     """`copies` maps folders to their copies. `on_uncopied` gets each module there that the copy lacks."""
@@ -108,5 +105,4 @@ class _Loader(SourceFileLoader):
         # Tracebacks quote lines from the file that they name, so name the working file only while it is the same.
         unedited = live.is_file() and live.read_bytes() == source
         name = str(live if unedited else self._copy)
-        RUN_FROM_COPY.add(name)
         return compile(source, name, "exec", dont_inherit=True)

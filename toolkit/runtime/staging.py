@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 _LARGE = 2**20
+# Linux's numbers, since conda-forge's Python lacks the names.
+_MADV_FREE, _MADV_HUGEPAGE = 8, 14
 
 
 class Staging:
@@ -29,13 +31,13 @@ class Staging:
         self._spare.clear()
         while self._in_use:
             block = self._in_use.pop()
-            _advise(block, mmap.MADV_FREE)  # the kernel may take the pages back whenever it is short of memory
+            _advise(block, _MADV_FREE)  # the kernel may take the pages back whenever it is short of memory
             self._spare[len(block)].append(block)
 
 
 def _new_block(size: int) -> mmap.mmap:
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    _advise(block, mmap.MADV_HUGEPAGE)
+    _advise(block, _MADV_HUGEPAGE)
     return block
 
 

@@ -4,20 +4,19 @@ Such a data set cannot be entered in the middle, so every rank reads all of it a
 """
 
 import copy
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import default_collate
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.loader import Collate, Loader, one_thread
-from toolkit.runtime.tensors import tensor_digest
+from toolkit.runtime.tensors import value_digest
 
 _END = object()
+_BATCHES_BETWEEN_ANCHORS = 16
+_SAMPLES_COMPARED = 8
 
 
 class StreamLoader(Loader):
@@ -41,12 +40,16 @@ class StreamLoader(Loader):
                 f"run.loader got {type(dataset).__name__}, which can be read only once. Pass an object whose "
                 "__iter__ starts from the beginning."
             )
-        self._dataset: Any = dataset
+        self.stream: Any = dataset
         self._collate = collate or default_collate
         self._is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._epoch = self._offset = self._to_skip = 0
         self._samples: Iterator[Any] | None = None
         self._compared = False
+        self._first_state = self._anchor = self.state_dict()
+        # The batches since the anchor and since the beginning, and a digest of the last one's end.
+        self._since = self._batches = 0
+        self._last: object = None
 
     @property
     def epoch(self) -> float:
@@ -57,17 +60,59 @@ class StreamLoader(Loader):
         raise ToolkitError("A stream's length is not known, so epochs cannot be turned into steps. Set steps.")
 
     def state_dict(self) -> dict[str, Any]:
-        own = copy.deepcopy(self._dataset.state_dict()) if self._is_stateful else None
+        own = copy.deepcopy(self.stream.state_dict()) if self._is_stateful else None
         return {"epoch": self._epoch, "offset": self._offset + self._to_skip, "dataset": own}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], notes: Any) -> None:
+        """A data set's own state may leave something out, such as a shuffle buffer. So it is put to the test.
+
+        From an earlier state, the stream must come to the batch that it gave last. If it does not, it is read again
+        from its very beginning.
+        """
+        if notes and not self._context.job.changed:
+            for start, batches in ((notes["anchor"], notes["since"]), (self._first_state, notes["batches"])):
+                self._go_to(start)
+                self._anchor, self._since, self._batches = start, 0, notes["batches"] - batches
+                with self._context.streams.aside():
+                    for _ in range(batches):
+                        list(self._next_batch())
+                if value_digest([self._last, self.state_dict()]) == notes["digest"]:
+                    return
+                self._context.notify("A stream's state_dict does not bring it back to its place, so it is read again.")
+        self._go_to(state)
+        self._anchor, self._since, self._batches = state, 0, notes["batches"] if notes else 0
+
+    def notes(self) -> Any:
+        if not (self._is_stateful and self._since):
+            return None
+        digest = value_digest([self._last, self.state_dict()])
+        return {"anchor": self._anchor, "since": self._since, "batches": self._batches, "digest": digest}
+
+    def is_as_in(self, state: dict[str, Any]) -> bool:
+        return "offset" in state and self._is_stateful == (state["dataset"] is not None)
+
+    def sources(self) -> dict[str, Any]:
+        return {"dataset": self.stream, "collate": self._collate}
+
+    def _go_to(self, state: dict[str, Any]) -> None:
         self._epoch, self._samples = state["epoch"], None
         self._offset, self._to_skip = (state["offset"], 0) if self._is_stateful else (0, state["offset"])
         if self._is_stateful:
-            self._dataset.load_state_dict(state["dataset"])
+            self.stream.load_state_dict(copy.deepcopy(state["dataset"]))
 
     def _load(self) -> list[Any]:
         loaded = []
+        for index, samples in enumerate(self._next_batch()):
+            if not self._compared:
+                self._compare_with_other_ranks(samples)
+            if index in self._own:
+                loaded.append(self._collate(samples))
+        return loaded
+
+    def _next_batch(self) -> Iterator[list[Any]]:
+        """The samples of each micro-batch."""
+        if self._is_stateful and self._since == _BATCHES_BETWEEN_ANCHORS:
+            self._anchor, self._since = self.state_dict(), 0
         with one_thread():
             for _ in range(self._to_skip):
                 self._next_sample()
@@ -75,19 +120,19 @@ class StreamLoader(Loader):
             self._to_skip = 0
             for index in range(self._count):
                 samples = [self._next_sample() for _ in range(self.micro_batch_size)]
-                if not self._compared:
-                    self._compare_with_other_ranks(samples)
-                if index in self._own:
-                    loaded.append(self._collate(samples))
-        return loaded
+                if self._is_stateful and index == self._count - 1:
+                    self._last = value_digest(samples[-_SAMPLES_COMPARED:])
+                yield samples
+        self._since += 1
+        self._batches += 1
 
     def _next_sample(self) -> Any:
         while True:
             if self._samples is None:
                 self._context.streams.seed("stream", self._name, self._epoch)
-                if hasattr(self._dataset, "set_epoch"):
-                    self._dataset.set_epoch(self._epoch)
-                self._samples = iter(self._dataset)
+                if hasattr(self.stream, "set_epoch"):
+                    self.stream.set_epoch(self._epoch)
+                self._samples = iter(self.stream)
             self._context.streams.seed("stream", self._name, self._epoch, self._offset)
             if (sample := next(self._samples, _END)) is not _END:
                 self._offset += 1
@@ -100,20 +145,9 @@ class StreamLoader(Loader):
 
     def _compare_with_other_ranks(self, samples: list[Any]) -> None:
         self._compared = True
-        digests = [_digest(sample) for sample in samples]
+        digests = value_digest(samples)
         if any(other != digests for other in self._context.world.gather("a stream's first batch", digests)):
             raise ToolkitError(
                 "The stream gave the ranks different samples, so the result would depend on their number. "
                 "Do not split it by rank, and seed any generator of its own: the loader shares it out."
             )
-
-
-def _digest(sample: Any) -> object:
-    """Of a sample's numbers and text. Other objects have no spelling that ranks would share."""
-    if isinstance(sample, Mapping | list | tuple):
-        return [_digest(part) for part in (sample.values() if isinstance(sample, Mapping) else sample)]
-    if isinstance(sample, torch.Tensor):
-        return tensor_digest(sample)
-    if isinstance(sample, np.ndarray) and sample.dtype != object:
-        return zlib.crc32(sample.tobytes())
-    return repr(sample) if isinstance(sample, str | bytes | int | float) else None

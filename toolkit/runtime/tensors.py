@@ -3,13 +3,16 @@
 import copy
 import dataclasses
 import hashlib
+import zlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
+SCALARS = (NoneType, bool, int, float, complex, str, bytes)
 # What torch's own allocator gives. Some kernels round differently at other addresses.
 _ALIGNMENT = 64
 
@@ -44,6 +47,15 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.layout == torch.strided and tensor.data_ptr() % _ALIGNMENT else tensor
 
 
+def copy_with_strides(tensor: Tensor) -> Tensor:
+    """Kernels are chosen by strides, and round differently. `clone` keeps only those of a dense tensor."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous() or not tensor.numel():
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    copied = tensor.detach().as_strided((span,), (1,)).clone()
+    return copied.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """The tensor's elements in row-major order, as a flat uint8 tensor on the same device."""
     flat = tensor.detach().resolve_conj().contiguous().view(-1)
@@ -63,11 +75,14 @@ def tensor_digest(tensor: Tensor) -> str:
     return digest.hexdigest()
 
 
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Each tensor's bits summed as integers modulo 2**32. Such a sum has no order, and is made on the device."""
-    sums = []
-    for tensor in tensors:
-        width = tensor.element_size()
-        integers = (as_bytes(tensor) if width > 4 else tensor).view(_INTEGER_OF_WIDTH.get(width, torch.int32))
-        sums.append(integers.sum(dtype=torch.int32))
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+def value_digest(value: Any) -> object:
+    """Of the numbers and text in `value`, for comparing it. Other objects have no spelling that two copies share."""
+    if isinstance(value, Tensor):
+        return tensor_digest(value) if value.layout == torch.strided and not value.is_nested else None
+    if isinstance(value, np.ndarray | np.generic):
+        return None if value.dtype.hasobject else zlib.crc32(value.tobytes())
+    if isinstance(value, Mapping | list | tuple):
+        return [value_digest(part) for part in (value.values() if isinstance(value, Mapping) else value)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [value_digest(getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return repr(value) if isinstance(value, SCALARS) else None

@@ -95,6 +95,15 @@ class World:
         _TensorPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
         return stream.getvalue()
 
+    def from_rank_zero(self, value: T) -> T | None:
+        """A copy of rank 0's `value` on every rank, rank 0 too. None if it cannot be sent."""
+        try:
+            encoded = None if self.rank else self.encode(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            encoded = None
+        encoded = self.gather("an item for all ranks", encoded)[0]
+        return None if encoded is None else self.decode(encoded)
+
     def decode(self, content: bytes) -> Any:
         return pickle.loads(content)  # from this run's own ranks, never from a file
 

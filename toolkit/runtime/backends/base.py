@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from toolkit.config.keys import Config
 from toolkit.runtime.context import Context
 from toolkit.runtime.micro_batches import MicroBatches
-from toolkit.runtime.tensors import checksums
+from toolkit.runtime.tensors import map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -79,17 +79,29 @@ class Backend(ABC):
         """Training is over: leave the model whole."""
 
     def checksums(self) -> list[int]:
-        return checksums(self._model.parameters())
+        return self._context.checksums(self._model.parameters())
+
+    def groups(self) -> list[list[nn.Parameter]]:
+        return [group["params"] for group in self._optimizer.param_groups]
 
     def optimizer_state(self) -> dict[str, Any]:
         """In the form of a plain optimizer's `state_dict`. All ranks must call it; rank 0's is complete."""
         return self._optimizer.state_dict()
 
-    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+    def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
+        groups = self._optimizer.param_groups
         self._optimizer.load_state_dict(state)
+        # torch makes new groups, and the experiment may have a name for one.
+        for group, loaded in zip(groups, self._optimizer.param_groups, strict=True):
+            group.update(loaded)
+        self._optimizer.param_groups = groups
+        # It also casts all state to the parameter's dtype.
+        for number, parameter in enumerate(self._parameters()):
+            for key, saved in state["state"].get(number, {}).items():
+                self._optimizer.state[parameter][key] = _on_devices_of(self._optimizer.state[parameter][key], saved)
 
     def _parameters(self) -> list[nn.Parameter]:
-        return [each for group in self._optimizer.param_groups for each in group["params"]]
+        return [each for group in self.groups() for each in group]
 
     def _trainable(self) -> list[nn.Parameter]:
         return [each for each in self._parameters() if each.requires_grad]
@@ -100,3 +112,8 @@ class Backend(ABC):
 
     def _apply(self) -> None:
         self._optimizer.step()
+
+
+def _on_devices_of(loaded: Any, saved: Any) -> Any:
+    devices = (tensor.device for tensor in tensors_in(loaded))
+    return map_tensors(lambda tensor: tensor.to(next(devices)), saved)

@@ -5,7 +5,6 @@ import logging
 import os
 import warnings
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import nn
 from toolkit.config.deepspeed.document import conflict
 from toolkit.config.deepspeed.plan import Plan, plan_engine
 from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.launcher.job import TRAIN
 from toolkit.record.files import write_json
 from toolkit.record.folder import RunFolder
@@ -30,7 +30,7 @@ class EngineBackend(Backend):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._groups: list[list[nn.Parameter]] = [list(group["params"]) for group in parts.optimizer.param_groups]
+        self._groups: list[list[nn.Parameter]] = []
         self._module = LossModule(parts.model)
         self._started = False
 
@@ -55,15 +55,15 @@ class EngineBackend(Backend):
     def optimizer_state(self) -> dict[str, Any]:
         return self._shards.gather_state() if self._started and self._shards else super().optimizer_state()
 
-    def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        if self._shards:
+    def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
+        if training and self._shards:
             self._shards.load_state(state)
         else:
-            super().load_optimizer_state(state)
+            super().load_optimizer_state(state, training)
 
-    def _parameters(self) -> list[nn.Parameter]:
+    def groups(self) -> list[list[nn.Parameter]]:
         """ZeRO puts its own flat tensors in the optimizer's groups."""
-        return [each for group in self._groups for each in group]
+        return self._groups if self._started and self._shards else super().groups()
 
     @cached_property
     def _deepspeed(self) -> Any:
@@ -78,6 +78,7 @@ class EngineBackend(Backend):
     @cached_property
     def _engine(self) -> Any:
         plan, world = self._plan(self._context.batch_sizes), self._context.world
+        self._groups = [list(group) for group in self.groups()]
         if plan.stage and not all(any(each.requires_grad for each in group) for group in self._groups):
             raise ToolkitError(
                 f"A parameter group of '{self._name}' is wholly frozen, which ZeRO rejects. Leave it out."
@@ -153,7 +154,8 @@ class EngineBackend(Backend):
     def _record(self, plan: Plan) -> None:
         job = self._context.job
         if self._context.world.rank == 0 and job.mode == TRAIN:
-            path = RunFolder(Path(job.run_dir)).cfgs / f"deepspeed-{self._name}.json"
+            folder = RunFolder.pinned(FolderWatch.in_rank(job).anchor)
+            path = folder.cfgs / f"deepspeed-{self._name}.json"
             write_json(path, plan.engine_config)
             for change in plan.changes:
                 self._context.events.send("log", text=f"DeepSpeed config of '{self._name}': {change}")
@@ -162,10 +164,13 @@ class EngineBackend(Backend):
             )
 
     def _refuse_unfrozen(self) -> None:
-        if self._shards and any(id(each) not in self._shards.held for each in self._trainable()):
+        if self._shards and (
+            len(self._optimizer.param_groups) != len(self._groups)
+            or any(id(each) not in self._shards.held for each in self._trainable())
+        ):
             raise ToolkitError(
-                f"A parameter of '{self._name}' was unfrozen after ZeRO had left it out, so it would never train. "
-                "Keep it trainable in a group whose rate starts at 0, or use deepspeed.stage=0."
+                f"A parameter of '{self._name}' was unfrozen or added after ZeRO had left it out, so it would never "
+                "train. Keep it trainable in a group whose rate starts at 0, or use deepspeed.stage=0."
             )
 
 

@@ -11,8 +11,8 @@ from toolkit.config.deepspeed.plan import Plan
 from toolkit.errors import ToolkitError
 from toolkit.runtime.backends.base import Parts
 from toolkit.runtime.backends.deepspeed.engine import EngineBackend
+from toolkit.runtime.checksum import MODULUS, checksum, format_1_checksums, words_in
 from toolkit.runtime.micro_batches import MicroBatches
-from toolkit.runtime.tensors import checksums
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -119,8 +119,15 @@ class ShardedWeightsBackend(ShardedGradientsBackend):
             return super().checksums()
         world = self._context.world
         slices = [_own_slice(each, world.rank) for each in self._model.parameters()]
-        by_rank = world.gather("a fingerprint", checksums(slices))
-        return [(sum(parts) + 2**31) % 2**32 - 2**31 for parts in zip(*by_rank, strict=True)]
+        if self._context.job.format_version == 1:
+            by_rank = world.gather("a fingerprint", format_1_checksums(slices))
+            return [(sum(parts) + MODULUS // 2) % MODULUS - MODULUS // 2 for parts in zip(*by_rank, strict=True)]
+        own, start = 0, 0
+        parameter: Any
+        for parameter, piece in zip(self._model.parameters(), slices, strict=True):
+            own += checksum([piece], start + words_in(world.rank * len(parameter.ds_tensor), piece.dtype))
+            start += words_in(parameter.ds_numel, piece.dtype)
+        return [sum(world.gather("a fingerprint", own)) % MODULUS]
 
     def _before_start(self, plan: Plan) -> None:
         super()._before_start(plan)

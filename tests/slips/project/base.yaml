@@ -1,0 +1,6 @@
+entry: ???
+device: cpu
+nproc: 1
+tensorboard: false
+steps: 12
+lr: 0.02

@@ -1,0 +1,83 @@
+"""State that the experiment did not register is carried through a resume, or the run stops."""
+
+import pytest
+
+from harness import rows, show
+
+CARRIED = [
+    *("running_mean", "patience", "scheduler", "generators", "average", "best_copy", "objects"),
+    *("buffered_stream", "coarse_optimizer", "added_group"),
+]
+
+
+@pytest.mark.parametrize("name", CARRIED)
+def test_a_resume_gives_the_straight_runs_result(programs, name):
+    programs.train(f"forgetful.{name}", into="straight")
+    programs.preempt(f"forgetful.{name}")
+    programs.toolkit("resume", "run", "nproc=2")
+    assert programs.result() == programs.result("straight")
+    assert show(programs.folder / "run")["attempts"][1]["from_step"] == 5
+
+
+def test_carried_variables_are_carried_again(programs):
+    programs.train("forgetful.objects", into="straight")
+    programs.preempt("forgetful.objects")
+    programs.toolkit("resume", "run", env={"PREEMPT": "9"}, code=75)
+    programs.toolkit("resume", "run")
+    assert programs.result() == programs.result("straight")
+
+
+def test_a_tracked_metric_counts_each_step_once_through_a_resume_and_on_two_ranks(programs):
+    pytest.importorskip("torchmetrics")
+    programs.preempt("forgetful.summed_metric")
+    programs.toolkit("resume", "run", "nproc=2")
+    assert programs.result()[1] == 12
+
+
+def test_a_changed_architecture_stops_the_run_in_that_step(programs):
+    assert "By step 3 the loop had added, removed or replaced parameters" in programs.stop_message("forgetful.pruned")
+
+
+def test_an_iterator_stops_the_run_with_its_line(programs):
+    message = programs.stop_message("forgetful.own_iterator")
+    assert programs.marked_line("forgetful.own_iterator") in message
+    assert rows(programs.folder / "run") == []
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_the_seam_shows_what_no_look_at_the_variables_finds(programs, killed):
+    if killed:
+        env = {"PREEMPT": "11", "PREEMPT_BY": "SIGKILL"}
+        run = programs.train("forgetful.out_of_sight", "checkpoint.every=5", env=env, code=1)
+    else:
+        run = programs.preempt("forgetful.out_of_sight")
+    saved = show(run)["checkpoints"][-1]
+    for _ in range(2):
+        assert f"After the resume from step {saved}, step {saved + 1} differs" in programs.refused("resume", "run")
+    programs.toolkit("resume", "run", "--allow-changes")
+    assert (show(run)["status"], show(run)["guarantee"]) == ("finished", "recorded")
+
+
+def test_the_steps_after_a_stop_are_evidence_and_not_part_of_the_record(programs):
+    run = programs.preempt("mistaken.plain")
+    assert (show(run)["step"], show(run)["checkpoints"]) == (5, [5])
+    assert (run / "seam.jsonl").read_text().startswith('{"step": 6, "fingerprint": ')
+    programs.toolkit("resume", "run")
+    assert not (run / "seam.jsonl").exists()
+
+
+def test_timers_bars_files_and_lists_for_printing_go_on_working(programs):
+    straight = programs.train("forgetful.harmless", into="straight")
+    run = programs.preempt("forgetful.harmless")
+    programs.toolkit("resume", "run", "nproc=2", "workers=1")
+    assert programs.result() == programs.result("straight")
+    assert [row["mean"] for row in rows(run)] == [row["mean"] for row in rows(straight)]
+    # The micro-batches that were run again to check them are not counted.
+    assert (straight / "output" / "0.txt").read_text().split() == [str(4 * step) for step in range(1, 13)]
+    programs.toolkit("verify", "run")
+
+
+def test_an_extension_has_no_step_to_compare_and_so_tests_a_restore_on_earlier_ones(programs):
+    run = programs.train("forgetful.out_of_sight")
+    assert "after a restore at step 3, step 4 differs" in programs.refused("resume", "run", "steps=20")
+    assert (show(run)["step"], show(run)["guarantee"], len(show(run)["attempts"])) == (12, "exact", 1)

@@ -1,0 +1,179 @@
+"""A loss, or run.map's function, runs on whichever rank has the item. So it must leave nothing behind that counts."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.context import Context
+from toolkit.runtime.own_code import OwnCode, quote
+from toolkit.runtime.tensors import value_digest
+from toolkit.runtime.variables.contents import GENERATORS, set_contents
+from toolkit.runtime.variables.flows import CLOCKS
+from toolkit.runtime.variables.parts import ABSENT, put
+from toolkit.runtime.variables.uses import Uses
+from toolkit.runtime.variables.watch import CONTENTS, Change, Watch
+
+
+@dataclass(frozen=True)
+class Work:
+    """The words for a function, its items, and what to do in place of a side effect."""
+
+    function: str
+    item: str
+    remedy: str
+
+
+LOSS = Work(
+    "The loss function",
+    "micro-batch",
+    "Return the value in the loss's dict or from run.map, and change the variable in the loop.",
+)
+MAP = Work("run.map's function", "item", "Return the value, and use the list that run.map gives.")
+
+
+class SideEffects:
+    """Make it before the work, and call `check` after it. All ranks must do both."""
+
+    def __init__(self, context: Context, work: Work, function: Callable[..., Any]) -> None:
+        self._context, self._work, self._function = context, work, function
+        self._roots = context.modules | {"self": function}
+        self._watch = self._look()
+        context.buffers.adopt(self._watch.modules(), context.world)
+
+    def check(self, again: Callable[[int], Any], results: dict[int, Any], is_shared: bool, always: bool) -> None:
+        """`results` has this rank's first and last, by index, and `again(index)` must give the same.
+
+        Work that is not shared has one item, and rank 0 does it on any number of ranks.
+        """
+        changes = self._changes(self._watch)
+        uses = Uses(self._watch)
+        suspects = [each for each in changes if not uses.is_only_printed(each.name(self._watch.own))]
+        if not (always or suspects) or not results or (changes and not is_shared):
+            return
+        with self._undone() as later, _noting_clocks(self._watch.own) as clocks:
+            repeats = {index: again(index) for index in sorted(results)}
+        if clocks:
+            suspects = [each for each in suspects if not _may_be_a_timing(each)]
+        growing = {each.spelling for each in later if value_digest(each.old) != value_digest(each.new)}
+        if any(_differs(repeats[index], result, bool(clocks)) for index, result in results.items()):
+            self._stop(next((each for each in changes if each.spelling in growing), next(iter(changes), None)), uses)
+        for change in suspects:
+            if change.spelling in growing or self._is_read_by_the_loop(change, uses):
+                self._stop(change, uses)
+
+    def compare_ranks(self, result_here: Callable[[], Any]) -> None:
+        """All ranks work on one and the same item."""
+        with self._undone(), _noting_clocks(self._watch.own) as clocks:
+            result = result_here()
+        gather = self._context.world.gather
+        is_timed = any(gather("the clocks that an item read", bool(clocks)))
+        mine = value_digest(_without_floats(result) if is_timed else result)
+        if any(each != mine for each in gather("one item's result on all ranks", mine)):
+            raise ToolkitError(
+                f"{self._work.function} gives one {self._work.item} different results on different ranks, so the run "
+                "would depend on their number. Look for a value that it uses, and which depends on run.rank, on an "
+                f"unseeded generator, or on something that only rank 0 does.{self._watch.own.here()}"
+            )
+
+    @contextmanager
+    def _undone(self) -> Iterator[list[Change]]:
+        """What a repeat changes is put back, so that a count kept for printing is right. Yields those changes."""
+        watch, changes = self._look(), list[Change]()
+        yield changes
+        changes += self._changes(watch)
+        for change in changes:
+            if change.key is not CONTENTS:
+                put(change.holder.thing, change.key, change.old)
+            elif change.holder.items is not None:
+                set_contents(change.holder.thing, change.old)
+            elif type(thing := change.holder.thing) is list:
+                del thing[change.old[0] :]
+
+    def _look(self) -> Watch:
+        return Watch(self._context.own_code, self._context.model_tensors(), glance=True).add(self._roots)
+
+    def _changes(self, watch: Watch) -> list[Change]:
+        """Buffers have a check of their own, and ZeRO gives a module another table of parameters."""
+        buffers = self._context.buffers
+        adopted = set(map(id, buffers.current()))
+        changes = (each for each in watch.changes() if each.key not in ("training", "_parameters"))
+        return [
+            each
+            for each in changes
+            if id(each.holder.thing) not in adopted and not buffers.has_slot(each.holder.thing, each.key)
+        ]
+
+    def _is_read_by_the_loop(self, change: Change, uses: Uses) -> bool:
+        """The last item's value is left there, and each rank has another last item."""
+        frames = self._watch.own.frames()
+        owner = change.holder.parent.thing if change.holder.step == "_buffers" else change.holder.thing  # type: ignore[union-attr]
+        is_constant = change.key is not CONTENTS and isinstance(change.new, str | bool | None)
+        # A layer keeps its attention or its table for a picture, which the loop draws after a forward pass of its own.
+        is_kept_by_layer = isinstance(owner, nn.Module) and not _is_number(change.new)
+        if not frames or is_constant or is_kept_by_layer or isinstance(change.holder.thing, GENERATORS):
+            return False
+        code = frames[0].f_code
+        return uses.is_read_after(change.name(self._watch.own), code.co_filename, code.co_name, frames[0].f_lineno)
+
+    def _stop(self, cause: Change | None, uses: Uses) -> None:
+        work = self._work
+        if cause is None:
+            code = getattr(self._function, "__code__", None)
+            raise ToolkitError(
+                f"{work.function} gave two results for one {work.item}, so the run could not be repeated. Look for a "
+                "generator without a seed, a clock, or an object that remembers earlier calls. Draw from the global "
+                "Python, numpy and torch generators, which the run seeds."
+                + (quote(code.co_filename, code.co_firstlineno) if code else self._watch.own.here())
+            )
+        is_generator = isinstance(cause.holder.thing, GENERATORS)
+        remedy = "Draw from the global generators, which the run seeds." if is_generator else work.remedy
+        raise ToolkitError(
+            f"{work.function} changes '{cause.spelling}'. Each rank runs it on its own share, so the result would "
+            f"depend on the number of ranks. {remedy}{uses.line_that_changes(cause.name(self._watch.own))}"
+        )
+
+
+def _differs(one: Any, other: Any, read_a_clock: bool) -> bool:
+    return value_digest(_without_floats(one) if read_a_clock else one) != value_digest(
+        _without_floats(other) if read_a_clock else other
+    )
+
+
+def _without_floats(value: Any) -> Any:
+    if isinstance(value, dict | list | tuple):
+        return [_without_floats(part) for part in (value.values() if isinstance(value, dict) else value)]
+    return None if type(value) is float else value
+
+
+def _may_be_a_timing(change: Change) -> bool:
+    values = change.new if change.holder.items is not None else [change.new]
+    return change.new is not ABSENT and all(type(value) is float for value in values)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_is_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+@contextmanager
+def _noting_clocks(own: OwnCode) -> Iterator[list[str]]:
+    """Yields a list of the clocks that the experiment's own code reads."""
+    read: list[str] = []
+
+    def note(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and function.__name__.removesuffix("_ns") in CLOCKS and own.has_namespace(frame.f_globals):
+            read.append(function.__name__)
+
+    usual = sys.getprofile()
+    sys.setprofile(note if usual is None else usual)
+    try:
+        yield read
+    finally:
+        sys.setprofile(usual)

@@ -1,0 +1,61 @@
+"""Only micro-batch 0's buffers are kept. That is wrong for one that counts or averages the samples."""
+
+import torch
+from torch import Tensor
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.context import Context
+from toolkit.runtime.tensors import value_digest
+from toolkit.runtime.variables.uses import Uses
+from toolkit.runtime.variables.watch import Watch
+
+
+class BufferChanges:
+    """A buffer that every micro-batch changes alike, such as spectral norm's, is as the whole batch would leave it."""
+
+    def __init__(self, context: Context, initial: list[Tensor | None]) -> None:
+        self._context, self._initial = context, initial
+        self._places = [place for place, slot in enumerate(context.buffers.slots) if not slot.is_batch_norm]
+        # For each micro-batch, what it changed: the new value's digest, and whether that counted its samples.
+        self._seen: list[dict[int, tuple[object, bool]]] = []
+
+    def note(self, sample_count: int) -> None:
+        """Call it after each micro-batch."""
+        current = self._context.buffers.current()
+        pairs = {place: (self._initial[place], current[place]) for place in self._places}
+        self._seen.append(
+            {
+                place: (value_digest(new), _counts(old, new, sample_count))
+                for place, (old, new) in pairs.items()
+                if not _is_equal(old, new)
+            }
+        )
+
+    def check(self) -> None:
+        if not self._places:
+            return
+        seen = [each for own in self._context.world.gather("a look at the buffers", self._seen) for each in own]
+        for place in self._places if len(seen) > 1 else []:
+            outcomes = {each.get(place, (None, False)) for each in seen}
+            if len(outcomes) > 1 or outcomes.pop()[1]:
+                slot = self._context.buffers.slots[place]
+                uses = Uses(Watch(self._context.own_code, glance=True).add({"module": type(slot.module)}))
+                raise ToolkitError(
+                    f"The forward pass changes the buffer '{slot.name}' by the samples that it sees, and it would see "
+                    f"only one of the batch's {len(seen)} micro-batches. Change it in the loop, from what run.map "
+                    "returns for the whole batch, or make micro_batch_size equal to batch_size. If it is only a "
+                    f"cache, register it with persistent=False.{uses.line_that_changes('.' + slot.key)}"
+                )
+
+
+def _is_equal(old: Tensor | None, new: Tensor | None) -> bool:
+    if old is None or new is None or old.layout != torch.strided:
+        return (old is None) == (new is None)
+    return torch.equal(old, new) or value_digest(old) == value_digest(new)  # NaN equals nothing
+
+
+def _counts(old: Tensor | None, new: Tensor | None, sample_count: int) -> bool:
+    if old is None or new is None or old.shape != new.shape or old.dtype == torch.bool or old.is_complex():
+        return False
+    added = new.detach().double() - old.double()
+    return bool(((added >= 0) & (added % sample_count == 0)).all())

@@ -1,0 +1,81 @@
+"""The integer behind a step's fingerprint: a checksum of weights, made on their device."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from toolkit.runtime.tensors import as_bytes
+
+MODULUS = 2**32
+# Odd, and of the greatest order, so that two positions less than 2**30 apart never share a factor.
+_BASE = 0x9E3779B5
+_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
+# Words at a time: on a CPU what fits its cache, on a GPU enough to hide the launches. The result is the same.
+_CHUNK = {"cpu": 2**16}
+_GPU_CHUNK = 2**23
+
+
+def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
+    """The sum of each word times _BASE ** its position, which counts from `start` through all the tensors.
+
+    The checksums of the parts of a model, each with its own `start`, add up to that of the whole.
+    """
+    sums, starts = [], []
+    for chunk in _chunks(tensors):
+        # A flipped sign bit would cancel every other one, unless it reached the lower bits too.
+        mixed = (chunk >> 16).add_(chunk)
+        sums.append(mixed.mul_(_powers(chunk.device)[: len(chunk)]).sum(dtype=torch.int32))
+        starts.append(start)
+        start += len(chunk)
+    pairs = zip(_read(sums), starts, strict=True)
+    return sum(value * pow(_BASE, position, MODULUS) for value, position in pairs) % MODULUS
+
+
+def words_in(count: int, dtype: torch.dtype) -> int:
+    """The positions that `count` elements take."""
+    return count * max(1, dtype.itemsize // 4)
+
+
+def format_1_checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """Each tensor's plain sum. A run of format 1 keeps these, so that its recorded fingerprints can be compared."""
+    return _read([_words(tensor).sum(dtype=torch.int32) for tensor in tensors])
+
+
+def _words(tensor: Tensor) -> Tensor:
+    width = tensor.element_size()
+    return (as_bytes(tensor) if width > 4 else tensor).view(_INTEGER_OF_WIDTH.get(width, torch.int32))
+
+
+def _chunks(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Small tensors are joined and large ones cut, so that the number of kernels follows the bytes."""
+    waiting: list[Tensor] = []
+    count = 0
+    for tensor in tensors:
+        words, most = _words(tensor).reshape(-1), _CHUNK.get(tensor.device.type, _GPU_CHUNK)
+        for piece in words.split(most) if words.numel() > most else [words]:
+            if waiting and (count + piece.numel() > most or piece.device != waiting[0].device):
+                yield _joined(waiting)
+                waiting, count = [], 0
+            waiting.append(piece)
+            count += piece.numel()
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).int()
+
+
+@cache
+def _powers(device: torch.device) -> Tensor:
+    powers = torch.ones(1, dtype=torch.int32, device=device)
+    while len(powers) < _CHUNK.get(device.type, _GPU_CHUNK):
+        factor = pow(_BASE, len(powers), MODULUS)
+        powers = torch.cat([powers, powers * (factor - MODULUS * (factor >= MODULUS // 2))])
+    return powers
+
+
+def _read(sums: list[Tensor]) -> list[int]:
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []

@@ -1,0 +1,61 @@
+"""Tell the experiment's own code from the libraries that it uses."""
+
+import linecache
+import sys
+import sysconfig
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from toolkit.config.keys import split_entry
+from toolkit.record.source_files import TOOLKIT
+
+_INSTALLED = {"site-packages", "dist-packages", ".cache"}
+
+
+class OwnCode:
+    def __init__(self, entry: str) -> None:
+        # The entry's package is the user's even where it is installed.
+        self._package = split_entry(entry)[1].partition(".")[0]
+
+    def has_namespace(self, names: Mapping[str, Any]) -> bool:
+        """`names` are a module's globals."""
+        name, file = names.get("__name__"), names.get("__file__")
+        return isinstance(name, str) and isinstance(file, str) and _is_own(name, file, self._package)
+
+    def has_definition(self, thing: Any) -> bool:
+        """That of a class, a function, or an object's class."""
+        return self.has_namespace(getattr(sys.modules.get(getattr(thing, "__module__", "")), "__dict__", {}))
+
+    def modules(self) -> dict[str, ModuleType]:
+        loaded = [(name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType]
+        return {name: module for name, module in loaded if self.has_namespace(vars(module))}
+
+    def frames(self) -> list[FrameType]:
+        """The experiment's functions that are running, from the innermost."""
+        found = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            if self.has_namespace(frame.f_globals):
+                found.append(frame)
+            frame = frame.f_back
+        return found
+
+    def here(self) -> str:
+        """The line that the experiment is running, to end a message with."""
+        return "".join(quote(frame.f_code.co_filename, frame.f_lineno) for frame in self.frames()[:1])
+
+
+def quote(file: str, line: int) -> str:
+    return f"\n  {Path(file).name}:{line}: {linecache.getline(file, line).strip()}"
+
+
+@cache
+def _is_own(name: str, file: str, package: str) -> bool:
+    path = Path(file)
+    if name.partition(".")[0] == "toolkit" or path.is_relative_to(TOOLKIT):
+        return name.startswith("toolkit.experiments")
+    is_library = path.is_relative_to(sysconfig.get_path("stdlib")) or not _INSTALLED.isdisjoint(path.parts)
+    return name.partition(".")[0] == package or (path.is_absolute() and not is_library)
