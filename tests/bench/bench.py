@@ -9,10 +9,12 @@ from pathlib import Path
 
 from toolkit.record import hardware
 
+import checks_cost
 import costs
 from starting import PEERS, player, train
 
 MODELS = ("mlp", "mipnerf_dyn", "transformer")
+PARTS = ("steps", "bits", "costs", "checks")
 SECONDS_A_TURN = 0.25
 
 
@@ -55,7 +57,7 @@ def equal_bits(tool, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="write the rows of step times here")
-    parser.add_argument("--parts", nargs="+", choices=["steps", "bits", "costs"], default=["steps", "bits", "costs"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2, 4], default=[1, 2])
@@ -81,6 +83,10 @@ def main():
             print("\n    ours    other  ratio  (seconds)")
             for name, ours, other, ratio in costs.measure(scratch):
                 print(f"{ours:8.4g} {other:8.4g} {ratio:6.2f}  {name}", flush=True)
+        for ranks in (each for each in options.ranks if each <= most_ranks and "checks" in options.parts):
+            print(f"\nThe checks' share of mipnerf_dyn's steps with nproc={ranks}")
+            for name, share in checks_cost.measure(scratch, ranks).items():
+                print(f"{share:8.2%}  {name}", flush=True)
 
 
 def print_step_times(options, rank_counts, scratch):
