@@ -8,13 +8,26 @@ from toolkit.errors import ToolkitError
 if TYPE_CHECKING:
     from toolkit.actions.launch import launch
     from toolkit.config.deepspeed.patch import patch_deepspeed_config
+    from toolkit.reader import RunRecord, find_runs, open_run
     from toolkit.runtime.determinism import seed_everything
     from toolkit.runtime.learner import Learner
     from toolkit.runtime.loader import Batch, Loader
     from toolkit.runtime.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["Batch", "Learner", "Loader", "Run", "ToolkitError", "launch", "patch_deepspeed_config", "seed_everything"]
+__all__ = [
+    "Batch",
+    "Learner",
+    "Loader",
+    "Run",
+    "RunRecord",
+    "ToolkitError",
+    "find_runs",
+    "launch",
+    "open_run",
+    "patch_deepspeed_config",
+    "seed_everything",
+]
 
 # Imported on first use, so that commands which only read records never wait for torch.
 _HOMES = {
@@ -22,7 +35,10 @@ _HOMES = {
     "Learner": "toolkit.runtime.learner",
     "Loader": "toolkit.runtime.loader",
     "Run": "toolkit.runtime.run",
+    "RunRecord": "toolkit.reader",
+    "find_runs": "toolkit.reader",
     "launch": "toolkit.actions.launch",
+    "open_run": "toolkit.reader",
     "patch_deepspeed_config": "toolkit.config.deepspeed.patch",
     "seed_everything": "toolkit.runtime.determinism",
 }

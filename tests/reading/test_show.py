@@ -7,7 +7,7 @@ import random
 import pytest
 from reading.folders import as_json, command, script_run
 
-from toolkit.record.latest import latest_metrics
+from toolkit.record.metrics import latest_metrics
 
 
 def test_a_script_has_the_digest_of_its_outputs(reference, tmp_path):

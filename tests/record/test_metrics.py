@@ -3,7 +3,15 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolkit.record.metrics import MetricsWriter, rows, rows_backwards, rows_from
+from toolkit.record.metrics import (
+    MetricsWriter,
+    latest_metrics,
+    row_batches,
+    rows,
+    rows_backwards,
+    rows_from,
+    unequal_rows,
+)
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -33,3 +41,34 @@ def test_bisection_finds_any_step(tmp_path_factory, count, step):
     path = tmp_path_factory.mktemp("metrics") / "metrics.jsonl"
     path.write_text("".join(json.dumps({"step": n, "text": "x" * (n % 7)}) + "\n" for n in range(count)) + '{"st')
     assert [row["step"] for row in rows_from(path, step)] == list(range(step, count))
+
+
+_TORN = [
+    '{"step": 99, "x": 1, "y{"step": 9}',
+    '{"step": 9},{"step": 9}',
+    '{"step": true}',
+    "[1]",
+    "",
+    "\0\0",
+    '{"x": 1}',
+]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    gaps=st.lists(st.lists(st.sampled_from(_TORN), max_size=2), min_size=1, max_size=6),
+    end=st.sampled_from(["", '{"step": 9}', '{"step": 9} ', '{"step": 9}\r', '{"st']),
+    cut=st.integers(0, 200),
+)
+def test_every_way_of_reading_passes_over_the_same_torn_lines(tmp_path_factory, gaps, end, cut):
+    path, other = (tmp_path_factory.mktemp("metrics") / "metrics.jsonl" for _ in range(2))
+    whole = [{"step": step, "x": step} for step in range(len(gaps))]
+    lines = [line for gap, row in zip(gaps, whole, strict=True) for line in (*gap, json.dumps(row))]
+    path.write_text("\n".join([*lines, end]))
+    other.write_text("".join(json.dumps({"step": step}) + "\n" for step in range(10)))
+    assert list(rows(path)) == whole
+    assert [row for batch in (*row_batches(path, 0, cut), *row_batches(path, cut)) for row in batch] == whole
+    assert [row for row, _, _ in rows_backwards(path)] == whole[::-1]
+    assert list(rows_from(path, 2)) == whole[2:]
+    assert latest_metrics(path, {}) == whole[-1]
+    assert [row for row, _ in unequal_rows(path, other)] == [row for _, row in unequal_rows(other, path)] == whole

@@ -12,7 +12,7 @@ from toolkit.launcher.joined import launch_job
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.folder import FAILED, FINISHED, FolderLost, Manifest, RunFolder
 from toolkit.record.source import copies_by_base
-from toolkit.record.summary import summarize
+from toolkit.record.summary import Summary
 from toolkit.trackers.mirrors import Mirrors
 
 
@@ -87,11 +87,11 @@ def _introduce(folder: RunFolder, manifest: Manifest, job: Job, start: Start, co
 
 
 def _conclude(folder: RunFolder, outcome: Outcome, console: Console) -> None:
-    summary = summarize(folder)
+    summary = Summary.read(folder)
     if outcome.status == FINISHED:
-        console.say(f"Finished at step {summary['step']}  {format_metrics(summary['metrics'])}".rstrip())
-        if summary["digest"]:
-            console.say(f"Digest {summary['digest']} ({summary['guarantee']})")
+        console.say(f"Finished at step {summary.step}  {format_metrics(summary.latest_as_stored)}".rstrip())
+        if summary.digest:
+            console.say(f"Digest {summary.digest} ({summary.guarantee})")
         console.say(f"Run folder: {folder.path}")
     else:
-        console.say(f"Interrupted at step {summary['step']}. To go on: toolkit resume {folder.path}")
+        console.say(f"Interrupted at step {summary.step}. To go on: toolkit resume {folder.path}")

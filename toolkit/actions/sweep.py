@@ -20,7 +20,7 @@ from toolkit.errors import ToolkitError
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.folder import FAILED, FINISHED, RunFolder
 from toolkit.record.source import Snapshot, take_snapshot
-from toolkit.record.summary import summarize
+from toolkit.record.summary import Summary
 
 MOST_RUNS = 1000
 _MOST_COLUMNS = 4
@@ -109,7 +109,7 @@ def results_table(results: list[tuple[Point, Ended]]) -> list[list[str]]:
     groups: dict[str, list[dict[str, object]]] = {}
     for point, ended in results:
         setting = " ".join(value for value in point.values if not value.lstrip("+").startswith("seed=")) or "all"
-        finished = [summarize(ended.folder)["metrics"]] if ended.outcome.status == FINISHED else []
+        finished = [Summary.read(ended.folder).latest_as_stored] if ended.outcome.status == FINISHED else []
         groups.setdefault(setting, []).extend(finished)
     names = list(dict.fromkeys(name for runs in groups.values() for metrics in runs for name in metrics))
     best = results[0][0].experiment.config["checkpoint"]["best_metric"]

@@ -13,7 +13,7 @@ from toolkit.cli.terminal import say, say_table
 from toolkit.record.causes import Difference, input_differences
 from toolkit.record.find import find_run
 from toolkit.record.results import Results, compare_results
-from toolkit.record.summary import reading
+from toolkit.record.summary import Summary, reading
 from toolkit.record.values import shorten, strict_json
 
 _MOST_ENTRIES, _MOST_LINES, _WIDEST_VALUE, _WIDEST_LINE = 12, 30, 100, 200
@@ -23,12 +23,13 @@ def print_difference(options: argparse.Namespace) -> bool:
     """Returns whether the results differ."""
     a, b = find_run(options.a), find_run(options.b)
     with reading(a, b):
-        results, inputs = compare_results(a, b, options.ignore), input_differences(a, b)
+        results = compare_results(Summary.read(a), Summary.read(b), options.ignore)
+        inputs = input_differences(a, b)
     if options.json:
         print(strict_json(_as_json(results, inputs)))
         return results.differ
     runs = {"A": results.a, "B": results.b}
-    say_table([[key, *(run[part] for part in ("id", "name", "status", "path"))] for key, run in runs.items()])
+    say_table([[key, run.id, run.name, run.status, str(run.path)] for key, run in runs.items()])
     decisive = [each for each in inputs if each.can_change_result]
     sections = {
         "Can change the result (A -> B)": list(_input_lines(decisive, options.all)),
@@ -50,8 +51,8 @@ def _as_json(results: Results, inputs: list[Difference]) -> dict[str, Any]:
     about = ("id", "name", "path", "status", "step", "digest")
     step, values = results.first_differing_values or (None, {})
     return {
-        "a": {key: results.a[key] for key in about},
-        "b": {key: results.b[key] for key in about},
+        "a": {key: results.a.brief_json()[key] for key in about},
+        "b": {key: results.b.brief_json()[key] for key in about},
         "results_differ": results.differ,
         "differences": [asdict(each) for each in inputs],
         "by_fingerprint": results.by_fingerprint,
@@ -93,15 +94,15 @@ def _first_changed_line(hunks: list[str]) -> int | None:
 
 def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[str]:
     a, b, step = results.a, results.b, results.first_divergent_step
-    weighed, has_weights = results.by_fingerprint, bool(a["fingerprint"] and b["fingerprint"])
+    weighed, has_weights = results.by_fingerprint, bool(a.fingerprint and b.fingerprint)
     if has_weights and not weighed:
         yield "The records' formats have different kinds of fingerprint, so logged values and checkpoints are compared."
     if step is not None:
         yield f"The {'weights' if weighed else 'runs'} first differ at step {step}."
     elif weighed:
-        yield f"The weights are equal at every step up to {min(a['step'], b['step'])}."
-    if a["step"] != b["step"]:
-        yield f"A ends at step {a['step']} and B at step {b['step']}."
+        yield f"The weights are equal at every step up to {min(a.step, b.step)}."
+    if a.step != b.step:
+        yield f"A ends at step {a.step} and B at step {b.step}."
     if results.first_differing_values:
         logged_step, values = results.first_differing_values
         yield f"Logged values first differ at step {logged_step}:"
@@ -117,20 +118,20 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
         yield from (f"  {line}" for line in _first(names, _MOST_ENTRIES, whole))
     elif results.checkpoint_step is not None:
         yield f"All {results.tensor_count} tensors are equal in the checkpoints of step {results.checkpoint_step}."
-    elif a["checkpoints"] and b["checkpoints"]:
+    elif a.checkpoints and b.checkpoints:
         yield "The runs keep no checkpoint of one step that could name the tensors."
     yield from _output_lines(results, whole)
     if not results.differ:
-        has_result = any(run[part] for run in (a, b) for part in ("checkpoints", "outputs", "metrics", "step"))
+        has_result = any(run.checkpoints or run.outputs or run.latest or run.step for run in (a, b))
         yield "The results are the same." if has_result else "Neither run has a result to compare."
     elif (step is not None or results.outputs) and not has_cause:
         yield "Nothing in the records explains this. Look for an unseeded generator, a clock or an unrecorded file."
         if has_weights:
-            yield f"To find the operation: toolkit verify {shlex.quote(b['path'])} --locate"
+            yield f"To find the operation: toolkit verify {shlex.quote(str(b.path))} --locate"
 
 
 def _output_lines(results: Results, whole: bool) -> Iterator[str]:
-    in_a, in_b = results.a["outputs"] or {}, results.b["outputs"] or {}
+    in_a, in_b = results.a.outputs or {}, results.b.outputs or {}
     if results.outputs:
         yield f"{len(results.outputs)} of {len(in_a | in_b)} written files differ:"
         states = [_file_state(name, in_a.get(name), in_b.get(name)) for name in results.outputs]

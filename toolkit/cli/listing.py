@@ -10,7 +10,7 @@ from toolkit.cli.terminal import say, say_table
 from toolkit.config.keys import OPERATIONAL
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
-from toolkit.record.listing import ABSENT, DAMAGED, Condition, Listed, list_runs, require_known, sort_runs
+from toolkit.record.listing import ABSENT, Condition, Listed, list_runs, require_known, sort_runs
 from toolkit.record.values import shorten, spell_metric, strict_json
 
 _MOST_SETTINGS, _WIDEST_CELL = 3, 32
@@ -29,8 +29,8 @@ def print_runs(options: argparse.Namespace) -> None:
     chosen = [
         run
         for run in runs
-        if (not options.status or run.summary["status"] in options.status)
-        and set(options.tag) <= set(run.summary["tags"])
+        if (not options.status or run.status in options.status)
+        and set(options.tag) <= set(run.tags)
         and all(each.holds(run) for each in conditions)
     ]
     if options.sort or options.descending:
@@ -38,15 +38,15 @@ def print_runs(options: argparse.Namespace) -> None:
     elif options.limit:
         chosen = chosen[-options.limit :]
     if options.json:
-        print(strict_json([run.summary | {"config": run.config} for run in chosen]))
+        print(strict_json([run.as_json() for run in chosen]))
     elif chosen:
         _print_table(chosen, _columns(chosen, options, asked))
     else:
         places = ", ".join(map(str, roots))
         say(f"None of the {len(runs)} runs under {places} matches." if runs else f"No runs under {places}.", sys.stderr)
     for run in runs:
-        if run.summary["status"] == DAMAGED:
-            say(f"warning: {run.summary['error']}", sys.stderr)
+        if run.error:
+            say(f"warning: {run.error}", sys.stderr)
 
 
 def _roots(names: list[str]) -> list[Path]:
@@ -60,7 +60,7 @@ def _roots(names: list[str]) -> list[Path]:
 
 def _columns(runs: list[Listed], options: argparse.Namespace, asked: list[str]) -> dict[str, str]:
     """Each column's heading and key. Unless told, they are the settings that vary and the main metric."""
-    metrics = {name for run in runs for name in run.summary["metrics"]}
+    metrics = {name for run in runs for name in run.metrics}
     keys = list(options.column)
     if not keys:
         varying = [key for key in _varying_settings(runs) if key not in asked][:_MOST_SETTINGS]
@@ -90,15 +90,14 @@ def _varying_settings(runs: list[Listed]) -> list[str]:
 
 
 def _print_table(runs: list[Listed], columns: dict[str, str]) -> None:
-    tagged = any(run.summary["tags"] for run in runs)
+    tagged = any(run.tags for run in runs)
     table = [["id", "name", "status", "step", *columns, *["tags"] * tagged, "created", "path"]]
     for run in runs:
-        about = run.summary
-        values = [about["id"], about["name"], about["status"], about["step"]]
+        values = [run.own_value(key) for key in ("id", "name", "status", "step")]
         values = [ABSENT if value is None else value for value in values] + [run.value(key) for key in columns.values()]
-        values += [",".join(about["tags"]) or ABSENT] * tagged
+        values += [",".join(run.tags) or ABSENT] * tagged
         cells = ["-" if value is ABSENT else shorten(spell_metric(value), _WIDEST_CELL) for value in values]
-        table.append([*cells, _local_time(about["created"]), about["path"]])
+        table.append([*cells, _local_time(run.own_value("created")), str(run.path)])
     say_table(table, to_the_right={3})
 
 

@@ -1,12 +1,10 @@
 """The commands that only read records: show, ls, diff and report."""
 
 import argparse
-import shlex
 from pathlib import Path
 from typing import Any
 
 from toolkit.cli.arguments import Commands, add_command, add_run
-from toolkit.errors import abbreviate
 
 _STATUSES = ("running", "finished", "interrupted", "failed", "damaged")
 _RUN = "a run folder, the start of a run's id, or 'latest'"
@@ -68,40 +66,7 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _show(options: argparse.Namespace) -> int:
-    from toolkit.cli.terminal import say_table
-    from toolkit.record.find import find_run
-    from toolkit.record.summary import reading, summarize
-    from toolkit.record.values import strict_json
+    from toolkit.cli.showing import print_run
 
-    folder = find_run(options.run)
-    summary = summarize(folder)
-    if options.json:
-        print(strict_json(summary))
-        return 0
-    with reading(folder):
-        lines = _summary_lines(summary)
-    say_table([(label, str(text)) for label, text in lines])
+    print_run(options)
     return 0
-
-
-def _summary_lines(summary: dict[str, Any]) -> list[tuple[str, Any]]:
-    from toolkit.record.values import spell_metric
-
-    steps, best = summary["checkpoints"], summary["best_checkpoint"]
-    lines = [(key, summary[key]) for key in ("name", "id", "path", "status", "step", "guarantee")]
-    if summary["tags"]:
-        lines.append(("tags", ", ".join(summary["tags"])))
-    if summary["outputs"] is not None and not steps:
-        lines.append(("digest", f"{summary['digest']} (outputs.json)"))
-        lines.append(("outputs", abbreviate(summary["outputs"]) or "none"))
-    if steps:
-        lines.append(("digest", f"{summary['digest']} (step {steps[-1]})"))
-        lines.append(("checkpoints", ", ".join(f"{step} (best)" if step == best else str(step) for step in steps)))
-    lines += [(key, spell_metric(value)) for key, value in summary["metrics"].items()]
-    for number, attempt in enumerate(summary["attempts"], 1):
-        where = f"{attempt['user']}@{attempt['host']}, nproc={attempt['nproc']} ({attempt['device']})"
-        lines.append((f"attempt {number}", f"{attempt['started'][:19]}Z, from step {attempt['from_step']}, {where}"))
-        notes = [f"extended {key} from {old} to {new}" for key, (old, new) in attempt["extended"].items()]
-        notes += [f"changed {change}" for change in attempt["changes"]]
-        lines += [("", note) for note in (shlex.join(attempt["command"]), *notes, attempt["error"]) if note]
-    return lines

@@ -1,19 +1,14 @@
 """Where two runs' results part: the first step that differs, and the tensors that do."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from toolkit.record.checkpoints import TENSOR_DIGESTS, Checkpoint
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.metrics import Row, parse_row
-
-_BLOCK = 2**18
-_STEP, _FINGERPRINT = b'{"step": ', b'"fingerprint": "'
+from toolkit.record.metrics import Row, unequal_rows
 
 
 def first_divergent_step(a: RunFolder, b: RunFolder) -> int | None:
@@ -21,11 +16,8 @@ def first_divergent_step(a: RunFolder, b: RunFolder) -> int | None:
 
     Rows that hold no fingerprint, as an unmodified script's, are compared by the values that both logged.
     """
-    for step, line_a, line_b in _unequal_lines(a.metrics, b.metrics):
-        fingerprint = _fingerprint_of(line_a)
-        if fingerprint and fingerprint == _fingerprint_of(line_b):
-            continue
-        row_a, row_b = parse_row(line_a) or {}, parse_row(line_b) or {}
+    for row_a, row_b in unequal_rows(a.metrics, b.metrics, trust_fingerprints=True):
+        step: int = row_a["step"]
         if "fingerprint" in row_a and "fingerprint" in row_b:
             if row_a["fingerprint"] != row_b["fingerprint"]:
                 return step
@@ -43,10 +35,9 @@ def first_differing_values(
     def counts(name: str) -> bool:
         return name != "fingerprint" and not any(fnmatchcase(name, pattern) for pattern in ignore)
 
-    for step, line_a, line_b in _unequal_lines(a.metrics, b.metrics):
-        values = _differing_values(parse_row(line_a) or {}, parse_row(line_b) or {})
-        if values := {name: pair for name, pair in values.items() if counts(name)}:
-            return step, values
+    for row_a, row_b in unequal_rows(a.metrics, b.metrics):
+        if values := {name: pair for name, pair in _differing_values(row_a, row_b).items() if counts(name)}:
+            return row_a["step"], values
     return None
 
 
@@ -68,43 +59,3 @@ def _differing_values(a: Row, b: Row) -> dict[str, tuple[Any, Any]]:
         for name, value in a.items()
         if name in b and value != b[name] and repr(value) != repr(b[name])
     }
-
-
-def _unequal_lines(a: Path, b: Path) -> Iterator[tuple[int, bytes, bytes]]:
-    """Each step that both files have and spell differently. Parsing is left to the caller, since it is the cost."""
-    if not (a.exists() and b.exists()):
-        return
-    start = _end_of_equal_lines(a, b)
-    lines_b = _lines(b, start)
-    step_b, line_b = -1, b""
-    for step, line_a in _lines(a, start):
-        while step_b < step:
-            if (following := next(lines_b, None)) is None:
-                return
-            step_b, line_b = following
-        if step_b == step and line_a != line_b:
-            yield step, line_a, line_b
-
-
-def _end_of_equal_lines(a: Path, b: Path) -> int:
-    end = 0
-    with a.open("rb") as file_a, b.open("rb") as file_b:
-        while (block := file_a.read(_BLOCK) + file_a.readline()) and block == file_b.read(len(block)):
-            end += len(block)
-    return end
-
-
-def _lines(path: Path, start: int) -> Iterator[tuple[int, bytes]]:
-    with path.open("rb") as file:
-        file.seek(start, os.SEEK_SET)
-        for line in file:
-            digits = line[len(_STEP) : line.find(b",")]
-            if line.startswith(_STEP) and line.endswith(b"}\n") and digits.isdigit():
-                yield int(digits), line
-            elif row := parse_row(line):
-                yield row["step"], line
-
-
-def _fingerprint_of(line: bytes) -> bytes:
-    start = line.rfind(_FINGERPRINT)
-    return line[start : line.find(b'"', start + len(_FINGERPRINT))] if start >= 0 else b""

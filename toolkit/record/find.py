@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from toolkit.errors import ToolkitError, abbreviate
@@ -25,6 +25,15 @@ def runs_under(root: Path = RUNS) -> Iterator[RunFolder]:
         folders = [RunFolder(Path(parent, child)) for child in sorted(children) if is_run_folder(Path(parent, child))]
         yield from (folder for folder in folders if folder.holds_a_run())
         children[:] = sorted(set(children) - {folder.path.name for folder in folders})
+
+
+def runs_at_or_under(roots: Iterable[Path]) -> list[RunFolder]:
+    """Each run once, also where the roots overlap."""
+    found: dict[Path, RunFolder] = {}
+    for root in roots:
+        for folder in [RunFolder(root)] if RunFolder(root).holds_a_run() else runs_under(root):
+            found.setdefault(folder.path, folder)
+    return list(found.values())
 
 
 def readable_runs(root: Path = RUNS) -> list[tuple[RunFolder, Manifest]]:

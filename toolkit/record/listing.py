@@ -12,9 +12,10 @@ from typing import Any, Self
 
 from toolkit.config.keys import Config, flatten
 from toolkit.errors import ToolkitError, did_you_mean
-from toolkit.record.find import runs_under
+from toolkit.record.find import runs_at_or_under
 from toolkit.record.folder import RunFolder
-from toolkit.record.summary import outline, reading
+from toolkit.record.metrics import Row
+from toolkit.record.summary import Summary
 from toolkit.record.values import as_number, spell
 
 DAMAGED = "damaged"
@@ -31,20 +32,47 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
 
 @dataclass(frozen=True)
 class Listed:
-    summary: dict[str, Any]
-    config: Config
+    """A line of the list: a run's summary, or else the reason why it has none."""
+
+    path: Path
+    summary: Summary | None
     flat_config: Config
+    error: str | None = None
+
+    @property
+    def status(self) -> str:
+        return self.summary.status if self.summary else DAMAGED
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self.summary.tags if self.summary else ()
+
+    @property
+    def metrics(self) -> Row:
+        return self.summary.latest_as_stored if self.summary else {}
+
+    def own_value(self, key: str) -> Any:
+        """One of the record's own fields, such as `id`. A damaged run has None for most."""
+        if key == "path":
+            return str(self.path)
+        return getattr(self.summary, key) if self.summary else {"name": self.path.name, "status": DAMAGED}.get(key)
+
+    def as_json(self) -> dict[str, Any]:
+        if self.summary:
+            return self.summary.brief_json() | {"config": self.summary.config}
+        own = {key: self.own_value(key) for key in _OWN_KEYS}
+        return own | {"tags": [], "metrics": {}, "error": self.error, "config": {}}
 
     def value(self, key: str, metrics_first: bool = False) -> Any:
         """`lr` may be both a setting and a metric: `config.lr` and `metrics.lr` leave no doubt."""
-        places = [(_CONFIG, self.flat_config), (_METRICS, self.summary["metrics"])]
+        places = [(_CONFIG, self.flat_config), (_METRICS, self.metrics)]
         for prefix, values in places:
             if key.startswith(prefix) and key.removeprefix(prefix) in values:
                 return values[key.removeprefix(prefix)]
         for _, values in reversed(places) if metrics_first else places:
             if key in values:
                 return values[key]
-        return self.summary[key] if key in _OWN_KEYS else ABSENT
+        return self.own_value(key) if key in _OWN_KEYS else ABSENT
 
 
 @dataclass(frozen=True)
@@ -86,17 +114,13 @@ class Condition:
 
 def list_runs(roots: Iterable[Path]) -> list[Listed]:
     """Oldest first. A run that cannot be read is listed as damaged, with the reason."""
-    found: dict[str, RunFolder] = {}
-    for root in roots:
-        for folder in [RunFolder(root)] if RunFolder(root).holds_a_run() else runs_under(root):
-            found.setdefault(str(folder.path), folder)
-    return sorted(map(_read, found.values()), key=lambda run: run.summary["created"] or "")
+    return sorted(map(_read, runs_at_or_under(roots)), key=lambda run: run.summary.created if run.summary else "")
 
 
 def require_known(keys: Iterable[str], runs: list[Listed]) -> None:
     for key in keys:
         if runs and all(run.value(key) is ABSENT for run in runs):
-            known = {name for run in runs for name in (*run.flat_config, *run.summary["metrics"], *_OWN_KEYS)}
+            known = {name for run in runs for name in (*run.flat_config, *run.metrics, *_OWN_KEYS)}
             raise ToolkitError(
                 f"No run has a metric or config key '{key}'.{did_you_mean(key, known)} "
                 "toolkit ls --json shows what each run has."
@@ -118,13 +142,10 @@ def sort_runs(runs: list[Listed], key: str, descending: bool) -> list[Listed]:
 
 def _read(folder: RunFolder) -> Listed:
     try:
-        with reading(folder):
-            manifest, config = folder.read_manifest(), folder.read_config()
-            newest = next((each for each in folder.checkpoints.newest_first() if each.index), None)
-            return Listed(outline(folder, manifest, config, newest), config, flatten(config))
+        summary = Summary.read(folder)
+        return Listed(folder.path, summary, flatten(summary.config))
     except (ToolkitError, OSError) as error:
-        known = {"name": folder.path.name, "path": str(folder.path), "status": DAMAGED, "error": str(error)}
-        return Listed(dict.fromkeys(_OWN_KEYS) | {"tags": [], "metrics": {}} | known, {}, {})
+        return Listed(folder.path, None, {}, str(error))
 
 
 def _parse_number(text: str) -> float | None:

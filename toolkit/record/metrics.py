@@ -1,15 +1,25 @@
-"""metrics.jsonl: one row for each step, in order. Only `rows` reads the whole file."""
+"""metrics.jsonl: one row for each step, in order. No other module opens it.
+
+A line is a row if it ends in a newline and holds a JSON object with a whole `step`. Any other line was torn by a kill
+or a full disk, or is being written, and is passed over. A missing file has no rows.
+"""
 
 import bisect
+import io
 import json
 import math
-import mmap
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 Row = dict[str, Any]
+# A row, and the offsets at which its line starts and ends.
+PlacedRow = tuple[Row, int, int]
+
+_SMALLEST_BLOCK, _BLOCK = 2**10, 2**17
+_FINGERPRINT = b'"fingerprint": "'
 
 
 def storable(value: Any) -> Any:
@@ -17,35 +27,88 @@ def storable(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def parse_row(line: bytes) -> Row | None:
-    """None for a line that a kill or a full disk tore."""
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return None
-    return row if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int) else None
-
-
 def rows(path: Path) -> Iterator[Row]:
-    if path.exists():
-        with path.open("rb") as file:
-            yield from filter(None, map(parse_row, file))
+    for batch in row_batches(path):
+        yield from batch
+
+
+def row_batches(path: Path, begin: int = 0, end: float = math.inf) -> Iterator[list[Row]]:
+    """The rows that start from the offset `begin` up to `end`, some hundreds at a time."""
+    with _open(path) as file:
+        _seek_line(file, begin)
+        while file.tell() < end and (block := file.read(int(min(_BLOCK, end - file.tell())))):
+            yield _parse_lines(block if block.endswith(b"\n") else block + file.readline())
 
 
 def rows_from(path: Path, step: int) -> Iterator[Row]:
-    """The rows from `step` on, found by bisection."""
-    with path.open("rb") as file:
+    return (row for row, _, _ in rows_forwards(path, offset_before(path, step)) if row["step"] >= step)
 
-        def rows_after(offset: int) -> Iterator[Row]:
-            if file.seek(offset):
-                file.readline()
-            return filter(None, map(parse_row, file))
+
+def rows_forwards(path: Path, begin: int) -> Iterator[PlacedRow]:
+    """The rows that start at the offset `begin` or later."""
+    with _open(path) as file:
+        yield from _placed(file, _seek_line(file, begin))
+
+
+def rows_backwards(path: Path) -> Iterator[PlacedRow]:
+    for block, begin in _blocks_backwards(path):
+        yield from reversed(list(_placed(io.BytesIO(block), begin)))
+
+
+def offset_before(path: Path, step: int) -> int:
+    """Where the last row before `step` starts, or 0. It is found by bisection."""
+    with _open(path) as file:
 
         def is_reached(offset: int) -> bool:
-            return bool(next(rows_after(offset), {"step": step})["step"] >= step)
+            following = next(_placed(file, _seek_line(file, offset)), None)
+            return following is None or following[0]["step"] >= step
 
-        offset = bisect.bisect_left(range(path.stat().st_size), True, key=is_reached)
-        yield from (row for row in rows_after(max(0, offset - 1)) if row["step"] >= step)
+        return max(0, bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_reached) - 1)
+
+
+def latest_metrics(path: Path, at_checkpoint: Row) -> Row:
+    """The latest value of each metric. A checkpoint holds those up to its step, so only later rows are read."""
+    first_step: int = at_checkpoint.get("step", 0)
+    found: Row = {}
+    known: list[bytes] = []
+
+    def search(lines: bytes) -> None:
+        nonlocal found, known
+        # Counting bytes is a hundred times as quick as parsing, and tells whether any row has a new name.
+        if known and lines.count(b'":') == sum(map(lines.count, known)):
+            return
+        if middle := lines.rfind(b"\n", 0, len(lines) // 2) + 1 or lines.find(b"\n", 0, -1) + 1:
+            search(lines[middle:])
+            search(lines[:middle])
+        elif (row := _parse(lines)) and row["step"] >= first_step:
+            found = row | found
+            known = [f"{json.dumps(name)}:".encode() for name in found]
+
+    for block, _ in _blocks_backwards(path):
+        search(block)
+        first = _parse(block[: block.find(b"\n") + 1])
+        if first and first["step"] <= first_step:
+            break
+    return at_checkpoint | found
+
+
+def unequal_rows(a: Path, b: Path, trust_fingerprints: bool = False) -> Iterator[tuple[Row, Row]]:
+    """Both files' rows of each step that they spell differently, unless trusted fingerprints say that it is equal."""
+    with _open(a) as file_a, _open(b) as file_b:
+        _skip_equal_blocks(file_a, file_b)
+        line_a, line_b = file_a.readline(), file_b.readline()
+        while line_a and line_b:
+            # Parsing is nearly all of the cost, so it is kept for the lines that need it.
+            if line_a != line_b and not (trust_fingerprints and _share_step_and_fingerprint(line_a, line_b)):
+                row_a, row_b = _parse(line_a), _parse(line_b)
+                if not row_a or (row_b and row_a["step"] < row_b["step"]):
+                    line_a = file_a.readline()
+                    continue
+                if not row_b or row_b["step"] < row_a["step"]:
+                    line_b = file_b.readline()
+                    continue
+                yield row_a, row_b
+            line_a, line_b = file_a.readline(), file_b.readline()
 
 
 def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
@@ -60,25 +123,6 @@ def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
     if "fingerprint" in replayed and "fingerprint" not in differing:
         return None
     return "; ".join(f"{name} was {recorded[name]}, is {replayed[name]}" for name in differing) or None
-
-
-def rows_backwards(path: Path) -> Iterator[tuple[Row, int, int]]:
-    """Each whole row from the last to the first, with the offsets at which it starts and ends."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        end = file.seek(0, os.SEEK_END)
-        window = mmap.PAGESIZE
-        while end > 0:
-            begin = file.seek(max(0, end - window))
-            lines = file.read(end - begin).splitlines(keepends=True)
-            # The window's first line may lack its beginning; the next, wider window gets it whole.
-            for line in reversed(lines[1:] if begin else lines):
-                if row := parse_row(line):
-                    yield row, end - len(line), end
-                end -= len(line)
-            end = min(end, begin + len(lines[0])) if begin and lines else 0
-            window *= 2
 
 
 class MetricsWriter:
@@ -101,3 +145,71 @@ class MetricsWriter:
         self._step, self._start = row["step"], self._end
         self._end += self._file.write(json.dumps(row).encode() + b"\n")
         self._file.flush()
+
+
+def _is_row(content: Any) -> bool:
+    return type(content) is dict and type(content.get("step")) is int
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row: Row = json.loads(line)
+    except ValueError:
+        return None
+    return row if line.endswith(b"\n") and _is_row(row) else None
+
+
+def _parse_lines(lines: bytes) -> list[Row]:
+    with suppress(ValueError):  # one call for many rows takes half the time
+        parsed: list[Row] = json.loads(b"[" + lines[:-1].replace(b"\n", b",") + b"]")
+        if len(parsed) == lines.count(b"\n") and all(map(_is_row, parsed)):
+            return parsed
+    return list(filter(None, map(_parse, io.BytesIO(lines))))
+
+
+def _placed(lines: BinaryIO, offset: int) -> Iterator[PlacedRow]:
+    for line in lines:
+        if row := _parse(line):
+            yield row, offset, offset + len(line)
+        offset += len(line)
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        return io.BytesIO()
+
+
+def _seek_line(file: BinaryIO, offset: int) -> int:
+    """Go to the first line that starts at `offset` or later."""
+    file.seek(max(0, offset - 1))
+    if offset:
+        file.readline()
+    return file.tell()
+
+
+def _blocks_backwards(path: Path) -> Iterator[tuple[bytes, int]]:
+    """Each block begins at the start of a line, and comes with that offset."""
+    with _open(path) as file:
+        end, size = file.seek(0, os.SEEK_END), _SMALLEST_BLOCK
+        while end > 0:
+            begin = _seek_line(file, max(0, end - size))
+            if begin < end:
+                yield file.read(end - begin), begin
+                end, size = begin, min(size, _BLOCK)
+            size *= 2
+
+
+def _skip_equal_blocks(a: BinaryIO, b: BinaryIO) -> None:
+    end = 0
+    while (block := a.read(_BLOCK) + a.readline()).endswith(b"\n") and block == b.read(len(block)):
+        end += len(block)
+    a.seek(end)
+    b.seek(end)
+
+
+def _share_step_and_fingerprint(a: bytes, b: bytes) -> bool:
+    start = a.rfind(_FINGERPRINT)
+    fingerprint = a[start : a.find(b'"', start + len(_FINGERPRINT)) + 1] if start >= 0 else b""
+    return bool(fingerprint) and fingerprint in b and b.startswith(a[: a.find(b",") + 1])

@@ -8,15 +8,13 @@ from typing import Any
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.compare import differing_tensors, first_differing_values, first_divergent_step, tensor_digests
 from toolkit.record.folder import RunFolder
-from toolkit.record.summary import summarize
+from toolkit.record.summary import Summary
 
 
 @dataclass(frozen=True)
 class Results:
-    """`a` and `b` are the runs' summaries."""
-
-    a: dict[str, Any]
-    b: dict[str, Any]
+    a: Summary
+    b: Summary
     # Whether the weights were compared at each step. If not, the logged values stand in for them.
     by_fingerprint: bool
     first_divergent_step: int | None
@@ -31,24 +29,23 @@ class Results:
     @property
     def differ(self) -> bool:
         found = self.first_differing_values or self.tensors or self.outputs
-        return bool(found) or self.first_divergent_step is not None or self.a["step"] != self.b["step"]
+        return bool(found) or self.first_divergent_step is not None or self.a.step != self.b.step
 
 
-def compare_results(a: RunFolder, b: RunFolder, ignore: Sequence[str] = ()) -> Results:
+def compare_results(a: Summary, b: Summary, ignore: Sequence[str] = ()) -> Results:
     """`ignore` holds globs of the metrics and output files that are expected to differ, such as timings."""
-    about_a, about_b = summarize(a), summarize(b)
-    values = first_differing_values(a, b, ignore)
+    values = first_differing_values(a.folder, b.folder, ignore)
     # Each format has its own kind of fingerprint.
-    same_kind = a.read_manifest().format_version == b.read_manifest().format_version
-    by_fingerprint = same_kind and bool(about_a["fingerprint"] and about_b["fingerprint"])
+    same_kind = a.format_version == b.format_version
+    by_fingerprint = same_kind and bool(a.fingerprint and b.fingerprint)
     logged_step = values[0] if values else None
-    step = first_divergent_step(a, b) if by_fingerprint else logged_step
-    pair = _telling_checkpoints(a, b, sorted({*about_a["checkpoints"]} & {*about_b["checkpoints"]}), step)
-    in_a, in_b = about_a["outputs"] or {}, about_b["outputs"] or {}
+    step = first_divergent_step(a.folder, b.folder) if by_fingerprint else logged_step
+    pair = _telling_checkpoints(a.folder, b.folder, sorted({*a.checkpoints} & {*b.checkpoints}), step)
+    in_a, in_b = a.outputs or {}, b.outputs or {}
     outputs = sorted(name for name in in_a.keys() | in_b.keys() if in_a.get(name) != in_b.get(name))
     return Results(
-        about_a,
-        about_b,
+        a,
+        b,
         by_fingerprint=by_fingerprint,
         first_divergent_step=step,
         first_differing_values=values,

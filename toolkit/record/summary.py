@@ -1,52 +1,120 @@
-"""What `toolkit show` says about a run."""
+"""What a run folder says about its run, as one typed value. Notebooks, ls, show, diff and the report read this."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
 
 from toolkit.config.keys import Config
 from toolkit.errors import ToolkitError
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import read_json, sha256_of
-from toolkit.record.folder import Manifest, RunFolder
-from toolkit.record.latest import latest_metrics
+from toolkit.record.folder import Attempt, RunFolder
+from toolkit.record.metrics import Row, latest_metrics, rows
+from toolkit.record.values import with_numbers
 
 
-def summarize(folder: RunFolder) -> dict[str, Any]:
-    with reading(folder):
-        manifest, config = folder.read_manifest(), folder.read_config()
-        stored = [each for each in folder.checkpoints.newest_first() if each.index]
-        best = folder.checkpoints.best_first(config["checkpoint"]) if "checkpoint" in config else []
-        return outline(folder, manifest, config, stored[0] if stored else None) | {
-            "checkpoints": [each.step for each in reversed(stored)],
-            "best_checkpoint": best[0].step if best else None,
-            "outputs": recorded_outputs(folder),
-            "attempts": [asdict(attempt) for attempt in manifest.attempts],
+@dataclass(frozen=True)
+class Summary:
+    """A run as it stood when it was read. What a list of many runs does not need is read on first use."""
+
+    id: str
+    name: str
+    path: Path
+    status: str
+    step: int
+    created: str = field(repr=False)
+    fingerprint: str | None = field(repr=False)
+    digest: str | None = field(repr=False)
+    guarantee: str = field(repr=False)
+    tags: tuple[str, ...] = field(repr=False)
+    format_version: int = field(repr=False)
+    config: Config = field(repr=False, compare=False)
+    attempts: tuple[Attempt, ...] = field(repr=False, compare=False)
+    # As `latest`, but with NaN and infinities as the texts that the record holds.
+    latest_as_stored: Row = field(repr=False, compare=False)
+    _newest_first: list[Checkpoint] = field(repr=False, compare=False)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        with reading(folder):
+            manifest, config = folder.read_manifest(), folder.read_config()
+            # The status comes first, so that a run which ends meanwhile is never finished at an earlier step.
+            status = str(folder.status(manifest))
+            stored = folder.checkpoints.newest_first()
+            newest = next((each.index for each in stored if each.index), None)
+            latest = latest_metrics(folder.metrics, newest["latest"] if newest else {})
+            tags = [*config.get("tags", []), *config.get("wandb", {}).get("tags", [])]
+            return cls(
+                id=str(manifest.id),
+                name=str(manifest.name),
+                path=folder.path,
+                status=status,
+                step=latest.pop("step", 0),
+                created=str(manifest.created),
+                fingerprint=latest.pop("fingerprint", None),
+                digest=newest["digest"] if newest else _digest_of_outputs(folder),
+                guarantee=manifest.guarantee,
+                tags=tuple(dict.fromkeys(map(str, tags))),
+                format_version=manifest.format_version,
+                config=config,
+                attempts=tuple(manifest.attempts),
+                latest_as_stored=latest,
+                _newest_first=stored,
+            )
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.path)
+
+    @cached_property
+    def latest(self) -> Row:
+        """The latest value of each metric."""
+        return with_numbers(self.latest_as_stored)
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """Their steps, oldest first."""
+        return [each.step for each in reversed(self._newest_first) if each.index]
+
+    @cached_property
+    def best_checkpoint(self) -> int | None:
+        """None if no checkpoint's step logged `checkpoint.best_metric`."""
+        with reading(self.folder):
+            best = self.folder.checkpoints.best_first(self.config["checkpoint"]) if "checkpoint" in self.config else []
+        return best[0].step if best else None
+
+    @cached_property
+    def outputs(self) -> dict[str, str] | None:
+        """The SHA-256 of each file that an unmodified script wrote. None for other runs."""
+        with reading(self.folder):
+            return dict(read_json(self.folder.outputs)) if self.folder.outputs.exists() else None
+
+    @cached_property
+    def result(self) -> Any:
+        """What the experiment's function returned, or None."""
+        return read_json(self.folder.result) if self.folder.result.exists() else None
+
+    def metrics(self) -> list[Row]:
+        """A row for each step that is logged by now, with NaN and infinities as numbers."""
+        self.folder.read_manifest()  # a folder that was moved away must not pass for a run without rows
+        return [with_numbers(row) for row in rows(self.folder.metrics)]
+
+    def brief_json(self) -> dict[str, Any]:
+        """What `ls --json` and `show --json` share."""
+        names = ("id", "name", "path", "created", "status", "step", "fingerprint", "digest", "guarantee", "tags")
+        fields = {name: getattr(self, name) for name in names}
+        return fields | {"path": str(self.path), "metrics": self.latest_as_stored}
+
+    def full_json(self) -> dict[str, Any]:
+        return self.brief_json() | {
+            "checkpoints": self.checkpoints,
+            "best_checkpoint": self.best_checkpoint,
+            "outputs": self.outputs,
+            "attempts": [asdict(attempt) for attempt in self.attempts],
         }
-
-
-def outline(folder: RunFolder, manifest: Manifest, config: Config, newest: Checkpoint | None) -> dict[str, Any]:
-    """The part of a summary that is cheap enough for a list of many runs."""
-    latest = latest_metrics(folder.metrics, newest.index["latest"] if newest else {})
-    return {
-        "id": str(manifest.id),
-        "name": str(manifest.name),
-        "path": str(folder.path),
-        "created": str(manifest.created),
-        "status": str(folder.status(manifest)),
-        "step": latest.pop("step", 0),
-        "fingerprint": latest.pop("fingerprint", None),
-        "digest": newest.index["digest"] if newest else _digest_of_outputs(folder),
-        "guarantee": manifest.guarantee,
-        "tags": list(dict.fromkeys(map(str, [*config.get("tags", []), *config.get("wandb", {}).get("tags", [])]))),
-        "metrics": latest,
-    }
-
-
-def recorded_outputs(folder: RunFolder) -> dict[str, str] | None:
-    """The SHA-256 of each file that an unmodified script wrote. None for other runs."""
-    return dict(read_json(folder.outputs)) if folder.outputs.exists() else None
 
 
 @contextmanager

@@ -5,17 +5,22 @@ import math
 from typing import Any
 
 # As `metrics.storable` spells them.
-NOT_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
+_NOT_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 
 
 def as_number(value: Any) -> float | None:
     """None for text and for null."""
     if isinstance(value, str):
-        return NOT_FINITE.get(value)
+        return _NOT_FINITE.get(value)
     try:
         return float(value) if isinstance(value, int | float) else None
     except OverflowError:
         return math.inf if value > 0 else -math.inf
+
+
+def with_numbers(row: dict[str, Any]) -> dict[str, Any]:
+    """`row`, with NaN and infinities as numbers again."""
+    return {name: _NOT_FINITE.get(value, value) if isinstance(value, str) else value for name, value in row.items()}
 
 
 def spell_metric(value: Any) -> str:

@@ -1,8 +1,6 @@
 """Reduce metrics.jsonl, whatever its length, to a few hundred points for each metric. No spike is lost."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -15,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit.record.hardware import usable_cores
-from toolkit.record.metrics import Row, parse_row, rows_backwards
+from toolkit.record.metrics import Row, row_batches, rows_backwards
 from toolkit.record.values import as_number
 
 Floats = NDArray[np.float64]
 BUCKETS = 300
-_BLOCK = 2**17
 _MOST_PROCESSES = 8
 
 
@@ -95,29 +92,13 @@ def read_curves(metrics: Path, bytes_per_process: int = 2**24) -> dict[str, Curv
 
 def _read_part(metrics: Path, last_step: int, span: tuple[int, int]) -> dict[str, _Buckets]:
     found: dict[str, _Buckets] = defaultdict(_Buckets)
-    for rows in _row_blocks(metrics, *span):
+    for rows in row_batches(metrics, *span):
         steps = np.array([row["step"] for row in rows], dtype=np.float64)
         for name in _names(rows):
             present, values = _column([row.get(name) for row in rows])
             if len(values):
                 found[name].add(steps[present], values, last_step)
     return found
-
-
-def _row_blocks(path: Path, begin: int, end: int) -> Iterator[list[Row]]:
-    """The rows that start from `begin` up to `end`."""
-    with path.open("rb") as file:
-        if begin:
-            file.seek(begin - 1)
-            file.readline()
-        while file.tell() < end and (block := file.read(min(_BLOCK, end - file.tell()))):
-            block += b"" if block.endswith(b"\n") else file.readline()
-            try:  # one call for many rows takes half the time
-                rows = json.loads(b"[" + block[:-1].replace(b"\n", b",") + b"]")
-                whole = {type(row["step"]) for row in rows} == {int}
-            except (ValueError, LookupError, TypeError):
-                whole = False
-            yield rows if whole else list(filter(None, map(parse_row, block.splitlines(keepends=True))))
 
 
 def _names(rows: list[Row]) -> list[str]:

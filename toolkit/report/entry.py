@@ -7,14 +7,14 @@ from typing import Any
 from toolkit.config.keys import Config, flatten
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.summary import reading, summarize
+from toolkit.record.summary import Summary, reading
 from toolkit.report.curves import Curve, read_curves
 from toolkit.report.gallery import Picture, choose_pictures
 
 
 @dataclass(frozen=True)
 class Entry:
-    about: dict[str, Any]
+    about: Summary
     config: Config
     provenance: dict[str, str]
     packages: dict[str, str]
@@ -25,15 +25,15 @@ class Entry:
 
 
 def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
-    about = summarize(folder)
+    about = Summary.read(folder)
     pictures, picture_count = choose_pictures(folder, most_pictures)
     path = str(folder.path)
     with reading(folder):
-        machine = read_json(folder.provenance(len(about["attempts"])))
+        machine = read_json(folder.provenance(len(about.attempts)))
         return Entry(
             about=about,
-            config=flatten(folder.read_config()),
-            provenance=_provenance(folder, about, machine),
+            config=flatten(about.config),
+            provenance=_provenance(about, machine),
             packages=machine["packages"],
             reproduce=shlex.join(["toolkit", "reproduce", f"./{path}" if path.startswith("-") else path]),
             curves=read_curves(folder.metrics),
@@ -42,16 +42,17 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
         )
 
 
-def _provenance(folder: RunFolder, about: dict[str, Any], machine: dict[str, Any]) -> dict[str, str]:
+def _provenance(about: Summary, machine: dict[str, Any]) -> dict[str, str]:
+    folder = about.folder
     hardware, git, image = machine["hardware"], machine.get("git"), machine.get("image")
     source = read_json(folder.source_index)["files"] if folder.source_index.exists() else {}
     data = read_json(folder.data_hashes) if folder.data_hashes.exists() else {}
     gpus = [f"{hardware['gpus'].count(name)} x {name}" for name in dict.fromkeys(hardware["gpus"])]
     facts = {
-        "Folder": about["path"],
-        "Digest": about["digest"],
+        "Folder": str(about.path),
+        "Digest": about.digest,
         "Checkpoints": ", ".join(
-            f"{step} (best)" if step == about["best_checkpoint"] else str(step) for step in about["checkpoints"]
+            f"{step} (best)" if step == about.best_checkpoint else str(step) for step in about.checkpoints
         ),
         "Source": f"{_files(len(source))} copied",
         "Git": git and _describe_git(git),

@@ -62,7 +62,7 @@ def _render(runs: list[Entry], title: str | None) -> str:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     charted = _charted_metrics(runs)
     return environment.from_string(template).render(
-        title=title or (runs[0].about["name"] if len(runs) == 1 else f"{len(runs)} runs"),
+        title=title or (runs[0].about.name if len(runs) == 1 else f"{len(runs)} runs"),
         version=toolkit.__version__,
         style=style,
         script=script,
@@ -74,7 +74,7 @@ def _render(runs: list[Entry], title: str | None) -> str:
         frame=charts,
         charts=[_chart(runs, name) for name in charted[:_MOST_CHARTS]],
         charts_left_out=charted[_MOST_CHARTS:],
-        metrics=list(dict.fromkeys(name for run in runs for name in run.about["metrics"])),
+        metrics=list(dict.fromkeys(name for run in runs for name in run.about.latest)),
         differences=_config_differences(runs),
         pictures=sorted({name for run in runs for name in run.pictures}),
     )
@@ -105,27 +105,25 @@ def _config_differences(runs: list[Entry]) -> list[dict[str, Any]]:
 
 
 def _all_exact(runs: list[Entry]) -> bool:
-    return all(run.about["guarantee"] == "exact" for run in runs)
+    return all(run.about.guarantee == "exact" for run in runs)
 
 
 def _labels(runs: list[Entry]) -> list[str]:
     """A sweep's runs share a name, so it is followed by the settings that tell them apart, or else by the id."""
-    names = {run.about["name"] for run in runs}
-    telling = {name: _config_differences([run for run in runs if run.about["name"] == name]) for name in names}
+    names = {run.about.name for run in runs}
+    telling = {name: _config_differences([run for run in runs if run.about.name == name]) for name in names}
     labels = []
     for run in runs:
-        keys = [row["key"] for row in telling[run.about["name"]] if row["decisive"] and row["key"] in run.config]
+        keys = [row["key"] for row in telling[run.about.name] if row["decisive"] and row["key"] in run.config]
         settings = [f"{key}={shorten(spell(run.config[key]), 16)}" for key in keys[:3]]
-        labels.append(" ".join([shorten(run.about["name"], 40), *settings]))
+        labels.append(" ".join([shorten(run.about.name, 40), *settings]))
     counts = Counter(labels)
-    return [
-        f"{label} {run.about['id']}" if counts[label] > 1 else label for label, run in zip(labels, runs, strict=True)
-    ]
+    return [f"{label} {run.about.id}" if counts[label] > 1 else label for label, run in zip(labels, runs, strict=True)]
 
 
 def _twins(runs: list[Entry]) -> list[int | None]:
     """For each run, the number of an earlier one with the same digest. Its curves lie on top of that one's."""
-    digests = [run.about["digest"] for run in runs]
+    digests = [run.about.digest for run in runs]
     return [
         digests.index(digest) if digest and digest in digests[:number] else None
         for number, digest in enumerate(digests)

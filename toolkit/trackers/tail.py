@@ -1,10 +1,11 @@
 """Follow metrics.jsonl while rank 0 writes it."""
 
+from itertools import islice
 from pathlib import Path
 
-from toolkit.record.metrics import Row, parse_row
+from toolkit.record.metrics import Row, offset_before, rows_forwards
 
-_BLOCK = 2**17
+_MOST_ROWS_AT_ONCE = 1000
 
 
 class Tail:
@@ -15,31 +16,12 @@ class Tail:
         self.last: Row | None = None
 
     def seek(self, step: int) -> None:
-        """Go to `step`'s row or a little before it, by bisection."""
-        low, high = 0, self._path.stat().st_size
-        with self._path.open("rb") as file:
-            while high - low > _BLOCK:
-                middle = file.seek((low + high) // 2)
-                start = middle + len(file.readline())
-                row = parse_row(file.readline())
-                if row and row["step"] < step:
-                    low = start
-                else:
-                    high = middle
-        self._offset, self.last = low, None
+        """Go to the row before `step`'s."""
+        self._offset, self.last = offset_before(self._path, step), None
 
     def read(self) -> list[Row]:
         """The next few rows that can no longer change; none once only the last is left."""
-        found: list[Row] = []
-        with self._path.open("rb") as file:
-            begin = position = file.seek(self._offset)
-            for line in file:
-                if row := parse_row(line):
-                    found.append(row)
-                    self._offset = position
-                    if position - begin > _BLOCK and len(found) > 1:
-                        break
-                position += len(line)
+        found = list(islice(rows_forwards(self._path, self._offset), _MOST_ROWS_AT_ONCE))
         if found:
-            self.last = found.pop()
-        return found
+            self.last, self._offset, _ = found.pop()
+        return [row for row, _, _ in found]

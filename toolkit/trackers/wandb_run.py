@@ -12,8 +12,8 @@ import wandb
 from toolkit.record.anchor import Anchor
 from toolkit.record.folder import FAILED, FolderLost, RunFolder
 from toolkit.record.metrics import Row
-from toolkit.record.summary import summarize
-from toolkit.record.values import NOT_FINITE
+from toolkit.record.summary import Summary
+from toolkit.record.values import with_numbers
 from toolkit.trackers.protocol import NOTICE, tell
 from toolkit.trackers.wandb_log import mend_and_read_end
 
@@ -75,11 +75,7 @@ class WandbRun:
         self._run.define_metric("*", step_metric="step")
 
     def keeps(self, row: Row) -> Row:
-        return {
-            _key(name): NOT_FINITE.get(value, value) if isinstance(value, str) else value
-            for name, value in row.items()
-            if name != "step"
-        }
+        return {_key(name): value for name, value in with_numbers(row).items() if name != "step"}
 
     def send(self, step: int, values: Row, pictures: dict[str, bytes]) -> None:
         self._check_home()
@@ -96,8 +92,8 @@ class WandbRun:
 
     def close(self, status: str) -> None:
         self._check_home()
-        summary = summarize(self._folder)
-        facts = {"status": status, "digest": summary["digest"], "guarantee": summary["guarantee"]}
+        summary = Summary.read(self._folder)
+        facts = {"status": status, "digest": summary.digest, "guarantee": summary.guarantee}
         self._run.summary.update({f"toolkit/{key}": value for key, value in facts.items()})
         self._run.finish(exit_code=int(status == FAILED))
 
