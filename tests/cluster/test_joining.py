@@ -79,10 +79,8 @@ def test_ranks_that_start_apart_agree_on_one_folder_and_listen_on_loopback(proje
         with started(*arguments, cwd=project, env=seat(0, port)) as first:
             wait_until(lambda: any(project.glob("at-*/output/hanging1")), first)
             family = [psutil.Process(first.pid), *psutil.Process(first.pid).children(recursive=True)]
-            assert {each.laddr.ip for member in family for each in member.net_connections("inet")} <= {
-                "127.0.0.1",
-                "::ffff:127.0.0.1",
-            }
+            addresses = {each.laddr.ip for member in family for each in member.net_connections("inet")}
+            assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
             ranks = psutil.Process(second.pid).children(recursive=True)
             ranks[-1].kill()
             assert (first.wait(120), second.wait(120)) == (1, 1)

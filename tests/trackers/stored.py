@@ -1,12 +1,16 @@
 """Read back what the trackers stored."""
 
+import json
+import os
 import struct
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
 
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
-from wandb.proto.wandb_internal_pb2 import Record
-
-from toolkit.trackers.wandb_log import history_row, records
 
 
 def wandb_parts(run):
@@ -14,12 +18,33 @@ def wandb_parts(run):
 
 
 def wandb_history(run):
-    return [row for part in wandb_parts(run) for record, _ in records(part) if (row := history_row(record))]
+    return [each["item"] for each in _wandb_records(run, "history")]
 
 
 def wandb_runs(run):
-    parsed = (Record.FromString(record) for part in wandb_parts(run) for record, _ in records(part))
-    return [record.run for record in parsed if record.HasField("run")]
+    return _wandb_records(run, "run")
+
+
+def _wandb_records(run, kind):
+    return [record[kind] for part in wandb_parts(run) for record in _inspect(part.read_bytes()) if kind in record]
+
+
+@cache
+def _inspect(content):
+    """As W&B's own reader sees a file. It stops at a torn record."""
+    if not content:  # the client has only just made it
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "run.wandb").write_bytes(content)
+        done = subprocess.run(
+            [sys.executable, "-m", "wandb", "leet", "inspect", "--json", "run.wandb"],
+            cwd=folder,
+            env=os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"},
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def logged(row):

@@ -1,6 +1,5 @@
 """One run on three ranks: killed, stopped, finished and extended, with both trackers on."""
 
-import json
 import os
 
 import psutil
@@ -52,6 +51,7 @@ def run(tmp_path_factory, silent_server):
             for child in psutil.Process(process.pid).children(recursive=True)
             if any(file.path.endswith(".toolkit.lock") and not file.flags & os.O_PATH for file in child.open_files())
         ]
+        assert len(holders) >= 3, "each rank holds the lock"
         assert all("toolkit.launcher.parent" in words for words in holders)
         kill_9(process)
     toolkit("resume", "run", "nproc=3", cwd=project, env=env | AGAIN | {"FAULT": "SIGTERM 18 1"}, code=75)
@@ -70,16 +70,17 @@ def test_wandb_holds_each_row_once(run):
 def test_every_attempt_and_rank_is_one_wandb_run(run):
     assert [attempt["from_step"] for attempt in show(run)["attempts"]] == [0, 10, 18, 20]
     assert len(wandb_parts(run)) == 4
-    described = {(each.run_id, each.display_name, each.project, each.entity, *each.tags) for each in wandb_runs(run)}
+    names = ("run_id", "display_name", "project", "entity")
+    described = {(*map(each.get, names), *each["tags"]) for each in wandb_runs(run)}
     assert described == {(show(run)["id"], "painter", "paintings", "team", "ours", "theirs")}
-    config = {item.key: json.loads(item.value_json) for item in wandb_runs(run)[-1].config.update}
+    config = wandb_runs(run)[-1]["config"]["update"]
     assert (config["steps"], config["db"]["password"]) == (25, "${oc.env:TOOLKIT_SECRET_DB_PASSWORD}")
 
 
 def test_tensorboard_holds_each_step_once(run):
     assert [event.step for event in events(run)] == list(range(26))
     for tag in ("loss", "final/loss"):
-        assert scalars(run, tag) == [(row["step"], pytest.approx(row[tag])) for row in rows(run) if tag in row]
+        assert scalars(run, tag) == [(row["step"], pytest.approx(row[tag])) for row in rows(run) if tag in row] != []
 
 
 def test_each_version_of_a_picture_is_sent_once(run):

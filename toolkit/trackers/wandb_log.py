@@ -1,4 +1,4 @@
-"""Read the end of the log that W&B's client writes offline. The client offers no reader of its own."""
+"""Read and mend the end of the log that W&B's client writes offline. Its own reader can do neither."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _CHUNK_HEADER = struct.Struct("<IHB")
 _WHOLE, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
 
 
-def records(path: Path, first_block: int = 0) -> Iterator[tuple[bytes, int]]:
+def _records(path: Path, first_block: int = 0) -> Iterator[tuple[bytes, int]]:
     """Each whole record that begins in `first_block` or later, with the offset of its end."""
     with path.open("rb") as file:
         file.seek(first_block * _BLOCK or _FILE_HEADER)
@@ -35,7 +35,7 @@ def records(path: Path, first_block: int = 0) -> Iterator[tuple[bytes, int]]:
                 begun = None
 
 
-def history_row(record: bytes) -> Row | None:
+def _history_row(record: bytes) -> Row | None:
     items = Record.FromString(record).history.item
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items} or None
 
@@ -45,8 +45,8 @@ def mend_and_read_end(path: Path) -> list[Row]:
     size, blocks = path.stat().st_size, 2
     while True:
         first_block = max(0, size // _BLOCK - blocks)
-        found = list(records(path, first_block))
-        rows = [row for record, _ in found if (row := history_row(record))]
+        found = list(_records(path, first_block))
+        rows = [row for record, _ in found if (row := _history_row(record))]
         if len(rows) > 1 or first_block == 0:
             break
         blocks *= 4
