@@ -14,6 +14,7 @@ import torch
 from reading.folders import as_json, copy_run, drop_checkpoints, editing, script_run, write_rows
 
 from toolkit import ToolkitError, find_runs, open_run
+from toolkit.record.folder import RunFolder
 from toolkit.record.lock import hold
 from toolkit.runtime import stored_weights
 
@@ -49,7 +50,11 @@ def main(run):
 
 @pytest.fixture
 def copy(reference):
-    return copy_run(reference, Path("runs", "copy"))
+    """Its best checkpoint, of step 80, is not its last."""
+    run = copy_run(reference, Path("runs", "copy"))
+    best = RunFolder(run).checkpoints.at(80)
+    best.amend(best.index["row"] | {"val/loss": 0}, best.index["latest"])
+    return run
 
 
 def flip_a_bit(path):
@@ -158,15 +163,14 @@ def test_the_manual_s_example_loads_the_best_run(copy):
     specification.loader.exec_module(tricky := importlib.util.module_from_spec(specification))
     names = {"model": tricky.Net(0, 1)}
     exec(code_block("docs/comparing.md", "find_runs("), names)
-    stored = copy / "checkpoints" / f"step-{open_run(copy).best_checkpoint:08d}" / "model.safetensors"
+    stored = copy / "checkpoints" / "step-00000080" / "model.safetensors"
     assert_equal_tensors(dict(names["model"].state_dict()), safetensors.torch.load_file(stored))
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "training-state.json", "checkpoint.json"])
 def test_damaged_weights_are_refused_and_not_replaced_by_others(copy, file):
-    step = open_run(copy).best_checkpoint
-    flip_a_bit(copy / "checkpoints" / f"step-{step:08d}" / file)
-    for which in ("best", step):
+    flip_a_bit(copy / "checkpoints" / "step-00000080" / file)
+    for which in ("best", 80):
         with pytest.raises(ToolkitError, match=f"is damaged: {file}"):
             open_run(copy).weights(checkpoint=which)
     assert open_run(copy).weights(checkpoint=90)
