@@ -5,7 +5,9 @@ from omegaconf import OmegaConf
 
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
+from toolkit.config.files import BUILT_IN
 from toolkit.config.keys import identity
+from toolkit.config.schema import read_toolkit_keys
 
 BASE = "entry: mine.main\nlr: 1e-3\nwarp: true\nsteps: 10\nbatch_size: 64\nmicro_batch_size: 8\ndata: {root: null}\n"
 
@@ -71,6 +73,11 @@ def test_a_past_runs_config_keeps_its_values_and_starts_a_new_run(write, monkeyp
     assert (past["place"], OmegaConf.create(past).template) == ("first", "${kept}")
 
 
+def test_the_schema_and_the_defaults_have_the_same_keys():
+    defaults = OmegaConf.to_container(OmegaConf.load(BUILT_IN / "toolkit_defaults.yaml")) | {"entry": "mine.main"}
+    assert read_toolkit_keys(defaults).model_dump() == defaults
+
+
 def test_identity_ignores_what_cannot_change_a_result():
     plain = identity(compose("mine").config)
     assert identity(compose("mine", ["nproc=3", "workers=2", "run_dir=x", "checkpoint.keep=9"]).config) == plain
@@ -88,6 +95,12 @@ def test_identity_ignores_what_cannot_change_a_result():
         (["mine", "micro_batch_size=7"], "micro_batch_size=7 does not divide batch_size=64"),
         (["mine", "nproc=0"], "'nproc' is 0, but must be a whole number from 1"),
         (["mine", "seed=-1"], "'seed' is -1"),
+        (["mine", "seed=1.0"], "'seed' is 1.0, but must be a whole number from 0 up."),
+        (["mine", "nproc=many"], "must be a whole number from 1 to 256, or auto."),
+        (["mine", "timeout=nan"], "'timeout' is NaN, but must be a number above 0, or null."),
+        (["mine", "tags=[a,2024]"], """'tags' is ["a", 2024], but must be a list of texts"""),
+        (["mine", "entry=main"], "must be a function's dotted path"),
+        (["mine", "~checkpoint.keep"], "'checkpoint.keep' was removed"),
         (["mine", "steps=2.5"], "'steps' is 2.5"),
         (["mine", "precision=half"], "must be one of fp32, fp64, bf16, fp16"),
         (["mine", "data=other"], "would replace a whole section"),

@@ -5,13 +5,13 @@ from itertools import pairwise
 
 import pytest
 import torch
-from omegaconf import OmegaConf
 
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
+from toolkit.config.settings import read_settings
 from toolkit.experiments.dialog_lm.bigram import Bigram
 from toolkit.experiments.dialog_lm.model import DialogueModel, ModelShape
-from toolkit.experiments.dialog_lm.settings import read_settings
+from toolkit.experiments.dialog_lm.settings import Settings
 from toolkit.experiments.dialog_lm.tokenizer import END_OF_TURN, START
 from toolkit.experiments.dialog_lm.training import make_optimizer, make_schedule, token_loss
 from toolkit.experiments.dialog_lm.windows import collate, count_tokens
@@ -29,7 +29,7 @@ def logits(model, tokens):
 
 
 def settings(*overrides):
-    return read_settings(OmegaConf.create(compose("dialog_lm", overrides).config))
+    return read_settings(Settings, compose("dialog_lm", overrides).config)
 
 
 def test_a_ragged_batch_costs_what_its_tokens_cost_one_prefix_at_a_time(model):

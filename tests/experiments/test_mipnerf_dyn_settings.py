@@ -1,30 +1,30 @@
 """The experiment's configs compose, and nonsense in them is refused by name."""
 
 import pytest
-from omegaconf import OmegaConf
 
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
+from toolkit.config.settings import read_settings
 from toolkit.experiments.mipnerf_dyn.model import DynamicMipNerf
-from toolkit.experiments.mipnerf_dyn.settings import read_settings
+from toolkit.experiments.mipnerf_dyn.settings import Settings
 from toolkit.experiments.mipnerf_dyn.training import make_optimizer
 from toolkit.experiments.nerf.schedule import make_schedule
 
 
 def settings(*overrides):
-    return read_settings(OmegaConf.create(compose("mipnerf_dyn", overrides).config))
+    return read_settings(Settings, compose("mipnerf_dyn", overrides).config)
 
 
 def test_the_paper_size_is_the_published_one():
     paper = settings("size=paper")
-    assert (paper.steps, paper.batch_size, paper.random_background) == (1_000_000, 4096, False)
+    assert (paper.steps, paper.batch_size, paper.background) == (1_000_000, 4096, "white")
     assert (paper.model.intervals, paper.model.octaves) == (128, 16)
     assert (paper.model.field.depth, paper.model.field.width, paper.model.field.view_dependent) == (8, 256, True)
 
 
 def test_the_warp_can_be_switched_off():
-    assert settings().model.warp is not None
-    assert settings("model.warp=false").model.warp is None
+    assert DynamicMipNerf(settings().model).warp is not None
+    assert DynamicMipNerf(settings("model.warp=false").model).warp is None
 
 
 def test_both_networks_end_at_their_final_rates():
@@ -49,6 +49,7 @@ def test_both_networks_end_at_their_final_rates():
         ("evaluation.split=validation", "one of train, val, test"),
         ("background=black", "one of random, white"),
         ("data.root=true", "'data.root' is true"),
+        ("+model.field.widht=8", "'model.field.widht' is not a known key. Did you mean 'width'"),
         ("steps=null", "'steps' is null"),
         ("~model.octaves", "has no 'model.octaves'"),
     ],

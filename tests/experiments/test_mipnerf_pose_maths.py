@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
 import pytest
 import torch
@@ -11,19 +12,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolkit.experiments.mipnerf_pose import broyden, figure
 from toolkit.experiments.mipnerf_pose.broyden import SolverLimits
-from toolkit.experiments.mipnerf_pose.model import ENCODERS, ModelShape, PosedMipNerf, fill_gaps
+from toolkit.experiments.mipnerf_pose.model import EncoderName, MatteFieldShape, ModelShape, PosedMipNerf, fill_gaps
 from toolkit.experiments.mipnerf_pose.narf import Narf
 from toolkit.experiments.mipnerf_pose.skeleton import Bones, make_pose
 from toolkit.experiments.mipnerf_pose.skinning import Skinning, SkinningShape
 from toolkit.experiments.mipnerf_pose.snarf import Snarf, SnarfShape
 from toolkit.experiments.nerf.cameras import Camera, Rays, orbit_pose
 from toolkit.experiments.nerf.cones import Gaussians
-from toolkit.experiments.nerf.field import FieldShape, Radiance
+from toolkit.experiments.nerf.field import Radiance
 
 BONES = len(figure.LIMBS)
 EXACTLY = SolverLimits(steps=50, tolerance=1e-12)
-SNARF = SnarfShape(SkinningShape(2, 8, 2, offsets=True), SolverLimits(20, 1e-5), nearest_bones=2, cano_dist=0.3)
-SHAPE = ModelShape("snarf", "implicit_AO", 0.3, 8, 3, FieldShape(2, 16, view_dependent=False), SNARF)
+SNARF = SnarfShape(SkinningShape(2, 8, 2), True, SolverLimits(20, 1e-5), nearest_bones=2, cano_dist=0.3)
+SHAPE = ModelShape("implicit_AO", 0.3, 8, 3, MatteFieldShape(2, 16))
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +115,7 @@ def test_broyden_keeps_its_best_point_where_there_is_no_root_or_no_slope():
 
 
 def test_the_implicit_gradient_equals_finite_differences_of_the_solver():
-    skinning, pose = Skinning(BONES, SNARF.skinning), figure_pose()
+    skinning, pose = Skinning(BONES, SNARF.net, offsets=True), figure_pose()
     weights = parameters_to_vector(skinning.parameters()).detach()
     weights = weights + 0.02 * torch.randn_like(weights)  # the offsets start at zero
     skin, truth = partial(skinning, pose=pose), 0.3 * torch.randn(20, 3)
@@ -177,7 +178,7 @@ def test_the_model_fills_the_samples_that_its_encoder_fails_on(monkeypatch):
     def encode(samples, pose, field):
         return Radiance(torch.tensor([2.0, 0, 4]), torch.zeros(3, 3)), torch.tensor([False, True, False])
 
-    model, pose = PosedMipNerf(SHAPE, BONES), figure_pose()
+    model, pose = PosedMipNerf(SHAPE, "snarf", SNARF, BONES), figure_pose()
     monkeypatch.setattr(model.encoder, "forward", encode)
     points = pose.bones.heads[0] + torch.tensor([-5, -0.1, 0, 0.1, 5])[None, :, None] * torch.tensor([0, 0, 1])
     assert model.radiance_at(samples_at(points), pose).densities[0].tolist() == pytest.approx([0, 2, 3, 4, 0])
@@ -198,7 +199,7 @@ def test_narf_equals_its_definition_bone_by_bone():
 
 
 def test_the_bone_loss_teaches_each_bone_to_carry_its_own_points():
-    skinning, pose = Skinning(BONES, SkinningShape(2, 32, 2, offsets=False)), figure_pose()
+    skinning, pose = Skinning(BONES, SkinningShape(2, 32, 2), offsets=False), figure_pose()
     optimizer = torch.optim.Adam(skinning.parameters(), 5e-3)
     for _ in range(150):
         optimizer.zero_grad()
@@ -217,7 +218,7 @@ def test_the_pose_vector_ignores_where_the_body_stands():
 
 @pytest.mark.parametrize("shading", ["none", "implicit", "implicit_AO"])
 def test_shading_lets_the_pose_change_colour_but_not_density(shading):
-    model = PosedMipNerf(replace(SHAPE, shading=shading), BONES)
+    model = PosedMipNerf(replace(SHAPE, shading=shading), "snarf", SNARF, BONES)
     codes = torch.randn(6, model.encoder.width)
     one, other = (model.field(codes, figure_pose().vector) for _ in range(2))
     ratios = one.colours / other.colours
@@ -226,18 +227,18 @@ def test_shading_lets_the_pose_change_colour_but_not_density(shading):
     assert ratios.allclose(ratios[:, :1]) == (shading != "implicit")
 
 
-@pytest.mark.parametrize("pos_enc", ENCODERS)
+@pytest.mark.parametrize("pos_enc", get_args(EncoderName))
 def test_rays_that_miss_the_body_show_the_background_and_still_give_gradients(pos_enc):
-    model, rays = PosedMipNerf(replace(SHAPE, pos_enc=pos_enc), BONES), camera_rays()
+    model, rays = PosedMipNerf(SHAPE, pos_enc, SNARF, BONES), camera_rays()
     background = torch.rand_like(rays.origins)
     colours = model(rays._replace(directions=-rays.directions), figure_pose(), background, jitter=True).fine
     assert torch.equal(colours, background)
     assert not parameters_to_vector(torch.autograd.grad(colours.sum(), list(model.parameters()))).any()
 
 
-@pytest.mark.parametrize("pos_enc", ENCODERS)
+@pytest.mark.parametrize("pos_enc", get_args(EncoderName))
 def test_rendering_is_free_of_chance_and_of_earlier_calls(pos_enc):
-    model, pose = PosedMipNerf(replace(SHAPE, pos_enc=pos_enc), BONES), figure_pose()
+    model, pose = PosedMipNerf(SHAPE, pos_enc, SNARF, BONES), figure_pose()
     other_pose, chance = figure_pose(), torch.get_rng_state()
     first, _, again = (model(camera_rays(), each, torch.ones(3), jitter=False) for each in (pose, other_pose, pose))
     assert torch.equal(first.fine, again.fine)
@@ -247,7 +248,7 @@ def test_rendering_is_free_of_chance_and_of_earlier_calls(pos_enc):
 @pytest.mark.parametrize("pos_enc", ["narf", "snarf"])
 def test_autocast_spares_the_geometry_and_no_kernel_is_one_that_cuda_refuses(pos_enc):
     torch.set_default_dtype(torch.float32)
-    model, pose, rays = PosedMipNerf(replace(SHAPE, pos_enc=pos_enc), BONES), figure_pose(), camera_rays()
+    model, pose, rays = PosedMipNerf(SHAPE, pos_enc, SNARF, BONES), figure_pose(), camera_rays()
     called, looked_up = set(), []
 
     class Recorder(TorchDispatchMode):

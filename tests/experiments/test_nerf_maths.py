@@ -20,7 +20,7 @@ from toolkit.experiments.nerf.schedule import rate_factor
 CAMERA = Camera(width=6, height=4, focal=5.0, near=2.0, far=6.0)
 POSE = orbit_pose(azimuth=0.7, elevation=0.4, distance=4.0)
 WARP = WarpShape(depth=2, width=8, position_octaves=2, time_octaves=2)
-EVERY_PART = ModelShape(8, 4, FieldShape(depth=6, width=8, view_dependent=True), WARP)
+EVERY_PART = ModelShape(8, 4, FieldShape(depth=6, width=8, view_dependent=True), WARP, warp=True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,18 +1,18 @@
 """The experiment's prompts and configs."""
 
 import pytest
-from omegaconf import OmegaConf
 
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
+from toolkit.config.settings import read_settings
 from toolkit.experiments.ppo_sentiment.prompts import read_prompts
-from toolkit.experiments.ppo_sentiment.settings import CloningSettings, PpoSettings, read_settings
+from toolkit.experiments.ppo_sentiment.settings import CloningSettings, PpoSettings, Settings
 
 from harness import SHARED, needs_shared
 
 
 def settings(*overrides):
-    return read_settings(OmegaConf.create(compose("ppo_sentiment", overrides).config))
+    return read_settings(Settings, compose("ppo_sentiment", overrides).config)
 
 
 def test_prompts_are_the_distinct_first_words_without_labels(tmp_path):
@@ -47,8 +47,8 @@ def test_bad_input_is_refused(tmp_path, name, content, words):
 
 @pytest.mark.parametrize("size", ["cpu", "gpu"])
 def test_the_config_chooses_the_algorithm(size):
-    assert isinstance(settings(f"size={size}").algorithm, PpoSettings)
-    assert settings(f"size={size}", "alg=bc", "alg.keep=0.5").algorithm == CloningSettings(keep=0.5)
+    assert isinstance(settings(f"size={size}").alg, PpoSettings)
+    assert settings(f"size={size}", "alg=bc", "alg.keep=0.5").alg == CloningSettings("bc", keep=0.5)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from toolkit.experiments.ppo_sentiment.policy import FrozenModel
 from toolkit.experiments.ppo_sentiment.ppo import Experience, Ppo, estimate_advantages, experience_of, ppo_loss
 from toolkit.experiments.ppo_sentiment.reward import Reward
 from toolkit.experiments.ppo_sentiment.rollouts import Rollouts, Sampler, draw, replay
-from toolkit.experiments.ppo_sentiment.settings import PpoSettings, UpdateSettings
+from toolkit.experiments.ppo_sentiment.settings import KlSettings, PpoSettings, UpdateSettings
 from toolkit.experiments.ppo_sentiment.updates import update_batches
 
 PROMPTS = ["The", "An unquestionably odd film was"]
@@ -134,7 +134,7 @@ def test_the_penalty_steers_to_its_target_and_a_large_move_ends_the_step(kl, fac
             self.updates += 1
             return {"update_kl": 0.04 * self.updates}
 
-    settings = PpoSettings(0.2, 0.95, 0.5, stop_kl=0.1, kl_coefficient=2, kl_target=4, kl_gain=0.5)
+    settings = PpoSettings("ppo", 0.2, 0.95, 0.5, stop_kl=0.1, kl=KlSettings(coefficient=2, target=4, gain=0.5))
     ppo, rollouts = Ppo(None, settings, UpdateSettings(passes=4, per_pass=2, micro_batch_size=1)), random_rollouts(4)
     metrics = ppo.learn(ScriptedLearner(), [rollouts._replace(log_probs=rollouts.reference_log_probs + kl / 5)])
     assert (metrics["updates"], metrics["kl_coefficient"]) == (3, 2)

@@ -1,17 +1,17 @@
-"""The rules for the keys that every config has. They are checked before any rank starts."""
+"""Check a config before any rank starts, and the arguments of our own functions."""
 
 import json
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from toolkit.config.keys import Config, data_root
-from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.errors import ToolkitError
 
 MOST_RANKS = 256
-PRECISIONS = ("fp32", "fp64", "bf16", "fp16")
+Precision = Literal["fp32", "fp64", "bf16", "fp16"]
+PRECISIONS: tuple[str, ...] = get_args(Precision)
 
 
 @dataclass(frozen=True)
@@ -41,65 +41,27 @@ TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")
 SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
 POSITIVE = Rule("a number above 0", lambda value: type(value) in (int, float) and value > 0)
 NOT_NEGATIVE = Rule("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
-SECTION = Rule("a section", lambda value: isinstance(value, dict))
-ENTRY = Rule(
-    "a function's dotted path, such as my_module.main, or a file and a function, such as scripts/train.py:main",
-    lambda value: isinstance(value, str) and bool(re.fullmatch(r"\w+(\.\w+)+|(.*/)?[^/.]+\.py:\w+", value)),
-)
-# The lengths and the characters are W&B's limits.
-TAGS = Rule(
-    "a list of texts of 1 to 64 characters, such as [baseline,'2024']",
-    lambda value: isinstance(value, list) and all(isinstance(tag, str) and 0 < len(tag) <= 64 for tag in value),
-)
-WANDB_NAME = Rule(
-    "text of up to 128 characters without / \\ # ? % : or a comma",
-    lambda value: isinstance(value, str) and 0 < len(value) <= 128 and not set(value) & set("/\\#?%:,"),
-)
+RULES: dict[str, Rule | dict[str, Rule]]
 
-RULES: dict[str, Rule | dict[str, Rule]] = {
-    "entry": ENTRY,
-    "seed": whole(0),
-    "device": one_of("auto", "cpu", "cuda"),
-    "backend": one_of("exact", "ddp", "deepspeed"),
-    "precision": one_of(*PRECISIONS),
-    "determinism": {"kernels": SWITCH, "tf32": SWITCH, "cudnn_benchmark": SWITCH},
-    "threads": whole(1, 1024),
-    "deepspeed": {"stage": whole(0, 3) | NULL, "config": SECTION | TEXT | NULL},
-    "nproc": whole(1, MOST_RANKS) | one_of("auto"),
-    "share_gpus": SWITCH,
-    "workers": whole(0, 256),
-    "prefetch": whole(1),
-    "timeout": POSITIVE | NULL,
-    "max_restarts": whole(0),
-    "run_dir": TEXT | NULL,
-    "console": one_of("auto", "bar", "plain", "file"),
-    "source_limit_mb": POSITIVE,
-    "checkpoint": {
-        "every": whole(0) | NULL,
-        "minutes": POSITIVE | NULL,
-        "keep": whole(1),
-        "best_metric": TEXT | NULL,
-        "best_mode": one_of("min", "max"),
-    },
-    "tags": TAGS,
-    "tensorboard": SWITCH,
-    "wandb": {
-        "mode": one_of("disabled", "offline", "online"),
-        "project": WANDB_NAME | NULL,
-        "entity": WANDB_NAME | NULL,
-        "tags": TAGS,
-        "wait": POSITIVE,
-    },
-}
+
+def __getattr__(name: str) -> Any:
+    """`RULES` comes from the schema, and only on demand, so that ranks do not wait for pydantic."""
+    if name != "RULES":
+        raise AttributeError(name)
+    from toolkit.config.schema import rules
+
+    return rules()
 
 
 def validate(config: Config) -> Config:
     """Check `config`, and settle the spellings that have one meaning (`steps=1e3`, `~/data`) in place."""
+    from toolkit.config.schema import read_toolkit_keys
+
     _settle_spellings(config)
     _check_storable(config, "")
     if isinstance(config.get("data"), dict):
         (TEXT | NULL).check("data.root", config["data"].get("root"))
-    _check_section(config, RULES, "")
+    read_toolkit_keys(config)
     if "steps" in config:
         (whole(0) | NULL).check("steps", config["steps"])
     for prefix, batch_size, micro_batch_size in batch_sizes(config):
@@ -156,20 +118,3 @@ def _check_storable(value: Any, key: str) -> None:
             _check_storable(item, key)
     elif not isinstance(value, str | int | float | None):
         raise ToolkitError(f"'{key}' is {type(value).__name__}, but a config holds numbers, text, lists and sections.")
-
-
-def _check_section(section: Config, rules: dict[str, Any], prefix: str) -> None:
-    for key, rule in rules.items():
-        if key not in section:
-            raise ToolkitError(f"'{prefix}{key}' was removed from the config, but every run needs it. Leave it in.")
-        if isinstance(rule, Rule):
-            rule.check(prefix + key, section[key])
-            continue
-        Rule(f"a section with the keys {', '.join(rule)}", lambda value: isinstance(value, dict)).check(
-            key, section[key]
-        )
-        for unknown in sorted(section[key].keys() - rule.keys()):
-            raise ToolkitError(
-                f"'{key}.{unknown}' is not a known key.{did_you_mean(unknown, rule)} '{key}' takes: {', '.join(rule)}."
-            )
-        _check_section(section[key], rule, f"{key}.")

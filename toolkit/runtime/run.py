@@ -69,6 +69,12 @@ class Run:
         """0 before the loop, the current step within it, and the last or restored step after it."""
         return self._clock.step
 
+    def settings(self, declared: type[T]) -> T:
+        """An instance of a dataclass or pydantic model, filled from the config and checked against its types."""
+        from toolkit.config.settings import read_settings  # pydantic takes a while to import
+
+        return read_settings(declared, self._context.job.config)
+
     def learner(
         self,
         name: str,

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import toolkit
 from toolkit.experiments.dialog_lm.cafe import cafe_lines
 from toolkit.experiments.dialog_lm.dialogues import corpus_files
-from toolkit.experiments.dialog_lm.model import ModelShape
-from toolkit.experiments.dialog_lm.settings import DataSettings
+from toolkit.experiments.dialog_lm.settings import Settings, TokenizerSettings
 from toolkit.experiments.dialog_lm.split import Split
 from toolkit.experiments.dialog_lm.tokenizer import TurnTokenizer
 from toolkit.experiments.dialog_lm.windows import Windows, cut_windows, write_windows
@@ -25,13 +24,14 @@ class Corpus(NamedTuple):
     val: Windows
 
 
-def prepare_corpus(run: toolkit.Run, settings: DataSettings, shape: ModelShape) -> Corpus:
+def prepare_corpus(run: toolkit.Run, settings: Settings) -> Corpus:
+    data, shape = settings.data, settings.model
     with run.main_first():
-        files = corpus_files(settings.root or _generated_corpus(run.dir / "data" / "cafe.jsonl"))
-        split = cache(lambda: Split(files, settings.held_out))
-        tokenizer = _tokenizer(run, settings, split)
+        files = corpus_files(data.root or _generated_corpus(run.dir / "data" / "cafe.jsonl"))
+        split = cache(lambda: Split(files, data.held_out))
+        tokenizer = _tokenizer(run, settings.tokenizer, split)
         stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        inputs = (stats, settings.held_out, shape.context, shape.turns, tokenizer.definition)
+        inputs = (stats, data.held_out, shape.context, shape.turns, tokenizer.definition)
         stamp = hashlib.sha256(repr(inputs).encode()).hexdigest()
         folder = run.dir / WINDOWS
         if run.mode != "train" and not _is_stamped(folder, stamp):
@@ -52,11 +52,11 @@ def _generated_corpus(path: Path) -> Path:
     return path
 
 
-def _tokenizer(run: toolkit.Run, settings: DataSettings, split: Callable[[], Split]) -> TurnTokenizer:
+def _tokenizer(run: toolkit.Run, settings: TokenizerSettings, split: Callable[[], Split]) -> TurnTokenizer:
     path = run.dir / TOKENIZER
     # Saved weights are tied to their tokenizer. Until there are any, it follows the data, which may have been mended.
     if run.is_main and not (path.exists() and any(run.dir.glob("checkpoints/*"))):
-        turns = split().training_turns(settings.tokenizer_characters)
+        turns = split().training_turns(settings.characters)
         _write_atomically(path, TurnTokenizer.train(turns, settings.vocabulary).definition)
     return TurnTokenizer(path.read_text(encoding="utf-8"))
 

@@ -6,14 +6,14 @@ import toolkit
 from toolkit.experiments.dialog_lm.corpus import prepare_corpus
 from toolkit.experiments.dialog_lm.evaluation import Evaluator
 from toolkit.experiments.dialog_lm.model import DialogueModel
-from toolkit.experiments.dialog_lm.settings import read_settings
+from toolkit.experiments.dialog_lm.settings import Settings
 from toolkit.experiments.dialog_lm.training import make_optimizer, make_schedule, token_loss
 from toolkit.experiments.dialog_lm.windows import collate, count_tokens
 
 
 def main(run: toolkit.Run) -> None:
-    settings = read_settings(run.config)
-    corpus = prepare_corpus(run, settings.data, settings.model)
+    settings = run.settings(Settings)
+    corpus = prepare_corpus(run, settings)
     data = run.loader(corpus.train, settings.batch_size, settings.micro_batch_size, collate=collate)
     steps = data.steps_for(settings.epochs) if settings.steps is None else settings.steps
 
@@ -30,7 +30,7 @@ def main(run: toolkit.Run) -> None:
 
     for step in run.steps(steps):
         run.log(learner.update(token_loss, next(data), weight=count_tokens), epoch=data.epoch)
-        if settings.evaluate_every and step % settings.evaluate_every == 0 and step < steps:
+        if settings.evaluation.every and step % settings.evaluation.every == 0 and step < steps:
             run.log({"val/loss": evaluator.loss()})
 
     if run.mode != "predict":

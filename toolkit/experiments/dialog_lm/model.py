@@ -6,17 +6,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from toolkit import ToolkitError
 from toolkit.experiments.dialog_lm.tokenizer import END_OF_TURN
+from toolkit.experiments.ranges import Count, Share
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    depth: int
-    width: int
-    heads: int
-    context: int
-    turns: int
-    dropout: float
+    depth: Count
+    width: Count
+    heads: Count
+    context: Count
+    turns: Count
+    dropout: Share
+
+    def __post_init__(self) -> None:
+        if self.width % (2 * self.heads):
+            raise ToolkitError(
+                f"'model.width' is {self.width}, but must be a multiple of twice model.heads ({self.heads}). "
+                "Change one of them."
+            )
 
 
 class DialogueModel(nn.Module):

@@ -8,7 +8,7 @@ from toolkit.experiments.mipnerf_dyn import spheres
 from toolkit.experiments.mipnerf_dyn.model import DynamicMipNerf
 from toolkit.experiments.mipnerf_dyn.pixels import Pixels, already_collated
 from toolkit.experiments.mipnerf_dyn.scene import Scene
-from toolkit.experiments.mipnerf_dyn.settings import Settings, read_settings
+from toolkit.experiments.mipnerf_dyn.settings import Settings
 from toolkit.experiments.mipnerf_dyn.training import make_optimizer, pixel_loss
 from toolkit.experiments.nerf.evaluation import Evaluator
 from toolkit.experiments.nerf.schedule import make_schedule
@@ -17,13 +17,13 @@ DEBUG_ANIMATION_FRAMES = 2
 
 
 def main(run: toolkit.Run) -> None:
-    settings = read_settings(run.config)
+    settings = run.settings(Settings)
     scene = _open_scene(run, settings)
     reported = "test" if run.mode == "predict" else settings.evaluation.split
     # Training reads a test split too: once the run has hashed its data, it is too late to repair a file.
     splits = scene.read_splits(required=("train", "val", reported))
 
-    model = DynamicMipNerf(settings.model if scene.moves else replace(settings.model, warp=None))
+    model = DynamicMipNerf(settings.model if scene.moves else replace(settings.model, warp=False))
     learner = run.learner(
         "model",
         model,
@@ -36,7 +36,7 @@ def main(run: toolkit.Run) -> None:
         micro_batch_size=settings.micro_batch_size,
         collate=already_collated,
     )
-    loss = partial(pixel_loss, random_background=settings.random_background)
+    loss = partial(pixel_loss, random_background=settings.background == "random")
     evaluator = Evaluator(run, model, settings.evaluation.chunk_size)
     every, animation_frames = settings.evaluation.every, settings.evaluation.animation_frames
     if run.debug:
@@ -60,9 +60,9 @@ def main(run: toolkit.Run) -> None:
 
 
 def _open_scene(run: toolkit.Run, settings: Settings) -> Scene:
-    root = settings.data_root
+    root = settings.data.root
     if root is None:
         root = run.dir / "data"
         with run.main_first():
             spheres.ensure_scene(root)
-    return Scene(root, settings.downscale)
+    return Scene(root, settings.data.downscale)

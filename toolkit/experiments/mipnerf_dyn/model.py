@@ -10,14 +10,16 @@ from toolkit.experiments.nerf.cameras import Rays
 from toolkit.experiments.nerf.cones import Gaussians
 from toolkit.experiments.nerf.field import Field, FieldShape, Radiance
 from toolkit.experiments.nerf.renderer import Rendering, render
+from toolkit.experiments.ranges import Count
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    intervals: int
-    octaves: int
+    intervals: Count
+    octaves: encodings.SomeOctaves
     field: FieldShape
-    warp: WarpShape | None
+    warp_net: WarpShape
+    warp: bool
 
 
 class DynamicMipNerf(nn.Module):
@@ -26,7 +28,7 @@ class DynamicMipNerf(nn.Module):
         self.shape = shape
         # The field is made first, so that it starts from the same weights with and without a warp.
         self.field = Field(encodings.integrated_width(shape.octaves), shape.field)
-        self.warp = Warp(shape.warp) if shape.warp else None
+        self.warp = Warp(shape.warp_net) if shape.warp else None
 
     def forward(self, rays: Rays, times: Tensor, background: Tensor, *, jitter: bool) -> Rendering:
         """Render `rays`, at one time [1, 1] or each at its own [rays, 1]."""

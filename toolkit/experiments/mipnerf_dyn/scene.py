@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from toolkit.experiments.nerf.cameras import Camera, focal_length, turn_about_z
 from toolkit.experiments.nerf.evaluation import Shot
 from toolkit.experiments.nerf.pictures import read_rgba
 
-SPLITS = ("train", "val", "test")
+SplitName = Literal["train", "val", "test"]
+SPLITS: tuple[str, ...] = get_args(SplitName)
 # NeRF-synthetic's convention, which its files leave unsaid.
 DEFAULT_NEAR, DEFAULT_FAR = 2.0, 6.0
 

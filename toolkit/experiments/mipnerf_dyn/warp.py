@@ -7,14 +7,15 @@ from torch import Tensor, nn
 
 from toolkit.experiments.nerf import encodings
 from toolkit.experiments.nerf.field import Trunk
+from toolkit.experiments.ranges import Count
 
 
 @dataclass(frozen=True)
 class WarpShape:
-    depth: int
-    width: int
-    position_octaves: int
-    time_octaves: int
+    depth: Count
+    width: Count
+    position_octaves: encodings.Octaves
+    time_octaves: encodings.Octaves
 
 
 class Warp(nn.Module):

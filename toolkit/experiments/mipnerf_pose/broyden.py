@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from toolkit.experiments.mipnerf_pose.skeleton import rows_where
+from toolkit.experiments.ranges import Count, Positive
 
 DIVERGED_ERROR = 1.0
 SMALLEST_DIVISOR = 1e-6
@@ -17,8 +18,8 @@ Mapping3D = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class SolverLimits:
-    steps: int
-    tolerance: float
+    steps: Count
+    tolerance: Positive
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from functools import partial
 import toolkit
 from toolkit.experiments.mipnerf_pose import studio
 from toolkit.experiments.mipnerf_pose.model import PosedMipNerf
-from toolkit.experiments.mipnerf_pose.settings import Settings, read_settings
+from toolkit.experiments.mipnerf_pose.settings import Settings
 from toolkit.experiments.mipnerf_pose.subject import VALIDATION, Subject
 from toolkit.experiments.mipnerf_pose.training import ViewSamples, make_optimizer, only_sample, view_loss
 from toolkit.experiments.mipnerf_pose.views import Split
@@ -16,12 +16,12 @@ DEBUG_VIEWS = 2
 
 
 def main(run: toolkit.Run) -> None:
-    settings = read_settings(run.config)
+    settings = run.settings(Settings)
     reported = "test" if run.mode == "predict" else settings.evaluation.split
     splits = _read_splits(run, settings, reported)
     views = splits["train"].views
 
-    model = PosedMipNerf(settings.model, bone_count=len(views[0].motion.rest_tails))
+    model = PosedMipNerf(settings.model, settings.pos_enc, settings.snarf, bone_count=len(views[0].motion.rest_tails))
     learner = run.learner(
         "model",
         model,
@@ -50,13 +50,13 @@ def main(run: toolkit.Run) -> None:
 
 
 def _read_splits(run: toolkit.Run, settings: Settings, reported: str) -> dict[str, Split]:
-    root = settings.data_root
+    root = settings.data.root
     if root is None:
         root = run.dir / "data"
         with run.main_first():
             studio.ensure_subject(root)
     # Training checks the other splits too: once the run has hashed its data, it is too late to repair a file.
-    splits = Subject(root, settings.downscale).read_splits(required=("train", VALIDATION, reported))
+    splits = Subject(root, settings.data.downscale).read_splits(required=("train", VALIDATION, reported))
     views = [view for split in splits.values() for view in split.views]
     run.map(lambda index: views[index].check(settings.model.world_dist), range(len(views)))
     return splits

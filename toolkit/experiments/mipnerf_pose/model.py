@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +13,33 @@ from toolkit.experiments.mipnerf_pose.skeleton import Pose, pose_vector_width, r
 from toolkit.experiments.mipnerf_pose.snarf import Snarf, SnarfShape
 from toolkit.experiments.nerf.cameras import Rays
 from toolkit.experiments.nerf.cones import Gaussians
+from toolkit.experiments.nerf.encodings import SomeOctaves
 from toolkit.experiments.nerf.field import Field, FieldShape, Radiance, Shading
 from toolkit.experiments.nerf.renderer import Rendering, render
+from toolkit.experiments.ranges import Count, Positive
 
-ENCODERS = ("snarf", "narf", "blind")
-SHADINGS = ("none", "implicit", "implicit_AO")
+EncoderName = Literal["snarf", "narf", "blind"]
+
+
+@dataclass(frozen=True)
+class MatteFieldShape(FieldShape):
+    view_dependent: Literal[False] = False
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    pos_enc: str
-    shading: str
-    world_dist: float
-    intervals: int
-    octaves: int
-    field: FieldShape
-    snarf: SnarfShape
+    shading: Literal["none", "implicit", "implicit_AO"]
+    world_dist: Positive
+    intervals: Count
+    octaves: SomeOctaves
+    field: MatteFieldShape
 
 
 class PosedMipNerf(nn.Module):
-    def __init__(self, shape: ModelShape, bone_count: int) -> None:
+    def __init__(self, shape: ModelShape, pos_enc: EncoderName, snarf: SnarfShape, bone_count: int) -> None:
         super().__init__()
         self.shape = shape
-        self.encoder = _make_encoder(shape, bone_count)
+        self.encoder = _make_encoder(pos_enc, shape.octaves, snarf, bone_count)
         shading = Shading(pose_vector_width(bone_count), only_darkens=shape.shading == "implicit_AO")
         self.field = Field(self.encoder.width, shape.field, None if shape.shading == "none" else shading)
 
@@ -74,7 +79,7 @@ def fill_gaps(radiance: Radiance, gaps: Tensor, means: Tensor) -> Radiance:
     return Radiance(filled[..., 0], filled[..., 1:])
 
 
-def _make_encoder(shape: ModelShape, bone_count: int) -> Encoder:
-    if shape.pos_enc == "snarf":
-        return Snarf(shape.octaves, bone_count, shape.snarf)
-    return Narf(shape.octaves, bone_count) if shape.pos_enc == "narf" else Encoder(shape.octaves)
+def _make_encoder(name: EncoderName, octaves: int, snarf: SnarfShape, bone_count: int) -> Encoder:
+    if name == "snarf":
+        return Snarf(octaves, bone_count, snarf)
+    return Narf(octaves, bone_count) if name == "narf" else Encoder(octaves)

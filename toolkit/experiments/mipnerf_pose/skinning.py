@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from toolkit.experiments.mipnerf_pose.skeleton import Pose, pose_vector_width, transform
 from toolkit.experiments.nerf import encodings
 from toolkit.experiments.nerf.field import Trunk
+from toolkit.experiments.ranges import Count
 
 SHARPNESS = 5
 POINTS_PER_BONE = 5
@@ -17,22 +18,21 @@ OWNED_FRACTIONS = (0.1, 0.9)
 
 @dataclass(frozen=True)
 class SkinningShape:
-    depth: int
-    width: int
-    octaves: int
-    offsets: bool
+    depth: Count
+    width: Count
+    octaves: encodings.Octaves
 
 
 class Skinning(nn.Module):
     """Its networks ignore autocast: half precision is far coarser than the tolerance to which they are inverted."""
 
-    def __init__(self, bone_count: int, shape: SkinningShape) -> None:
+    def __init__(self, bone_count: int, shape: SkinningShape, *, offsets: bool) -> None:
         super().__init__()
         self.octaves = shape.octaves
         inputs = encodings.positional_width(3, shape.octaves)
         self.scores = nn.Sequential(Trunk(inputs, shape.depth, shape.width), nn.Linear(shape.width, bone_count + 1))
         self.offset: nn.Module | None = None
-        if shape.offsets:
+        if offsets:
             last = nn.Linear(shape.width, 3)
             nn.init.zeros_(last.weight)
             nn.init.zeros_(last.bias)

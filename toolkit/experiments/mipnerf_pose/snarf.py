@@ -12,21 +12,23 @@ from toolkit.experiments.mipnerf_pose.skeleton import Pose, rows_where, transfor
 from toolkit.experiments.mipnerf_pose.skinning import Skinning, SkinningShape
 from toolkit.experiments.nerf.cones import Gaussians
 from toolkit.experiments.nerf.field import Radiance
+from toolkit.experiments.ranges import Count, Positive
 
 
 @dataclass(frozen=True)
 class SnarfShape:
-    skinning: SkinningShape
+    net: SkinningShape
+    offsets: bool
     solver: broyden.SolverLimits
-    nearest_bones: int
-    cano_dist: float
+    nearest_bones: Count
+    cano_dist: Positive
 
 
 class Snarf(Encoder):
     def __init__(self, octaves: int, bone_count: int, shape: SnarfShape) -> None:
         super().__init__(octaves)
         self.shape = shape
-        self.skinning = Skinning(bone_count, shape.skinning)
+        self.skinning = Skinning(bone_count, shape.net, offsets=shape.offsets)
 
     def forward(self, samples: Gaussians, pose: Pose, field: FieldQuery) -> tuple[Radiance, Tensor]:
         skin = partial(self.skinning, pose=pose)

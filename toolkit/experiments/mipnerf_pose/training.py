@@ -54,11 +54,12 @@ def only_sample(samples: list[ViewSample]) -> ViewSample:
 
 def view_loss(model: PosedMipNerf, sample: ViewSample, *, settings: Settings) -> dict[str, Tensor]:
     # Only empty space matches a background that keeps changing.
-    background = torch.rand_like(sample.rays.origins if settings.background_per_ray else sample.rays.origins[0])
+    background = torch.rand_like(sample.rays.origins if settings.background == "per_ray" else sample.rays.origins[0])
     rendering = model(sample.rays, sample.pose, background, jitter=True)
     metrics = photometric_loss(rendering, over_background(sample.rgba, background))
+    weights = {"bone_loss": settings.snarf.bone_loss, "offset_loss": settings.snarf.offset_loss}
     for name, penalty in model.encoder.penalties(sample.pose).items():
-        metrics |= {name: penalty, "loss": metrics["loss"] + settings.penalty_weights[name] * penalty}
+        metrics |= {name: penalty, "loss": metrics["loss"] + weights[name] * penalty}
     return metrics
 
 

@@ -1,12 +1,17 @@
 """Sines and cosines of doubling frequency, which let an MLP fit fine detail."""
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from toolkit.experiments.nerf.cones import Gaussians
 
 # A float32 has 24 bits, so shorter waves would encode only rounding error.
 MOST_OCTAVES = 24
+Octaves = Annotated[int, Field(ge=0, le=MOST_OCTAVES)]
+SomeOctaves = Annotated[int, Field(ge=1, le=MOST_OCTAVES)]
 
 
 def positional(values: Tensor, octaves: int) -> Tensor:

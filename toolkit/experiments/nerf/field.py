@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from toolkit.experiments.nerf import encodings
+from toolkit.experiments.ranges import Count
 
 SKIP_AFTER_LAYER = 5
 VIEW_OCTAVES = 4
@@ -26,8 +27,8 @@ class Radiance(NamedTuple):
 
 @dataclass(frozen=True)
 class FieldShape:
-    depth: int
-    width: int
+    depth: Count
+    width: Count
     view_dependent: bool
 
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from toolkit.experiments.ranges import Positive, Whole
+
 FIRST_STEP_FACTOR = 0.01
 
 
 @dataclass(frozen=True)
 class Rates:
-    lr: float
-    final_lr: float
-    warmup_steps: int
+    lr: Positive
+    final_lr: Positive
+    warmup_steps: Whole
 
 
 def make_schedule(optimizer: Optimizer, rates: Rates, steps: int) -> LambdaLR:

@@ -13,34 +13,34 @@ from toolkit.experiments.ppo_sentiment.pretrained import load_frozen
 from toolkit.experiments.ppo_sentiment.prompts import read_prompts
 from toolkit.experiments.ppo_sentiment.reward import Reward
 from toolkit.experiments.ppo_sentiment.rollouts import Sampler, summarise
-from toolkit.experiments.ppo_sentiment.settings import PpoSettings, Settings, read_settings
+from toolkit.experiments.ppo_sentiment.settings import PpoSettings, Settings
 
 
 def main(run: toolkit.Run) -> None:
-    settings = read_settings(run.config)
-    prompts, held_out = read_prompts(settings.data_root, settings.prompt_words, settings.held_out)
-    if run.mode == "predict" and settings.predict_prompt is not None:
-        held_out = [settings.predict_prompt]
+    settings = run.settings(Settings)
+    prompts, held_out = read_prompts(settings.data.root, settings.data.prompt_words, settings.data.held_out)
+    if run.mode == "predict" and settings.predict.prompt is not None:
+        held_out = [settings.predict.prompt]
 
     # Neither pretrained model is registered with the run, so neither is checkpointed.
-    network, tokenizer = load_frozen(run, "policy", settings.policy_model, "AutoModelForCausalLM")
-    frozen = FrozenModel(network, tokenizer, settings.tuned_layers, settings.temperature)
-    network, tokenizer = load_frozen(run, "reward", settings.reward_model, "AutoModelForSequenceClassification")
-    sampler = Sampler(frozen, Reward(network, tokenizer, settings.reward_label), settings.new_tokens)
+    network, tokenizer = load_frozen(run, "policy", settings.policy.model, "AutoModelForCausalLM")
+    frozen = FrozenModel(network, tokenizer, settings.policy.tuned_layers, settings.policy.temperature)
+    network, tokenizer = load_frozen(run, "reward", settings.reward.model, "AutoModelForSequenceClassification")
+    sampler = Sampler(frozen, Reward(network, tokenizer, settings.reward.label), settings.policy.new_tokens)
     sampler.check_room(prompts + held_out)
 
     algorithm = _make_algorithm(frozen, settings)
     policy = frozen.trainable_top(with_value_head=isinstance(algorithm, Ppo))
-    learner = run.learner("policy", policy, lambda _: _make_optimizer(policy, settings), clip=settings.gradient_clip)
+    learner = run.learner("policy", policy, lambda _: _make_optimizer(policy, settings), clip=settings.optimizer.clip)
     run.track(algorithm=algorithm.state)
     data = run.loader(prompts, settings.batch_size, settings.micro_batch_size, collate=list)
-    episodes = settings.micro_batch_size if run.debug else settings.evaluation_episodes
+    episodes = settings.micro_batch_size if run.debug else settings.evaluation.episodes
     evaluator = Evaluator(run, sampler, held_out, episodes, settings.micro_batch_size)
 
     for step in run.steps(settings.steps):
         rollouts = run.map(lambda batch: sampler.roll_out(policy, batch)[0], next(data))
         run.log(summarise(rollouts) | algorithm.learn(learner, rollouts))
-        if settings.evaluate_every and step % settings.evaluate_every == 0 and step < settings.steps:
+        if settings.evaluation.every and step % settings.evaluation.every == 0 and step < settings.steps:
             run.log(evaluator.score(policy), prefix="val/")
 
     scores = evaluator.score(policy, run.output_dir / "samples.jsonl")
@@ -53,13 +53,13 @@ def main(run: toolkit.Run) -> None:
 
 
 def _make_algorithm(frozen: FrozenModel, settings: Settings) -> Ppo | Cloning:
-    if isinstance(settings.algorithm, PpoSettings):
-        return Ppo(frozen, settings.algorithm, settings.updates)
-    return Cloning(frozen, settings.algorithm, settings.updates)
+    if isinstance(settings.alg, PpoSettings):
+        return Ppo(frozen, settings.alg, settings.updates)
+    return Cloning(frozen, settings.alg, settings.updates)
 
 
 def _make_optimizer(policy: Top, settings: Settings) -> Adam:
     groups: list[dict[str, Any]] = [{"params": [*policy.blocks.parameters(), *policy.norm.parameters()]}]
     if policy.value_head is not None:
-        groups.append({"params": policy.value_head.parameters(), "lr": settings.value_lr})
-    return Adam(groups, lr=settings.lr)
+        groups.append({"params": policy.value_head.parameters(), "lr": settings.optimizer.value_lr})
+    return Adam(groups, lr=settings.optimizer.lr)

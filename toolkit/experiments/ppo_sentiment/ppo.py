@@ -25,7 +25,7 @@ class Ppo:
     def __init__(self, frozen: FrozenModel, settings: PpoSettings, updates: UpdateSettings) -> None:
         self._settings, self._updates = settings, updates
         self._loss = partial(ppo_loss, frozen=frozen, clip=settings.clip, value_weight=settings.value_weight)
-        self.state = {"kl_coefficient": settings.kl_coefficient}
+        self.state = {"kl_coefficient": settings.kl.coefficient}
 
     def learn(self, learner: toolkit.Learner, batches: list[Rollouts]) -> dict[str, float]:
         """Returns the last update's metrics, and how many updates there were."""
@@ -36,8 +36,8 @@ class Ppo:
             metrics = learner.update(self._loss, batch)
             if metrics["update_kl"] > settings.stop_kl:  # equal on all ranks, so they stop together
                 break
-        error = summarise(batches)["kl"] / settings.kl_target - 1
-        self.state["kl_coefficient"] *= 1 + settings.kl_gain * min(max(error, -_LARGEST_KL_ERROR), _LARGEST_KL_ERROR)
+        error = summarise(batches)["kl"] / settings.kl.target - 1
+        self.state["kl_coefficient"] *= 1 + settings.kl.gain * min(max(error, -_LARGEST_KL_ERROR), _LARGEST_KL_ERROR)
         return metrics | {"updates": learner.updates - before, "kl_coefficient": coefficient}
 
 
