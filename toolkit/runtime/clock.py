@@ -23,6 +23,7 @@ from toolkit.runtime.determinism import switches_turned_back
 from toolkit.runtime.indexed import IndexedLoader
 from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
+from toolkit.runtime.restore import Restore
 from toolkit.runtime.signals import deferring_stop_signals
 from toolkit.runtime.state import Progress, RunState
 
@@ -140,7 +141,8 @@ class Clock:
             context.after_update = self._open_loop.note_weights
         if job.checkpoint is not None and restore:
             with context.events.patient():
-                progress = self._state.restore(Path(job.checkpoint), self._total, self._training)
+                (restoring := Restore(context, self._state, Path(job.checkpoint))).apply(self._total)
+            progress = restoring.progress
             # What the set-up logged is in the record already.
             self.step, self._logged, done = progress.step, {}, done or progress.left_early
         loaders = [loader.state_dict() for loader in self._state.loaders if isinstance(loader, IndexedLoader)]

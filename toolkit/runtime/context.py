@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -42,11 +43,11 @@ class Context:
         if self.is_exact:
             guard_collectives(self.own_code, self.rank_numbers, lambda: self._apart)
 
-    def model_tensors(self) -> set[int]:
-        """The ids of the weights and persistent buffers of `modules`."""
+    def model_tensors(self) -> dict[int, Any]:
+        """The weights and persistent buffers of `modules`, by id."""
         weights = (each for module in self.modules.values() for each in module.parameters())
         buffers = (slot.module._buffers[slot.key] for slot in self.buffers.slots if slot.is_registered)
-        return {*map(id, weights), *map(id, buffers)}
+        return {id(each): each for each in (*weights, *buffers)}
 
     def checksums(self, weights: Iterable[Tensor]) -> list[int]:
         return format_1_checksums(weights) if self.job.format_version == 1 else [checksum(weights)]

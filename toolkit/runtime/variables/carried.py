@@ -28,14 +28,14 @@ _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_cou
 
 @dataclass(frozen=True)
 class Registered:
-    """What the run was given, by name, and the ids of the objects and slots in it that a checkpoint holds anyway."""
+    """What the run was given, by name, and the objects and slots in it that a checkpoint holds anyway, by id."""
 
     state: dict[str, Any]
     data: dict[str, Any]
-    saved_objects: set[int]
+    saved_objects: dict[int, Any]
     saved_slots: set[tuple[int, Any]]
-    # The ids of what the tracked objects' `state_dict` would give now.
-    saved_now: Callable[[], set[int]]
+    # What the tracked objects' `state_dict` would give now.
+    saved_now: Callable[[], dict[int, Any]]
 
 
 class Variables:
@@ -134,7 +134,8 @@ class Variables:
             try:
                 entries.append((change, self._entry(change, encoder)))
             except CannotCarry as error:
-                if error.matters:
+                holder = change.holder.thing
+                if error.matters or (type(holder) is FrameType and change.key in self._needed(holder, in_loop=True)):
                     self._refuse(change, error.kind)
                 if change.old is None or change.old is ABSENT:
                     lacking.add(id(change.holder))

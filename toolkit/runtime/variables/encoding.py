@@ -89,6 +89,9 @@ class Encoder:
         self._open.add(id(value))
         try:
             content = self._new(value, as_usual)
+            # A list of handles or futures is better left as the set-up made it, than filled with None.
+            if type(value) is list and content.count(None) == len(value) > sum(each is None for each in value):
+                raise CannotCarry(value, matters=False)
         except CannotCarry as error:
             if error.matters or self._whole or len(self._open) == 1 or self._room < 0:
                 raise

@@ -20,7 +20,17 @@ from toolkit.runtime.variables.watch import Watch
 
 _PRINTING = frozenset(
     {"print", "pprint", "write", "write_text", "writerow", "debug", "info", "warning", "warn"}
-    | {"savetxt", "plot", "hist", "imshow", "set_postfix", "set_postfix_str", "set_description", "set_description_str"}
+    | {
+        "close",
+        "savetxt",
+        "plot",
+        "hist",
+        "imshow",
+        "set_postfix",
+        "set_postfix_str",
+        "set_description",
+        "set_description_str",
+    }
 )
 _EDIT_THEIR_ARGUMENT = frozenset({"at", "put", "copyto", "heappush", "insort", "shuffle"})
 # A file, and the nodes from a use of a name out to the module.
