@@ -30,7 +30,7 @@ def add_commands(commands: Commands) -> None:
         "--from",
         dest="after",
         metavar="STEP",
-        help="a checkpoint's step, or start (default: before a resume, or the last checkpoint but one)",
+        help="a checkpoint's step, start or last (default: before a resume, or near the end)",
     )
     verify.add_argument("--steps", type=_positive, metavar="N", help="the window's length")
     verify.add_argument(

@@ -89,7 +89,7 @@ class Places:
     def counts(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
         rule = self.rules.get(path) or self._rule_in(folder)
-        if rule == NOTHING or path.startswith(_SHARED_MEMORY) or _NEVER_DATA.fullmatch(name):
+        if rule == NOTHING or path == "/dev/shm" or path.startswith(_SHARED_MEMORY) or _NEVER_DATA.fullmatch(name):
             return False
         return rule == EVERYTHING or not _LIBRARY_OR_FONT.fullmatch(name)
 

@@ -18,6 +18,7 @@ from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.precision import Precision
 from toolkit.runtime.rng import Streams
 from toolkit.runtime.tracing import Tracer
+from toolkit.runtime.variables.caches import Caches
 from toolkit.runtime.world import World
 
 
@@ -30,6 +31,7 @@ class Context:
         # The learners' models and the tracked modules.
         self.modules: dict[str, nn.Module] = {}
         self.own_code = OwnCode(job.config["entry"])
+        self.caches = Caches(self.own_code)
         self.rank_numbers = RankNumbers(self.own_code)
         self.is_exact = guarantee_of(job.config) == EXACT
         # The first loader's batch and micro-batch size.

@@ -5,6 +5,7 @@ import math
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
@@ -105,7 +106,8 @@ class IndexedLoader(Loader):
                 self._prefetched = self._start_workers()
             loaded = list(map(_unless_an_error, itertools.islice(self._prefetched, len(self._own))))
         else:
-            loaded = list(map(self._load_here, positions))
+            with self._context.caches.filled_in(self.sources()) if self._loads == 1 else nullcontext():
+                loaded = list(map(self._load_here, positions))
         if is_sampled:
             self._load_again(positions, loaded)
         self._position += self.batch_size
@@ -141,7 +143,12 @@ class IndexedLoader(Loader):
             first = value_digest(self._load_here(self._position))
             if any(each != first for each in world.gather("a loader's first batch", first)):
                 self._refuse(watch, "on different ranks")
-        if self._forked_with:  # what loading has changed is a cache
+        if self._workers:
+            # A file that loading has opened here would be shared by the next workers, and so would its position.
+            for change in list(watch.changes()):
+                change.undo()
+            self._context.caches.add(watch.changes())
+        if self._forked_with:
             self._forked_with = self._look()
 
     def _refuse(self, watch: Watch, where: str) -> NoReturn:

@@ -74,7 +74,7 @@ class Learner:
         side_effects = SideEffects(context, LOSS, loss_fn) if watched else None
         with context.apart("learner.update"):
             micro_batches = MicroBatches(context, ("update", self.name, self.updates), loss_fn, batch, weight, watched)
-            if repeated and context.is_exact:
+            if watched and context.is_exact:
                 micro_batches.keep_copies()
             with torch.enable_grad(), ExitStack() as bystanders:
                 for peer in self._peers:

@@ -1,6 +1,7 @@
 """Run a function over items, spread over the ranks, with results that do not depend on the spread."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ def map_items(
             context.events.alive()
             return result
 
-        results = {index: result_of(index) for index in own}
+        with context.caches.filled_in(items) if calls == 1 else nullcontext():
+            results = {index: result_of(index) for index in own}
         if side_effects and context.is_exact:
             ends = {index: world.decode(results[index]) for index in repeatable}
             side_effects.check(lambda index: world.decode(result_of(index)), ends, count > 1, always)

@@ -58,7 +58,7 @@ class MicroBatches:
         self._spares = {index: self._inputs[index] for index in weighted[:1] + weighted[-1:]}
 
     def keep_copies(self) -> None:
-        """Before a repeat that is certain: a loss function may edit its inputs."""
+        """For a repeat, since a loss function may edit its inputs."""
         try:
             self._spares = {index: _copied(each) for index, each in self._spares.items()}
         except (TypeError, RuntimeError):  # they hold something that cannot be copied

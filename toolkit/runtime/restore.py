@@ -58,6 +58,10 @@ class Restore:
         for name, thing in state.tracked.items():
             self._tracked(name, thing)
         put_variables_back()
+        # The loop's own counter is no news.
+        carried = [each["name"] for each in self._found.variables if each.get("value") != self.progress.step]
+        if carried:
+            self._context.notify(f"Restored the loop's variables: {abbreviate(dict.fromkeys(carried), 8)}")
 
     def _module(self, name: str, module: nn.Module) -> None:
         weights, rest = safetensors.torch.load_file(self._folder / f"{name}.safetensors"), self._saved["modules"][name]

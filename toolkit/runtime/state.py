@@ -144,11 +144,16 @@ class RunState:
 
     def _registered(self) -> Registered:
         optimizers = {f"{name}.optimizer": learner.optimizer for name, learner in self.learners.items()}
-        saved = [*optimizers.values(), *(learner.schedule for learner in self.learners.values())]
+        saved: list[Any] = [learner.schedule for learner in self.learners.values()]
+        for optimizer in optimizers.values():
+            # One of the experiment's own may count in attributes, which no state_dict holds.
+            is_own = self._context.own_code.has_definition(optimizer)
+            saved += [optimizer.state, optimizer.param_groups, optimizer.defaults] if is_own else [optimizer]
         saved += [group for optimizer in optimizers.values() for group in optimizer.param_groups]
         saved += [loader.stream for loader in self.loaders if isinstance(loader, StreamLoader)]
         parts = (part for module in self.modules.values() for part in module.modules())
         slots = {(id(part), key) for part in parts for key in ("training", "_parameters")}
+        slots |= {(id(each), key) for each in optimizers.values() for key in ("state", "param_groups", "defaults")}
         slots |= {(id(slot.module._buffers), slot.key) for slot in self._context.buffers.slots if slot.is_registered}
         return Registered(
             state=self.modules | self.tracked | optimizers,

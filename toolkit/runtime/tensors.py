@@ -47,12 +47,17 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.layout == torch.strided and tensor.data_ptr() % _ALIGNMENT else tensor
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of memory lie from its first to its last."""
+    reaches = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + sum(reaches) if tensor.numel() else 0
+
+
 def copy_with_strides(tensor: Tensor) -> Tensor:
     """Kernels are chosen by strides, and round differently. `clone` keeps only those of a dense tensor."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous() or not tensor.numel():
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    copied = tensor.detach().as_strided((span,), (1,)).clone()
+    copied = tensor.detach().as_strided((span_of(tensor),), (1,)).clone()
     return copied.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
 
 

@@ -13,9 +13,9 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.own_code import OwnCode, quote
 from toolkit.runtime.tensors import value_digest
-from toolkit.runtime.variables.contents import GENERATORS, set_contents
+from toolkit.runtime.variables.contents import GENERATORS
 from toolkit.runtime.variables.flows import CLOCKS
-from toolkit.runtime.variables.parts import ABSENT, put
+from toolkit.runtime.variables.parts import ABSENT
 from toolkit.runtime.variables.uses import Uses
 from toolkit.runtime.variables.watch import CONTENTS, Change, Watch
 
@@ -56,23 +56,28 @@ class SideEffects:
         suspects = [each for each in changes if not uses.is_only_printed(each.name(self._watch.own))]
         if not (always or suspects) or not results or (changes and not is_shared):
             return
-        with self._undone() as later, _noting_clocks(self._watch.own) as clocks:
-            repeats = {index: again(index) for index in sorted(results)}
-        if clocks:
+        with self._undone() as later, _noting_calls(self._watch.own) as calls:
+            settled, repeats, varying = self._look(), {}, set[str]()
+            for index in sorted(results):
+                repeats[index] = again(index)
+                varying |= _differing(self._changes(settled))
+        if calls.read_a_clock:
             suspects = [each for each in suspects if not _may_be_a_timing(each)]
-        growing = {each.spelling for each in later if value_digest(each.old) != value_digest(each.new)}
-        if any(_differs(repeats[index], result, bool(clocks)) for index, result in results.items()):
+        growing = _differing(later)
+        if any(_differs(repeats[index], result, calls.read_a_clock) for index, result in results.items()):
             self._stop(next((each for each in changes if each.spelling in growing), next(iter(changes), None)), uses)
         for change in suspects:
-            if change.spelling in growing or self._is_read_by_the_loop(change, uses):
+            if change.spelling in growing or self._is_read_later(change, uses, calls, change.spelling in varying):
                 self._stop(change, uses)
+        if self._work is MAP:  # an evaluation with other data must not find them filled
+            self._context.caches.add(suspects)
 
     def compare_ranks(self, result_here: Callable[[], Any]) -> None:
         """All ranks work on one and the same item."""
-        with self._undone(), _noting_clocks(self._watch.own) as clocks:
+        with self._undone(), _noting_calls(self._watch.own) as calls:
             result = result_here()
         gather = self._context.world.gather
-        is_timed = any(gather("the clocks that an item read", bool(clocks)))
+        is_timed = any(gather("the clocks that an item read", calls.read_a_clock))
         mine = value_digest(_without_floats(result) if is_timed else result)
         if any(each != mine for each in gather("one item's result on all ranks", mine)):
             raise ToolkitError(
@@ -88,12 +93,7 @@ class SideEffects:
         yield changes
         changes += self._changes(watch)
         for change in changes:
-            if change.key is not CONTENTS:
-                put(change.holder.thing, change.key, change.old)
-            elif change.holder.items is not None:
-                set_contents(change.holder.thing, change.old)
-            elif type(thing := change.holder.thing) is list:
-                del thing[change.old[0] :]
+            change.undo()
 
     def _look(self) -> Watch:
         return Watch(self._context.own_code, self._context.model_tensors(), glance=True).add(self._roots)
@@ -109,17 +109,22 @@ class SideEffects:
             if id(each.holder.thing) not in adopted and not buffers.has_slot(each.holder.thing, each.key)
         ]
 
-    def _is_read_by_the_loop(self, change: Change, uses: Uses) -> bool:
-        """The last item's value is left there, and each rank has another last item."""
-        frames = self._watch.own.frames()
-        owner = change.holder.parent.thing if change.holder.step == "_buffers" else change.holder.thing  # type: ignore[union-attr]
+    def _is_read_later(self, change: Change, uses: Uses, calls: "Calls", varies: bool) -> bool:
+        """The last item's value is left there, or a table of this rank's items. Each rank has other items."""
+        frames, holder, name = self._watch.own.frames(), change.holder, change.name(self._watch.own)
+        owner = holder.parent.thing if holder.parent and holder.step == "_buffers" else holder.thing
         is_constant = change.key is not CONTENTS and isinstance(change.new, str | bool | None)
+        is_in_place = change.key is CONTENTS and holder.items is None
+        is_features = not (is_in_place or _is_number(change.new))
         # A layer keeps its attention or its table for a picture, which the loop draws after a forward pass of its own.
-        is_kept_by_layer = isinstance(owner, nn.Module) and not _is_number(change.new)
-        if not frames or is_constant or is_kept_by_layer or isinstance(change.holder.thing, GENERATORS):
+        is_kept_by_layer = isinstance(owner, nn.Module) and is_features
+        if not frames or is_constant or is_kept_by_layer or isinstance(holder.thing, GENERATORS):
             return False
-        code = frames[0].f_code
-        return uses.is_read_after(change.name(self._watch.own), code.co_filename, code.co_name, frames[0].f_lineno)
+        is_table = is_in_place or (change.old is ABSENT and isinstance(owner, dict))
+        running = {frame.f_code.co_name for frame in frames}
+        if not is_features and (varies or is_table) and uses.is_read_outside(name, calls.functions | running):
+            return True
+        return uses.is_read_after(name, frames[0], only_in_its_loop=is_features and isinstance(change.key, str))
 
     def _stop(self, cause: Change | None, uses: Uses) -> None:
         work = self._work
@@ -137,6 +142,10 @@ class SideEffects:
             f"{work.function} changes '{cause.spelling}'. Each rank runs it on its own share, so the result would "
             f"depend on the number of ranks. {remedy}{uses.line_that_changes(cause.name(self._watch.own))}"
         )
+
+
+def _differing(changes: list[Change]) -> set[str]:
+    return {each.spelling for each in changes if value_digest(each.old) != value_digest(each.new)}
 
 
 def _differs(one: Any, other: Any, read_a_clock: bool) -> bool:
@@ -162,18 +171,27 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
+@dataclass
+class Calls:
+    """What the experiment's own code did in a stretch."""
+
+    functions: set[str]
+    read_a_clock: bool = False
+
+
 @contextmanager
-def _noting_clocks(own: OwnCode) -> Iterator[list[str]]:
-    """Yields a list of the clocks that the experiment's own code reads."""
-    read: list[str] = []
+def _noting_calls(own: OwnCode) -> Iterator[Calls]:
+    calls = Calls(set())
 
     def note(frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and function.__name__.removesuffix("_ns") in CLOCKS and own.has_namespace(frame.f_globals):
-            read.append(function.__name__)
+        if event == "call" and own.has_namespace(frame.f_globals):
+            calls.functions.add(frame.f_code.co_name)
+        elif event == "c_call" and function.__name__.removesuffix("_ns") in CLOCKS:
+            calls.read_a_clock |= own.has_namespace(frame.f_globals)
 
     usual = sys.getprofile()
     sys.setprofile(note if usual is None else usual)
     try:
-        yield read
+        yield calls
     finally:
         sys.setprofile(usual)

@@ -1,5 +1,6 @@
 """The variables that the loop has changed since the set-up. A checkpoint holds them, beside what was registered."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,21 +9,20 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from toolkit.errors import ToolkitError, abbreviate
-from toolkit.launcher.job import TRAIN
 from toolkit.runtime.context import Context
 from toolkit.runtime.loader import Loader
 from toolkit.runtime.tensors import SCALARS
-from toolkit.runtime.variables.contents import contents_of, is_iterator, set_contents
+from toolkit.runtime.variables.caches import MOST_BYTES_OF_A_DATA_SET
+from toolkit.runtime.variables.contents import bytes_of, contents_of, is_iterator, set_contents
 from toolkit.runtime.variables.encoding import CannotCarry, Decoder, Encoder, path_of
 from toolkit.runtime.variables.frames import needed_variables
 from toolkit.runtime.variables.parts import ABSENT, HOOKS, SEQUENCES, parts_of, put
 from toolkit.runtime.variables.uses import Uses
 from toolkit.runtime.variables.watch import CONTENTS, Change, Watch, steps_into
 
-# Beyond this, what changes in a data set is taken for its cache.
-_MOST_BYTES_OF_A_DATA_SET = 2**26
 _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter, time.time_ns)}
 
 
@@ -31,7 +31,8 @@ class Registered:
     """What the run was given, by name, and the objects and slots in it that a checkpoint holds anyway, by id."""
 
     state: dict[str, Any]
-    data: dict[str, Any]
+    # For each loader, its data set and its collate function.
+    data: dict[str, dict[str, Any]]
     saved_objects: dict[int, Any]
     saved_slots: set[tuple[int, Any]]
     # What the tracked objects' `state_dict` would give now.
@@ -46,10 +47,14 @@ class Variables:
         frames = self._own.frames()
         self._loops = {frame: frame.f_lasti for frame in frames}
         running = {f"{frame.f_code.co_qualname}()": frame for frame in reversed(frames)}
-        self._roots = registered.state | registered.data | running | self._own.modules()
-        self._watch = Watch(self._own, registered.saved_objects)
+        self._roots = registered.state | running | self._own.modules() | registered.data
+        self._data_sets = {id(sources["dataset"]) for sources in registered.data.values()}
+        self._watch = Watch(self._own)
         if context.world.rank == 0:
-            self._watch.add(registered.state).add(registered.data, _MOST_BYTES_OF_A_DATA_SET).add(self._roots)
+            data = Watch(self._own, registered.saved_objects, glance=True)
+            data.add({name: sources["dataset"] for name, sources in registered.data.items()}, largest_array=0)
+            large = {key for key, seen in data.seen.items() if bytes_of(seen.thing) > MOST_BYTES_OF_A_DATA_SET}
+            self._watch = Watch(self._own, large | registered.saved_objects.keys()).add(self._roots)
 
     def hold_an_iterator(self) -> bool:
         """Then a `break` may leave the loop's own iterator open."""
@@ -75,7 +80,8 @@ class Variables:
             try:
                 key = decoder.decode(entry["key"]) if "key" in entry else CONTENTS
                 value = decoder.decode(entry["value"]) if "value" in entry else ABSENT
-                holder = at(entry["holder"])
+                if type(holder := at(entry["holder"])).__name__ != entry["kind"]:
+                    raise LookupError  # such as a list on rank 0, and None on the others
             except LookupError:
                 lost.append(entry["name"])
                 continue
@@ -83,8 +89,6 @@ class Variables:
                 found.append((holder, key, value))
         if lost and context.world.rank == 0 and not set_up_may_differ:
             context.accept_change(f"the set-up no longer makes {abbreviate(lost)}, which the checkpoint holds")
-        if names := dict.fromkeys(entry["name"] for entry in entries):
-            context.notify(f"The checkpoint also holds the loop's variables: {abbreviate(names, 8)}")
 
         def put_back() -> None:
             for holder, key, value in found:
@@ -93,9 +97,6 @@ class Variables:
         return put_back
 
     def _is_outdated(self, entry: dict[str, Any], holder: Any, key: Any, value: Any) -> bool:
-        job = self._context.job
-        if entry["holder"][0] in self._registered.data and "was" not in entry and (job.changed or job.mode != TRAIN):
-            return True  # it may be a cache of other data
         if key is CONTENTS:
             return hasattr(holder, "shape") and holder.shape != value.shape
         now = repr((parts_of(holder, self._own) or {}).get(key)) if "was" in entry else None
@@ -110,6 +111,8 @@ class Variables:
     def _changes(self, in_arrays: bool) -> Iterator[Change]:
         saved_now, uses = self._registered.saved_now(), Uses(self._watch)
         for change in self._watch.changes(in_arrays):
+            if change in self._context.caches:
+                continue
             holder = change.holder.thing
             is_temporary = type(holder) is FrameType and change.key not in self._needed(holder)
             is_saved = (id(holder), change.key) in self._registered.saved_slots or (
@@ -130,33 +133,44 @@ class Variables:
 
     def _encode(self, changes: Iterator[Change]) -> tuple[list[Any], dict[str, Tensor]]:
         encoder, entries, lacking = Encoder(self._watch, self._own, self._loops), [], set()
+        in_data_sets: dict[int, list[Change]] = {}
         for change in changes:
+            if (data_set := self._data_set_of(change)) and not is_iterator(change.holder.thing):
+                in_data_sets.setdefault(data_set, []).append(change)
+                continue
             try:
-                entries.append((change, self._entry(change, encoder)))
+                with encoder.all_or_nothing(most_bytes=float("inf")):
+                    entries.append((change, self._entry(change, encoder)))
             except CannotCarry as error:
                 holder = change.holder.thing
                 if error.matters or (type(holder) is FrameType and change.key in self._needed(holder, in_loop=True)):
                     self._refuse(change, error.kind)
                 if change.old is None or change.old is ABSENT:
                     lacking.add(id(change.holder))
+        for together in in_data_sets.values():  # a shard's number is of no use without its open file
+            with contextlib.suppress(CannotCarry), encoder.all_or_nothing(MOST_BYTES_OF_A_DATA_SET):
+                entries += [(change, self._entry(change, encoder)) for change in together]
         # A switch beside a file that the loop opened says that it is open, which after a resume it is not.
         kept = [entry for change, entry in entries if not (type(change.new) is bool and id(change.holder) in lacking)]
         return kept, encoder.tensors
+
+    def _data_set_of(self, change: Change) -> int | None:
+        things = (seen.thing for seen in change.holder.lineage())
+        return next((id(each) for each in things if id(each) in self._data_sets or isinstance(each, Dataset)), None)
 
     def _entry(self, change: Change, encoder: Encoder) -> dict[str, Any]:
         holder, path = change.holder.thing, path_of(change.holder)
         if change.key is CONTENTS and is_iterator(holder):
             raise CannotCarry(holder, matters=True)
-        most_bytes = _MOST_BYTES_OF_A_DATA_SET if path[0] in self._registered.data else float("inf")
-        entry: dict[str, Any] = {"holder": path, "name": change.spelling}
+        entry: dict[str, Any] = {"holder": path, "kind": type(holder).__name__, "name": change.spelling}
         if change.key is not CONTENTS:
-            entry["key"] = encoder.encode(change.key, True, most_bytes)
+            entry["key"] = encoder.encode(change.key, whole=True)
             entry |= {"was": repr(change.old)} if type(change.old) in (int, float) else {}
         value = contents_of(holder) if change.key is CONTENTS else change.new
         if change.key is CONTENTS and isinstance(holder, Tensor):
             entry["value"] = encoder.encode_contents(value)
         elif value is not ABSENT:
-            entry["value"] = encoder.encode(value, not change.is_own(self._own), most_bytes)
+            entry["value"] = encoder.encode(value, whole=not change.is_own(self._own))
         return entry
 
     def _refuse(self, change: Change, kind: str) -> None:

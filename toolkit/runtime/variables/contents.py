@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from toolkit.runtime.checksum import checksum
-from toolkit.runtime.tensors import SCALARS, as_bytes
+from toolkit.runtime.tensors import SCALARS, as_bytes, span_of
 from toolkit.runtime.variables.frames import needed_variables, read_variables
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -27,7 +27,7 @@ _WHOLE_BYTES, _SAMPLED = 2**18, 1024
 
 def has_contents(thing: Any) -> bool:
     kind = type(thing)
-    if issubclass(kind, Tensor):
+    if kind in (Tensor, torch.nn.Parameter):
         return thing.layout == torch.strided and not (thing.is_meta or thing.is_quantized or thing.is_nested)
     if issubclass(kind, np.ndarray):
         return kind is not np.memmap and thing.flags.writeable and not thing.dtype.hasobject
@@ -36,6 +36,11 @@ def has_contents(thing: Any) -> bool:
         shared = (torch.default_generator, vars(np.random.mtrand)["_rand"], *torch.cuda.default_generators)
         return kind is not random.SystemRandom and not any(thing is each for each in shared)
     return False
+
+
+def bytes_of(thing: Any) -> int:
+    is_array = issubclass(type(thing), np.ndarray) or (issubclass(type(thing), Tensor) and has_contents(thing))
+    return int(thing.nbytes) if is_array else 0
 
 
 def is_iterator(thing: Any) -> bool:
@@ -79,12 +84,15 @@ def mark_of(thing: Any, glance: bool) -> int:
         state = contents_of(thing)
         parts = state.values() if isinstance(state, dict) else state if isinstance(state, tuple) else [state]
         return hash(tuple(map(_mark_of_state, parts)))
-    size = thing.size if isinstance(thing, np.ndarray) else thing.numel()
-    stride = size // _SAMPLED | 1 if glance and thing.nbytes > _WHOLE_BYTES else 1
     if isinstance(thing, np.ndarray):
+        stride = thing.size // _SAMPLED | 1 if glance and thing.nbytes > _WHOLE_BYTES else 1
         return zlib.crc32(np.ascontiguousarray(thing.flat[::stride] if stride > 1 else thing).view(np.uint8).data)
-    plain = thing.detach().as_subclass(Tensor)
-    plain = plain.take(torch.arange(0, size, stride, device=plain.device)) if stride > 1 else plain
+    plain = thing.detach()
+    # Its memory and not its elements, where that is less: sliding windows overlap.
+    if 0 < (span := span_of(plain)) <= plain.numel():
+        plain = plain.as_strided((span,), (1,))
+    if glance and plain.nbytes > _WHOLE_BYTES:
+        plain = plain[:: len(plain) // _SAMPLED | 1]
     return zlib.crc32(as_bytes(plain).numpy().data) if plain.is_cpu else checksum([plain])
 
 

@@ -6,9 +6,10 @@ import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property, partial, reduce
 from pathlib import Path
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,14 @@ from torch import Tensor, nn
 
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.packing import pack, unpack
-from toolkit.runtime.variables.contents import GENERATORS, contents_of, has_contents, is_iterator, set_contents
+from toolkit.runtime.variables.contents import (
+    GENERATORS,
+    bytes_of,
+    contents_of,
+    has_contents,
+    is_iterator,
+    set_contents,
+)
 from toolkit.runtime.variables.frames import variables_set_in_loop
 from toolkit.runtime.variables.parts import attributes_of, is_plain_class
 from toolkit.runtime.variables.watch import Seen, Watch
@@ -55,17 +63,25 @@ class Encoder:
         self._whole = True
         self._room = float("inf")
 
-    def encode(self, value: Any, whole: bool, most_bytes: float) -> Any:
-        """Unless the value must be `whole`, an item in it that does not matter and cannot be packed becomes None."""
-        tensors, numbers = len(self.tensors), len(self._numbers)
-        self._whole, self._room, self._open = whole, most_bytes, set()
+    @contextmanager
+    def all_or_nothing(self, most_bytes: float) -> Iterator[None]:
+        """If a value cannot be carried, none of those that were packed in the block is kept."""
+        tensors, numbers, self._room = len(self.tensors), len(self._numbers), most_bytes
         try:
-            return self._pack(value)
-        except (CannotCarry, RecursionError) as error:
+            yield
+        except CannotCarry:
             for table, length in ((self.tensors, tensors), (self._numbers, numbers)):
                 while len(table) > length:
                     table.popitem()
-            raise error if isinstance(error, CannotCarry) else CannotCarry(value, matters=False) from None
+            raise
+
+    def encode(self, value: Any, whole: bool) -> Any:
+        """Unless the value must be `whole`, an item in it that does not matter and cannot be packed becomes None."""
+        self._whole, self._open = whole, set()
+        try:
+            return self._pack(value)
+        except RecursionError:
+            raise CannotCarry(value, matters=False) from None
 
     def encode_contents(self, tensor: Tensor) -> Any:
         """The elements of a tensor that the set-up made, where `encode` would only refer to it."""
@@ -83,7 +99,7 @@ class Encoder:
             raise CannotCarry(value, matters=True)
         if id(value) in self._numbers:
             return {"again": self._numbers[id(value)][0]}
-        self._room -= value.nbytes if has_contents(value) and not isinstance(value, GENERATORS) else 100
+        self._room -= bytes_of(value) + 100
         if self._room < 0:
             raise CannotCarry(value, matters=False)
         self._open.add(id(value))
@@ -103,6 +119,8 @@ class Encoder:
 
     def _new(self, value: Any, as_usual: Callable[[Any], Any]) -> Any:
         kind: Any = type(value)
+        if kind is np.memmap:
+            raise CannotCarry(value, matters=False)
         if kind in _PACKED_AS_IS or (isinstance(value, np.ndarray | np.generic) and _is_storable(value.dtype)):
             return as_usual(value)
         if kind in (Tensor, nn.Parameter) and has_contents(value) and _is_storable(value.dtype):
@@ -119,6 +137,8 @@ class Encoder:
             return {"generator": self._pack([kind, contents_of(value), str(getattr(value, "device", ""))])}
         if kind is partial:
             return {"partial": self._pack([value.func, value.args, value.keywords])}
+        if kind is MethodType:
+            return {"method": self._pack_whole(value, [value.__func__, value.__self__])}
         if callable(value) and _look_up(name := _global_name(value)) is value:
             return {"global": name}
         if kind is FunctionType and (home := self._home_of(value.__code__)):
@@ -126,7 +146,7 @@ class Encoder:
             return {"function": self._pack([cells, value.__defaults__, value.__kwdefaults__]), "home": home}
         if is_plain_class(kind, self._own) and kind.__new__ is object.__new__:
             return {"object": self._pack_whole(value, [kind, attributes_of(value)])}
-        raise CannotCarry(value, matters=callable(value) or is_iterator(value) or is_plain_class(kind, self._own))
+        raise CannotCarry(value, matters=kind is FunctionType or is_iterator(value) or is_plain_class(kind, self._own))
 
     def _pack_whole(self, value: Any, parts: Any) -> Any:
         whole, self._whole = self._whole, True
@@ -190,6 +210,8 @@ class Decoder:
                 return _generator(*content)
             case "partial":
                 return partial(content[0], *content[1], **content[2])
+            case "method":
+                return MethodType(*content)
             case "function":
                 return _function(self._find(node["home"][0]), node["home"][1], *content)
             case "object":

@@ -35,6 +35,8 @@ def parts_of(thing: Any, own: OwnCode, any_object: bool = False) -> dict[Any, An
         return read_variables(thing)
     if kind is FunctionType and own.has_namespace(thing.__globals__):
         return _function_parts(thing)
+    if kind is MethodType and any_object and own.has_definition(thing):
+        return _used_by(thing)
     if kind is MethodType:
         return {"__self__": thing.__self__, "__func__": thing.__func__}
     if kind is partial:
@@ -75,7 +77,9 @@ def attributes_of(thing: Any) -> dict[str, Any]:
 
 def put(thing: Any, key: Any, value: Any) -> None:
     """Set one of the slots that `parts_of` lists."""
-    if isinstance(thing, FrameType):
+    if isinstance(thing, MethodType):
+        put(thing.__self__, key, value)
+    elif isinstance(thing, FrameType):
         if value is not ABSENT:
             set_variable(thing, key, value)
     elif isinstance(thing, FunctionType) and key in thing.__code__.co_freevars:
@@ -101,8 +105,26 @@ def _function_parts(function: FunctionType) -> dict[str, Any]:
     return parts | vars(function) | {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
 
 
+def _used_by(method: MethodType) -> dict[str, Any]:
+    """Only the attributes that it names, or that the methods which it names do: its object may hold the model too."""
+    attributes, parts = attributes_of(method.__self__), {"__func__": method.__func__}
+    waiting: list[Any] = [method.__func__]
+    for function in waiting:
+        for name in _global_names(function.__code__) if type(function) is FunctionType else ():
+            part = attributes.get(name, getattr(type(method.__self__), name, ABSENT))
+            if name not in parts and part is not ABSENT:
+                parts[name] = part
+                waiting.append(part.fget if isinstance(part, property) else part)
+    return parts
+
+
 def _public(names: Any) -> dict[str, Any]:
-    return {name: value for name, value in names.items() if not name.startswith("__") or callable(value)}
+    """Methods such as `__call__` count. What torch.compile adds to a module's globals does not."""
+    return {
+        name: value
+        for name, value in names.items()
+        if not name.startswith("__") or (name.endswith("__") and callable(value))
+    }
 
 
 @cache

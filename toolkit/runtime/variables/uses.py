@@ -5,6 +5,7 @@ Scopes are ignored, so a name with two meanings has the uses of both.
 
 import ast
 from functools import cache
+from types import FrameType
 
 from toolkit.runtime.own_code import quote
 from toolkit.runtime.variables.flows import (
@@ -19,18 +20,9 @@ from toolkit.runtime.variables.flows import (
 from toolkit.runtime.variables.watch import Watch
 
 _PRINTING = frozenset(
-    {"print", "pprint", "write", "write_text", "writerow", "debug", "info", "warning", "warn"}
-    | {
-        "close",
-        "savetxt",
-        "plot",
-        "hist",
-        "imshow",
-        "set_postfix",
-        "set_postfix_str",
-        "set_description",
-        "set_description_str",
-    }
+    {"print", "pprint", "write", "write_text", "writerow", "close", "debug", "info", "warning", "warn"}
+    | {"savetxt", "plot", "hist", "imshow"}
+    | {"set_postfix", "set_postfix_str", "set_description", "set_description_str"}
 )
 _EDIT_THEIR_ARGUMENT = frozenset({"at", "put", "copyto", "heappush", "insort", "shuffle"})
 # A file, and the nodes from a use of a name out to the module.
@@ -58,14 +50,21 @@ class Uses:
     def is_only_printed(self, name: str) -> bool:
         return self.mentions(name) and not self._reads(name, {name.lstrip(".")})
 
-    def is_read_after(self, name: str, file: str, function: str, line: int) -> bool:
-        """Whether that function's own body, from `line` on, does more with the name than print it."""
-        return any(
-            place == file
-            and getattr(nodes[0], "lineno", 0) >= line
-            and next((getattr(each, "name", "") for each in nodes if isinstance(each, FUNCTIONS)), "") == function
-            for place, nodes in self._reads(name, {name.lstrip(".")})
-        )
+    def is_read_after(self, name: str, frame: FrameType, only_in_its_loop: bool) -> bool:
+        """Whether that function's own body, from the line that it is running, does more with the name than print it."""
+        line, code = frame.f_lineno, frame.f_code
+        for file, nodes in self._reads(name, {name.lstrip(".")}):
+            loops = (each for each in nodes if isinstance(each, ast.For | ast.While))
+            in_its_loop = any(each.lineno <= line <= (each.end_lineno or line) for each in loops)
+            is_later = getattr(nodes[0], "lineno", 0) >= line and not only_in_its_loop
+            if (file, _function_of(nodes)) == (code.co_filename, code.co_name) and (in_its_loop or is_later):
+                return True
+        return False
+
+    def is_read_outside(self, name: str, functions: set[str]) -> bool:
+        """Whether a function or method with another name does more with it than print it."""
+        readers = {_function_of(nodes) for _, nodes in self._reads(name, {name.lstrip(".")})}
+        return bool(readers - functions - {"", "__init__"})
 
     def _of(self, name: str) -> list[_Use]:
         """A name with a dot before it is an attribute's."""
@@ -97,6 +96,10 @@ class Uses:
         # What is set and never read here is read by a library, as an optimizer's rate is.
         is_read = all(any(not _is_changed_by(nodes) for _, nodes in self._of(name)) for name in names)
         return is_read and not any(self._reads(name, followed | names) for name in names)
+
+
+def _function_of(nodes: Nodes) -> str:
+    return next((getattr(each, "name", "<lambda>") for each in nodes if isinstance(each, FUNCTIONS)), "")
 
 
 def _is_print(node: ast.AST) -> bool:

@@ -1,8 +1,8 @@
 """Note what some objects hold, and later tell what has changed in them."""
 
+import heapq
 import itertools
 import operator
-from collections import deque
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from types import FrameType, FunctionType, ModuleType
@@ -12,14 +12,23 @@ from torch import nn
 
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.tensors import SCALARS
-from toolkit.runtime.variables.contents import COLLECTIONS, has_contents, is_iterator, mark_of, position_of
-from toolkit.runtime.variables.parts import ABSENT, MODULE_TABLES, SEQUENCES, parts_of
+from toolkit.runtime.variables.contents import (
+    COLLECTIONS,
+    bytes_of,
+    has_contents,
+    is_iterator,
+    mark_of,
+    position_of,
+    set_contents,
+)
+from toolkit.runtime.variables.parts import ABSENT, MODULE_TABLES, SEQUENCES, parts_of, put
 
 # The key of a change to an object's contents, and not to one of its slots.
 CONTENTS: Any = object()
 # The items of a longer container are data: it is seen which ones it holds, and not what happens inside them.
 _MOST_ITEMS, _MOST_AT_A_GLANCE = 10_000, 256
-_MOST_OBJECTS = 200_000
+# Beyond so many objects, those that are one among many in nested containers are left out.
+_MOST_OBJECTS, _AMONG_MANY = 50_000, 2_000
 _DEEPEST_OF_ANY_KIND = 5
 _SCOPES = (FrameType, FunctionType, ModuleType)
 
@@ -59,6 +68,15 @@ class Change:
         named = [(text, holder) for text, holder in self._steps() if text[0] == "." and _is_named_by(holder, own)]
         return "".join(text[isinstance(holder, _SCOPES) :] for text, holder in named[-1:])
 
+    def undo(self) -> None:
+        """As far as it can be: the old contents of an array or a generator are not kept."""
+        if self.key is not CONTENTS:
+            put(self.holder.thing, self.key, self.old)
+        elif self.holder.items is not None:
+            set_contents(self.holder.thing, self.old)
+        elif type(self.holder.thing) is list:
+            del self.holder.thing[self.old[0] :]
+
     def is_own(self, own: OwnCode) -> bool:
         """Whether the slot is the experiment's, and not one in which a library's object keeps its books."""
         owners = [holder for text, holder in self._steps() if text[0] == "."]
@@ -93,16 +111,23 @@ class Watch:
         self.seen: dict[int, Seen] = {}
 
     def add(self, roots: dict[str, Any], largest_array: float = float("inf")) -> "Watch":
-        waiting = deque(Seen(thing, None, name) for name, thing in roots.items())
-        while waiting and len(self.seen) < _MOST_OBJECTS:
-            seen = waiting.popleft()
+        """What is one among few comes first, so that a large data set cannot use up the limit."""
+        order = itertools.count()
+        waiting = [(1, next(order), Seen(thing, None, name)) for name, thing in roots.items()]
+        while waiting:
+            among, _, seen = heapq.heappop(waiting)
+            if among > _AMONG_MANY and len(self.seen) > _MOST_OBJECTS:
+                break
             if id(seen.thing) in self.seen or isinstance(seen.thing, SCALARS):
                 continue
             self.seen[id(seen.thing)] = seen
             if id(seen.thing) not in self._closed:
                 self._look_at(seen, largest_array)
                 inside = steps_into(seen.parts if seen.items is None else seen.items)
-                waiting.extend(Seen(part, seen, step) for step, part in inside if not isinstance(part, SCALARS))
+                among *= max(1, len(inside)) if isinstance(seen.thing, (dict, *SEQUENCES)) else 1
+                for step, part in inside:
+                    if not isinstance(part, SCALARS):
+                        heapq.heappush(waiting, (among, next(order), Seen(part, seen, step)))
         return self
 
     def changes(self, in_arrays: bool = True) -> Iterator[Change]:
@@ -130,7 +155,7 @@ class Watch:
     def _look_at(self, seen: Seen, largest_array: float) -> None:
         thing, kind = seen.thing, type(seen.thing)
         if has_contents(thing):
-            seen.mark = self._mark(thing) if getattr(thing, "nbytes", 0) <= largest_array else None
+            seen.mark = self._mark(thing) if bytes_of(thing) <= largest_array else None
         elif issubclass(kind, (dict, *SEQUENCES, *COLLECTIONS)) and self._glance and len(thing) > _MOST_AT_A_GLANCE:
             seen.mark = self._mark(thing)
         elif issubclass(kind, (*SEQUENCES, *COLLECTIONS)):
