@@ -86,12 +86,11 @@ def transformer():
 
 
 def mipnerf_dyn(scratch):
-    from omegaconf import OmegaConf
-
     from toolkit.config.compose import compose
+    from toolkit.config.settings import read_settings
     from toolkit.experiments.mipnerf_dyn import model, pixels, scene, settings, training
 
-    chosen = settings.read_settings(OmegaConf.create(compose("mipnerf_dyn").config))
+    chosen = read_settings(settings.Settings, compose("mipnerf_dyn").config)
     split = scene.Scene(Path(scratch, "scene"), 1).read_splits(required=("train",))["train"]
     loss = partial(training.pixel_loss, random_background=True)
     return Workload(

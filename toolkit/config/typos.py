@@ -4,8 +4,10 @@ import re
 from typing import Any
 
 from toolkit.config.keys import Config
-from toolkit.config.validate import RULES, Rule
+from toolkit.config.schema import rules
+from toolkit.config.validate import Rule
 
+_RULES = rules()
 _OTHER_WORDS = {"bags", "devices", "feed", "lags", "need", "seek", "seen", "speed", "taps", "threats", "walkers"}
 
 
@@ -13,16 +15,16 @@ def near_misses(config: Config, spelling: dict[str, str]) -> dict[str, str]:
     """Each such key that no interpolation reads, with the key that it resembles."""
     interpolations = " ".join(text.partition("${")[2] for text in spelling.values())
     read = set(re.findall(r"[\w-]+", interpolations))
-    meant = {key: _meant(key, value) for key, value in config.items() if key not in RULES and key not in read}
+    meant = {key: _meant(key, value) for key, value in config.items() if key not in _RULES and key not in read}
     return {key: ours for key, ours in meant.items() if ours}
 
 
 def _meant(key: str, value: Any) -> str | None:
     section, dot, inner = key.partition(".")
-    if dot and isinstance(RULES.get(section), dict):
+    if dot and isinstance(_RULES.get(section), dict):
         return f"{section}: {{{inner}: ...}}"
     typed = _letters(key)
-    for name, rule in RULES.items():
+    for name, rule in _RULES.items():
         ours = _letters(name)
         if typed == ours:
             return name

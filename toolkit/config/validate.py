@@ -41,16 +41,6 @@ TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")
 SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
 POSITIVE = Rule("a number above 0", lambda value: type(value) in (int, float) and value > 0)
 NOT_NEGATIVE = Rule("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
-RULES: dict[str, Rule | dict[str, Rule]]
-
-
-def __getattr__(name: str) -> Any:
-    """`RULES` comes from the schema, and only on demand, so that ranks do not wait for pydantic."""
-    if name != "RULES":
-        raise AttributeError(name)
-    from toolkit.config.schema import rules
-
-    return rules()
 
 
 def validate(config: Config) -> Config:

@@ -10,6 +10,7 @@ _INERT = frozenset(
     {"antlr4-python3-runtime", "certifi", "charset-normalizer", "filelock", "hydra-core", "idna", "omegaconf"}
     | {"packaging", "pathspec", "pip", "psutil", "pyyaml", "requests", "safetensors", "setuptools", "toolkit"}
     | {"tqdm", "typing-extensions", "urllib3", "wandb"}
+    | {"annotated-types", "pydantic", "pydantic-core", "typing-inspection"}
 )
 
 

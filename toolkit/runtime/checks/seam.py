@@ -27,7 +27,7 @@ class Seam:
         folder = self._folder = RunFolder.pinned(FolderWatch.in_rank(context.job).anchor)
         self._path = folder.seam
         self._evidence: dict[int, Row] = {}
-        if restored_step is not None and not (context.job.changed or context.job.extended) and folder.metrics.exists():
+        if restored_step is not None and not (context.job.changed or context.job.extended):
             found = [*rows(self._path), *rows_from(folder.metrics, restored_step + 1)]
             self._evidence = {row["step"]: _telling(row) for row in found if row["step"] > restored_step}
         self._store()
