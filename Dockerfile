@@ -34,9 +34,9 @@ COPY --from=libraries /opt/venv /opt/venv
 # Only the driver's folders: the base's own CUDA libraries must not come before the locked ones.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 COPY requirements/ requirements/
-COPY toolkit/actions/doctor_versions.py toolkit/actions/
+COPY toolkit/commands/doctor_versions.py toolkit/commands/
 RUN pip check \
-    && python -P toolkit/actions/doctor_versions.py requirements/pins.txt \
+    && python -P toolkit/commands/doctor_versions.py requirements/pins.txt \
     && install -d -m 1777 /cache /project
 
 COPY . .

@@ -16,13 +16,13 @@ import tempfile
 import traceback
 from unittest import mock
 
-from toolkit.launcher.events import STOP_SIGNALS
 from toolkit.launcher.placement import rank_environment
-from toolkit.record import hardware
+from toolkit.protocol.events import STOP_SIGNALS
+from toolkit.record.provenance import hardware
 
 _PARENT = "toolkit.launcher.parent"
 _MODULES = [
-    *("toolkit.actions.sweep", "toolkit.actions.evaluate", "toolkit.actions.proof", "toolkit.cli.main"),
+    *("toolkit.commands.sweep", "toolkit.commands.evaluate", "toolkit.replay.proof", "toolkit.cli.main"),
     *("toolkit.runtime.rank", "torch._dynamo", "torch._inductor.config", "deepspeed"),
 ]
 _READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH|DS|HF|LC|LANG|TMPDIR|HOME|PATH|XDG|CUDA).*")

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
-    from toolkit.actions.launch import launch
-    from toolkit.config.deepspeed.patch import patch_deepspeed_config
+    from toolkit.commands.launch import launch
+    from toolkit.deepspeed.config.patch import patch_deepspeed_config
     from toolkit.reader import RunRecord, find_runs, open_run
+    from toolkit.runtime.data.loader import Batch, Loader
     from toolkit.runtime.determinism import seed_everything
-    from toolkit.runtime.learner import Learner
-    from toolkit.runtime.loader import Batch, Loader
     from toolkit.runtime.run import Run
+    from toolkit.runtime.update.learner import Learner
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,15 +31,15 @@ __all__ = [
 
 # Imported on first use, so that commands which only read records never wait for torch.
 _HOMES = {
-    "Batch": "toolkit.runtime.loader",
-    "Learner": "toolkit.runtime.learner",
-    "Loader": "toolkit.runtime.loader",
+    "Batch": "toolkit.runtime.data.loader",
+    "Learner": "toolkit.runtime.update.learner",
+    "Loader": "toolkit.runtime.data.loader",
     "Run": "toolkit.runtime.run",
     "RunRecord": "toolkit.reader",
     "find_runs": "toolkit.reader",
-    "launch": "toolkit.actions.launch",
+    "launch": "toolkit.commands.launch",
     "open_run": "toolkit.reader",
-    "patch_deepspeed_config": "toolkit.config.deepspeed.patch",
+    "patch_deepspeed_config": "toolkit.deepspeed.config.patch",
     "seed_everything": "toolkit.runtime.determinism",
 }
 

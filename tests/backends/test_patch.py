@@ -7,7 +7,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from toolkit import ToolkitError, patch_deepspeed_config
-from toolkit.config.deepspeed.document import PRESETS
+from toolkit.deepspeed.config.document import PRESETS
 
 from harness import code_block
 

@@ -7,7 +7,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from toolkit.record import hardware
+from toolkit.record.provenance import hardware
 
 import checks_cost
 import costs

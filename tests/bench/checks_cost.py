@@ -16,14 +16,14 @@ from starting import HERE
 
 def timed_run(run):
     from toolkit.experiments import mipnerf_dyn
+    from toolkit.runtime.checkpoint.state import RunState
     from toolkit.runtime.checks.side_effects import SideEffects
     from toolkit.runtime.checks.whole_batch import BufferChanges
     from toolkit.runtime.clock import Clock
-    from toolkit.runtime.data_watch import DataWatch
-    from toolkit.runtime.indexed import IndexedLoader
-    from toolkit.runtime.learner import Learner
-    from toolkit.runtime.micro_batches import MicroBatches
-    from toolkit.runtime.state import RunState
+    from toolkit.runtime.data.indexed import IndexedLoader
+    from toolkit.runtime.inputs.watch import DataWatch
+    from toolkit.runtime.update.learner import Learner
+    from toolkit.runtime.update.micro_batches import MicroBatches
     from toolkit.runtime.variables.carried import Variables
 
     parts = {

@@ -1,8 +1,8 @@
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.launcher.seat import find_seat, first_host
-from toolkit.launcher.slurm import Request
+from toolkit.launcher.cluster.seat import find_seat, first_host
+from toolkit.launcher.cluster.slurm import Request
 
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"} | {
     "SLURM_STEP_NUM_TASKS": "8",

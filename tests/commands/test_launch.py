@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from toolkit.record import hardware
+from toolkit.record.provenance import hardware
 
 from harness import TOOLKIT, is_alive, refused, rows, show, started, toolkit, wait_until
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from toolkit.actions.restore_check import check_restore
-from toolkit.launcher import joined
-from toolkit.launcher.events import EXIT_INTERRUPTED
+from toolkit.launcher.cluster import joined
+from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.record.folder import RunFolder
+from toolkit.replay.restore_check import check_restore
 
 from harness import files_of, refused, rows, show, toolkit
 

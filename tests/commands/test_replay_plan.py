@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from toolkit.actions import restore_check
-from toolkit.actions.replay import Layout, replaying
-from toolkit.actions.replay_plan import describe_coverage, plan_window
-from toolkit.record import hardware
 from toolkit.record.folder import RunFolder
 from toolkit.record.logged import measures_the_machine
 from toolkit.record.metrics import replay_mismatch
+from toolkit.record.provenance import hardware
+from toolkit.replay import restore_check
+from toolkit.replay.plan import describe_coverage, plan_window
+from toolkit.replay.replayer import Layout, replaying
 
 from harness import edit_json
 

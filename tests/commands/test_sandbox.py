@@ -14,13 +14,13 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.launcher.console import Console
-from toolkit.launcher.job import SCRIPT, Job, Replay
-from toolkit.launcher.script import script_environment
 from toolkit.launcher.supervisor import supervise
+from toolkit.protocol.job import SCRIPT, Job, Replay
 from toolkit.record.folder import RunFolder
-from toolkit.record.stage import staged
+from toolkit.replay.sandbox.stage import staged
+from toolkit.script.ranks import script_environment
 
 from harness import ROOT, edit_json, files_of, needs_mount_namespaces, toolkit
 

@@ -6,12 +6,12 @@ import os
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.config.secrets import Secrets
-from toolkit.record import source
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.record.folder import RunFolder
 from toolkit.record.integrity import changes_to_copy
-from toolkit.record.originals import original
-from toolkit.record.source_files import Tree
+from toolkit.record.provenance import source
+from toolkit.record.provenance.originals import original
+from toolkit.record.provenance.source_files import Tree
 
 from harness import edit_json, files_of, refused, toolkit
 

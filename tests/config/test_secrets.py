@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
 from toolkit.config.keys import differences
-from toolkit.config.secrets import Secrets, reveal
+from toolkit.config.secrets.hiding import Secrets, reveal
 
 AWKWARD = ["pässwörd-Zq7", "back\\slash-Zq7", 'quo"te-Zq7', 'it\'s "ä\\" &/+Zq7', "日本語の-Zq7"]
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.actions.train import prepare
+from toolkit.commands.train import prepare
 from toolkit.config.compose import compose
-from toolkit.record.source import take_snapshot
+from toolkit.record.provenance.source import take_snapshot
 
 from harness import refused
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from toolkit.record.hardware import torch_build
+from toolkit.record.provenance.hardware import torch_build
 
 
 def docker_says(*arguments):

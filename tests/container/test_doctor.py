@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from toolkit.actions.doctor import check_driver, check_gpus, check_pins
-from toolkit.actions.doctor_versions import mismatches
+from toolkit.commands.doctor import check_driver, check_gpus, check_pins
+from toolkit.commands.doctor_versions import mismatches
 
 from harness import ROOT, toolkit
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from toolkit.actions.doctor_versions import read_pins
-from toolkit.record.provenance import package_name
+from toolkit.commands.doctor_versions import read_pins
+from toolkit.record.provenance.machine import package_name
 
 from harness import ROOT
 

@@ -7,7 +7,7 @@ import pytest
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
 from toolkit.config.files import BUILT_IN
-from toolkit.launcher.container_mounts import mounts_for
+from toolkit.launcher.container.mounts import mounts_for
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from toolkit.launcher import container_engine
+from toolkit.launcher.container import engine as container_engine
 
 from harness import ROOT, refused, show, started, toolkit, wait_for_step
 

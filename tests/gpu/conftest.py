@@ -1,6 +1,6 @@
 import pytest
 
-from toolkit.record import hardware
+from toolkit.record.provenance import hardware
 
 
 def pytest_addoption(parser):

@@ -12,10 +12,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from toolkit.errors import ToolkitError
-from toolkit.launcher.job import TRAIN, Job
+from toolkit.protocol.job import TRAIN, Job
 from toolkit.record.folder import LOCK, Manifest, RunFolder
-from toolkit.runtime import open_filter
-from toolkit.runtime.data_watch import DataWatch
+from toolkit.runtime.inputs import seccomp
+from toolkit.runtime.inputs.watch import DataWatch
 
 
 def outside(command):
@@ -43,7 +43,7 @@ job = Job(
     world_size=1,
     checkpoint=str(folder.checkpoints.path / "step") if sys.argv[2:] else None,
 )
-open_filter.LISTENER = os.environ.get("BEFORE_THE_LISTENER", "") + open_filter.LISTENER
+seccomp.LISTENER = os.environ.get("BEFORE_THE_LISTENER", "") + seccomp.LISTENER
 world = SimpleNamespace(rank=0, gather=lambda purpose, value: [value])
 watch = DataWatch(SimpleNamespace(job=job, world=world, notify=sys.stderr.write, accept_change=None))
 names = {"record": watch.record, "outside": outside, "Path": Path, "os": os, "sys": sys, "time": time}

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from toolkit.record.data import DataHashes
 from toolkit.record.folder import RunFolder
-from toolkit.runtime.input_ledger import InputLedger
+from toolkit.record.provenance.data import DataHashes
+from toolkit.runtime.inputs.ledger import InputLedger
 
 from harness import is_alive, wait_until
 
@@ -106,8 +106,8 @@ def test_the_kernel_sees_native_code_and_programs_anywhere(watched):
 def test_the_rank_lends_the_memory_that_the_listener_may_not_open(watched):
     """As under Yama, which this machine may lack."""
     watched.environment["BEFORE_THE_LISTENER"] = (
-        "from toolkit.runtime import open_listener\ndef deny(thread): raise PermissionError\n"
-        "open_listener.open_memory = deny\n"
+        "from toolkit.runtime.inputs import listener\ndef deny(thread): raise PermissionError\n"
+        "listener.open_memory = deny\n"
     )
     watched.write("b.txt", "1"), watched.write("c.txt", "1")
     assert watched.attempt("open('input.txt'); sh('cat b.txt >&2')" + IN_A_WORKER.format("open('c.txt')")) is None
@@ -293,7 +293,7 @@ def test_a_helper_may_clean_up_after_the_rank(watched):
 
 def listener_of(process):
     def is_listener(each):
-        return "open_listener" in " ".join(each.info["cmdline"] or []) and os.getpgid(each.pid) == process.pid
+        return "inputs.listener" in " ".join(each.info["cmdline"] or []) and os.getpgid(each.pid) == process.pid
 
     (listener,) = filter(is_listener, psutil.process_iter(["cmdline"]))
     return listener

@@ -17,7 +17,7 @@ from reading.folders import (
     write_rows,
 )
 
-from toolkit.record.compare import first_divergent_step
+from toolkit.record.diff.compare import first_divergent_step
 from toolkit.record.folder import RunFolder
 
 from harness import rows

@@ -1,7 +1,7 @@
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.runtime.gpus import assign_gpus
+from toolkit.runtime.distributed.gpus import assign_gpus
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolkit.runtime.order import SampleOrder, WeightedOrder
+from toolkit.runtime.data.order import SampleOrder, WeightedOrder
 
 SIZES = st.integers(1, 200) | st.sampled_from([2**16, 2**16 + 1, 70_001, 2**18])
 

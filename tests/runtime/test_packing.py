@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from toolkit import ToolkitError
-from toolkit.runtime.packing import pack, refill, unpack
-from toolkit.runtime.staging import Staging
+from toolkit.runtime.checkpoint.packing import pack, refill, unpack
+from toolkit.runtime.checkpoint.staging import Staging
 
 
 def round_trip(value):

@@ -3,7 +3,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolkit.runtime.tree import fold, share_of, subtrees
+from toolkit.runtime.distributed.tree import fold, share_of, subtrees
 
 
 def spell(node, parts=None):

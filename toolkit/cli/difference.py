@@ -10,9 +10,9 @@ from itertools import groupby
 from typing import Any
 
 from toolkit.cli.terminal import say, say_table
-from toolkit.record.causes import Difference, input_differences
+from toolkit.record.diff.inputs import Difference, input_differences
+from toolkit.record.diff.results import Results, compare_results
 from toolkit.record.find import find_run
-from toolkit.record.results import Results, compare_results
 from toolkit.record.summary import Summary, reading
 from toolkit.record.values import shorten, strict_json
 

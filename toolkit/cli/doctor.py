@@ -14,7 +14,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from toolkit.actions.doctor import FAIL, examine
+    from toolkit.commands.doctor import FAIL, examine
 
     findings = []
     for finding in examine(options.require_gpu):

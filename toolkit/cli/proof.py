@@ -54,11 +54,12 @@ def _positive(text: str) -> int:
 
 
 def _replay(options: argparse.Namespace) -> int:
-    from toolkit.actions import proof, script
-    from toolkit.actions.replay_image import replay_in_image
     from toolkit.config.keys import is_script
     from toolkit.record.find import find_run
     from toolkit.record.folder import RunFolder
+    from toolkit.replay import proof
+    from toolkit.replay.image import replay_in_image
+    from toolkit.script import recording as script
 
     original, verifies = find_run(options.run), options.command == "verify"
     if (
@@ -82,8 +83,8 @@ def _replay(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    from toolkit.actions.script import record_script
     from toolkit.cli.training import exit_code
+    from toolkit.script.recording import record_script
 
     command = options.words[options.words[:1] == ["--"] :]
     outcome = record_script(command, options.seed, options.nproc, options.run_dir, options.source_limit_mb).outcome

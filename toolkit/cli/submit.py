@@ -28,9 +28,9 @@ def add_commands(commands: Commands) -> None:
 
 
 def _submit(options: argparse.Namespace) -> int:
-    from toolkit.actions.submit import queue, write_batch_script
-    from toolkit.actions.sweep import expand, single
-    from toolkit.launcher import slurm
+    from toolkit.commands.submit import queue, write_batch_script
+    from toolkit.commands.sweep import expand, single
+    from toolkit.launcher.cluster import slurm
 
     given = [f"--{name}={value}" for name in _SBATCH_OPTIONS if (value := vars(options)[name]) is not None]
     given += ["--" + option.lstrip("-") for option in options.sbatch]

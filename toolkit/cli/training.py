@@ -9,7 +9,7 @@ from toolkit.cli.arguments import Commands, add_command, add_experiment, add_ove
 from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
-    from toolkit.actions.sweep import Point
+    from toolkit.commands.sweep import Point
     from toolkit.launcher.supervisor import Outcome
 
 
@@ -41,7 +41,7 @@ def add_commands(commands: Commands) -> None:
 
 def exit_code(outcome: "Outcome") -> int:
     """Also shows why a job failed."""
-    from toolkit.launcher.events import EXIT_INTERRUPTED
+    from toolkit.protocol.events import EXIT_INTERRUPTED
     from toolkit.record.folder import FINISHED, INTERRUPTED
 
     if outcome.report:
@@ -50,8 +50,8 @@ def exit_code(outcome: "Outcome") -> int:
 
 
 def _train(options: argparse.Namespace) -> int:
-    from toolkit.actions.sweep import expand
-    from toolkit.actions.train import train
+    from toolkit.commands.sweep import expand
+    from toolkit.commands.train import train
     from toolkit.config.compose import compose
 
     if options.multirun and options.debug:
@@ -59,7 +59,7 @@ def _train(options: argparse.Namespace) -> int:
     points = expand(options.experiment, options.overrides) if options.multirun else []
     experiment = points[0].experiment if points else compose(options.experiment, options.overrides)
     if options.image is not None:
-        from toolkit.launcher.container import train_in_image
+        from toolkit.launcher.container.run import train_in_image
 
         if points and (run_dir := experiment.config["run_dir"]):
             experiment.config["run_dir"] = str(Path(run_dir).parent)  # all of the sweep's runs are to be written
@@ -71,8 +71,8 @@ def _train(options: argparse.Namespace) -> int:
 
 
 def _sweep(points: list["Point"]) -> int:
-    from toolkit.actions.sweep import results_table, run_sweep
-    from toolkit.actions.together import is_leader
+    from toolkit.commands.sweep import results_table, run_sweep
+    from toolkit.commands.together import is_leader
 
     def say(text: str) -> None:
         if is_leader():
@@ -89,7 +89,7 @@ def _sweep(points: list["Point"]) -> int:
 
 
 def _resume(options: argparse.Namespace) -> int:
-    from toolkit.actions.resume import resume
+    from toolkit.commands.resume import resume
     from toolkit.record.find import find_run
 
     ended = resume(find_run(options.run), options.overrides, options.allow_changes, options.edited_source)
@@ -97,7 +97,7 @@ def _resume(options: argparse.Namespace) -> int:
 
 
 def _evaluate(options: argparse.Namespace) -> int:
-    from toolkit.actions.evaluate import evaluate
+    from toolkit.commands.evaluate import evaluate
     from toolkit.record.find import find_run
 
     ended = evaluate(

@@ -17,7 +17,6 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from toolkit.config.deepspeed.document import read_deepspeed_config
 from toolkit.config.files import (
     BUILT_IN,
     DEFAULTS,
@@ -31,8 +30,9 @@ from toolkit.config.files import (
 )
 from toolkit.config.keys import Config, flatten
 from toolkit.config.overrides import parse_override
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import validate
+from toolkit.deepspeed.config.document import read_deepspeed_config
 from toolkit.errors import ToolkitError, abbreviate, did_you_mean
 
 HPARAMS = "hparams.json"

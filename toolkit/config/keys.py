@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from toolkit.config.secret_rules import Place, as_text, children, secret_spans
+from toolkit.config.secrets.rules import Place, as_text, children, secret_spans
 
 Config = dict[str, Any]
 

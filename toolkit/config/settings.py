@@ -11,7 +11,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from toolkit.config.keys import Config
 from toolkit.config.refusals import Refusal, Schema, explain, likeliest, place, schema_of
 from toolkit.config.schema import ToolkitKeys
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 
 T = TypeVar("T")

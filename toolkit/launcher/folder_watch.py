@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from toolkit.launcher.job import TRAIN, Job
+from toolkit.protocol.job import TRAIN, Job
 from toolkit.record.anchor import Anchor
 from toolkit.record.folder import LOCK, describe_loss, take_hold
 

@@ -15,8 +15,8 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from toolkit.launcher import confinement
-from toolkit.launcher.events import STACK_SIGNAL, STOP_SIGNALS, Events
+from toolkit.protocol.events import STACK_SIGNAL, STOP_SIGNALS, Events
+from toolkit.replay.sandbox import confinement
 
 
 def main(plan: dict[str, Any]) -> None:

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from importlib.util import find_spec
 
-from toolkit.config.deepspeed.plan import plan_engine
 from toolkit.config.keys import Config
 from toolkit.config.validate import batch_sizes
+from toolkit.deepspeed.config.plan import plan_engine
 from toolkit.errors import ToolkitError
-from toolkit.record import hardware
-from toolkit.record.provenance import AFFECTS_BITS
+from toolkit.record.provenance import hardware
+from toolkit.record.provenance.machine import AFFECTS_BITS
 
 _MOST_AUTO_CPU_RANKS = 8
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.launcher.job import JOB_FILE, SCRIPT, Job
-from toolkit.launcher.sandbox import Sandbox
-from toolkit.record.stage import Stage
+from toolkit.protocol.job import JOB_FILE, SCRIPT, Job
+from toolkit.replay.sandbox.sandbox import Sandbox
+from toolkit.replay.sandbox.stage import Stage
 
 STDOUT, STDERR, EVENTS = "stdout", "stderr", "events"
 # Every optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -42,7 +42,7 @@ class RankProcesses:
         self._theirs = [lifeline]
         numbers = [job.own_rank] if job.own_rank else [(rank, rank) for rank in range(job.world_size)]
         plan = {
-            "target": "toolkit.launcher.script.become_script" if job.mode == SCRIPT else "toolkit.runtime.rank.main",
+            "target": "toolkit.script.ranks.become_script" if job.mode == SCRIPT else "toolkit.runtime.rank.main",
             "scratch": str(scratch),
             "sandbox": sandbox and sandbox.plan(scratch),
             "moved_imports": sandbox and sandbox.moved_imports(),

@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
+from toolkit.launcher.cluster.peers import Peers
 from toolkit.launcher.console import Console, LogFolder
-from toolkit.launcher.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS, handling_stop_signals
 from toolkit.launcher.folder_watch import IDENTITY, FolderWatch
-from toolkit.launcher.job import SCRIPT, Job
-from toolkit.launcher.peers import Peers
 from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
+from toolkit.protocol.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS, handling_stop_signals
+from toolkit.protocol.job import SCRIPT, Job
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
 
 Event = dict[str, Any]

@@ -2,9 +2,9 @@
 
 from toolkit.config.keys import identity
 from toolkit.errors import abbreviate
-from toolkit.record import source
 from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.metrics import rows
+from toolkit.record.provenance import source
 
 
 def stored_problems(folder: RunFolder) -> list[str]:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.record.hardware import usable_cores
 from toolkit.record.metrics import Row, row_batches, rows_backwards
+from toolkit.record.provenance.hardware import usable_cores
 from toolkit.record.values import as_number
 
 Floats = NDArray[np.float64]

@@ -12,20 +12,20 @@ import torch
 
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.config.keys import deepspeed_stage
+from toolkit.deepspeed.backend.sharded_reads import ShardedReads
 from toolkit.errors import ToolkitError
-from toolkit.launcher.job import DEBUG_STEPS, TRAIN
+from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
+from toolkit.runtime.checkpoint.restore import Restore
+from toolkit.runtime.checkpoint.state import Progress, RunState
 from toolkit.runtime.checks.schedule import is_surveyed, is_watched
 from toolkit.runtime.checks.seam import Overtime, Seam, exit_as_interrupted
-from toolkit.runtime.checks.sharded_reads import ShardedReads
 from toolkit.runtime.context import Context
+from toolkit.runtime.data.indexed import IndexedLoader
 from toolkit.runtime.determinism import switches_turned_back
-from toolkit.runtime.indexed import IndexedLoader
 from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
-from toolkit.runtime.restore import Restore
 from toolkit.runtime.signals import deferring_stop_signals
-from toolkit.runtime.state import Progress, RunState
 
 BEFORE, DURING, AFTER = "before", "during", "after"
 

@@ -8,18 +8,18 @@ from torch import Tensor, nn
 
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.errors import ToolkitError
-from toolkit.launcher.events import Events
-from toolkit.launcher.job import Job
-from toolkit.runtime.buffers import Buffers
+from toolkit.protocol.events import Events
+from toolkit.protocol.job import Job
+from toolkit.replay.in_rank.tracing import Tracer
 from toolkit.runtime.checks.collectives import guard_collectives
 from toolkit.runtime.checks.rank_numbers import RankNumbers
 from toolkit.runtime.checksum import checksum, format_1_checksums
+from toolkit.runtime.distributed.world import World
 from toolkit.runtime.own_code import OwnCode
-from toolkit.runtime.precision import Precision
 from toolkit.runtime.rng import Streams
-from toolkit.runtime.tracing import Tracer
+from toolkit.runtime.update.buffers import Buffers
+from toolkit.runtime.update.precision import Precision
 from toolkit.runtime.variables.caches import Caches
-from toolkit.runtime.world import World
 
 
 class Context:

@@ -5,8 +5,8 @@ import inspect
 from types import FrameType
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.checkpoint.state import RunState
 from toolkit.runtime.checksum import checksum
-from toolkit.runtime.state import RunState
 
 
 class OpenLoop:

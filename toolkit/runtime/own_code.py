@@ -10,7 +10,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from toolkit.config.keys import split_entry
-from toolkit.record.source_files import TOOLKIT
+from toolkit.record.provenance.source_files import TOOLKIT
 
 _INSTALLED = {"site-packages", "dist-packages", ".cache"}
 

@@ -13,18 +13,18 @@ from typing import Any, NoReturn
 
 import torch
 
-from toolkit.config.secrets import reveal
+from toolkit.config.secrets.hiding import reveal
 from toolkit.errors import ToolkitError
-from toolkit.launcher.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
-from toolkit.launcher.job import JOB_FILE, TRAIN, Job
+from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
+from toolkit.protocol.job import JOB_FILE, TRAIN, Job
+from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
 from toolkit.runtime.clock import Interrupted
 from toolkit.runtime.context import Context
-from toolkit.runtime.data_watch import DataWatch
 from toolkit.runtime.determinism import set_switches
+from toolkit.runtime.distributed.world import World
+from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.run import Run
 from toolkit.runtime.source_import import import_from_copies, load_entry
-from toolkit.runtime.synthetic_clock import show_synthetic_clock
-from toolkit.runtime.world import World
 
 
 def main(scratch: str, events: Events) -> None:

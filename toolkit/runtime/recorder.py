@@ -10,16 +10,16 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
-from toolkit.launcher.events import Events
 from toolkit.launcher.folder_watch import FolderWatch
-from toolkit.launcher.job import TRAIN, Job
+from toolkit.protocol.events import Events
+from toolkit.protocol.job import TRAIN, Job
 from toolkit.record.checkpoints import Checkpoint, cost
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import FolderLost, RunFolder
 from toolkit.record.metrics import MetricsWriter, Row, replay_mismatch, rows_from
-from toolkit.runtime.captured import Captured
+from toolkit.runtime.checkpoint.captured import Captured
 
 
 class Recorder:

@@ -13,21 +13,21 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
-from toolkit.launcher.job import TRAIN
+from toolkit.protocol.job import TRAIN
 from toolkit.record.metrics import storable
+from toolkit.runtime.checkpoint.state import RunState
 from toolkit.runtime.clock import BEFORE, Clock
 from toolkit.runtime.context import Context
-from toolkit.runtime.data_watch import DataWatch
-from toolkit.runtime.indexed import IndexedLoader, is_indexed
-from toolkit.runtime.learner import Learner, OptimizerFactory, ScheduleFactory
-from toolkit.runtime.loader import Collate, Loader
-from toolkit.runtime.mapping import map_items
-from toolkit.runtime.state import RunState
+from toolkit.runtime.data.indexed import IndexedLoader, is_indexed
+from toolkit.runtime.data.loader import Collate, Loader
+from toolkit.runtime.data.mapping import map_items
+from toolkit.runtime.data.stream import StreamLoader
+from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.steps import Steps
-from toolkit.runtime.stream import StreamLoader
+from toolkit.runtime.update.learner import Learner, OptimizerFactory, ScheduleFactory
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from toolkit.launcher.events import STOP_SIGNALS
+from toolkit.protocol.events import STOP_SIGNALS
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from typing import Any
 from toolkit.config.keys import split_entry
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.record.folder import RunFolder
-from toolkit.record.originals import original
-from toolkit.record.source_files import TOOLKIT
+from toolkit.record.provenance.originals import original
+from toolkit.record.provenance.source_files import TOOLKIT
 
 
 def import_from_copies(copies: dict[str, str], project: str, on_uncopied: Callable[[Path], None]) -> None:

@@ -12,7 +12,7 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.checkpoints import INDEX, TRAINING_STATE, Checkpoint
 from toolkit.record.files import sha256_of
 from toolkit.record.folder import RunFolder
-from toolkit.runtime.packing import unpack
+from toolkit.runtime.checkpoint.packing import unpack
 
 
 def read_weights(folder: RunFolder, name: str, which: str) -> dict[str, Any]:

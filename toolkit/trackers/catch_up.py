@@ -1,6 +1,6 @@
 """Bring the trackers of a run that has ended up to date, without training."""
 
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import Console
 from toolkit.record.folder import RunFolder

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from toolkit.config.keys import Config
-from toolkit.config.secrets import Secrets
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import Console
 from toolkit.record.folder import FINISHED, RunFolder

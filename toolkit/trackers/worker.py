@@ -11,8 +11,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from toolkit.launcher.events import STOP_SIGNALS
 from toolkit.launcher.parent import die_with_launcher
+from toolkit.protocol.events import STOP_SIGNALS
 from toolkit.record.folder import INTERRUPTED, LOCK, RUNNING, RunFolder, take_hold
 from toolkit.record.values import shorten
 from toolkit.trackers.feed import Feed

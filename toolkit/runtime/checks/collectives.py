@@ -14,7 +14,7 @@ from toolkit.runtime.own_code import OwnCode
 
 _COMBINING = ("all_reduce", "all_gather", "all_to_all", "reduce", "gather", "scatter", "send", "recv", "isend", "irecv")
 _COPYING = ("barrier", "monitored_barrier", "broadcast")
-_BACKENDS = ("toolkit.runtime", "deepspeed")
+_BACKENDS = ("toolkit.runtime", "toolkit.deepspeed", "deepspeed")
 
 
 def guard_collectives(own: OwnCode, numbers: RankNumbers, shared_work: Callable[[], str | None]) -> None:

@@ -6,8 +6,8 @@ import threading
 import time
 
 from toolkit.errors import ToolkitError
-from toolkit.launcher.events import EXIT_INTERRUPTED
 from toolkit.launcher.folder_watch import FolderWatch
+from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row, replay_mismatch, rows, rows_from
 from toolkit.runtime.context import Context

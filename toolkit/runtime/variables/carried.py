@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.runtime.context import Context
-from toolkit.runtime.loader import Loader
+from toolkit.runtime.data.loader import Loader
 from toolkit.runtime.tensors import SCALARS
 from toolkit.runtime.variables.caches import MOST_BYTES_OF_A_DATA_SET
 from toolkit.runtime.variables.contents import bytes_of, contents_of, is_iterator, set_contents

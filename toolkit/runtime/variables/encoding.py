@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from toolkit.runtime.checkpoint.packing import pack, unpack
 from toolkit.runtime.own_code import OwnCode
-from toolkit.runtime.packing import pack, unpack
 from toolkit.runtime.variables.contents import (
     GENERATORS,
     bytes_of,

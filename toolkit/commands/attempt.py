@@ -1,0 +1,97 @@
+"""One attempt at a run: launch its ranks on the record, and say how that went."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit.commands.attempt_record import AttemptRecord, Start
+from toolkit.config.compose import Experiment
+from toolkit.launcher import shared_memory
+from toolkit.launcher.cluster.joined import launch_job
+from toolkit.launcher.console import Console, format_metrics
+from toolkit.launcher.supervisor import Outcome
+from toolkit.protocol.job import TRAIN, Job
+from toolkit.record.folder import FAILED, FINISHED, FolderLost, Manifest, RunFolder
+from toolkit.record.provenance.source import copies_by_base
+from toolkit.record.summary import Summary
+from toolkit.trackers.mirrors import Mirrors
+
+
+@dataclass(frozen=True)
+class Ended:
+    folder: RunFolder
+    outcome: Outcome
+
+
+def make_job(
+    mode: str, folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, output: Path | None = None
+) -> Job:
+    """`output` takes the place of the run's own output and log folders."""
+    config = experiment.config
+    if (
+        config.get("run_dir")
+        and (start.project / Path(config["run_dir"]).expanduser()).resolve() != folder.path.resolve()
+    ):
+        # The run was moved or copied. An experiment that writes to its config's run_dir must not use the old place.
+        config = config | {"run_dir": str(folder.path.absolute())}
+    return Job(
+        mode=mode,
+        config=config,
+        run_dir=str(folder.path.absolute()),
+        output_dir=str((output or folder.output).absolute()),
+        log_dir=str((output or folder.logs).absolute()),
+        project=str(start.project),
+        # A replay works in a stand-in for the project, but an editable install still points at the real one.
+        source_copies=copies_by_base(folder, Path(manifest.project)) | copies_by_base(folder, start.project),
+        argv=manifest.argv,
+        device=start.provenance["device"],
+        world_size=start.nproc,
+        checkpoint=str(start.checkpoint.path.absolute()) if start.checkpoint else None,
+        debug=manifest.debug,
+        allow_changes=start.allow_changes,
+        replay=start.replay,
+        format_version=manifest.format_version,
+        changed=bool(start.changes),
+        extended=bool(start.extended),
+    )
+
+
+def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, lock: int) -> Ended:
+    record = AttemptRecord(folder, manifest, experiment, start)
+    job = make_job(TRAIN, folder, manifest, experiment, start)
+    console = Console(experiment.config["console"], folder.logs / "launcher.log")
+    _introduce(folder, manifest, job, start, console)
+    try:
+        with Mirrors(folder, experiment.config, experiment.secrets, console) as mirrors:
+            on_event = mirrors.watching(record.on_event)
+            outcome = launch_job(job, start.environment, experiment.secrets, console, on_event, lock)
+            record.end(outcome)
+    except FolderLost as loss:
+        outcome = Outcome(FAILED, str(loss), str(loss), stop_requested=True)
+    if outcome.report:
+        console.log(outcome.report)
+    elif not start.replay:
+        _conclude(folder, outcome, console)
+    return Ended(folder, outcome)
+
+
+def _introduce(folder: RunFolder, manifest: Manifest, job: Job, start: Start, console: Console) -> None:
+    verb = f"Resuming from step {start.checkpoint.step}:" if start.checkpoint else "Training"
+    ranks = "1 rank" if start.nproc == 1 else f"{start.nproc} ranks"
+    console.say(f"{verb} {manifest.name} on {ranks} ({job.device}) in {folder.path}")
+    if job.device == "cuda" and start.nproc > 1 and (shortage := shared_memory.shortage()):
+        console.say(shortage)
+    if start.changes and start.checkpoint:
+        console.say(f"The run's guarantee is now '{manifest.guarantee}': {'; '.join(start.changes)}")
+    if job.config["backend"] != "deepspeed" and job.config["deepspeed"] != {"stage": None, "config": None}:
+        console.say("The deepspeed settings are unused without backend=deepspeed.")
+
+
+def _conclude(folder: RunFolder, outcome: Outcome, console: Console) -> None:
+    summary = Summary.read(folder)
+    if outcome.status == FINISHED:
+        console.say(f"Finished at step {summary.step}  {format_metrics(summary.latest_as_stored)}".rstrip())
+        if summary.digest:
+            console.say(f"Digest {summary.digest} ({summary.guarantee})")
+        console.say(f"Run folder: {folder.path}")
+    else:
+        console.say(f"Interrupted at step {summary.step}. To go on: toolkit resume {folder.path}")

@@ -1,0 +1,83 @@
+"""Note an attempt's start, what it changed and how it ended in the run's record."""
+
+import contextlib
+import socket
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from toolkit.config.compose import Experiment
+from toolkit.config.guarantee import RECORDED, guarantee_of
+from toolkit.config.keys import identity
+from toolkit.launcher.supervisor import Event, Outcome
+from toolkit.protocol.job import Replay
+from toolkit.record.checkpoints import Checkpoint
+from toolkit.record.files import now, write_json
+from toolkit.record.folder import FINISHED, INTERRUPTED, RUNNING, Attempt, Manifest, RunFolder
+from toolkit.record.provenance.machine import user_name
+
+
+@dataclass(frozen=True)
+class Start:
+    # The ranks' working folder.
+    project: Path
+    nproc: int
+    environment: dict[str, str]
+    provenance: dict[str, Any]
+    checkpoint: Checkpoint | None = None
+    extended: dict[str, list[Any]] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
+    allow_changes: bool = False
+    replay: Replay | None = None
+
+
+class AttemptRecord:
+    def __init__(self, folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start) -> None:
+        self._folder, self._manifest, self._secrets = folder, manifest, experiment.secrets
+        self._provenance = start.provenance
+        if manifest.attempts and manifest.attempts[-1].status == RUNNING:
+            manifest.attempts[-1].status = INTERRUPTED
+        self._attempt = Attempt(
+            started=now(),
+            command=[self._secrets.hide_in_argument(argument) for argument in sys.argv],
+            host=socket.gethostname(),
+            user=user_name(),
+            nproc=start.nproc,
+            device=start.provenance["device"],
+            from_step=start.checkpoint.step if start.checkpoint else 0,
+            extended=start.extended,
+        )
+        manifest.attempts.append(self._attempt)
+        manifest.identity = identity(experiment.config)
+        if not self._attempt.from_step:  # all of the result comes from this attempt, whatever came before
+            manifest.guarantee = guarantee_of(experiment.config)
+        self._write_provenance()
+        # A first manifest must find its config beside it; a changed config must not land before its mention.
+        if len(manifest.attempts) == 1:
+            write_json(folder.hparams, experiment.config)
+        self._note_changes(start.changes)
+        write_json(folder.hparams, experiment.config)
+
+    def on_event(self, event: Event) -> None:
+        if event["kind"] == "versions":
+            self._provenance["versions"].update(event["versions"])
+            self._write_provenance()
+        elif event["kind"] == "change":
+            self._note_changes([event["text"]])
+
+    def end(self, outcome: Outcome) -> None:
+        self._attempt.status, self._attempt.ended, self._attempt.error = outcome.status, now(), outcome.error
+        # On a full disk, the failure itself is the news; the run then reads as interrupted.
+        with contextlib.nullcontext() if outcome.status == FINISHED else contextlib.suppress(OSError):
+            self._folder.write_manifest(self._manifest)
+
+    def _note_changes(self, changes: list[str]) -> None:
+        self._attempt.changes += changes
+        if changes and self._attempt.from_step:
+            self._manifest.guarantee = RECORDED
+        self._folder.write_manifest(self._manifest)
+
+    def _write_provenance(self) -> None:
+        hidden = self._secrets.hide_in_values(self._provenance)
+        write_json(self._folder.provenance(len(self._manifest.attempts)), hidden)

@@ -1,0 +1,175 @@
+"""Check that this machine can train. Each finding that is not in order names its remedy."""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit.commands import doctor_versions
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.launcher import shared_memory
+from toolkit.launcher.container import engine as container_engine
+from toolkit.record.find import RUNS
+from toolkit.record.provenance import hardware
+from toolkit.record.provenance.image import describe_image
+from toolkit.record.provenance.machine import packages
+from toolkit.record.provenance.source_files import TOOLKIT
+
+# A note is about something that is absent, and that training can do without.
+OK, NOTE, FAIL = "ok", "note", "fail"
+# In a checkout and in the image. A wheel has none.
+_REQUIREMENTS = TOOLKIT.parent / "requirements"
+_GIGABYTE = 2**30
+_LEAST_DISK = _GIGABYTE
+_PATIENCE_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: str
+    text: str
+
+
+def examine(need_gpu: bool = False) -> Iterator[Finding]:
+    """The quick checks come first."""
+    cuda, gpus = hardware.torch_build()["cuda"], hardware.gpus()
+    yield check_driver(_driver_cuda(), cuda, need_gpu)
+    yield check_gpus(gpus, need_gpu)
+    yield _check_shared_memory()
+    yield _check_disk()
+    yield _check_engine()
+    yield check_pins(_REQUIREMENTS, packages())
+    yield from _check_loaded_libraries()
+    yield _check_collective(len(gpus) if cuda else 0)
+
+
+def check_driver(driver_cuda: tuple[int, int] | None, torch_cuda: str | None, need_gpu: bool) -> Finding:
+    absent = FAIL if need_gpu else NOTE
+    if driver_cuda is None:
+        remedy = "For GPUs, install it; a container also needs --gpus all."
+        return Finding("driver", absent, f"No NVIDIA driver is loaded. {remedy}")
+    offer = f"The driver supports CUDA {driver_cuda[0]}.{driver_cuda[1]}"
+    if torch_cuda is None:
+        return Finding("driver", absent, f"{offer}, but torch is built without CUDA. For GPUs, install a CUDA build.")
+    # Within one major version, an older driver serves a newer CUDA.
+    if driver_cuda[0] < int(torch_cuda.partition(".")[0]):
+        return Finding("driver", FAIL, f"{offer}, but torch needs {torch_cuda}. Update the NVIDIA driver.")
+    return Finding("driver", OK, f"{offer}, and torch needs {torch_cuda}.")
+
+
+def check_gpus(names: list[str], need_gpu: bool) -> Finding:
+    if not names:
+        text = "None is visible. If there should be one, check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        return Finding("gpus", FAIL if need_gpu else NOTE, text)
+    kinds = ", ".join(f"{count} x {name}" for name, count in Counter(names).items())
+    if len(set(names)) > 1:
+        return Finding("gpus", FAIL, f"{kinds}: kinds round differently. Choose one kind with CUDA_VISIBLE_DEVICES.")
+    return Finding("gpus", OK, kinds)
+
+
+def check_pins(requirements: Path, installed: dict[str, str]) -> Finding:
+    locks = [requirements / name for name in ("common.txt", "cuda.txt")]
+    if not all(lock.is_file() for lock in locks):
+        return Finding("pins", NOTE, "This toolkit came without its locks. For pinned versions, use the image.")
+    pins = doctor_versions.read_pins(locks[0]) | doctor_versions.read_pins(locks[1])
+    if wrong := doctor_versions.mismatches(pins, installed):
+        return Finding("pins", FAIL, f"{abbreviate(wrong)}. Run make setup, or for the image, make build.")
+    return Finding("pins", OK, f"{len(pins.keys() & installed.keys())} packages are at their locked versions.")
+
+
+def _driver_cuda() -> tuple[int, int] | None:
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
+
+
+def _check_shared_memory() -> Finding:
+    if shortage := shared_memory.shortage():
+        return Finding("shared memory", FAIL, shortage)
+    return Finding("shared memory", OK, f"{shared_memory.free_bytes() / _GIGABYTE:.1f} GiB free.")
+
+
+def _check_disk() -> Finding:
+    folder = RUNS.resolve() if RUNS.exists() else Path.cwd()
+    if not os.access(folder, os.W_OK):
+        return Finding("disk", FAIL, f"{folder} cannot be written. Change its owner, or give run_dir another folder.")
+    free = shutil.disk_usage(folder).free
+    text = f"{free / _GIGABYTE:.1f} GiB free in {folder}."
+    if free < _LEAST_DISK:
+        return Finding("disk", FAIL, f"{text} Make room for checkpoints, or put run_dir on another disk.")
+    return Finding("disk", OK, text)
+
+
+def _check_engine() -> Finding:
+    if image := describe_image():
+        return Finding("engine", OK, f"This is a container of {image['name'] or 'the toolkit image'}.")
+    try:
+        with container_engine.connected() as client:
+            info = client.info()
+    except ToolkitError as error:
+        return Finding("engine", NOTE, f"{error} Only the image needs it.")
+    if container_engine.has_nvidia_support(info):
+        return Finding("engine", OK, f"Docker {info['ServerVersion']}, with NVIDIA support.")
+    return Finding("engine", NOTE, f"{container_engine.NO_NVIDIA_RUNTIME}, or use FLAVOR=cpu.")
+
+
+def _check_loaded_libraries() -> Iterator[Finding]:
+    done = _run_python([doctor_versions.__file__])
+    if done.returncode:
+        cause = f"torch or DeepSpeed cannot be imported ({_last_line(done.stderr)})."
+        yield Finding("libraries", FAIL, f"{cause} Install them again: make setup.")
+        return
+    # DeepSpeed logs to stdout.
+    loaded = json.loads(_last_line(done.stdout))
+    if wrong := doctor_versions.mismatches(packages(), loaded):
+        remedy = "Another copy is in the way: look at LD_LIBRARY_PATH, LD_PRELOAD and PYTHONPATH."
+        yield Finding("libraries", FAIL, f"As loaded, {'; '.join(wrong)}. {remedy}")
+    else:
+        yield Finding("libraries", OK, ", ".join(f"{name} {version}" for name, version in loaded.items()))
+    if "deepspeed" in loaded:
+        yield Finding("deepspeed", OK, f"Version {loaded['deepspeed']} imports.")
+    else:
+        yield Finding("deepspeed", NOTE, "Not installed. For backend=deepspeed, install toolkit's deepspeed extra.")
+
+
+def _check_collective(gpus: int) -> Finding:
+    """Through the launcher itself, so that what passes here is what a run does."""
+    ranks, device = max(2, gpus), "cuda" if gpus else "cpu"
+    config = {"entry": "toolkit.commands.doctor_probe.main", "device": device, "nproc": ranks, "share_gpus": True}
+    with tempfile.TemporaryDirectory(prefix="toolkit-doctor-") as folder:
+        Path(folder, "doctor.json").write_text(json.dumps(config | {"timeout": _PATIENCE_SECONDS / 2}))
+        done = _run_python(["-m", "toolkit", "train", "doctor.json"], folder)
+    what = f"all_reduce between {ranks} ranks ({device}, {'NCCL' if gpus > 1 else 'gloo'})"
+    if not done.returncode:
+        return Finding("collective", OK, f"{what} gave the right sum.")
+    remedy = (
+        "Train with NCCL_DEBUG=INFO to see the cause, and try NCCL_P2P_DISABLE=1."
+        if gpus > 1
+        else "Mend the failures above first, and check that the loopback interface is up."
+    )
+    return Finding("collective", FAIL, f"{what} failed ({_last_line(done.stderr)}). {remedy}")
+
+
+def _run_python(arguments: list[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-P", *arguments]
+    try:
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, "", f"no answer in {_PATIENCE_SECONDS} seconds")
+
+
+def _last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2].removeprefix("error: ").rstrip(".")

@@ -1,0 +1,73 @@
+"""Restore a checkpoint and run what follows the experiment's loop. The run's own files stay as they are."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from toolkit.commands.attempt import Ended, make_job
+from toolkit.commands.attempt_record import Start
+from toolkit.commands.recorded import outside_changes, recorded_experiment, working_folder
+from toolkit.commands.resume import mention_edits
+from toolkit.commands.together import together
+from toolkit.config.compose import Experiment
+from toolkit.launcher.cluster import joined
+from toolkit.launcher.console import Console, format_metrics
+from toolkit.launcher.placement import place, rank_environment
+from toolkit.record.files import read_json, write_json
+from toolkit.record.folder import FINISHED, RunFolder
+from toolkit.record.integrity import changes_to_copy
+from toolkit.record.metrics import rows
+from toolkit.record.provenance import machine as provenance
+from toolkit.record.provenance.data import DataHashes
+
+
+def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edited_source: bool = False) -> Ended:
+    """`mode` is `eval` or `predict`. Each call writes to a new folder under the run's output/."""
+    # The machine that evaluates need not have as many GPUs as the one that trained.
+    experiment = recorded_experiment(folder, ["nproc=auto", *overrides])
+    return together(experiment, None, lambda: _evaluate(folder, mode, which, experiment, edited_source))
+
+
+def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, edited_source: bool) -> Ended:
+    manifest, config = folder.read_manifest(), experiment.config
+    project = working_folder(manifest)
+    checkpoint = folder.checkpoints.choose(which, config["checkpoint"], print)
+    recorded = read_json(folder.provenance(len(manifest.attempts)))
+    device, nproc = place(config, joined_size=joined.joined_size())
+    environment = rank_environment(config, recorded["environment"])
+    output = _new_folder(folder.output / f"{mode}-step{checkpoint.step}")
+    write_json(output / "hparams.json", config)
+    console = Console(config["console"], output / "launcher.log")
+    console.say(f"Restoring step {checkpoint.step} of {folder.path}")
+    machine = provenance.collect(project, device, environment)
+    data = DataHashes(folder, config, project)
+    known = outside_changes(folder, recorded, machine, data) + changes_to_copy(folder)
+    for change in known:
+        console.say(f"Not as in training: {change}")
+    job = make_job(mode, folder, manifest, experiment, Start(project, nproc, environment, machine, checkpoint), output)
+    if edited_source:
+        console.say("Running the working files, not the record's copy.")
+        job = replace(job, source_copies={})
+    else:
+        mention_edits(folder, experiment, project, f"The recorded copy runs; {mode} --edited-source runs the edits.")
+    outcome = joined.launch_job(job, environment, experiment.secrets, console)
+    for move in data.moved_branches():  # a download may only now have moved one
+        if move not in known:
+            console.say(f"Not as in training: {move}")
+    if outcome.status == FINISHED:
+        for row in rows(output / "metrics.jsonl"):
+            console.say(format_metrics(row))
+        if mode == "eval" and not any(rows(output / "metrics.jsonl")):
+            console.say("The experiment logged nothing after its run.steps loop, which is where evaluation goes.")
+        console.say(f"Output: {output}")
+    return Ended(folder, outcome)
+
+
+def _new_folder(wanted: Path) -> Path:
+    for number in itertools.count(1):
+        path = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path

@@ -1,0 +1,95 @@
+"""`toolkit.launch`: train from a user's own argparse or Hydra script."""
+
+import argparse
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from toolkit.commands.train import train
+from toolkit.config.compose import compose_mapping
+from toolkit.errors import ToolkitError
+from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK
+from toolkit.record.files import read_json
+from toolkit.record.folder import FINISHED, INTERRUPTED
+
+if TYPE_CHECKING:
+    from toolkit.runtime.run import Run
+
+
+def launch(main: Callable[["Run"], Any], config: Any = None) -> Any:
+    """Run `main(run)` on ranks that this starts, or on those of torchrun or srun, and return rank 0's result.
+
+    `config` is a dict, an argparse namespace, a dataclass or Hydra's config. The result is kept in the record, so
+    it must be made of numbers, text, lists and dicts. A failure raises ToolkitError; an interruption exits.
+    """
+    if IN_RANK in os.environ:
+        raise ToolkitError("Each rank imports your script. Put its toolkit.launch under: if __name__ == '__main__':")
+    sys.excepthook = _without_our_tracebacks(sys.excepthook)
+    # Hydra may have moved into its output folder, which is neither the project nor where relative paths start.
+    here = Path.cwd()
+    os.chdir(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else here)
+    try:
+        entry, name = _entry_of(main)
+        experiment = compose_mapping(name, _as_config(config), entry)
+        secrets, given_class = experiment.secrets.with_command(sys.argv), type(config).__name__
+        ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=sys.argv)
+        if ended.outcome.status == INTERRUPTED:
+            raise SystemExit(EXIT_INTERRUPTED)
+        if ended.outcome.status != FINISHED:
+            raise ToolkitError(ended.outcome.report or ended.outcome.error)
+        return read_json(ended.folder.result) if ended.folder.result.exists() else None
+    finally:
+        os.chdir(here)
+
+
+def _entry_of(main: Any) -> tuple[str, str]:
+    """How a rank finds `main`, and a name for the run."""
+    name, module = getattr(main, "__name__", ""), sys.modules.get(getattr(main, "__module__", ""))
+    if module is None or getattr(module, name, None) is not main or not getattr(module, "__file__", None):
+        raise ToolkitError(
+            f"toolkit.launch got {main!r}, but each rank must be able to import it. Pass a function that is "
+            "defined at the top level of a .py file, and give it its settings through the config."
+        )
+    if module.__spec__ is not None:
+        return f"{module.__spec__.name}.{name}", module.__spec__.name.rpartition(".")[2]
+    script = Path(str(module.__file__)).absolute()
+    return f"{script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script}:{name}", script.stem
+
+
+def _as_config(config: Any) -> DictConfig:
+    if isinstance(config, argparse.Namespace):
+        config = vars(config)
+    elif dataclasses.is_dataclass(config) and not isinstance(config, type):
+        config = dataclasses.asdict(config)
+    if not isinstance(config, Mapping | None):
+        raise ToolkitError(f"toolkit.launch takes a dict, a namespace or a dataclass, not {type(config).__name__}.")
+    return config if isinstance(config, DictConfig) else OmegaConf.create(_plain(config or {}, "config"))
+
+
+def _plain(value: Any, key: str) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, key) for item in value]
+    if not isinstance(value, os.PathLike | str | int | float | None):
+        raise ToolkitError(
+            f"'{key}' is {type(value).__name__}, but a config holds numbers, text, paths, lists and dicts."
+        )
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _without_our_tracebacks(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def show(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        if isinstance(error, ToolkitError):
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            usual(kind, error, frames)
+
+    return usual if getattr(usual, "__module__", None) == __name__ else show

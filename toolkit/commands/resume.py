@@ -1,0 +1,189 @@
+"""Go on with a run from its newest sound checkpoint, unless that would void its guarantee."""
+
+import sys
+from pathlib import Path
+
+from toolkit.commands.attempt import Ended, run_attempt
+from toolkit.commands.attempt_record import Start
+from toolkit.commands.recorded import (
+    Differences,
+    describe_differences,
+    outside_changes,
+    recorded_experiment,
+    working_folder,
+)
+from toolkit.commands.together import together
+from toolkit.config.compose import Experiment
+from toolkit.config.guarantee import RECORDED, REPEATABLE
+from toolkit.config.keys import differences
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.launcher.cluster import joined
+from toolkit.launcher.placement import place, rank_environment
+from toolkit.launcher.supervisor import Outcome
+from toolkit.record.checkpoints import Checkpoint, first_sound
+from toolkit.record.files import read_json
+from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
+from toolkit.record.integrity import changes_to_copy
+from toolkit.record.provenance import machine as provenance
+from toolkit.record.provenance import source
+from toolkit.record.provenance.data import DATA_ROOT, DataHashes
+from toolkit.replay.restore_check import check_restore, needs_check
+from toolkit.trackers.mirrors import require_trackers
+
+_LENGTHS = ("steps", "epochs")
+
+
+def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False, edited_source: bool = False) -> Ended:
+    experiment = recorded_experiment(folder, overrides)
+
+    def go_on() -> Ended:
+        with folder.owned() as lock:
+            ended = resume_owned(folder, experiment, lock, allow_changes, edited_source, as_recorded=True)
+            return restart_after_failures(ended, experiment, lock)
+
+    return together(experiment, None, go_on)
+
+
+def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> Ended:
+    most = experiment.config["max_restarts"]
+    for number in range(1, most + 1):
+        if ended.outcome.status != FAILED or ended.outcome.bad_input or ended.outcome.stop_requested:
+            break
+        _notify(f"{ended.outcome.report}\nRestart {number} of {most}.")
+        ended = resume_owned(ended.folder, experiment, lock)
+    return ended
+
+
+def resume_owned(
+    folder: RunFolder,
+    experiment: Experiment,
+    lock: int,
+    allow_changes: bool = False,
+    edited_source: bool = False,
+    as_recorded: bool = False,
+) -> Ended:
+    """`as_recorded`: the user asked for this run, and not for the result of today's code and data."""
+    manifest, config = folder.read_manifest(), experiment.config
+    if manifest.debug:
+        raise ToolkitError(f"{folder.path} is a debug run, which cannot be resumed. Train again without --debug.")
+    project = working_folder(manifest)
+    changed = differences(folder.read_config(), config)
+    extended = {key: list(changed.pop(key)) for key in raised_lengths(changed)}
+    checkpoints = folder.checkpoints.newest_first()
+    checkpoint = first_sound(checkpoints, _notify)
+    whole = not checkpoints or checkpoint is checkpoints[0]
+    if manifest.attempts[-1].status == FINISHED and whole and not (extended or changed):
+        stale = outdated(folder, experiment, _working_source(experiment, project if as_recorded else Path.cwd()))
+        if stale and not as_recorded:
+            raise ToolkitError(f"{describe_outdated(folder, stale)} Train into another folder, or undo that.")
+        _notify(f"{folder.path} is finished already. To train it further, raise steps.")
+        if stale:
+            _notify(describe_outdated(folder, stale))
+        return Ended(folder, Outcome(FINISHED))
+
+    recorded = read_json(folder.provenance(len(manifest.attempts)))
+    require_trackers(config)
+    bound_nproc = _nproc_that_the_bits_depend_on(manifest, checkpoint)
+    device, nproc = place(config, bound_nproc, joined.joined_size())
+    environment = rank_environment(config, recorded["environment"] if checkpoint else None)
+    machine = provenance.collect(project, device, environment)
+    data = DataHashes(folder, config, project)
+    if DATA_ROOT in data.trees:
+        changed.pop(DATA_ROOT, None)  # the files decide, wherever they lie now
+    # Without a checkpoint the run begins again, so no earlier machine or data has any part in its result.
+    changes = describe_differences(changed)
+    if checkpoint:
+        changes += outside_changes(folder, recorded, machine, data, resuming=True)
+    if not edited_source:
+        changes += changes_to_copy(folder)
+    if checkpoint is None and manifest.attempts[-1].status == FINISHED:
+        changes.append("its checkpoints are gone, so it would start over and replace its metrics")
+    # Whoever types another rank count has asked for it.
+    other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
+    if config["nproc"] != nproc:
+        changes, other_ranks = changes + other_ranks, []
+    is_as_before = not (changes or other_ranks or edited_source) and manifest.guarantee != RECORDED
+    if checkpoint and is_as_before and needs_check(folder, checkpoint, bool(extended)):
+        changes += filter(None, [check_restore(folder, checkpoint, config, _notify)])
+    if changes and not allow_changes:
+        raise ToolkitError(
+            f"Resuming {folder.path} would void its guarantee ({manifest.guarantee}):\n"
+            + "".join(f"  - {change}\n" for change in changes)
+            + f"Undo that, or go on without the guarantee: toolkit resume --allow-changes {folder.path}"
+        )
+    if edited_source:
+        changes += _adopt_edits(folder, experiment, project, len(manifest.attempts))
+    else:
+        mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
+    changes += other_ranks
+    if changes:
+        data.accept()
+    folder.make_subfolders()
+    folder.checkpoints.rewind(checkpoint)
+    start = Start(project, nproc, environment, machine, checkpoint, extended, changes, allow_changes)
+    return run_attempt(folder, manifest, experiment, start, lock)
+
+
+def _nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | None) -> int | None:
+    if manifest.guarantee != REPEATABLE or checkpoint is None:
+        return None
+    return next((each.nproc for each in reversed(manifest.attempts) if each.from_step < checkpoint.step), None)
+
+
+def raised_lengths(changed: Differences) -> list[str]:
+    numbers = [key for key in _LENGTHS if key in changed and all(isinstance(n, int | float) for n in changed[key])]
+    return [key for key in numbers if changed[key][1] > changed[key][0]]
+
+
+def outdated(folder: RunFolder, experiment: Experiment, working: source.Snapshot | None) -> list[str]:
+    """How the data, and the `working` files of the code that the run ran, differ from its record."""
+    data = DataHashes(folder, experiment.config, working_folder(folder.read_manifest()))
+    recorded = source.recorded_hashes(folder)
+    ran = _may_have_run(folder, list(recorded)) if data.notes.code is None else data.notes.code
+    edited = [name for name in source.differing(recorded, working.hashes()) if name in ran] if working else []
+    code = [f"code, edited: {abbreviate(name.partition('/')[2] for name in edited)}"] if edited else []
+    return data.changes() + code
+
+
+def _may_have_run(folder: RunFolder, names: list[str]) -> list[str]:
+    """For a record that does not list the files which ran, only the top-level modules."""
+    code = [Path(name) for name in names if name.endswith(".py")]
+    imported = {*read_json(folder.imports), "experiments"} if folder.imports.exists() else None
+    return [str(path) for path in code if imported is None or imported & {*path.parts[1:-1], path.stem}]
+
+
+def describe_outdated(folder: RunFolder, changes: list[str]) -> str:
+    return f"{folder.path} was made from other data or code than today's ({'; '.join(changes)})."
+
+
+def mention_edits(folder: RunFolder, experiment: Experiment, project: Path, consequence: str) -> None:
+    if (snapshot := _working_source(experiment, project)) is None:
+        return
+    recorded, working = source.recorded_hashes(folder), snapshot.hashes()
+    if edited := [name for name in source.differing(recorded, working) if name in recorded and name.endswith(".py")]:
+        names = abbreviate(name.partition("/")[2] for name in edited)
+        _notify(f"Edited since the run began: {names}. {consequence}")
+
+
+def _working_source(experiment: Experiment, project: Path) -> source.Snapshot | None:
+    try:
+        return source.take_snapshot(experiment.config, project, experiment.secrets)
+    except ToolkitError:  # the project is gone or has grown: the copy does not need it
+        return None
+
+
+def _adopt_edits(folder: RunFolder, experiment: Experiment, project: Path, attempts: int) -> list[str]:
+    """Make the working files the record's source, and keep the copy that the earlier attempts ran."""
+    snapshot = source.take_snapshot(experiment.config, project, experiment.secrets)
+    edited = source.differing(source.hashes_of_copy(folder), snapshot.hashes())
+    if not edited:
+        return []
+    earlier = folder.provenance(attempts).with_name(f"source-until-attempt-{attempts}")
+    if not earlier.exists():
+        folder.source.rename(earlier)
+    snapshot.store(folder)
+    return [f"source: edited {abbreviate(edited)}"]
+
+
+def _notify(text: str) -> None:
+    print(text, file=sys.stderr)

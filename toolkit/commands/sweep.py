@@ -1,0 +1,141 @@
+"""A sweep: one run for each combination of values, and a table of their results over seeds."""
+
+import re
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+
+from toolkit.commands.attempt import Ended
+from toolkit.commands.resume import describe_outdated, outdated
+from toolkit.commands.together import is_leader, together
+from toolkit.commands.train import given_folder, train
+from toolkit.config.compose import Experiment, compose
+from toolkit.config.keys import identity
+from toolkit.config.overrides import parse_override
+from toolkit.errors import ToolkitError
+from toolkit.launcher.supervisor import Outcome
+from toolkit.record.folder import FAILED, FINISHED, RunFolder
+from toolkit.record.provenance.source import Snapshot, take_snapshot
+from toolkit.record.summary import Summary
+
+MOST_RUNS = 1000
+_MOST_COLUMNS = 4
+_RESULT = re.compile(r"(val|eval|test)\w*/.*|.*(loss|reward|accuracy)")
+
+
+@dataclass(frozen=True)
+class Point:
+    """`values` are the swept overrides that set this run apart."""
+
+    values: list[str]
+    experiment: Experiment
+    snapshot: Snapshot
+
+
+def single(name: str, overrides: list[str]) -> Point:
+    experiment = compose(name, overrides)
+    return Point([], experiment, take_snapshot(experiment.config, Path.cwd(), experiment.secrets))
+
+
+def expand(name: str, overrides: list[str]) -> list[Point]:
+    """Every config is checked, and the source is frozen, before the first run starts."""
+    parsed = [parse_override(text) for text in overrides]
+    swept = [each for each in parsed if each.is_sweep_override()]
+    for override in swept:
+        if override.is_interval_sweep() or not (override.is_choice_sweep() or override.is_range_sweep()):
+            raise ToolkitError(f"'{override.key_or_group}' must list its values, as a,b,c or range(1,4).")
+    counts = (sum(1 for _ in zip(range(MOST_RUNS + 1), each.sweep_iterator(), strict=False)) for each in swept)
+    if prod(counts) > MOST_RUNS:
+        raise ToolkitError(f"This sweep has more than {MOST_RUNS} runs. Split it into smaller ones.")
+    fixed = [str(each.input_line) for each in parsed if not each.is_sweep_override()]
+    points: dict[str, Point] = {}
+    snapshots: dict[str, Snapshot] = {}
+    for values in BasicSweeper.split_arguments(swept, None)[0]:
+        experiment = compose(name, [*fixed, *values])
+        config = experiment.config
+        if config["entry"] not in snapshots:
+            snapshots[config["entry"]] = take_snapshot(config, Path.cwd(), experiment.secrets)
+        shown = [experiment.secrets.hide_in_argument(value) for value in values]
+        if twin := points.get(identity(config)):
+            raise ToolkitError(
+                f"'{' '.join(twin.values)}' and '{' '.join(shown)}' are the same experiment. Sweep over keys that can "
+                "change a result. To try another rank count, use: toolkit reproduce RUN nproc=3"
+            )
+        points[identity(config)] = Point(shown, experiment, snapshots[config["entry"]])
+    _give_each_a_folder(points)
+    return list(points.values())
+
+
+def run_sweep(points: list[Point], say: Callable[[str], None]) -> Iterator[tuple[Point, Ended]]:
+    """Finished runs are skipped and unfinished ones resumed. A failure ends one run; an interruption, the sweep."""
+    for number, point in enumerate(points, 1):
+        say(f"[{number}/{len(points)}] {' '.join(point.values)}")
+        ended = _run_point(point, say)
+        yield point, ended
+        if ended.outcome.stop_requested:
+            return
+
+
+def _run_point(point: Point, say: Callable[[str], None]) -> Ended:
+    """An earlier run of other data or code stays as it is, and its result stays out of the table."""
+    experiment = point.experiment
+    earlier = given_folder(experiment, continue_twin=True) if is_leader() else None
+    stale = outdated(earlier, experiment, point.snapshot) if earlier and _would_be_reused(earlier) else []
+    if earlier and stale:
+        reason = describe_outdated(earlier, stale)
+        if given_folder(experiment, continue_twin=False):
+            refusal = f"{reason} Give the sweep another run_dir, or undo that."
+            refused = Ended(earlier, Outcome(FAILED, refusal, refusal, bad_input=True))
+            return together(experiment, point.snapshot, lambda: refused)
+        say(f"{reason} Training anew.")
+    return train(experiment, continue_twin=not stale, snapshot=point.snapshot)
+
+
+def _would_be_reused(folder: RunFolder) -> bool:
+    """A run that failed before its first checkpoint, or took no step, begins again with today's code and data."""
+    if not folder.holds_a_run():
+        return False
+    status = folder.read_manifest().attempts[-1].status
+    has_steps = status != FAILED and folder.metrics.exists() and folder.metrics.stat().st_size > 0
+    return status == FINISHED or has_steps or bool(folder.checkpoints.newest_first())
+
+
+def results_table(results: list[tuple[Point, Ended]]) -> list[list[str]]:
+    """A row for each setting: the mean of its last metrics over seeds, and their sample standard deviation."""
+    groups: dict[str, list[dict[str, object]]] = {}
+    for point, ended in results:
+        setting = " ".join(value for value in point.values if not value.lstrip("+").startswith("seed=")) or "all"
+        finished = [Summary.read(ended.folder).latest_as_stored] if ended.outcome.status == FINISHED else []
+        groups.setdefault(setting, []).extend(finished)
+    names = list(dict.fromkeys(name for runs in groups.values() for metrics in runs for name in metrics))
+    best = results[0][0].experiment.config["checkpoint"]["best_metric"]
+    columns = sorted(
+        [name for name in names if name == best or _RESULT.fullmatch(name)] or names,
+        key=lambda name: (name != best, "/" not in name),
+    )
+    columns = columns[:_MOST_COLUMNS]
+    rows = [
+        [setting, str(len(runs)), *(_spread([each.get(name) for each in runs]) for name in columns)]
+        for setting, runs in groups.items()
+    ]
+    return [["setting", "runs", *columns], *rows]
+
+
+def _spread(values: list[object]) -> str:
+    numbers = [value for value in values if isinstance(value, int | float)]
+    if not numbers or len(numbers) < len(values):  # a mean without the runs that went to NaN would flatter
+        return "-"
+    return f"{statistics.fmean(numbers):.5g}" + (f" ± {statistics.stdev(numbers):.2g}" if len(numbers) > 1 else "")
+
+
+def _give_each_a_folder(points: dict[str, Point]) -> None:
+    """A `run_dir` becomes the parent of its runs, unless interpolation makes it differ for each."""
+    distinct = len({point.experiment.config["run_dir"] for point in points.values()}) == len(points)
+    for key, point in points.items():
+        config = point.experiment.config
+        if config["run_dir"] and not (distinct and "${" in point.experiment.spelling["run_dir"]):
+            config["run_dir"] = str(Path(config["run_dir"], f"{point.experiment.name}-{key[:10]}"))

@@ -1,0 +1,78 @@
+"""Do an action once, whether this process is alone or one of the ranks that torchrun or srun started."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from toolkit.commands.attempt import Ended
+from toolkit.config.compose import Experiment
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.launcher.cluster import joined
+from toolkit.launcher.placement import choose_device
+from toolkit.launcher.supervisor import Outcome
+from toolkit.record.folder import FAILED, RunFolder
+from toolkit.record.provenance import machine as provenance
+from toolkit.record.provenance.drift import machine_changes
+from toolkit.record.provenance.source import Snapshot, differing
+
+
+def together(experiment: Experiment, snapshot: Snapshot | None, action: Callable[[], Ended]) -> Ended:
+    """Only rank 0's launcher does `action`; the others run their part of its jobs and learn how it ended.
+
+    `experiment` and `snapshot` are as this process sees them. Ranks that disagree on them are refused.
+    """
+    team = joined.join()
+    if team is None:
+        return action()
+    topic = team.next_topic()
+    team.put(f"{topic}/{team.seat.rank}", _describe(experiment, snapshot))
+    if team.seat.rank:
+        last_word = joined.follow(team, experiment.secrets)
+        # Rank 0 shows the report, once.
+        return Ended(RunFolder(Path(last_word["path"])), replace(Outcome(**last_word["outcome"]), report=None))
+    ended = Ended(RunFolder(Path()), Outcome(FAILED, "Rank 0 could not start the run.", bad_input=True))
+    try:
+        _refuse_disagreement(team.collect_all(topic))
+        with joined.leading(team):
+            ended = action()
+        return ended
+    finally:
+        joined.dismiss(team, {"path": str(ended.folder.path), "outcome": asdict(ended.outcome)})
+
+
+def is_leader() -> bool:
+    team = joined.join()
+    return team is None or team.seat.rank == 0
+
+
+def _describe(experiment: Experiment, snapshot: Snapshot | None) -> dict[str, Any]:
+    try:
+        device = choose_device(experiment.config)
+    except ToolkitError as error:
+        return {"refusal": str(error)}
+    code = {name: digest for name, digest in (snapshot.hashes() if snapshot else {}).items() if name.endswith(".py")}
+    return {
+        # Hashed, since a value may be a secret.
+        "config": {key: hashlib.sha256(text.encode()).hexdigest() for key, text in experiment.spelling.items()},
+        "code": code,
+        "machine": provenance.collect(None, device, {}),
+    }
+
+
+def _refuse_disagreement(descriptions: list[dict[str, Any]]) -> None:
+    ours = descriptions[0]
+    for rank, theirs in enumerate(descriptions):
+        if "refusal" in theirs:
+            raise ToolkitError(f"On rank {rank}: {theirs['refusal']}")
+        found = [
+            f"{part}: {abbreviate(names)}"
+            for part in ("config", "code")
+            if (names := differing(ours[part], theirs[part]))
+        ]
+        if found := found + machine_changes(ours["machine"], theirs["machine"], imported=None):
+            raise ToolkitError(
+                f"Rank {rank} differs from rank 0 ({'; '.join(found)}). All ranks need the same command, code, "
+                "libraries and kind of processor."
+            )

@@ -1,0 +1,1 @@
+"""All of DeepSpeed: its config, which needs no torch, and its backend."""

@@ -1,0 +1,1 @@
+"""Read, patch and divide a DeepSpeed config."""

@@ -1,0 +1,43 @@
+"""DeepSpeed ignores a key that it does not know at the top level and in `torch_autocast`. We do not."""
+
+from toolkit.deepspeed.config.document import Document
+from toolkit.errors import ToolkitError, did_you_mean
+
+# As of DeepSpeed 0.20.
+_TOP_LEVEL = """
+    activation_checkpointing aio autotuning bf16 checkpoint comet comms_logger communication_data_type compile
+    csv_monitor data_efficiency data_parallel_size data_types dataloader_drop_last datastates_ckpt deterministic_mode
+    disable_allgather disable_python_gc dump_state expert_parallel flops_profiler fp16 gradient_accumulation_steps
+    gradient_allreduce_op gradient_clipping gradient_predivide_factor hybrid_engine log_level
+    managed_gradient_accumulation memory_breakdown optimizer pipeline prescale_gradients scheduler
+    seq_parallel_communication_data_type sequence_parallel_size steps_per_print tensor_parallel tensorboard timers
+    torch_autocast train_batch_size train_micro_batch_size_per_gpu use_data_before_expert_parallelism
+    vocabulary_size wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer
+    zero_force_ds_cpu_optimizer zero_optimization
+""".split()  # noqa: SIM905
+_AUTOCAST = ["enabled", "dtype", "lower_precision_safe_modules"]
+# Configs written for older releases often hold these, switched off. DeepSpeed now rejects some even so.
+_REMOVED = """
+    amp compression_training curriculum_learning eigenvalue elasticity graph_harvesting nebula progressive_layer_drop
+    quantize_training sparse_attention sparse_gradients
+""".split()  # noqa: SIM905
+
+
+def check_keys(document: Document) -> None:
+    if "bfloat16" in document.content and "bf16" not in document.content:
+        document.set("bf16", document.get("bfloat16"), "the present name of bfloat16")
+        document.remove("bfloat16", "now named bf16")
+    for key in [key for key in _REMOVED if key in document.content]:
+        value = document.content[key]
+        if (value.get("enabled", value) if isinstance(value, dict) else value) not in (False, None, "auto", {}):
+            raise ToolkitError(f"The DeepSpeed config uses '{key}', which DeepSpeed no longer has. Remove it.")
+        document.remove(key, "switched off, and no longer in DeepSpeed")
+    document.get("torch_autocast.enabled")  # refuses a value that is not a section
+    sections = (("", document.content, _TOP_LEVEL), ("torch_autocast.", document.get("torch_autocast"), _AUTOCAST))
+    for prefix, section, known in sections:
+        # JSON has no comments, so authors write them as keys such as "_comment".
+        for key in sorted(key for key in section or {} if key not in known and not key.startswith(("_", "#", "//"))):
+            raise ToolkitError(
+                f"DeepSpeed has no setting '{prefix}{key}', and would ignore it.{did_you_mean(key, known)} "
+                "Correct or remove it."
+            )

@@ -1,0 +1,1 @@
+"""Join a world that another tool made, and submit jobs to Slurm."""

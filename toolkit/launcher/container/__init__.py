@@ -1,0 +1,1 @@
+"""Run a command in a Docker image."""

@@ -1,0 +1,1 @@
+"""How two runs differ, in their inputs and in their results."""

@@ -1,0 +1,65 @@
+"""Whether two runs came to the same result, and if not, what differs in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from toolkit.record.checkpoints import Checkpoint
+from toolkit.record.diff.compare import differing_tensors, first_differing_values, first_divergent_step, tensor_digests
+from toolkit.record.folder import RunFolder
+from toolkit.record.summary import Summary
+
+
+@dataclass(frozen=True)
+class Results:
+    a: Summary
+    b: Summary
+    # Whether the weights were compared at each step. If not, the logged values stand in for them.
+    by_fingerprint: bool
+    first_divergent_step: int | None
+    # The first step at which a logged value differs, and those values.
+    first_differing_values: tuple[int, dict[str, tuple[Any, Any]]] | None
+    # The checkpoints that were compared, and what differs among their tensors.
+    checkpoint_step: int | None
+    tensor_count: int
+    tensors: list[str]
+    outputs: list[str]
+
+    @property
+    def differ(self) -> bool:
+        found = self.first_differing_values or self.tensors or self.outputs
+        return bool(found) or self.first_divergent_step is not None or self.a.step != self.b.step
+
+
+def compare_results(a: Summary, b: Summary, ignore: Sequence[str] = ()) -> Results:
+    """`ignore` holds globs of the metrics and output files that are expected to differ, such as timings."""
+    values = first_differing_values(a.folder, b.folder, ignore)
+    # Each format has its own kind of fingerprint.
+    same_kind = a.format_version == b.format_version
+    by_fingerprint = same_kind and bool(a.fingerprint and b.fingerprint)
+    logged_step = values[0] if values else None
+    step = first_divergent_step(a.folder, b.folder) if by_fingerprint else logged_step
+    pair = _telling_checkpoints(a.folder, b.folder, sorted({*a.checkpoints} & {*b.checkpoints}), step)
+    in_a, in_b = a.outputs or {}, b.outputs or {}
+    outputs = sorted(name for name in in_a.keys() | in_b.keys() if in_a.get(name) != in_b.get(name))
+    return Results(
+        a,
+        b,
+        by_fingerprint=by_fingerprint,
+        first_divergent_step=step,
+        first_differing_values=values,
+        checkpoint_step=pair[0].step if pair else None,
+        tensor_count=len(tensor_digests(pair[0]) | tensor_digests(pair[1])) if pair else 0,
+        tensors=differing_tensors(*pair) if pair else [],
+        outputs=[name for name in outputs if not any(fnmatchcase(name, pattern) for pattern in ignore)],
+    )
+
+
+def _telling_checkpoints(
+    a: RunFolder, b: RunFolder, steps: list[int], divergent_step: int | None
+) -> tuple[Checkpoint, Checkpoint] | None:
+    """The earliest pair that differs, where a fault has spread least. If none does, and no step, the last pair."""
+    pairs = [(a.checkpoints.at(step), b.checkpoints.at(step)) for step in steps]
+    differing = (pair for pair in pairs if pair[0].index["digest"] != pair[1].index["digest"])
+    return next(differing, pairs[-1] if pairs and divergent_step is None else None)

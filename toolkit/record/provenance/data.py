@@ -1,0 +1,324 @@
+"""The record of a run's inputs, and how the files differ from it now."""
+
+# Paths are plain text here, since a million of them may pass.
+# ruff: noqa: PTH113, PTH116, PTH117, PTH118, PTH120, PTH122, PTH123
+
+import contextlib
+import hashlib
+import json
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
+
+from toolkit.config.keys import Config, data_root
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.record.files import read_json, sync
+from toolkit.record.folder import RunFolder, is_run_folder
+from toolkit.record.provenance.places import HUB, HubFile, Places, normal
+from toolkit.record.provenance.source_files import TOOLKIT
+
+# Recorded under its key and not its path, so that a data set may move.
+DATA_ROOT = "data.root"
+_MOST_LONE_FILES = 100
+_HASHING_THREADS = 8
+
+
+class FileHash(TypedDict):
+    # Empty if the content that the run read was gone before it could be hashed.
+    sha256: str
+    # Size, inode and the times of the last write and change. While they stand, the file is not read again.
+    stamp: list[int]
+
+
+@dataclass
+class Notes:
+    """What is known of a run's inputs besides their hashes."""
+
+    # The kernel reported the opens of every attempt, so a file that is not in the record was not read.
+    complete: bool = False
+    # The files of the source copy that ran.
+    code: list[str] | None = None
+    listings: dict[str, list[str]] = field(default_factory=dict)
+    # What the set-up wrote. It may be made again, but must be the same if it is only read.
+    made: dict[str, FileHash] = field(default_factory=dict)
+    # Where each hub snapshot lay; and each branch's file, with the commit that it named.
+    snapshots: dict[str, str] = field(default_factory=dict)
+    branches: dict[str, list[str]] = field(default_factory=dict)
+    # Inputs that only another machine than the first could see.
+    remote: list[str] = field(default_factory=list)
+
+
+class DataHashes:
+    """A label is a path that counts from the project, or an absolute one, or `data.root`, or a hub's file.
+
+    data.json lists a label's files by relative path, and a lone file as `.`. A label that ends in a slash holds only
+    the files that were read; any other folder is recorded whole.
+    """
+
+    def __init__(self, folder: RunFolder, config: Config, project: Path) -> None:
+        self._folder, self._root, self.project = folder, data_root(config), os.path.realpath(project)
+        self.trees: dict[str, dict[str, FileHash]] = {}
+        self.files: dict[str, FileHash] = {}
+        for label, files in (read_json(folder.data_hashes) if folder.data_hashes.exists() else {}).items():
+            if label.endswith("/"):
+                self.files |= {label + name: entry for name, entry in files.items()}
+            elif _is_lone(label, files):
+                self.files[label] = files["."]
+            else:
+                self.trees[label] = files
+        self.notes = Notes(**read_json(self._notes_path)) if self._notes_path.exists() else Notes()
+        # The run's own files, and whether each was written after the set-up.
+        self.written = _written_by(folder)
+
+    @property
+    def _notes_path(self) -> Path:
+        return self._folder.provenance(1).with_name("inputs.json")
+
+    @staticmethod
+    def journal(folder: RunFolder, rank: int | str) -> Path:
+        """Takes a line before a rank first writes a file, so that no kill can make that file look like an input."""
+        return folder.provenance(1).with_name(f"written-{rank}.jsonl")
+
+    def locate(self, label: str) -> str:
+        if label.startswith(HUB):
+            repo, _, rest = label.partition("@")
+            commit, _, name = rest.partition("/")
+            return f"{self.notes.snapshots.get(f'{repo}@{commit}')}/{name}"
+        return normal(os.path.join(self.project, self._spelling(label)))
+
+    def label(self, path: str) -> str:
+        hub = HubFile.at(path)
+        return hub.label + hub.name if hub else path.removeprefix(self.project + "/")
+
+    def record_whole(self, declared: Iterable[Path]) -> None:
+        """Add `data.root` and the `declared` files and folders, unless the record has them."""
+        for label in [DATA_ROOT] * bool(self._root) + [str(path).removeprefix(self.project + "/") for path in declared]:
+            if label not in self.trees and label not in self.files:
+                files = self._hash_tree(label)
+                if _is_lone(label, files):
+                    self.files[label] = files["."]
+                elif files:
+                    self.trees[label] = files
+
+    def record_reads(self, read: set[str], named: list[str], declared: list[Path]) -> None:
+        """Record `data.root`, `declared`, and the inputs among the files that a script has `read`."""
+        self.record_whole(declared)
+        places = Places.around(self.project, named, [str(TOOLKIT), str(self._folder.path.absolute())])
+        paths = (path for path in read if places.counts(path) and not path.endswith((".py", ".pyc")))
+        self.files |= self.hash_files({self.label(path): None for path in paths})
+        self.save()
+
+    def accept(self) -> None:
+        """Make the present state of the inputs the recorded one."""
+        self.trees = {label: files for label in self.trees if (files := self._hash_tree(label))}
+        self.files = self.hash_files(self.files)
+        self.notes.listings = {label: list_folder(self.locate(label)) for label in self.notes.listings}
+        self.save()
+
+    def changes(self, resuming: bool = False) -> list[str]:
+        """Whether a hub's branch matters to a resumed run shows only when it is followed, so its ranks decide that."""
+        kinds: dict[str, set[str]] = defaultdict(set)
+        pairs = [(self.files, self.hash_files(self.files))]
+        for label, files in self.trees.items():
+            present = self._hash_tree(label) if label != DATA_ROOT or self._root else {}
+            base = self.label(self.locate(label))
+            pairs.append((_below(base, files, self.project), _below(base, present, self.project)))
+        for old, new in pairs:
+            kinds["changed"] |= {name for name in old.keys() & new.keys() if old[name]["sha256"] != new[name]["sha256"]}
+            kinds["missing"] |= {name for name in old.keys() - new.keys() if not self._may_be_absent(name)}
+            kinds["new"] |= new.keys() - old.keys()
+        listings = {label: list_folder(self.locate(label)) for label in self.notes.listings}
+        for kind, name in self.listing_changes(self.notes.listings, listings):
+            kinds[kind].add(name)
+        if any(kinds.values()):
+            self._drop_own_files(kinds)
+        for label in self.trees:
+            if (spelt := self._spelling(label).rstrip("/")).startswith("../"):
+                base = self.locate(label)
+                kinds = {kind: {name.replace(base, spelt, 1) for name in names} for kind, names in kinds.items()}
+        return describe(kinds) + ([] if resuming else self.moved_branches())
+
+    def moved_branches(self) -> list[str]:
+        moves = (moved_branch(label, commit, path) for label, (path, commit) in self.notes.branches.items())
+        return list(filter(None, moves))
+
+    def listing_changes(self, old: dict[str, list[str]], new: dict[str, list[str]]) -> list[tuple[str, str]]:
+        """Only entries like those that the run read count. If it read none, all do, unless it writes there too."""
+        differing = {label: set(old[label]) ^ set(names) for label, names in new.items() if old[label] != names}
+        if not differing:
+            return []
+        suffixes = defaultdict(set)
+        for name in self.files:
+            suffixes[os.path.dirname(name)].add(os.path.splitext(name)[1])
+        own, above_inputs, found = _with_parents(self.written), _with_parents(suffixes), []
+        for label, names in differing.items():
+            is_source = not os.path.isabs(label) and (self._folder.source / "project" / label).is_dir()
+            for name in names:
+                path, is_folder = f"{label}/{name}".rstrip("/"), name.endswith("/")
+                if label in suffixes:
+                    matters = not is_folder and os.path.splitext(name)[1] in suffixes[label]
+                elif label in above_inputs:
+                    matters = is_folder
+                else:
+                    matters = not (is_source or label in own)
+                if matters and path not in own:
+                    found.append(("missing" if name in old[label] else "new", path))
+        return found
+
+    def hash_files(self, known: Mapping[str, FileHash | None]) -> dict[str, FileHash]:
+        return _hash_all([(label, self.locate(label), entry) for label, entry in known.items()])
+
+    def save(self) -> None:
+        content = dict(self.trees)
+        for label, entry in sorted(self.files.items()):
+            folder, slash, name = label.rpartition("/")
+            if slash and (label.startswith(HUB) or len(self.files) > _MOST_LONE_FILES):
+                content.setdefault(folder + slash, {})[name] = entry
+            else:
+                content[label] = {".": entry}
+        _write_lines(self._notes_path, vars(self.notes))
+        _write_lines(self._folder.data_hashes, content)
+
+    def _spelling(self, label: str) -> str:
+        return (self._root or "") if label == DATA_ROOT else label
+
+    def _may_be_absent(self, label: str) -> bool:
+        """A cache is filled again, and the ranks compare what they then read."""
+        return label.startswith(HUB) or "/.cache/" in label or label in self.written or label in self.notes.remote
+
+    def _drop_own_files(self, kinds: dict[str, set[str]]) -> None:
+        """What the set-up put under `data.root`, such as a download, stays data unless the run's peers write it too."""
+        peers = _written_by_peers(self._folder)
+        kinds["new"] -= self.written.keys() | _with_parents(peers)
+        kinds["missing"] -= peers
+        kinds["changed"] -= {name for name, late in self.written.items() if late or name in peers or name in self.files}
+
+    def _hash_tree(self, label: str) -> dict[str, FileHash]:
+        root, known = self.locate(label), self.trees.get(label, {})
+        if os.path.isfile(root):
+            return _hash_all([(".", root, known.get("."))])
+        return _hash_all([(name, f"{root}/{name}", known.get(name)) for name in sorted(_files_below(root))])
+
+
+def describe(kinds: Mapping[str, set[str]]) -> list[str]:
+    return [f"data, {kind}: {abbreviate(sorted(names), 3)}" for kind, names in kinds.items() if names]
+
+
+def commit_in(branch_file: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return Path(branch_file).read_text().strip()
+    return None
+
+
+def moved_branch(label: str, commit: str, branch_file: str) -> str | None:
+    now = commit_in(branch_file)
+    return f"{label}: was commit {commit}, is {now}" if now and now != commit else None
+
+
+def list_folder(path: str) -> list[str]:
+    try:
+        with os.scandir(path) as entries:
+            return data_among(path, [entry.name + "/" * entry.is_dir() for entry in entries])
+    except OSError:
+        return []
+
+
+def data_among(folder: str, names: list[str]) -> list[str]:
+    """Of the `names` in a folder, where a subfolder's ends in a slash."""
+    kept = (name for name in names if not (name.startswith((".", "__pycache__")) or name.endswith((".py", ".lock"))))
+    return sorted(name for name in kept if not (name.endswith("/") and is_run_folder(Path(folder, name))))
+
+
+def _hash_all(wanted: list[tuple[str, str, FileHash | None]]) -> dict[str, FileHash]:
+    """For each name, path and earlier hash, the present hash. Leaves out what is no readable file."""
+
+    def hash_share(first: int) -> dict[str, FileHash]:
+        found = {}
+        for name, path, known in wanted[first::_HASHING_THREADS]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                status = os.stat(path)
+                stamp = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+                if known and known["stamp"] == stamp:
+                    found[name] = known
+                elif stat.S_ISREG(status.st_mode):
+                    found[name] = {"sha256": _sha256(path), "stamp": stamp}
+        return found
+
+    with ThreadPoolExecutor(_HASHING_THREADS, "toolkit-inputs") as pool:
+        shares = pool.map(hash_share, range(min(_HASHING_THREADS, len(wanted))))
+    found = {name: entry for share in shares for name, entry in share.items()}
+    return {name: found[name] for name, _, _ in wanted if name in found}
+
+
+def _sha256(path: str) -> str:
+    """Unlike hashlib.file_digest, which clears a large buffer first, this is quick for a small file."""
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(2**18):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _files_below(root: str) -> Iterator[str]:
+    seen = set()
+    for parent, folders, files in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen or is_run_folder(Path(parent)):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        yield from (f"{parent}/{name}"[len(root) + 1 :] for name in files if not name.startswith("."))
+
+
+def _is_lone(label: str, files: dict[str, FileHash]) -> bool:
+    """Whether a read of the file would get this very label."""
+    return "." in files and label != DATA_ROOT and "../" not in label and not HubFile.at(label)
+
+
+def _below(base: str, files: dict[str, FileHash], project: str) -> dict[str, FileHash]:
+    prefix = "" if base == project else f"{base}/"
+    return {base if name == "." else prefix + name: entry for name, entry in files.items()}
+
+
+def _with_parents(labels: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for label in labels:
+        while label and label not in found:
+            found.add(label)
+            label = label.rpartition("/")[0]
+    return found
+
+
+def _written_by(folder: RunFolder) -> dict[str, bool]:
+    written: dict[str, bool] = {}
+    pattern = DataHashes.journal(folder, "*")
+    for journal in pattern.parent.glob(pattern.name):
+        for line in journal.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # torn by a power cut
+                label, late = json.loads(line)
+                written[label] = late or written.get(label, False)
+    return written
+
+
+def _written_by_peers(folder: RunFolder) -> set[str]:
+    """The runs of one experiment, such as a sweep's, may share a cache."""
+    name, found = folder.read_manifest().name, set[str]()
+    for peer in map(RunFolder, folder.path.absolute().parent.iterdir()):
+        with contextlib.suppress(ToolkitError, OSError):
+            if peer.path.name != folder.path.name and peer.holds_a_run() and peer.read_manifest().name == name:
+                found.update(_written_by(peer))
+    return found
+
+
+def _write_lines(path: Path, content: Mapping[str, object]) -> None:
+    """JSON with a line for each key. Indenting all of it would take ten times as long."""
+    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    sync(partial)
+    partial.replace(path)

@@ -1,0 +1,90 @@
+"""Where, by whom and with what an attempt ran."""
+
+import getpass
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import toolkit
+from toolkit.config.guarantee import NUMERICS_VERSION
+from toolkit.record.provenance import hardware
+from toolkit.record.provenance.image import describe_image
+
+# Variables that choose kernels or their precision. A resume gets the recorded values back.
+AFFECTS_BITS = re.compile(
+    r"ATEN_CPU_CAPABILITY|MKL_(CBWR|ENABLE_INSTRUCTIONS|DEBUG_CPU_TYPE)|OPENBLAS_(CORETYPE|L2_SIZE)"
+    r"|(ONEDNN|DNNL|MKLDNN)_(MAX_CPU_ISA|CPU_ISA_HINTS|DEFAULT_FPMATH_MODE)|NPY_(DIS|EN)ABLE_CPU_FEATURES"
+    r"|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|CUBLAS(LT)?_WORKSPACE_(CONFIG|SIZE)"
+    r"|TORCH_(CUDNN_V8_API_DISABLED|BLAS_PREFER_CUBLASLT|LINALG_PREFER_CUSOLVER)|PYTHONHASHSEED"
+)
+# Recorded too, as a help when two runs differ. The rest of the environment may be private.
+_OF_INTEREST = re.compile(r"(CUDA|CUDNN|CUBLAS|NCCL|GLOO|TORCH|PYTORCH|TORCHINDUCTOR|OMP|MKL|OPENBLAS|DS)_\w+")
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under a uid that has no name
+        return str(os.getuid())
+
+
+def packages() -> dict[str, str]:
+    found: dict[str, str] = {}
+    for distribution in metadata.distributions():
+        # Parsing each package's whole METADATA, README and all, would take longer than the rest of a start.
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+        name, version = (re.search(rf"^{field}: (\S+)", text, re.MULTILINE) for field in ("Name", "Version"))
+        if name and version:
+            found.setdefault(package_name(name[1]), version[1])
+    return dict(sorted(found.items()))
+
+
+def package_name(spelling: str) -> str:
+    return re.sub(r"[-_.]+", "-", spelling).lower()
+
+
+def git_state(project: Path) -> dict[str, Any] | None:
+    def git(*arguments: str) -> str | None:
+        command = ["git", "--no-optional-locks", "-c", "core.quotePath=false", *arguments]
+        done = subprocess.run(command, cwd=project, capture_output=True, encoding="utf-8", errors="replace")
+        return done.stdout.rstrip("\n") if done.returncode == 0 else None
+
+    status = git("status", "--porcelain") if shutil.which("git") else None
+    if status is None:
+        return None
+    remote = git("remote", "get-url", "origin")
+    return {
+        "commit": git("rev-parse", "--verify", "HEAD"),
+        "branch": git("branch", "--show-current") or None,
+        "remote": remote and re.sub(r"://[^/]*@", "://", remote),
+        "dirty": bool(status),
+        "status": status.splitlines()[:1000],
+    }
+
+
+def collect(project: Path | None, device: str, environment: Mapping[str, str]) -> dict[str, Any]:
+    """Rank 0 adds `cudnn` and `nccl` to `versions`, since only torch knows them."""
+    return {
+        "device": device,
+        "versions": {
+            "python": platform.python_version(),
+            "toolkit": toolkit.__version__,
+            "numerics": NUMERICS_VERSION,
+            **hardware.torch_build(),
+        },
+        "hardware": hardware.describe(),
+        "image": describe_image(),
+        "git": project and git_state(project),
+        "environment": {
+            name: value
+            for name, value in sorted(environment.items())
+            if AFFECTS_BITS.fullmatch(name) or _OF_INTEREST.fullmatch(name)
+        },
+        "packages": packages(),
+    }

@@ -1,0 +1,1 @@
+"""All of `verify` and `reproduce`: run a record again, and compare."""

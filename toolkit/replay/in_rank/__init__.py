@@ -1,0 +1,1 @@
+"""The parts of a replay that run in its ranks."""

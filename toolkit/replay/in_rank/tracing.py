@@ -1,0 +1,93 @@
+"""For `verify --locate`: write down each operation's output, and each reading of a clock or of entropy."""
+
+import json
+import linecache
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from toolkit.protocol.job import Job
+from toolkit.record.provenance.source_files import TOOLKIT
+from toolkit.replay.trace import trace_path
+from toolkit.runtime.tensors import tensor_digest, tensors_in
+
+_CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "localtime", "strftime", "now", "utcnow", "today"}
+
+
+def own_path(job: Job, filename: str) -> str | None:
+    """The path in the project of a file of the experiment's own code; None for a library's."""
+    path, roots = Path(filename), sorted(map(Path, [*job.source_copies, *job.source_copies.values()]), reverse=True)
+    is_library = path.is_relative_to(TOOLKIT) and not path.is_relative_to(TOOLKIT / "experiments")
+    root = next(filter(path.is_relative_to, roots), None)
+    if root is None or is_library or "site-packages" in path.relative_to(root).parts:
+        return None
+    return str(path.relative_to(root))
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, job: Job, rank: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.phase: str | None = None
+        self._file = trace_path(Path(job.log_dir), rank).open("w", buffering=1)
+        self._own_path = cache(partial(own_path, job))
+        self._reported: set[str] = set()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        # Otherwise whatever was in a new tensor's memory would count as a difference.
+        torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
+        with self:
+            self.switch("the set-up")
+            yield
+
+    def switch(self, phase: str | None) -> None:
+        """None pauses the trace."""
+        self.phase = phase
+        sys.setprofile(self._watch_call if phase else None)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        caller = sys._getframe(1)
+        # A collective's output is not there yet when it returns.
+        if self.phase and func.namespace == "aten" and "empty" not in func.__name__:
+            outputs = tensors_in(args[0] if result is None and args else result)
+            digests = [tensor_digest(each) for each in outputs if each.layout == torch.strided and not each.is_meta]
+            node = torch._C._current_autograd_node()
+            shared = Path(caller.f_code.co_filename).is_relative_to(TOOLKIT / "runtime")
+            name = f"{func} (the backward pass of {node.name()})" if node else str(func)
+            self._write(self._own_frame(caller), operation=name, outputs=digests, phase=self.phase, shared=shared)
+        return result
+
+    def _watch_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        name = function.__name__
+        if name == "urandom":
+            suspect, own = "makes a generator or draws without a seed", self._own_frame(frame)
+        elif name.removesuffix("_ns") in _CLOCKS and self._own_path(frame.f_code.co_filename):
+            suspect, own = "reads the clock", frame
+        else:
+            return
+        if own and (place := f"{own.f_code.co_filename}:{own.f_lineno}") not in self._reported:
+            self._reported.add(place)
+            self._write(own, suspect=suspect)
+
+    def _own_frame(self, frame: FrameType | None) -> FrameType | None:
+        """The innermost frame of the experiment's own code. What a library does while it is imported has none."""
+        while frame and not self._own_path(frame.f_code.co_filename):
+            frame = None if "importlib" in frame.f_code.co_filename else frame.f_back
+        return frame
+
+    def _write(self, frame: FrameType | None, **entry: Any) -> None:
+        place, code = "outside the experiment's code", ""
+        if frame:
+            place = f"{self._own_path(frame.f_code.co_filename)}:{frame.f_lineno}"
+            code = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        self._file.write(json.dumps({**entry, "place": place, "code": code}) + "\n")

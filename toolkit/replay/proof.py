@@ -1,0 +1,127 @@
+"""`verify` and `reproduce`: does a run give the same bits again, whatever its ranks, workers and resumes?"""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from toolkit.errors import ToolkitError
+from toolkit.launcher.placement import place
+from toolkit.record.find import RUNS, new_run_path
+from toolkit.record.folder import RunFolder
+from toolkit.record.integrity import stored_problems
+from toolkit.replay import locate
+from toolkit.replay.plan import Window, describe_coverage, named_layout, plan_window
+from toolkit.replay.replayer import Layout, Replayer, Say, replaying
+from toolkit.replay.trial import Trial, run_trial, scratch_trial
+from toolkit.replay.verdict import Judge, Verdict
+
+
+def verify(
+    original: RunFolder,
+    overrides: list[str],
+    say: Say,
+    after: str | None = None,
+    steps: int | None = None,
+    find_cause: bool = False,
+    ignore: Sequence[str] = (),
+) -> bool:
+    """Check the stored files, and replay `steps` steps from the checkpoint `after` (a step, or `start`)."""
+    problems = stored_problems(original)
+    for problem in problems:
+        say(f"Damaged: {problem}")
+    with replaying(original, overrides) as replayer:
+        _say_known_changes(replayer, say)
+        judge = Judge(replayer, ignore, say)
+        window, verdict = _check(replayer, judge, plan_window(replayer, after, steps, say), say)
+        if find_cause and verdict.equal and window.after and after is None:
+            say("That window repeats, so the search goes on from the start.")
+            window, verdict = _check(replayer, judge, plan_window(replayer, "start", steps, say), say)
+        if find_cause and verdict.step is not None:
+            locate.locate(replayer, judge, window, verdict, say)
+        elif verdict.step is not None:
+            say(f"To find the cause, add --locate: toolkit verify --locate {original.path}")
+    if not verdict.equal:
+        say("Not verified.")
+    else:
+        say("Not verified: the stored files are damaged." if problems else "Verified: the stored files are sound too.")
+    return verdict.equal and not problems
+
+
+def reproduce(
+    original: RunFolder, overrides: list[str], say: Say, run_dir: Path | None = None, ignore: Sequence[str] = ()
+) -> bool:
+    """Run it all again, into a new run folder."""
+    with replaying(original, overrides) as replayer:
+        _say_known_changes(replayer, say)
+        folder, config, history = new_folder_for_copy(original, run_dir), replayer.experiment.config, replayer.history
+        window = Window(None, history.last_step, Layout(place(config)[1], config["workers"]), history.finished)
+        judge, trial = Judge(replayer, ignore, say), run_trial(replayer, window, folder, {})
+        judge.report(window, verdict := judge.judge(trial))
+    if verdict.equal:
+        say(f"Reproduced in {folder.path}")
+    else:
+        say(f"The replay is in {folder.path}. To compare: toolkit diff {original.path} {folder.path}")
+    return verdict.equal
+
+
+def new_folder_for_copy(original: RunFolder, run_dir: Path | None) -> RunFolder:
+    if (run_dir or RUNS).resolve().is_relative_to(original.path.resolve()) or (
+        run_dir and RunFolder(run_dir).holds_a_run()
+    ):
+        raise ToolkitError(f"{(run_dir or RUNS).absolute()} is a run, or lies in one. Give --run-dir a new folder.")
+    return RunFolder(run_dir or new_run_path(f"{original.read_manifest().name}-reproduced", secrets.token_hex(2)))
+
+
+def _say_known_changes(replayer: Replayer, say: Say) -> None:
+    if not (replayer.history.last_step or replayer.history.finished):
+        raise ToolkitError(f"{replayer.original.path} holds no step to replay. Train or resume it first.")
+    for change in replayer.known_changes():
+        say(f"Not as recorded: {change}")
+
+
+def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> tuple[Window, Verdict]:
+    """Replay `window` and report on it. Returns the window that the verdict is about."""
+    steps = f"steps {window.first + 1} to {window.last}" if window.first < window.last else "what follows the loop"
+    say(f"Replaying {steps} of {replayer.original.path} with {window.layout}")
+    trial, verdict = _replay(replayer, judge, window)
+    judge.report(window, verdict)
+    if verdict.equal:
+        for heading, parts in zip(("Covered:", "Not covered:"), describe_coverage(replayer, window), strict=True):
+            if parts:
+                say("\n  - ".join([heading, *parts]))
+    usual = named_layout(replayer, window.first)
+    if trial.complete or trial.departure or window.layout == usual:
+        return window, verdict
+    if window.layout.workers > usual.workers and not trial.outcome.bad_input:
+        # Many a sound data set cannot be used in a forked process, such as one that lies on the GPU.
+        say("That may be due to the workers, which the original did not have.")
+        return _check(replayer, judge, replace(window, layout=replace(window.layout, workers=usual.workers)), say)
+    _, as_recorded = _replay(replayer, judge, replace(window, layout=usual))
+    if as_recorded.equal:
+        say(f"The cause is the layout: the replay fails with {window.layout}, and gives equal bits with {usual}.")
+        say(f"To test that layout alone: toolkit verify {replayer.original.path} {usual}")
+    elif as_recorded.step is not None:
+        say(f"With {usual}, as recorded:")
+        judge.report(window, as_recorded)
+        return replace(window, layout=usual), as_recorded
+    return window, verdict
+
+
+def _replay(replayer: Replayer, judge: Judge, window: Window) -> tuple[Trial, Verdict]:
+    if not (
+        window.restores and any(map(window.crosses, set(replayer.history.resumes) - set(replayer.history.extensions)))
+    ):
+        with scratch_trial(replayer, window) as trial:
+            return trial, judge.judge(trial)
+    # Our own restore could lose just what the original's did, so the first process saves there but goes on.
+    (middle,) = window.restores
+    straight = replace(window, restores=())
+    with scratch_trial(replayer, straight, save_at=middle) as trial:
+        if not (first := judge.judge(trial)).equal:
+            return trial, first
+        with scratch_trial(replayer, replace(straight, after=trial.folder.checkpoints.at(middle))) as restored:
+            second = judge.judge(restored)
+    for reason, names in first.excused.items():
+        second.excused[reason] |= names
+    return restored, second

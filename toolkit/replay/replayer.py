@@ -1,0 +1,131 @@
+"""Train again from a record alone, comparing each step with it. The original is only read."""
+
+import contextlib
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from toolkit.commands.attempt import run_attempt
+from toolkit.commands.attempt_record import Start
+from toolkit.commands.recorded import describe_differences, outside_changes, recorded_experiment, working_folder
+from toolkit.config.guarantee import EXACT, guarantee_of
+from toolkit.config.keys import Config, differences
+from toolkit.config.overrides import parse_override
+from toolkit.errors import ToolkitError
+from toolkit.launcher.placement import place, rank_environment
+from toolkit.launcher.supervisor import Outcome
+from toolkit.protocol.job import Replay
+from toolkit.record.checkpoints import Checkpoint
+from toolkit.record.files import now, read_json
+from toolkit.record.folder import Manifest, RunFolder
+from toolkit.record.integrity import changes_to_copy
+from toolkit.record.provenance import machine as provenance
+from toolkit.record.provenance.data import DATA_ROOT, DataHashes
+from toolkit.replay.history import History
+from toolkit.replay.sandbox.stage import Stage, staged
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Layout:
+    nproc: int
+    workers: int
+
+    def __str__(self) -> str:
+        return f"nproc={self.nproc} workers={self.workers}"
+
+
+class Replayer:
+    def __init__(self, original: RunFolder, overrides: list[str], stage: Stage, project: Path) -> None:
+        self.stage, stand_in = stage, stage.of(project)
+        self.original, self.manifest, self._stand_in = original, original.read_manifest(), stand_in
+        last_attempt = self.manifest.attempts[-1]
+        # An exact run replays on whatever this machine has; any other needs the rank count that it had.
+        nproc = "auto" if guarantee_of(original.read_config()) == EXACT else last_attempt.nproc
+        as_recorded = [f"nproc={nproc}", f"device={last_attempt.device}", "wandb.mode=disabled", "max_restarts=0"]
+        self.experiment = recorded_experiment(original, [*as_recorded, *overrides])
+        changed = differences(original.read_config(), self.experiment.config)
+        if changed := {key: pair for key, pair in changed.items() if key != DATA_ROOT}:
+            raise ToolkitError(
+                f"A replay runs the recorded config, but {'; '.join(describe_differences(changed))}. Override only "
+                "what cannot change a result, such as nproc, device or the place of data.root."
+            )
+        self._recorded = read_json(original.provenance(len(self.manifest.attempts)))
+        self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
+        self._machine = provenance.collect(stand_in, place(self.experiment.config)[0], self._environment)
+        self.history = History(original, self.manifest)
+        self.carries_variables = True
+        # The keys that the user gave a value.
+        self.named = {parse_override(each).key_or_group for each in overrides}
+
+    def known_changes(self) -> list[str]:
+        """What is known beforehand to differ from the original."""
+        data = DataHashes(self.original, self.experiment.config, self._stand_in)
+        later = [each for each in self.manifest.attempts if each.from_step]
+        midway = [
+            f"at step {each.from_step} the original changed {change}" for each in later for change in each.changes
+        ]
+        outside = outside_changes(self.original, self._recorded, self._machine, data)
+        return outside + changes_to_copy(self.original) + midway
+
+    def run(
+        self,
+        folder: RunFolder,
+        lock: int,
+        after: Checkpoint | None,
+        until: int | None,
+        settings: Config,
+        traced: bool = False,
+        clock_origin: float | None = None,
+    ) -> Outcome:
+        """Replay into `folder` from `after` (None: the start) through `until` (None: the experiment's end)."""
+        manifest = folder.read_manifest() if folder.holds_a_run() else begin_copy(self.original, folder)
+        first = after.step if after else 0
+        config = self.experiment.config | self.history.lengths_after(first) | settings
+        if config["run_dir"]:  # the experiment may write there itself
+            config["run_dir"] = str(folder.path.absolute())
+        experiment = replace(self.experiment, config=config)
+        extended = differences(config | self.history.lengths_after(max(0, first - 1)), config)
+        rows = str(self.original.metrics.absolute())
+        start = Start(
+            self._stand_in,
+            place(config)[1],
+            self._environment,
+            self._machine,
+            after,
+            extended={key: list(pair) for key, pair in extended.items()},
+            allow_changes=True,  # whether a change matters is what the replay finds out
+            replay=Replay(rows, str(self.stage.root), until, traced, clock_origin, self.carries_variables),
+        )
+        return run_attempt(folder, manifest, experiment, start, lock).outcome
+
+
+@contextlib.contextmanager
+def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
+    project = working_folder(original.read_manifest())
+    with staged(original, project) as stage:
+        yield Replayer(original, overrides, stage, project)
+
+
+def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:
+    """Give `folder` the original's source and configs. Returns a manifest for it, which has no attempt yet."""
+    folder.make_subfolders()
+    folder.source.mkdir()
+    for file in (original.source_index, *original.source.rglob("*"), *original.cfgs.rglob("*")):
+        if file.is_file():
+            copy = folder.path / file.relative_to(original.path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    manifest = original.read_manifest()
+    return replace(
+        manifest,
+        id=secrets.token_hex(4),
+        created=now(),
+        project=str(working_folder(manifest)),
+        reproduces=manifest.id,
+        launch_id=None,
+        attempts=[],
+    )

@@ -1,0 +1,1 @@
+"""Keep a replay from changing the user's files."""

@@ -1,0 +1,150 @@
+"""Fill a sandbox's layer with the recorded source, and with copies of the files that a replay may change.
+
+A replay writes what its original wrote, and those files have changed since the original began.
+"""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+
+from toolkit.errors import ToolkitError
+from toolkit.record.folder import is_run_folder
+from toolkit.replay.sandbox.confinement import COPY, LANDLOCK, OVERLAY
+from toolkit.replay.sandbox.paths import KnownPaths
+from toolkit.replay.sandbox.reach import Listing, listings
+from toolkit.replay.sandbox.stage import Stage, Subject, physical, restore
+
+_MEGABYTE = 2**20
+# Older files are copied too while that is cheap. Each counts for a little more than it holds.
+_CHEAP, _PER_FILE = 64 * _MEGABYTE, 2**15
+# What is larger in a cache was downloaded, and is never edited.
+_LARGEST_CACHED = 16 * _MEGABYTE
+# An overlay copies a file by itself when it is written. Ours are there so that its folder can be renamed.
+_MOST_FOR_OVERLAY = 1024 * _MEGABYTE
+# Where the kernel stands guard, the search may end early.
+_MOST_FOLDERS = {OVERLAY: 1_000, LANDLOCK: 20_000, COPY: None}
+# A file server has a clock of its own.
+_CLOCK_SKEW_SECONDS = 300
+
+
+def fill_layer(layer: Stage, method: str, subject: Subject, paths: KnownPaths) -> None:
+    _Filler(layer, method, subject).fill(paths)
+
+
+class _Filler:
+    def __init__(self, layer: Stage, method: str, subject: Subject) -> None:
+        self._layer, self._method, self._subject = layer, method, subject
+        self._began = datetime.fromisoformat(subject.original.read_manifest().created).timestamp()
+        self._room = shutil.disk_usage(layer.root.parents[1]).free // 2
+        self._cheap, self._for_overlay = _CHEAP, _MOST_FOR_OVERLAY
+
+    def fill(self, paths: KnownPaths) -> None:
+        layer, subject, is_overlay = self._layer, self._subject, self._method == OVERLAY
+        if self._method == COPY:
+            self._refuse_if_written(paths.fixed)
+        for real, content in subject.sources():
+            restore(layer.of(real.resolve()), content)
+        places = [subject.project, *paths.named, *(paths.fixed if is_overlay else [])]
+        if paths.climbs and self._method == COPY and len(subject.project.parts) > 2:
+            places += filter(self._is_searched, subject.project.parent.glob("[!.]*"))
+        # Also for an overlay, which cannot make its own copy of a folder that another user owns.
+        for path in (*places, *paths.caches, *subject.absent, Path.home(), Path(tempfile.gettempdir())):
+            self._make_way_to(path)
+        for _, listing in self._listings(places):
+            self._copy_some(listing)
+        for _, listing in self._listings([] if is_overlay else paths.caches):
+            for real, info in listing.items():
+                if stat.S_ISDIR(info.st_mode) or (self._is_new(info) and info.st_size < _LARGEST_CACHED):
+                    self._copy(real, info)
+        if is_overlay:
+            self._mark_for_overlay()
+        else:
+            layer.link_the_rest(subject.absent)
+
+    def _listings(self, places: list[Path]) -> Iterator[tuple[Path, Listing]]:
+        return islice(listings(self._subject.project, places, self._is_searched), _MOST_FOLDERS[self._method])
+
+    def _is_searched(self, folder: Path) -> bool:
+        original = self._subject.original
+        is_ours = folder in (original.checkpoints.path, original.source, self._layer.root.parents[1])
+        return not is_ours and (folder == original.path or not is_run_folder(folder))
+
+    def _is_new(self, info: os.stat_result) -> bool:
+        return info.st_ctime > self._began - _CLOCK_SKEW_SECONDS
+
+    def _refuse_if_written(self, fixed: list[Path]) -> None:
+        for _, listing in self._listings(fixed):
+            for real in (real for real, info in listing.items() if info.st_ctime > self._began):
+                raise ToolkitError(
+                    f"The run may have written {real} by an absolute path in its code, and here nothing could keep a "
+                    "replay from changing it. Replay on Linux 5.13 or later, or move the file away first."
+                )
+
+    def _make_way_to(self, path: Path) -> None:
+        """Give the layer each folder and link on the way, so that the path leads into the layer."""
+        for part in reversed([path, *path.parents]):
+            with contextlib.suppress(OSError):
+                info = (real := physical(part)).lstat()
+                if stat.S_ISDIR(info.st_mode) or stat.S_ISLNK(info.st_mode):
+                    self._copy(real, info)
+
+    def _copy_some(self, listing: Listing) -> None:
+        cost = sum(info.st_size + _PER_FILE for info in listing.values())
+        if is_cheap := cost <= self._cheap:
+            self._cheap -= cost
+        for real, info in listing.items():
+            # A link to a folder is the way to whatever is new in there.
+            if is_cheap or self._is_new(info) or (stat.S_ISLNK(info.st_mode) and os.path.isdir(real)):  # noqa: PTH112
+                self._copy(real, info)
+
+    def _copy(self, real: Path, info: os.stat_result) -> None:
+        own = self._layer.of(real)
+        if os.path.lexists(own) or not self._subject.absent.isdisjoint([real, *real.parents]):
+            return
+        # It may be gone, or another user's, or a recorded file may stand where its folder is now.
+        with contextlib.suppress(FileNotFoundError, PermissionError, FileExistsError, NotADirectoryError):
+            own.parent.mkdir(parents=True, exist_ok=True)
+            if stat.S_ISDIR(info.st_mode):
+                own.mkdir(exist_ok=True)
+            elif stat.S_ISLNK(info.st_mode):
+                target = Path(os.path.realpath(real))
+                own.symlink_to(real.readlink() if self._method == OVERLAY else self._layer.of(target))
+                self._make_way_to(target.parent)
+            elif stat.S_ISREG(info.st_mode) and self._takes(real, info):
+                shutil.copy2(real, own)
+
+    def _takes(self, real: Path, info: os.stat_result) -> bool:
+        # In a user namespace, an overlay cannot copy a file of another group.
+        if self._method == OVERLAY and not (os.geteuid() and info.st_gid != os.getegid() and os.access(real, os.W_OK)):
+            if info.st_size > self._for_overlay:
+                return False
+            self._for_overlay -= info.st_size
+        if info.st_size <= self._room:
+            self._room -= info.st_size
+            return True
+        if self._method == COPY:
+            raise ToolkitError(
+                f"The replay needs its own copy of {real}, and {self._layer.root.parents[2]} has no room for it. "
+                "Set TMPDIR to a folder on a larger disk."
+            )
+        return False
+
+    def _mark_for_overlay(self) -> None:
+        layer, whole = self._layer, set[Path]()
+        for real in self._subject.absent:
+            if os.path.lexists(real) and layer.of(real).parent.is_dir() and not os.path.lexists(layer.of(real)):
+                os.mknod(layer.of(real), stat.S_IFCHR, 0)  # an overlay's mark for a deleted file
+        # An overlay renames only the folders that are marked as needing nothing from below.
+        for folder in layer.folders():
+            with contextlib.suppress(OSError):
+                own = {each.name: each.is_dir(follow_symlinks=False) for each in os.scandir(layer.of(folder))}
+                if all(real.name in own and (real in whole or not own[real.name]) for real in folder.iterdir()):
+                    os.setxattr(layer.of(folder), "user.overlay.origin", b"")  # or its listing would show the marks
+                    os.setxattr(layer.of(folder), "user.overlay.opaque", b"y")
+                    whole.add(folder)

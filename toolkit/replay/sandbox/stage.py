@@ -1,0 +1,91 @@
+"""A stand-in for a run's working folder, as the record describes it."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from toolkit.errors import ToolkitError
+from toolkit.record.files import read_json, write_json
+from toolkit.record.folder import RunFolder
+from toolkit.record.provenance.originals import original
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A mirror of the whole file system, so that a path such as ../data leads where it always did."""
+
+    root: Path
+
+    def of(self, real: Path) -> Path:
+        return self.root / real.relative_to("/")
+
+    def real(self, path: Path) -> Path:
+        return "/" / path.relative_to(self.root) if path.is_relative_to(self.root) else path
+
+    def folders(self) -> list[Path]:
+        """The real folders that have one of their own here, each after those in it."""
+        return [self.real(Path(folder)) for folder, _, _ in os.walk(self.root, topdown=False)]
+
+    def link_the_rest(self, absent: set[Path]) -> None:
+        for folder in self.folders():
+            with contextlib.suppress(OSError):  # the real folder is gone, or may not be listed
+                for real in folder.iterdir():
+                    if not (real in absent or os.path.lexists(self.of(real))):
+                        self.of(real).symlink_to(real)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a stage stands in for. Its replays each get a sandbox that is built from this."""
+
+    original: RunFolder
+    project: Path
+    # What the run made, and a replay must not find.
+    absent: set[Path]
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Subject":
+        folder, project, *absent = map(Path, read_json(_note(stage)))
+        return cls(RunFolder(folder), project, set(absent))
+
+    def sources(self) -> Iterator[tuple[Path, bytes]]:
+        """The place and the recorded content of each source file."""
+        copies = self.original.source / "project"
+        for copy in filter(Path.is_file, copies.rglob("*")):
+            # A file that held a secret which only the working file still knows is left to that file.
+            with contextlib.suppress(ToolkitError):
+                if physical(real := self.project / copy.relative_to(copies)) not in self.absent:
+                    yield real, original(self.original, str(copy.relative_to(self.original.source)), real)
+
+
+@contextlib.contextmanager
+def staged(folder: RunFolder, project: Path, made: Iterable[Path] = ()) -> Iterator[Stage]:
+    """For reading: recorded files are copies, what the run `made` is absent, and all else links to the real thing."""
+    subject = Subject(RunFolder(folder.path.resolve()), project, set(map(physical, made)))
+    with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch:
+        stage = Stage(Path(scratch).resolve() / "fs")
+        stage.of(project).mkdir(parents=True)
+        write_json(_note(stage), [str(path) for path in (subject.original.path, project, *subject.absent)])
+        for real, content in subject.sources():
+            restore(stage.of(real), content)
+        stage.link_the_rest(subject.absent)
+        yield stage
+
+
+def physical(path: Path) -> Path:
+    """With the links among its parents followed."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def restore(target: Path, content: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(content)
+    if content.startswith(b"#!"):
+        target.chmod(0o700)
+
+
+def _note(stage: Stage) -> Path:
+    return stage.root.with_name("subject.json")

@@ -1,0 +1,91 @@
+"""Replay a window, in as many processes as it has restores, for as long as its weights are as recorded."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from toolkit.config.keys import Config
+from toolkit.launcher.supervisor import Outcome
+from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, RunFolder
+from toolkit.record.logged import logged
+from toolkit.record.metrics import Row, replay_mismatch, rows_backwards, rows_from
+from toolkit.replay.plan import Window
+from toolkit.replay.replayer import Replayer
+
+_KEEP_ALL = 1000
+
+
+@dataclass(frozen=True)
+class Trial:
+    window: Window
+    folder: RunFolder
+    # The steps after which its processes began, and the step that it reached.
+    starts: list[int]
+    step: int
+    # How its last process ended, and whether the whole window ran.
+    outcome: Outcome
+    complete: bool
+    # The step at which it left the record, and how.
+    departure: tuple[int, str] | None
+
+    def rows(self, folder: RunFolder | None = None) -> Iterator[Row]:
+        """What was logged over the steps that ran: by this replay, or by the run in `folder`."""
+        first, window = self.window.first, self.window
+        begin = first + 1 if 0 < first < window.last else first
+        return logged(folder or self.folder, begin, self.step, window.evaluates and self.complete)
+
+    def why_it_ended(self) -> str:
+        return f"The replay ended at step {self.step}, before its window did. {self.outcome.report or ''}".rstrip()
+
+
+def run_trial(
+    replayer: Replayer,
+    window: Window,
+    folder: RunFolder,
+    settings: Config,
+    traced: bool = False,
+    clock_origin: float | None = None,
+    outputs: Path | None = None,
+) -> Trial:
+    """`outputs` is what `run.output_dir` holds at first."""
+    history, after = replayer.history, window.after
+    starts = [window.first, *sorted(filter(window.crosses, {*window.restores, *history.extensions}))]
+    with folder.owned() as lock:
+        if outputs and outputs.is_dir():
+            shutil.copytree(outputs, folder.output, ignore_dangling_symlinks=True)
+        for first, until in pairwise([*starts, window.last]):
+            final = first == starts[-1]
+            runs_out = window.evaluates if final else until in history.earlier_ends
+            layout, stop = asdict(window.layout), None if runs_out else until
+            outcome = replayer.run(folder, lock, after, stop, settings | layout, traced and final, clock_origin)
+            row = next((row for row, _, _ in rows_backwards(folder.metrics)), {"step": first})
+            step, departure = row["step"], None
+            recorded = next(rows_from(replayer.original.metrics, step), {}) if step > first else row
+            if mismatch := replay_mismatch(recorded, row):
+                departure = step, mismatch
+            elif step < until and outcome.status == FINISHED:
+                departure = step + 1, f"the replay left its loop after step {step}, and the original went on"
+            after = folder.checkpoints.at(until)
+            ended_well = outcome.status == FINISHED if runs_out else outcome.status != FAILED
+            if not (complete := not departure and step == until and ended_well):
+                break
+    if outcome.status == INTERRUPTED and not (complete or departure):
+        raise KeyboardInterrupt  # a signal ended it, so no further replay is to begin
+    return Trial(window, folder, starts, step, outcome, complete, departure)
+
+
+@contextlib.contextmanager
+def scratch_trial(
+    replayer: Replayer, window: Window, traced: bool = False, clock_origin: float | None = None, save_at: int = 0
+) -> Iterator[Trial]:
+    """Only the saves at which a process ends are made, and that of step `save_at`."""
+    saves = {"every": save_at, "minutes": None, "keep": _KEEP_ALL, "best_metric": None, "best_mode": "min"}
+    settings = {"console": "file", "tensorboard": False, "checkpoint": saves}
+    # An evaluation may read what the steps before the window wrote, such as the best weights.
+    outputs = replayer.original.output if window.after and window.evaluates else None
+    with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
+        yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin, outputs)

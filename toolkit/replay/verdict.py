@@ -1,0 +1,129 @@
+"""Compare all that a replay logged, returned and saved with the record."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from toolkit.errors import abbreviate
+from toolkit.record.diff.compare import differing_tensors, tensor_digests
+from toolkit.record.logged import RESULT, describe_change, differing_names, measures_the_machine
+from toolkit.record.metrics import Row
+from toolkit.replay.plan import Window
+from toolkit.replay.replayer import Replayer, Say
+from toolkit.replay.timings import measure_timings
+from toolkit.replay.trial import Trial
+
+
+@dataclass
+class Verdict:
+    # The first step that differs, if one is known to.
+    step: int | None = None
+    # Why the replay shows nothing, or what differs.
+    complaints: list[str] = field(default_factory=list)
+    # The logged values that differ, where the weights do not.
+    values: list[str] = field(default_factory=list)
+    # The names of the values that differ and may, under the reason.
+    excused: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    digest: str | None = None
+
+    @property
+    def equal(self) -> bool:
+        return not self.complaints
+
+
+class Judge:
+    def __init__(self, replayer: Replayer, ignore: Sequence[str], say: Say) -> None:
+        self._replayer, self._ignore, self._say = replayer, ignore, say
+        self._is_timing: dict[str, bool] = {}
+
+    def judge(self, trial: Trial) -> Verdict:
+        verdict = Verdict()
+        if trial.departure:
+            verdict.step, how = trial.departure
+            verdict.complaints.append(f"Step {verdict.step} is the first that differs: {how}.")
+        elif not trial.complete:
+            return Verdict(complaints=[trial.why_it_ended()])
+        else:
+            self._compare_values(trial, verdict)
+        self._compare_tensors(trial, verdict)
+        if verdict.equal and not verdict.digest and all(len(row) < 2 for row in trial.rows()):
+            verdict.complaints.append(
+                "Nothing could be compared: these steps have no weights and no metrics. Use run.learner or run.track."
+            )
+        return verdict
+
+    def report(self, window: Window, verdict: Verdict) -> None:
+        for complaint in verdict.complaints:
+            self._say(complaint)
+        if verdict.values:
+            self._say("If a value is meant to differ between runs, pass --ignore with its name.")
+        if verdict.equal:
+            first, last = window.first, window.last
+            steps = f"from step {first + 1} to {last}" if first < last else f"of step {last}"
+            digest = f", and so is the digest {verdict.digest}" if verdict.digest else ""
+            self._say(f"Equal bits: every fingerprint and logged value {steps} is as recorded{digest}.")
+        for reason, names in verdict.excused.items():
+            self._say(f"Not compared, {reason}: {abbreviate(sorted(names), 20)}")
+
+    def _compare_values(self, trial: Trial, verdict: Verdict) -> None:
+        history = self._replayer.history
+        # The record's row of such a step may also hold what an evaluation logged, which this replay does not run.
+        open_ends = {history.last_step, *history.extensions} - history.earlier_ends.difference([trial.step])
+        if trial.window.evaluates:
+            open_ends.discard(trial.step)
+        steps: dict[str, list[int]] = defaultdict(list)
+        changes: dict[str, str] = {}
+        for recorded, replayed in zip(trial.rows(self._replayer.original), trial.rows(), strict=True):
+            for name in differing_names(recorded, replayed):
+                if name not in replayed and replayed["step"] in open_ends:
+                    verdict.excused[f"since the original may have logged them after step {replayed['step']}"].add(name)
+                elif reason := self._excuse(trial, name, replayed):
+                    verdict.excused[reason].add(name)
+                else:
+                    steps[name].append(replayed["step"])
+                    changes[name] = changes.get(name) or describe_change(name, recorded, replayed)
+        if unknown := {name: each for name, each in steps.items() if name not in self._is_timing}:
+            self._say(
+                f"Replaying a few steps under a synthetic clock, to see if these are timings: {abbreviate(unknown)}"
+            )
+            self._is_timing |= measure_timings(self._replayer, trial, unknown)
+        for name in steps:
+            if self._is_timing[name]:
+                verdict.excused["as they follow the clock"].add(name)
+            else:
+                verdict.values.append(name)
+        if verdict.values:
+            verdict.step = min(steps[name][0] for name in verdict.values)
+            at_once = [name for name in verdict.values if steps[name][0] == verdict.step]
+            first = abbreviate(changes[name] for name in at_once)
+            where = ", or what follows the loop," if trial.window.evaluates and verdict.step == trial.step else ""
+            verdict.complaints.append(f"Step {verdict.step}{where} is the first that differs: {first}.")
+            if later := [name for name in verdict.values if name not in at_once]:
+                verdict.complaints.append(f"These differ later: {abbreviate(later)}")
+
+    def _excuse(self, trial: Trial, name: str, replayed: Row) -> str | None:
+        value = replayed.get(name)
+        if any(
+            fnmatchcase(each, pattern) for pattern in self._ignore for each in (name, name.removeprefix(f"{RESULT}."))
+        ):
+            return "as --ignore asks"
+        if measures_the_machine(name):
+            return "as their names measure the machine"
+        if isinstance(value, str) and any(
+            str(each.absolute()) in value for each in (trial.folder.path, self._replayer.stage.root)
+        ):
+            return "as they hold the replay's own folder"
+        return None
+
+    def _compare_tensors(self, trial: Trial, verdict: Verdict) -> None:
+        for ours in reversed(trial.folder.checkpoints.newest_first()):
+            theirs = self._replayer.original.checkpoints.at(ours.step)
+            if not (ours.index and theirs.index) or theirs.damage():
+                continue
+            if tensors := differing_tensors(theirs, ours):
+                verdict.step = min(ours.step, ours.step if verdict.step is None else verdict.step)
+                verdict.complaints.append(f"At step {ours.step} these tensors differ: {abbreviate(tensors)}")
+                return
+            if ours.step == trial.step and tensor_digests(ours):
+                verdict.digest = ours.index["digest"]

@@ -1,0 +1,1 @@
+"""A run's state: capture it, write it, and put it back."""

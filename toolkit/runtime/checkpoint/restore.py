@@ -1,0 +1,113 @@
+"""Put a checkpoint back into the run that the set-up has made."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from toolkit.config.secrets.hiding import reveal
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.protocol.job import TRAIN
+from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE, Checkpoint
+from toolkit.runtime.checkpoint.changed_settings import Merge, outline
+from toolkit.runtime.checkpoint.packing import map_text, refill, unpack
+from toolkit.runtime.checkpoint.saved_module import buffers_of, make_room_for_buffers, modes_of, restore_module
+from toolkit.runtime.checkpoint.state import Findings, Progress, RunState, SetUp, state_of
+from toolkit.runtime.context import Context
+from toolkit.runtime.update.learner import Learner
+
+
+class Restore:
+    def __init__(self, context: Context, state: RunState, folder: Path) -> None:
+        job, device = context.job, context.world.device
+        self._context, self._state, self._folder, self._training = context, state, folder, job.mode == TRAIN
+        structure, tensors = _read(folder, TRAINING_STATE)
+        self.progress = Progress(**structure.pop("progress"))
+        self._saved = {part: unpack(content, tensors, device) for part, content in structure.items()}
+        has_variables = Checkpoint.in_folder(folder).has_variables and (not job.replay or job.replay.carries_variables)
+        found, self._tensors = _read(folder, LOOP_VARIABLES) if has_variables else ({}, {})
+        self._earlier = SetUp(**found.pop("set_up", {}))
+        self._found = Findings(**found)
+        # The first release kept what the checkpoint held when a run was extended, and its runs must repeat.
+        is_changed = job.changed or (job.extended and job.format_version > 1)
+        self._merge = Merge(self._earlier.seed == job.config["seed"], context.notify) if is_changed else None
+
+    def apply(self, total: int) -> None:
+        state, saved = self._state, self._saved
+        if differing := {*saved["modules"], *saved["tracked"]} ^ {*state.modules, *state.tracked}:
+            raise ToolkitError(
+                f"The checkpoint and the experiment differ in what they track: {abbreviate(sorted(differing))}. "
+                "Make the same learners and tracked objects before run.steps, in every mode."
+            )
+        set_up_may_differ = self._merge is not None or not self._training
+        put_variables_back = state.variables.find(self._found.variables, self._tensors, set_up_may_differ)
+        for name, module in state.modules.items():
+            self._module(name, module)
+        if self._training:
+            for name, learner in state.learners.items():
+                self._learner(name, learner, is_extended=total != self.progress.total)
+            notes = unpack(self._found.loaders, self._tensors, self._context.world.device)
+            for number, (loader, position) in enumerate(zip(state.loaders, saved["loaders"], strict=True)):
+                loader.load_state_dict(position, notes[number] if notes else None)
+        else:
+            self._whatever_fits()
+        for name, thing in state.tracked.items():
+            self._tracked(name, thing)
+        put_variables_back()
+        # The loop's own counter is no news.
+        carried = [each["name"] for each in self._found.variables if each.get("value") != self.progress.step]
+        if carried:
+            self._context.notify(f"Restored the loop's variables: {abbreviate(dict.fromkeys(carried), 8)}")
+
+    def _module(self, name: str, module: nn.Module) -> None:
+        weights, rest = safetensors.torch.load_file(self._folder / f"{name}.safetensors"), self._saved["modules"][name]
+        if self._merge:
+            weights = self._merge(name, self._earlier.buffers.get(name), buffers_of(module), weights)
+        make_room_for_buffers(module, weights, self._found.buffers.get(name, []), self._context.world.device)
+        if not self._training:
+            # A set-up that calls model.eval() for an evaluation alone has its way. Modules begin in training mode.
+            first = self._earlier.modes.get(name) or [True] * len(rest["training"])
+            modes = zip(first, modes_of(module), rest["training"], strict=False)
+            rest["training"] = [kept if new == old else new for old, new, kept in modes]
+        restore_module(name, module, weights, rest)
+
+    def _learner(self, name: str, learner: Learner, is_extended: bool) -> None:
+        saved, new, earlier = self._saved["learners"][name], learner.settings(), self._earlier.learners.get(name)
+        held = {"groups": saved["optimizer"]["param_groups"][: len(new["groups"])], "schedule": saved["schedule"]}
+        if earlier is None and self._context.job.changed:  # then every difference counts as a new setting
+            earlier = outline(held)
+        has_new_settings = self._merge is not None and earlier not in (None, outline(new))
+        if self._merge and learner.schedule is None:
+            self._merge(f"{name}.optimizer", earlier, new, held)
+        learner.load_state_dict(saved, self._found.groups.get(name, []), is_extended or has_new_settings)
+
+    def _tracked(self, name: str, thing: Any) -> None:
+        saved = self._saved["tracked"][name]
+        if self._merge:
+            saved = self._merge(name, self._earlier.tracked.get(name), state_of(thing), saved)
+        if isinstance(thing, dict):
+            refill(thing, saved)
+        else:
+            thing.load_state_dict(saved)
+
+    def _whatever_fits(self) -> None:
+        """An evaluation may ask the optimizer or a loader, as it did after training. It may also have other ones."""
+        for name, learner in self._state.learners.items():
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                learner.load_state_dict(self._saved["learners"][name], self._found.groups.get(name, []), training=False)
+        for loader, position in zip(self._state.loaders, self._saved["loaders"], strict=False):
+            if loader.is_as_in(position):
+                loader.load_state_dict(position, None)
+
+
+def _read(folder: Path, stem: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    structure = map_text(_revealed, json.loads((folder / f"{stem}.json").read_bytes()))
+    return structure, safetensors.torch.load_file(folder / f"{stem}.safetensors")
+
+
+def _revealed(text: str) -> str:
+    return os.fsdecode(reveal(os.fsencode(text))) if "<secret:" in text else text

@@ -1,0 +1,205 @@
+"""Everything that a checkpoint holds: note it, check it, and capture it."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from toolkit.config.secrets.hiding import Secrets
+from toolkit.errors import ToolkitError
+from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE
+from toolkit.runtime.checkpoint.captured import Captured, is_finite
+from toolkit.runtime.checkpoint.changed_settings import outline
+from toolkit.runtime.checkpoint.packing import pack
+from toolkit.runtime.checkpoint.saved_module import (
+    Architecture,
+    buffers_of,
+    modes_of,
+    split_state,
+)
+from toolkit.runtime.checkpoint.staging import Staging
+from toolkit.runtime.context import Context
+from toolkit.runtime.data.loader import Loader
+from toolkit.runtime.data.stream import StreamLoader
+from toolkit.runtime.update.learner import Learner
+from toolkit.runtime.variables.carried import Registered, Variables
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    total: int
+    # The experiment left its loop by `break`, so a resume has no step to run.
+    left_early: bool = False
+
+
+@dataclass(frozen=True)
+class SetUp:
+    """Outlines of what the set-up made, by name. With them, a later set-up can tell which settings it has changed."""
+
+    seed: int | None = None
+    learners: dict[str, Any] = field(default_factory=dict)
+    tracked: dict[str, Any] = field(default_factory=dict)
+    buffers: dict[str, Any] = field(default_factory=dict)
+    modes: dict[str, list[bool]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the loop changed beyond the registered state. A checkpoint of the first release has none of it."""
+
+    variables: list[Any] = field(default_factory=list)
+    # For each learner, the names of its groups' parameters; for each module, those of its buffers.
+    groups: dict[str, Any] = field(default_factory=dict)
+    buffers: dict[str, list[str]] = field(default_factory=dict)
+    loaders: list[Any] = field(default_factory=list)
+
+
+class RunState:
+    variables: Variables
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._staging = Staging()
+        self._secrets = Secrets.named_by(context.job.config)
+        self.learners: dict[str, Learner] = {}
+        self.loaders: list[Loader] = []
+        self.modules = context.modules
+        self.tracked: dict[str, Any] = {}
+        self._architectures: list[Architecture] = []
+        self._finite: list[tuple[str, str]] = []
+        self._set_up = SetUp()
+
+    def __bool__(self) -> bool:
+        return bool(self.modules or self.tracked)
+
+    def add(self, name: str, thing: Any) -> None:
+        if not (isinstance(name, str) and name.isidentifier()) or name in self.modules or name in self.tracked:
+            raise ToolkitError(
+                f"{name!r} cannot name a learner or tracked object. Give each its own name, of letters, digits and _."
+            )
+        if isinstance(thing, Learner):
+            self.learners[name], thing = thing, thing.model
+        if isinstance(thing, nn.Module):
+            # Unwrapped, so that a compiled model's weights load into the plain one.
+            self.modules[name] = getattr(thing, "_orig_mod", thing)
+            self._context.buffers.watch(name, self.modules[name])
+        elif isinstance(thing, dict) or (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+            pack(state_of(thing), name, {})  # what cannot be saved should fail now, not at the first checkpoint
+            self.tracked[name] = thing
+        else:
+            raise ToolkitError(
+                f"run.track got {type(thing).__name__} for '{name}'. It takes a dict, or an object with "
+                "state_dict and load_state_dict."
+            )
+
+    def end_set_up(self) -> None:
+        """Note how things stand before any step or restore."""
+        self.variables = Variables(self._context, self._registered())
+        if self._context.world.rank:
+            return
+        self._architectures = [Architecture(name, each, name in self.learners) for name, each in self.modules.items()]
+        for name, module in self.modules.items():
+            tensors = dict(module.named_parameters()) | buffers_of(module)
+            self._finite += [(name, key) for key, tensor in tensors.items() if is_finite(tensor)]
+        self._set_up = SetUp(
+            seed=self._context.job.config["seed"],
+            learners={name: outline(learner.settings()) for name, learner in self.learners.items()},
+            tracked={name: outline(state_of(thing)) for name, thing in self.tracked.items()},
+            buffers={name: outline(buffers_of(module)) for name, module in self.modules.items()},
+            modes={name: modes_of(module) for name, module in self.modules.items()},
+        )
+
+    def check(self, step: int) -> None:
+        """Stop now for what would spoil a later checkpoint."""
+        for architecture in self._architectures:
+            architecture.check(step)
+        self.variables.check()
+
+    def fingerprint(self) -> str | None:
+        """Of the weights of the learners and the tracked modules; None if there are none."""
+        tracked = [module for name, module in self.modules.items() if name not in self.learners]
+        sums = [each.backend.checksums() for each in self.learners.values()] + [
+            self._context.checksums(each.parameters()) for each in tracked
+        ]
+        return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest() if sums else None
+
+    def capture(self, progress: Progress) -> Captured | None:
+        """Every rank must call this. Only rank 0 gets the copy."""
+        for architecture in self._architectures:
+            architecture.check(progress.step)
+        learners = {name: learner.state_dict() for name, learner in self.learners.items()}
+        with self.whole_weights():
+            return None if self._context.world.rank else self._copy(progress, learners)
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for learner in self.learners.values():
+                stack.enter_context(learner.backend.whole())
+            yield
+
+    def _registered(self) -> Registered:
+        optimizers = {f"{name}.optimizer": learner.optimizer for name, learner in self.learners.items()}
+        saved: list[Any] = [learner.schedule for learner in self.learners.values()]
+        for optimizer in optimizers.values():
+            # One of the experiment's own may count in attributes, which no state_dict holds.
+            is_own = self._context.own_code.has_definition(optimizer)
+            saved += [optimizer.state, optimizer.param_groups, optimizer.defaults] if is_own else [optimizer]
+        saved += [group for optimizer in optimizers.values() for group in optimizer.param_groups]
+        saved += [loader.stream for loader in self.loaders if isinstance(loader, StreamLoader)]
+        parts = (part for module in self.modules.values() for part in module.modules())
+        slots = {(id(part), key) for part in parts for key in ("training", "_parameters")}
+        slots |= {(id(each), key) for each in optimizers.values() for key in ("state", "param_groups", "defaults")}
+        slots |= {(id(slot.module._buffers), slot.key) for slot in self._context.buffers.slots if slot.is_registered}
+        return Registered(
+            state=self.modules | self.tracked | optimizers,
+            data={f"loader {number}": loader.sources() for number, loader in enumerate(self.loaders, 1)},
+            saved_objects={id(each): each for each in saved} | self._held_by_tracked() | self._context.model_tensors(),
+            saved_slots=slots,
+            saved_now=self._held_by_tracked,
+        )
+
+    def _held_by_tracked(self) -> dict[int, Any]:
+        states = [state_of(thing) for thing in self.tracked.values()]
+        values = (value for state in states if isinstance(state, dict) for value in state.values())
+        return {id(each): each for each in (*states, *values)}
+
+    def _copy(self, progress: Progress, learners: dict[str, Any]) -> Captured:
+        files: dict[str, dict[str, Tensor]] = {TRAINING_STATE: {}}
+        modules = {}
+        for name, module in self.modules.items():
+            files[name], modules[name] = split_state(module)
+        parts = {
+            "learners": learners,
+            "modules": modules,
+            "tracked": {name: state_of(thing) for name, thing in self.tracked.items()},
+            "loaders": [loader.state_dict() for loader in self.loaders],
+        }
+        structure = {part: pack(content, part, files[TRAINING_STATE]) for part, content in parts.items()}
+        variables, files[LOOP_VARIABLES] = self.variables.capture()
+        found = Findings(
+            variables,
+            groups={name: learner.group_members() for name, learner in self.learners.items()},
+            buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},
+            loaders=pack([loader.notes() for loader in self.loaders], "loaders", files[LOOP_VARIABLES]),
+        )
+        structures = {
+            TRAINING_STATE: {"progress": vars(progress), **structure},
+            LOOP_VARIABLES: {"set_up": vars(self._set_up), **vars(found)},
+        }
+        return Captured(
+            progress.step,
+            {stem: {key: self._staging.copy(each) for key, each in file.items()} for stem, file in files.items()},
+            structures,
+            [(stem, key) for stem, key in self._finite if key in files[stem]],
+            self._staging,
+            self._secrets.hide,
+        )
+
+
+def state_of(thing: Any) -> Any:
+    return thing if isinstance(thing, dict) else thing.state_dict()

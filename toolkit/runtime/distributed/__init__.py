@@ -1,0 +1,1 @@
+"""The ranks, how they exchange bytes, and the gradient's sum in a fixed tree."""

@@ -1,0 +1,164 @@
+"""The ranks of a run, and how they exchange bytes. No collective here adds numbers."""
+
+import io
+import math
+import os
+import pickle
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from toolkit.errors import ToolkitError
+from toolkit.protocol.job import Job
+from toolkit.runtime.distributed.gpus import assign_gpus
+from toolkit.runtime.distributed.hub import Hub
+from toolkit.runtime.tensors import as_bytes, from_bytes
+
+T = TypeVar("T")
+
+# Most messages fit in one collective of this size; a longer one takes a second.
+_SHORT_MESSAGE = 1024
+_LENGTH_BYTES = 8
+# The launcher finds hangs, and knows when a long wait is in order.
+_NO_TIMEOUT = timedelta(days=20)
+
+
+class World:
+    def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: Hub | None) -> None:
+        self.rank, self.size, self.device = rank, size, device
+        self._hub = hub
+        self._wire = device if uses_nccl else torch.device("cpu")
+
+    @classmethod
+    def join(cls, job: Job, scratch: Path) -> "World":
+        rank, device, uses_nccl = int(os.environ["RANK"]), torch.device("cpu"), False
+        store = _open_store(job, scratch)
+        if job.device == "cuda":
+            device, uses_nccl = _take_gpu(job, rank, store)
+        backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=_NO_TIMEOUT)
+        hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
+        return cls(rank, job.world_size, device, uses_nccl, hub)
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
+
+    def gather(self, purpose: str, value: T) -> list[T]:
+        """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
+        if self.size == 1:
+            return [value]
+        gather_bytes = self._hub.gather if self._hub else self._gather_over_gloo
+        purposes, values = zip(*map(self.decode, gather_bytes(self.encode((purpose, value)))), strict=True)
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                raise ToolkitError(
+                    f"Rank 0 is at {purposes[0]} while rank {rank} is at {other}. All ranks must make the same "
+                    "calls in the same order: look for one under 'if run.is_main'."
+                )
+        return list(values)
+
+    def shared_zeros(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
+        """One tensor that all ranks see, or None where they have no memory in common."""
+        if self._hub is None or self.device.type != "cpu":
+            return None
+        return torch.frombuffer(self._hub.shared_zeros(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+    def broadcast(self, tensors: list[Tensor], layouts: list[tuple[torch.dtype, tuple[int, ...]]]) -> list[Tensor]:
+        """Rank 0's `tensors`, whose dtypes and shapes every rank knows as `layouts`."""
+        sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in layouts]
+        if self.size == 1 or not sizes:
+            return tensors
+        flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._wire)
+        if self.rank == 0:
+            torch.cat([as_bytes(tensor).to(self._wire) for tensor in tensors], out=flat)
+        dist.broadcast(flat, 0)
+        pieces = zip(flat.split(sizes), layouts, strict=True)
+        return tensors if self.rank == 0 else [from_bytes(piece, *layout, self.device) for piece, layout in pieces]
+
+    def all_to_all(self, received: Tensor, sent: Tensor, rows_received: list[int], rows_sent: list[int]) -> None:
+        incoming = self._on_wire(received)
+        dist.all_to_all_single(incoming, sent.to(self._wire), rows_received, rows_sent)
+        received.copy_(incoming)
+
+    def all_gather(self, whole: Tensor, shard: Tensor) -> None:
+        incoming = self._on_wire(whole)
+        dist.all_gather(list(incoming.chunk(self.size)), shard.to(self._wire))
+        whole.copy_(incoming)
+
+    def encode(self, value: object) -> bytes:
+        stream = io.BytesIO()
+        _TensorPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        return stream.getvalue()
+
+    def from_rank_zero(self, value: T) -> T | None:
+        """A copy of rank 0's `value` on every rank, rank 0 too. None if it cannot be sent."""
+        try:
+            encoded = None if self.rank else self.encode(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            encoded = None
+        encoded = self.gather("an item for all ranks", encoded)[0]
+        return None if encoded is None else self.decode(encoded)
+
+    def decode(self, content: bytes) -> Any:
+        return pickle.loads(content)  # from this run's own ranks, never from a file
+
+    def _on_wire(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.device == self._wire else torch.empty_like(tensor, device=self._wire)
+
+    def _gather_over_gloo(self, message: bytes) -> list[bytes]:
+        message = len(message).to_bytes(_LENGTH_BYTES) + message
+        heads = self._gather_padded(message[:_SHORT_MESSAGE], _SHORT_MESSAGE)
+        ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES]) for head in heads]
+        if max(ends) > _SHORT_MESSAGE:
+            heads = self._gather_padded(message, max(ends))
+        return [head[_LENGTH_BYTES:end] for head, end in zip(heads, ends, strict=True)]
+
+    def _gather_padded(self, message: bytes, size: int) -> list[bytes]:
+        mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
+        everyone = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(everyone, mine)
+        return [each.numpy().tobytes() for each in everyone]
+
+
+def _open_store(job: Job, scratch: Path) -> Any:
+    stores: Any = dist
+    if job.store is None:
+        # torch's TCP store listens on every interface; a file listens nowhere.
+        store = stores.FileStore(str(scratch / "store"), job.world_size)
+        store.set_timeout(_NO_TIMEOUT)
+        return store
+    return stores.PrefixStore(job.store.prefix, stores.TCPStore(job.store.host, job.store.port, timeout=_NO_TIMEOUT))
+
+
+def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
+    """This rank's device, and whether every rank has a card to itself, without which NCCL does not work."""
+    if not torch.cuda.is_available():
+        raise ToolkitError(
+            f"A GPU is present, but torch (CUDA {torch.version.cuda}) cannot use it. "
+            "Update the NVIDIA driver, or pass device=cpu."
+        )
+    uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
+    store.set(f"gpus/{rank}", " ".join(uuids))
+    visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
+    chosen = assign_gpus(visible, job.config["share_gpus"])
+    torch.cuda.set_device(chosen[rank])
+    cards = {uuids[index] for uuids, index in zip(visible, chosen, strict=True)}
+    return torch.device("cuda", chosen[rank]), len(cards) == job.world_size
+
+
+class _TensorPickler(pickle.Pickler):
+    """Sends a tensor's elements and not its whole storage, and lands a GPU's tensor on the receiver's own GPU."""
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return NotImplemented
+        return _rebuild_tensor, (as_bytes(value).cpu().numpy(), value.dtype, tuple(value.shape), value.device.type)
+
+
+def _rebuild_tensor(content: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...], device_type: str) -> Tensor:
+    return from_bytes(torch.from_numpy(content), dtype, shape, device_type)

@@ -1,0 +1,1 @@
+"""Learn from the kernel which files an experiment reads."""

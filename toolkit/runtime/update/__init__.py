@@ -1,0 +1,1 @@
+"""Learners: from a batch to new weights."""

@@ -1,0 +1,119 @@
+"""What every backend does, as it is done when each rank holds the whole model and optimizer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from toolkit.config.keys import Config
+from toolkit.runtime.context import Context
+from toolkit.runtime.tensors import map_tensors, tensors_in
+from toolkit.runtime.update.micro_batches import MicroBatches
+
+
+@dataclass(frozen=True)
+class Parts:
+    context: Context
+    name: str
+    model: nn.Module
+    optimizer: Optimizer
+    clip: float | None
+
+
+class LossModule(nn.Module):
+    """What DDP and DeepSpeed wrap. The loss function runs inside it, and so gets the user's own model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss_of: Callable[[nn.Module], Tensor]) -> Tensor:
+        return loss_of(self.model)
+
+
+class Backend(ABC):
+    def __init__(self, parts: Parts) -> None:
+        self._context, self._name, self._model = parts.context, parts.name, parts.model
+        self._optimizer, self._clip = parts.optimizer, parts.clip
+        self.loss_scale_settings: Config = {}
+
+    @abstractmethod
+    def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
+        """Run this rank's micro-batches, with each loss multiplied by `scale` if there is one."""
+
+    def step(self, scale: float | None) -> dict[str, float] | None:
+        """Finish the gradient and apply it. Returns None, having changed nothing, if a scaled gradient overflowed."""
+        gradients = [each.grad for each in self._trainable() if each.grad is not None]
+        metrics = {}
+        if scale is not None and gradients:
+            torch._foreach_mul_(gradients, 1 / scale)
+        if scale is not None or self._clip is not None:
+            norm = torch.nn.utils.get_total_norm(gradients)
+            if scale is not None and not math.isfinite(norm):
+                return None
+            if self._clip is not None:
+                torch.nn.utils.clip_grads_with_norm_(self._trainable(), self._clip, norm)
+                metrics["grad_norm"] = float(norm)
+        self._apply()
+        return metrics
+
+    def schedule(self, own: Any) -> Any:
+        """The learner's schedule, given the one that the experiment made, if any."""
+        return own
+
+    def whole(self) -> AbstractContextManager[None]:
+        """A stretch in which every rank holds all of the model's weights. All ranks must enter it."""
+        return nullcontext()
+
+    def bystanding(self) -> AbstractContextManager[None]:
+        """A stretch in which another learner's loss may run this model."""
+        return nullcontext()
+
+    def stop_sharding(self) -> None:  # noqa: B027
+        """Training is over: leave the model whole."""
+
+    def checksums(self) -> list[int]:
+        return self._context.checksums(self._model.parameters())
+
+    def groups(self) -> list[list[nn.Parameter]]:
+        return [group["params"] for group in self._optimizer.param_groups]
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """In the form of a plain optimizer's `state_dict`. All ranks must call it; rank 0's is complete."""
+        return self._optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
+        groups = self._optimizer.param_groups
+        self._optimizer.load_state_dict(state)
+        # torch makes new groups, and the experiment may have a name for one.
+        for group, loaded in zip(groups, self._optimizer.param_groups, strict=True):
+            group.update(loaded)
+        self._optimizer.param_groups = groups
+        # It also casts all state to the parameter's dtype.
+        for number, parameter in enumerate(self._parameters()):
+            for key, saved in state["state"].get(number, {}).items():
+                self._optimizer.state[parameter][key] = _on_devices_of(self._optimizer.state[parameter][key], saved)
+
+    def _parameters(self) -> list[nn.Parameter]:
+        return [each for group in self.groups() for each in group]
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [each for each in self._parameters() if each.requires_grad]
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters():
+            parameter.grad = None
+
+    def _apply(self) -> None:
+        self._optimizer.step()
+
+
+def _on_devices_of(loaded: Any, saved: Any) -> Any:
+    devices = (tensor.device for tensor in tensors_in(loaded))
+    return map_tensors(lambda tensor: tensor.to(next(devices)), saved)

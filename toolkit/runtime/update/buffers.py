@@ -1,0 +1,90 @@
+"""Keep buffers (BatchNorm's statistics, spectral norm's vectors) free of how the work is spread over ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.runtime.distributed.world import World
+from toolkit.runtime.variables.watch import Seen
+
+
+@dataclass(frozen=True)
+class Slot:
+    module: nn.Module
+    key: str
+    name: str
+    is_registered: bool
+
+    @property
+    def is_batch_norm(self) -> bool:
+        return any("BatchNorm" in kind.__name__ or kind.__name__ == "_NormBase" for kind in type(self.module).__mro__)
+
+
+class Buffers:
+    """The persistent buffers of every module in the run: one learner's loss may well run another's model."""
+
+    def __init__(self) -> None:
+        self._all: dict[tuple[int, str], Slot] = {}
+        self.slots: list[Slot] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.slots)
+
+    def watch(self, name: str, model: nn.Module) -> None:
+        for path, module in model.named_modules(prefix=name):
+            self._all |= _slots_of(module, path, is_registered=True)
+        self.refresh()
+
+    def adopt(self, modules: list[Seen], world: World) -> None:
+        """Those of modules that the run was not given, and which a loss can reach on every rank."""
+        strays = {
+            seen.spelling: slots
+            for seen in modules
+            if (slots := _slots_of(seen.thing, seen.spelling, is_registered=False)).keys() - self._all.keys()
+        }
+        by_rank = world.gather("a look at the models", list(strays))
+        for name in by_rank[0]:
+            if all(name in names for names in by_rank):
+                self._all |= strays[name]
+        self.refresh()
+
+    def refresh(self) -> None:
+        """A frozen model in eval mode changes no buffer, and copying its many would be a waste."""
+        self.slots = [slot for slot in self._all.values() if slot.is_registered or slot.module.training]
+
+    def has_slot(self, table: Any, key: Any) -> bool:
+        return isinstance(key, str) and (slot := self._all.get((id(table), key))) is not None and slot in self.slots
+
+    def current(self) -> list[Tensor | None]:
+        return [slot.module._buffers[slot.key] for slot in self.slots]
+
+    def copy(self) -> list[Tensor | None]:
+        return [None if buffer is None else buffer.detach().clone() for buffer in self.current()]
+
+    @torch.no_grad()
+    def set(self, values: list[Tensor | None]) -> None:
+        for slot, value in zip(self.slots, values, strict=True):
+            buffer = slot.module._buffers[slot.key]
+            if buffer is None or value is None or buffer.shape != value.shape or buffer.requires_grad:
+                slot.module._buffers[slot.key] = None if value is None else value.clone()
+            else:
+                buffer.copy_(value)
+
+    def set_from_rank_zero(self, values: list[Tensor | None], world: World) -> None:
+        mine = [None if value is None else (value.dtype, tuple(value.shape)) for value in values]
+        layouts = world.gather("an update's buffers", mine if world.rank == 0 else [])[0]
+        present = [value for value in values if value is not None]
+        arrived = iter(world.broadcast(present, [layout for layout in layouts if layout]))
+        self.set([next(arrived) if layout else None for layout in layouts])
+
+
+def persistent_buffers(module: nn.Module) -> list[str]:
+    """The others are caches. Undoing one would leave it at odds with the attributes that describe it."""
+    return [key for key, _ in module._buffers.items() if key not in module._non_persistent_buffers_set]
+
+
+def _slots_of(module: nn.Module, path: str, is_registered: bool) -> dict[tuple[int, str], Slot]:
+    keys = persistent_buffers(module)
+    return {(id(module._buffers), key): Slot(module, key, f"{path}.{key}", is_registered) for key in keys}

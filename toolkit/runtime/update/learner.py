@@ -1,0 +1,183 @@
+"""A model with its optimizer and schedule: the part of a run that turns batches into new weights."""
+
+import math
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from toolkit.config.validate import NULL, POSITIVE
+from toolkit.errors import ToolkitError
+from toolkit.runtime.checks.schedule import is_repeated, is_watched
+from toolkit.runtime.checks.side_effects import LOSS, SideEffects
+from toolkit.runtime.context import Context
+from toolkit.runtime.data.loader import Batch
+from toolkit.runtime.update.backends import make_backend
+from toolkit.runtime.update.backends.base import Parts
+from toolkit.runtime.update.loss_scale import LossScale
+from toolkit.runtime.update.micro_batches import LossFunction, MicroBatches, WeightFunction
+
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+ScheduleFactory = Callable[[Any], Any]
+
+
+class Learner:
+    """Made by `run.learner`."""
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        model: nn.Module,
+        optimizer: OptimizerFactory,
+        schedule: ScheduleFactory | None,
+        clip: float | None,
+        peers: Collection["Learner"],
+    ) -> None:
+        (POSITIVE | NULL).check("clip", clip)
+        _check_arguments(name, model, optimizer, schedule)
+        context.precision.place_model(model)
+        self.name, self.model, self.updates = name, model, 0
+        self.optimizer = optimizer(list(model.parameters()))
+        self.schedule = schedule(self.optimizer) if schedule else None
+        self._check_optimizer()
+        self._context, self._peers = context, peers
+        self.backend = make_backend(Parts(context, name, model, self.optimizer, clip))
+        self.schedule = self.backend.schedule(self.schedule)
+        self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
+        self._overflows = self._calls = 0
+        self._made_with = (model, self.optimizer)
+
+    def update(
+        self, loss_fn: LossFunction, batch: Batch | list[Any], weight: WeightFunction | None = None
+    ) -> dict[str, float]:
+        """Take one optimizer step on `batch`: `next(loader)`, or a list of micro-batches that every rank has.
+
+        `loss_fn(model, micro_batch)` returns a mean loss, or a dict of means with one under "loss". Each
+        micro-batch counts by `weight(micro_batch)`, or else by its number of samples. Returns the weighted
+        means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
+        """
+        scale = self._loss_scale.value if self._loss_scale else None
+        context, self._calls = self._context, self._calls + 1
+        if self._made_with != (self.model, self.optimizer):
+            raise ToolkitError(
+                f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
+                f"learner for each before the loop, and choose by the step.{context.own_code.here()}"
+            )
+        context.line_up("learner.update")
+        watched, repeated = is_watched(self._calls) or context.is_last_step, is_repeated(self._calls)
+        side_effects = SideEffects(context, LOSS, loss_fn) if watched else None
+        with context.apart("learner.update"):
+            micro_batches = MicroBatches(context, ("update", self.name, self.updates), loss_fn, batch, weight, watched)
+            if watched and context.is_exact:
+                micro_batches.keep_copies()
+            with torch.enable_grad(), ExitStack() as bystanders:
+                for peer in self._peers:
+                    if peer is not self:
+                        bystanders.enter_context(peer.backend.bystanding())
+                self.backend.backward(micro_batches, scale)
+                if side_effects and context.is_exact:
+                    micro_batches.check(self.model, side_effects, always=repeated)
+            metrics = micro_batches.finish()
+            if not math.isfinite(metrics["loss"]):
+                raise ToolkitError(
+                    f"The loss of '{self.name}' is {metrics['loss']} in its update {self.updates + 1}. The run "
+                    "stopped and its checkpoints are untouched. Check the data, lower the learning rate, or clip."
+                )
+            metrics.setdefault("lr", float(self.optimizer.param_groups[0]["lr"]))
+            # Optimizers that add noise must add the same on every rank.
+            self._context.streams.seed("optimizer", self.name, self.updates)
+            applied = self.backend.step(scale)
+        self.updates += 1
+        self._overflows += applied is None
+        if self._loss_scale:
+            metrics |= {"loss_scale": self._loss_scale.value, "overflows": self._overflows}
+            self._loss_scale.update(overflowed=applied is None)
+        if applied is not None and self.schedule is not None:
+            self.schedule.step()
+        context.after_update()
+        return metrics | (applied or {})
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the model's weights, which have a file of their own."""
+        return {
+            "updates": self.updates,
+            "overflows": self._overflows,
+            "loss_scale": self._loss_scale.state_dict() if self._loss_scale else None,
+            "optimizer": self.backend.optimizer_state(),
+            "schedule": None if self.schedule is None else self.schedule.state_dict(),
+        }
+
+    def settings(self) -> dict[str, Any]:
+        """The part of `state_dict` that the set-up decides."""
+        groups = [
+            {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
+        ]
+        return {"groups": groups, "schedule": None if self.schedule is None else self.schedule.state_dict()}
+
+    def group_members(self) -> list[list[str | None]]:
+        """The names of each group's parameters, so that a resume can make the groups that the loop added."""
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        return [[names.get(id(each)) for each in group] for group in self.backend.groups()]
+
+    def load_state_dict(
+        self, state: dict[str, Any], members: list[list[str]], new_schedule: bool = False, training: bool = True
+    ) -> None:
+        """A `new_schedule` has another length or other settings, so it is stepped to its place and not loaded."""
+        self.updates, self._overflows = state["updates"], state["overflows"]
+        if self._loss_scale and state["loss_scale"]:
+            self._loss_scale.load_state_dict(state["loss_scale"])
+        if self.schedule is not None and new_schedule:
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that steps before its optimizer
+                for _ in range(self.updates - self._overflows):
+                    self.schedule.step()
+            for saved, present in zip(state["optimizer"]["param_groups"], self.settings()["groups"], strict=False):
+                saved.update(present)
+        elif self.schedule is not None:
+            self.schedule.load_state_dict(state["schedule"])
+        if members and members != self.group_members():
+            self._regroup(members)
+        self.backend.load_optimizer_state(state["optimizer"], training)
+
+    def _regroup(self, members: list[list[str]]) -> None:
+        parameters, groups = dict(self.model.named_parameters()), self.optimizer.param_groups
+        groups[len(members) :] = []
+        groups += [{} for _ in members[len(groups) :]]  # the checkpoint has their settings
+        for group, names in zip(groups, members, strict=True):
+            group["params"] = [parameters[name] for name in names]
+
+    def _check_optimizer(self) -> None:
+        if not isinstance(self.optimizer, Optimizer):
+            raise ToolkitError(f"The optimizer of '{self.name}' is {type(self.optimizer).__name__}, not a torch one.")
+        own = {id(parameter) for parameter in self.model.parameters()}
+        if any(id(each) not in own for group in self.optimizer.param_groups for each in group["params"]):
+            raise ToolkitError(
+                f"The optimizer of '{self.name}' holds a parameter that its model does not, which no checkpoint "
+                "would save. Put all of them in one module, such as an nn.ModuleDict."
+            )
+        if isinstance(self.schedule, ReduceLROnPlateau):
+            raise ToolkitError(
+                "ReduceLROnPlateau needs a metric, so it cannot be a learner's schedule. Make it from "
+                "learner.optimizer, pass it to run.track, and step it in your loop."
+            )
+
+
+def _check_arguments(name: str, model: Any, optimizer: Any, schedule: Any) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        raise ToolkitError(f"The model of '{name}' is {type(model).__name__}. Pass the plain nn.Module.")
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
+        raise ToolkitError(f"The model of '{name}' has lazy layers. Run it once on a sample before run.learner.")
+    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        raise ToolkitError(
+            f"The model of '{name}' has SyncBatchNorm, whose statistics depend on the ranks. Use BatchNorm, with "
+            "a micro_batch_size that is large enough for it."
+        )
+    if not callable(optimizer):
+        raise ToolkitError("run.learner takes a function that makes the optimizer: lambda params: AdamW(params, lr).")
+    if schedule is not None and not callable(schedule):
+        raise ToolkitError("run.learner takes a function that makes the schedule: lambda opt: StepLR(opt, 100).")

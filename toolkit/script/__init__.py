@@ -1,0 +1,1 @@
+"""All of `toolkit run`: record an unmodified script, and run it again."""
