@@ -1,5 +1,6 @@
 """verify and reproduce: they say yes only to equal bits, and say where a run went astray."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -8,9 +9,12 @@ import pytest
 from toolkit.launcher.cluster import joined
 from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.record.folder import RunFolder
+from toolkit.replay.plan import Window
+from toolkit.replay.replayer import Layout, replaying
 from toolkit.replay.restore_check import check_restore
+from toolkit.replay.verdict import Judge
 
-from harness import files_of, refused, rows, show, toolkit
+from harness import edit_json, files_of, refused, rows, show, toolkit
 
 
 @pytest.fixture
@@ -143,3 +147,40 @@ def test_timings_pass_under_any_name_and_other_values_do_not(project, planted):
     }
     assert "Step 0 is the first that differs: ranks_seen was 1, is 2." in said
     assert "These differ later: result.scores.unseeded, result.scores.clock_seeded" in said
+
+
+def test_a_replay_from_a_checkpoint_has_the_outputs_of_that_moment(project, planted):
+    run = planted("entry=planted.with_files", "checkpoint.every=4")
+    before = files_of(run)
+    said = toolkit("verify", "run", "nproc=1", cwd=project).stdout
+    assert "Replaying steps 1 to 4 too" in said
+    assert "Not compared" not in said
+    assert "what depends on files" not in said
+    assert files_of(run) == before
+
+    said = toolkit("eval", "run", "nproc=1", cwd=project, code=1).output
+    assert 'Read the file from run.dir / "output" / "best.txt"' in said
+
+
+def test_far_from_the_start_only_what_follows_the_changed_files_is_left_out(project, planted):
+    run = RunFolder(planted("entry=planted.with_files", "fault=generator", "checkpoint.every=7"))
+    os.utime(run.output / "log.txt")  # as if the last step had outlasted the save before it
+    # No replay can begin before an attempt that changed a setting.
+    changed = {"from_step": 7, "changes": ["lr"]}
+    edit_json(run.path / "manifest.json", lambda stored: stored["attempts"].append(stored["attempts"][0] | changed))
+    shutil.copy(run.provenance(1), run.provenance(2))
+    with replaying(run, ["nproc=1"]) as replayer:
+        window = Window(run.checkpoints.at(7), 8, Layout(1, 0), evaluates=True)
+        with Judge(replayer, (), print).replay(window) as (_, verdict):
+            assert (verdict.unknowable, verdict.values) == ({"result.lines"}, ["result.chance"])
+
+
+def test_the_restore_check_has_the_files_that_the_steps_need(planted):
+    run, said = RunFolder(planted("entry=planted.with_history", "checkpoint.every=6")), []
+    assert check_restore(run, run.checkpoints.at(8), run.read_config() | {"steps": 20}, said.append) is None
+    assert [line.split()[0] for line in said] == ["Checking", "Replaying"]
+
+
+def test_outputs_that_a_restore_changes_are_no_excuse(project, planted):
+    planted("entry=planted.counting")
+    assert "result was 1, is 2" in toolkit("verify", "run", "nproc=1", cwd=project, code=1).stdout

@@ -58,3 +58,38 @@ def timed(run):
     run.log(on=datetime.now().isoformat(), saved=str(run.output_dir / "model.pt"), nonce=os.getpid())
     scores = {"unseeded": random.SystemRandom().random(), "clock_seeded": random.Random(time.time()).random()}
     return {"pace": 1 / (perf_counter() - began), "scores": scores, "steady": [1, "nan"]}
+
+
+def with_files(run):
+    """Sound, unless `fault` is set. It appends to a file and reads it back, and makes a folder after the loop."""
+    run.track(model=(model := torch.nn.Linear(1, 1)))
+    log = run.output_dir / "log.txt"
+    for step in run.steps(run.config.steps):
+        model.weight.data += step
+        with log.open("a") as file:
+            file.write(f"{step}\n")
+        if step == 2:
+            (run.output_dir / "best.txt").write_text("2")
+    best = int((run.output_dir / "best.txt").read_text())
+    (run.output_dir / "final").mkdir()
+    chance = random.SystemRandom().random() if run.config.fault == "generator" else 0
+    return {"best": best, "lines": len(log.read_text().split()), "chance": chance}
+
+
+def with_history(run):
+    """Sound. Each step needs the file that the step before it wrote."""
+    run.track(model=(model := torch.nn.Linear(1, 1)))
+    path = run.output_dir / "history.json"
+    for step in run.steps(run.config.steps):
+        model.weight.data += step
+        path.write_text(json.dumps([*(json.loads(path.read_text()) if step > 1 else []), step]))
+
+
+def counting(run):
+    """Never reads the clock. Its result is the number of processes that ran it, so a restore changes it."""
+    run.track(model=(model := torch.nn.Linear(1, 1)))
+    with (run.output_dir / "starts.txt").open("a") as file:
+        file.write("x")
+    for step in run.steps(run.config.steps):
+        model.weight.data += step
+    return len((run.output_dir / "starts.txt").read_text())

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from toolkit.config.compose import Experiment
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.placement import place, rank_environment
+from toolkit.launcher.supervisor import Outcome
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.integrity import changes_to_copy
@@ -61,7 +64,22 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
         if mode == "eval" and not any(rows(output / "metrics.jsonl")):
             console.say("The experiment logged nothing after its run.steps loop, which is where evaluation goes.")
         console.say(f"Output: {output}")
-    return Ended(folder, outcome)
+    return Ended(folder, _explain_missing_file(outcome, mode, output))
+
+
+def _explain_missing_file(outcome: Outcome, mode: str, output: Path) -> Outcome:
+    """Name the remedy if the experiment failed on a path in `output` that only the training outputs have."""
+    for rest in re.findall(rf"{re.escape(output.name)}/([^'\"\n]+)", outcome.report or ""):
+        # The message may go on after the path, and the path may hold spaces.
+        for name in itertools.accumulate(re.split(r"(?=[\s:,.)])", rest)):
+            if name and os.path.exists(output.parent / name) and not os.path.exists(output / name):  # noqa: PTH110 (Path.exists raises if the name is too long)
+                remedy = (
+                    f"Training wrote {name} to {output.parent}, but under {mode}, run.output_dir is a new, empty "
+                    f'folder. Read the file from run.dir / "output" / "{name}", and pass --edited-source to run '
+                    "your edit."
+                )
+                return replace(outcome, report=f"{(outcome.report or '').rstrip()}\n{remedy}")
+    return outcome
 
 
 def _new_folder(wanted: Path) -> Path:

@@ -92,6 +92,12 @@ def sound_starts(replayer: Replayer, before: int) -> Iterable[Checkpoint | None]
         yield None
 
 
+def is_near_the_start(replayer: Replayer, step: int) -> bool:
+    """Whether a replay from the start can reach `step`, and soon enough."""
+    history = replayer.history
+    return not history.changed_at and step <= max(_FAR_STEPS, history.steps_within(_NEAR_SECONDS))
+
+
 def describe_coverage(replayer: Replayer, window: Window) -> tuple[list[str], list[str]]:
     """The parts of the promise that a replay of `window` tests, and those that it does not."""
     history, layout, first, last = replayer.history, window.layout, window.first, window.last

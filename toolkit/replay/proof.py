@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import place
 from toolkit.record.find import RUNS, new_run_path
 from toolkit.record.folder import RunFolder
@@ -13,7 +13,7 @@ from toolkit.record.integrity import stored_problems
 from toolkit.replay import locate
 from toolkit.replay.plan import Window, describe_coverage, named_layout, plan_window
 from toolkit.replay.replayer import Layout, Replayer, Say, replaying
-from toolkit.replay.trial import Trial, run_trial, scratch_trial
+from toolkit.replay.trial import Trial, run_trial
 from toolkit.replay.verdict import Judge, Verdict
 
 
@@ -87,7 +87,10 @@ def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> tuple[
     trial, verdict = _replay(replayer, judge, window)
     judge.report(window, verdict)
     if verdict.equal:
-        for heading, parts in zip(("Covered:", "Not covered:"), describe_coverage(replayer, window), strict=True):
+        covered, missed = describe_coverage(replayer, window)
+        if names := abbreviate(sorted(verdict.unknowable)):
+            missed.append(f"what depends on files in run.output_dir that changed after the checkpoint: {names}")
+        for heading, parts in (("Covered:", covered), ("Not covered:", missed)):
             if parts:
                 say("\n  - ".join([heading, *parts]))
     usual = named_layout(replayer, window.first)
@@ -112,16 +115,16 @@ def _replay(replayer: Replayer, judge: Judge, window: Window) -> tuple[Trial, Ve
     if not (
         window.restores and any(map(window.crosses, set(replayer.history.resumes) - set(replayer.history.extensions)))
     ):
-        with scratch_trial(replayer, window) as trial:
-            return trial, judge.judge(trial)
+        with judge.replay(window) as judged:
+            return judged
     # Our own restore could lose just what the original's did, so the first process saves there but goes on.
     (middle,) = window.restores
     straight = replace(window, restores=())
-    with scratch_trial(replayer, straight, save_at=middle) as trial:
-        if not (first := judge.judge(trial)).equal:
+    with judge.replay(straight, save_at=middle) as (trial, first):
+        if not first.equal:
             return trial, first
-        with scratch_trial(replayer, replace(straight, after=trial.folder.checkpoints.at(middle))) as restored:
-            second = judge.judge(restored)
+        with judge.replay(replace(straight, after=trial.folder.checkpoints.at(middle))) as (restored, second):
+            second.unknowable |= first.unknowable
     for reason, names in first.excused.items():
         second.excused[reason] |= names
     return restored, second

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from toolkit.record.integrity import changes_to_copy
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
 from toolkit.replay.history import History
+from toolkit.replay.outputs import Outputs
 from toolkit.replay.sandbox.stage import Stage, staged
 
 Say = Callable[[str], None]
@@ -39,7 +41,7 @@ class Layout:
 
 
 class Replayer:
-    def __init__(self, original: RunFolder, overrides: list[str], stage: Stage, project: Path) -> None:
+    def __init__(self, original: RunFolder, overrides: list[str], stage: Stage, project: Path, scratch: Path) -> None:
         self.stage, stand_in = stage, stage.of(project)
         self.original, self.manifest, self._stand_in = original, original.read_manifest(), stand_in
         last_attempt = self.manifest.attempts[-1]
@@ -58,6 +60,9 @@ class Replayer:
         self._machine = provenance.collect(stand_in, place(self.experiment.config)[0], self._environment)
         self.history = History(original, self.manifest)
         self.carries_variables = True
+        # By a checkpoint's path: the outputs that a replay from it begins with, where the likeliest would not do.
+        self.outputs_at: dict[Path, Outputs] = {}
+        self.scratch = scratch
         # The keys that the user gave a value.
         self.named = {parse_override(each).key_or_group for each in overrides}
 
@@ -106,8 +111,8 @@ class Replayer:
 @contextlib.contextmanager
 def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
     project = working_folder(original.read_manifest())
-    with staged(original, project) as stage:
-        yield Replayer(original, overrides, stage, project)
+    with staged(original, project) as stage, tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
+        yield Replayer(original, overrides, stage, project, Path(scratch))
 
 
 def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:

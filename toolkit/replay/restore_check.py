@@ -12,7 +12,7 @@ from toolkit.record.metrics import rows_backwards
 from toolkit.record.provenance.data import DATA_ROOT
 from toolkit.replay.plan import Window, named_layout, sound_starts
 from toolkit.replay.replayer import Replayer, Say, replaying
-from toolkit.replay.trial import scratch_trial
+from toolkit.replay.retry import tries
 
 _STEPS = 3
 # The keys that say how the run can work on this machine. The steps to compare ran without the others.
@@ -42,8 +42,8 @@ def check_restore(original: RunFolder, checkpoint: Checkpoint, config: Config, s
                 return None
             (restored,) = window.restores or (window.first,)
             say(f"Checking that a restore loses nothing, on steps {restored + 1} to {window.last}")
-            with scratch_trial(replayer, window) as trial:
-                if trial.departure:
+            with tries(replayer, window, lambda trial: trial.complete, say) as tried:
+                if (trial := tried.trial).departure:
                     step, how = trial.departure
                     since = f"after a restore at step {restored}" if step > restored else "in a replay from the start"
                     return f"{since}, step {step} differs from the record: {how}"

@@ -7,12 +7,14 @@ moment, so a duration comes out the same in all of them, and a score from a gene
 import re
 import time
 from bisect import bisect_left
+from itertools import takewhile
 from typing import Any
 
 from toolkit.record.logged import differing_names
 from toolkit.record.metrics import Row
 from toolkit.replay.plan import Window
-from toolkit.replay.replayer import Replayer
+from toolkit.replay.replayer import Replayer, Say
+from toolkit.replay.retry import tries
 from toolkit.replay.trial import Trial, scratch_trial
 
 # Between the origins of two clocks: further than two other values, such as process ids, lie apart by chance.
@@ -24,14 +26,14 @@ _TIME_OF_DAY = re.compile(r"\d:\d\d|\d{4}-?\d\d-?\d\d")
 _PARTS_OF_A_DATE = re.compile(r"(?:[\d. ]|[A-Z][a-z]{2}\b|[AP]M)+")
 
 
-def measure_timings(replayer: Replayer, trial: Trial, suspects: dict[str, list[int]]) -> dict[str, bool]:
+def measure_timings(replayer: Replayer, trial: Trial, suspects: dict[str, list[int]], say: Say) -> dict[str, bool]:
     """Whether each of the `suspects`, given with the steps at which `trial` differs in it, is a timing."""
     found: dict[str, bool] = {}
     while left := {name: steps for name, steps in suspects.items() if name not in found}:
         # The steps around the rarest value are likely to hold the others too.
         window = _short_window(replayer, trial, min(left.values(), key=len))
         names = [name for name, steps in left.items() if _next_in(steps, window.first, window.last) is not None]
-        timings = _timings_among(replayer, trial, window, names)
+        timings = _timings_among(replayer, trial, window, names, say)
         found |= {name: name in timings for name in names}
     return found
 
@@ -50,7 +52,7 @@ def _short_window(replayer: Replayer, trial: Trial, steps: list[int]) -> Window:
         # The last checkpoint serves only what is logged after the loop, and so at no earlier step.
         serves = first < whole.last or (whole.evaluates and steps == [first]) or first == whole.first
         if serves and (step := _next_in(steps, first, whole.last)) is not None:
-            choices.append((step - first + _LAUNCH * (first not in trial.starts), first, step))
+            choices.append((step - first + _LAUNCH * (first != whole.first), first, step))
     _, first, step = min(choices)
     last = min(step + _STEPS, whole.last, *(start for start in trial.starts if start >= step and start > first))
     evaluates = whole.evaluates if last == whole.last else last in replayer.history.earlier_ends
@@ -59,22 +61,20 @@ def _short_window(replayer: Replayer, trial: Trial, steps: list[int]) -> Window:
     return Window(starts[first], last, whole.layout, evaluates)
 
 
-def _timings_among(replayer: Replayer, trial: Trial, window: Window, names: list[str]) -> list[str]:
-    def rerun(origin: float | None) -> dict[int, Row]:
+def _timings_among(replayer: Replayer, trial: Trial, window: Window, names: list[str], say: Say) -> list[str]:
+    def rerun(origin: float) -> dict[int, Row]:
         with scratch_trial(replayer, window, clock_origin=origin) as probe:
-            # Only steps with the recorded weights count.
-            end = probe.departure[0] if probe.departure else probe.step + probe.complete
-            return {row["step"]: row for row in probe.rows() if row["step"] < end}
+            return _sound_rows(probe)
 
+    # Another start, a restore or other files can each change a value, so only the clock may set the two replays apart.
+    if window.after == trial.window.after and not any(map(window.crosses, trial.window.restores)):
+        real = {row["step"]: row for row in takewhile(lambda row: row["step"] <= window.last, trial.rows())}
+    else:
+        with tries(replayer, window, lambda probe: probe.complete, say) as tried:
+            real = _sound_rows(tried.trial)
     origin = float(int(time.time()))
     first = rerun(origin)
     recorded = {row["step"]: row for row in trial.rows(replayer.original) if row["step"] in first}
-    # A restore alone can change a value, so the replay by the real clock must have begun at the same step.
-    real = (
-        {row["step"]: row for row in trial.rows() if row["step"] in first}
-        if window.first in trial.starts
-        else rerun(None)
-    )
     moved = {
         name: [
             (row.get(name), real[step].get(name))
@@ -102,6 +102,12 @@ def _timings_among(replayer: Replayer, trial: Trial, window: Window, names: list
             )
         ]
     return names
+
+
+def _sound_rows(probe: Trial) -> dict[int, Row]:
+    """Only steps with the recorded weights count."""
+    end = probe.departure[0] if probe.departure else probe.step + probe.complete
+    return {row["step"]: row for row in probe.rows() if row["step"] < end}
 
 
 def _moved(name: str, synthetic: Row, real: Row, recorded: Row) -> bool:

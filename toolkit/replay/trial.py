@@ -1,7 +1,6 @@
 """Replay a window, in as many processes as it has restores, for as long as its weights are as recorded."""
 
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -13,6 +12,7 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, RunFolder
 from toolkit.record.logged import logged
 from toolkit.record.metrics import Row, replay_mismatch, rows_backwards, rows_from
+from toolkit.replay.outputs import likely_outputs
 from toolkit.replay.plan import Window
 from toolkit.replay.replayer import Replayer
 
@@ -49,14 +49,12 @@ def run_trial(
     settings: Config,
     traced: bool = False,
     clock_origin: float | None = None,
-    outputs: Path | None = None,
 ) -> Trial:
-    """`outputs` is what `run.output_dir` holds at first."""
     history, after = replayer.history, window.after
     starts = [window.first, *sorted(filter(window.crosses, {*window.restores, *history.extensions}))]
     with folder.owned() as lock:
-        if outputs and outputs.is_dir():
-            shutil.copytree(outputs, folder.output, ignore_dangling_symlinks=True)
+        if after:
+            (replayer.outputs_at.get(after.path) or likely_outputs(after)[0]).copy_to(folder.output)
         for first, until in pairwise([*starts, window.last]):
             final = first == starts[-1]
             runs_out = window.evaluates if final else until in history.earlier_ends
@@ -85,7 +83,5 @@ def scratch_trial(
     """Only the saves at which a process ends are made, and that of step `save_at`."""
     saves = {"every": save_at, "minutes": None, "keep": _KEEP_ALL, "best_metric": None, "best_mode": "min"}
     settings = {"console": "file", "tensorboard": False, "checkpoint": saves}
-    # An evaluation may read what the steps before the window wrote, such as the best weights.
-    outputs = replayer.original.output if window.after and window.evaluates else None
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
-        yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin, outputs)
+        yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin)

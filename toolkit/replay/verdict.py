@@ -1,7 +1,8 @@
 """Compare all that a replay logged, returned and saved with the record."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -11,8 +12,9 @@ from toolkit.record.logged import RESULT, describe_change, differing_names, meas
 from toolkit.record.metrics import Row
 from toolkit.replay.plan import Window
 from toolkit.replay.replayer import Replayer, Say
+from toolkit.replay.retry import tries
 from toolkit.replay.timings import measure_timings
-from toolkit.replay.trial import Trial
+from toolkit.replay.trial import Trial, scratch_trial
 
 
 @dataclass
@@ -26,6 +28,10 @@ class Verdict:
     # The names of the values that differ and may, under the reason.
     excused: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     digest: str | None = None
+    # Why the complaints may not be the run's fault.
+    doubt: str | None = None
+    # The values that depend on files whose state at the window's start is unknown.
+    unknowable: set[str] = field(default_factory=set)
 
     @property
     def equal(self) -> bool:
@@ -37,8 +43,25 @@ class Judge:
         self._replayer, self._ignore, self._say = replayer, ignore, say
         self._is_timing: dict[str, bool] = {}
 
-    def judge(self, trial: Trial) -> Verdict:
-        verdict = Verdict()
+    @contextmanager
+    def replay(self, window: Window, save_at: int = 0) -> Iterator[tuple[Trial, Verdict]]:
+        """Replay and judge `window`, without blaming the run for the files that the replay began with."""
+        with tries(self._replayer, window, lambda trial: self.judge(trial).equal, self._say, save_at) as tried:
+            trial, verdict = tried.trial, self.judge(tried.trial)
+            others = [each for each in tried.others if each.complete]
+            if names := _differing(trial, others).intersection(verdict.values):
+                # A value that comes by chance differs between them too, but it does not repeat.
+                with scratch_trial(self._replayer, window, save_at=save_at) as again:
+                    verdict = self.judge(trial, names - _differing(trial, [again]) if again.complete else ())
+            if not verdict.equal and any(each.step != trial.step or not each.complete for each in tried.others):
+                verdict.doubt = (
+                    f"Files in run.output_dir changed after step {window.first}, so the replay may lack what they held "
+                    "then. To rule that out, pass --from start."
+                )
+            yield trial, verdict
+
+    def judge(self, trial: Trial, unknowable: Collection[str] = ()) -> Verdict:
+        verdict = Verdict(unknowable=set(unknowable))
         if trial.departure:
             verdict.step, how = trial.departure
             verdict.complaints.append(f"Step {verdict.step} is the first that differs: {how}.")
@@ -56,6 +79,8 @@ class Judge:
     def report(self, window: Window, verdict: Verdict) -> None:
         for complaint in verdict.complaints:
             self._say(complaint)
+        if verdict.doubt:
+            self._say(verdict.doubt)
         if verdict.values:
             self._say("If a value is meant to differ between runs, pass --ignore with its name.")
         if verdict.equal:
@@ -80,14 +105,14 @@ class Judge:
                     verdict.excused[f"since the original may have logged them after step {replayed['step']}"].add(name)
                 elif reason := self._excuse(trial, name, replayed):
                     verdict.excused[reason].add(name)
-                else:
+                elif name not in verdict.unknowable:
                     steps[name].append(replayed["step"])
                     changes[name] = changes.get(name) or describe_change(name, recorded, replayed)
         if unknown := {name: each for name, each in steps.items() if name not in self._is_timing}:
             self._say(
                 f"Replaying a few steps under a synthetic clock, to see if these are timings: {abbreviate(unknown)}"
             )
-            self._is_timing |= measure_timings(self._replayer, trial, unknown)
+            self._is_timing |= measure_timings(self._replayer, trial, unknown, self._say)
         for name in steps:
             if self._is_timing[name]:
                 verdict.excused["as they follow the clock"].add(name)
@@ -127,3 +152,8 @@ class Judge:
                 return
             if ours.step == trial.step and tensor_digests(ours):
                 verdict.digest = ours.index["digest"]
+
+
+def _differing(trial: Trial, others: list[Trial]) -> set[str]:
+    pairs = (pair for other in others for pair in zip(trial.rows(), other.rows(), strict=False))
+    return {name for pair in pairs for name in differing_names(*pair)}
