@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import string
 import time
 import tomllib
 from urllib.parse import quote, quote_plus
@@ -16,6 +18,7 @@ from toolkit import ToolkitError
 from toolkit.config.compose import compose
 from toolkit.config.keys import differences
 from toolkit.config.secrets.hiding import Secrets, reveal
+from toolkit.config.secrets.rules import spans_within
 
 AWKWARD = ["pässwörd-Zq7", "back\\slash-Zq7", 'quo"te-Zq7', 'it\'s "ä\\" &/+Zq7', "日本語の-Zq7"]
 
@@ -45,6 +48,7 @@ def environment(monkeypatch):
         {"api_keys": ["first-Zq7", "second-Zq7"]},
         {"api_keys": {"a": "first-Zq7", "b": "second-Zq7"}},
         {"db": {"pwd": "Zq7"}, "smtp": {"pass": "a Zq7"}, "db_pass": "Zq7!"},
+        {"pass": "hunter2Zq7", "head": "hf_kTbWqzLmXcVaPoRuYhNdGsEfJiKwBtQZq7"},
         {"secrets": {"openai": "Zq7"}},
         {"credentials": {"key": "Zq7"}, "wandb": {"key": "abcdefZq7"}},
         {"hosts": [{"url": "https://me:p@ssZq7@host/x?sig=a1b2c3d4e5Zq7&page=2"}]},
@@ -82,6 +86,9 @@ SETTINGS = {
     "scene": {"key": "3f9a8b7c6d5e4f31"},
     "backbone_key": "resnet50_imagenet1k_v2",
     "sintel": {"pass": "clean", "render_pass": "beauty", "cls_pw": "1.0"},
+    "heads": ["hf_AutoModelForCausalLMWithValueHead", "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"],
+    "arch_key": "convnextv2Base384",
+    "pass": ["train", "test"],
     "pwd": "/home/me",
     "credentials": {"profile": "default", "path": "keys.json"},
     "urls": ["ssh://git@github.com/me/x", "https://host:8080/x?key=category&page=2"],
@@ -93,6 +100,18 @@ SETTINGS = {
 def test_what_only_sounds_secret_is_kept():
     assert Secrets.find(SETTINGS).hide_in_config(SETTINGS) == SETTINGS
     assert Secrets.find({}).hide("category sentence1 end-of-turn") == "category sentence1 end-of-turn"
+
+
+def test_words_are_a_password_where_one_is_expected():
+    for config in ({"smtp": {"pass": "swordfish"}}, {"db_pass": "swordfish"}, {"url": "https://h/?pass=swordfish"}):
+        assert "swordfish" not in json.dumps(Secrets.find(config).hide_in_config(config))
+    assert "hunter2xyz" in Secrets.find({"pass": "hunter2xyz"}).values.values()
+
+
+def test_random_tokens_are_not_taken_for_words():
+    draw = random.Random(0)
+    tokens = ["hf_" + "".join(draw.choices(string.ascii_letters, k=34)) for _ in range(5000)]
+    assert [token for token in tokens if not spans_within(token)] == []
 
 
 def test_a_word_follows_a_variable_only_if_it_is_a_password_taken_from_there(tmp_path):

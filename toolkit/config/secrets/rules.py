@@ -20,7 +20,10 @@ _CERTAIN = re.compile(
 _SERVICE_KEY = re.compile(rf"(^|_)({_SERVICE}|encryption|license|signing)_?keys?$")
 _SERVICE_TOKEN = re.compile(rf"^token$|(^|_)({_SERVICE}|session)_?token$")
 _SHORT_FOR_PASSWORD = re.compile(r"(^|_)pwd$|(^|(admin|db|ftp|login|mail|proxy|redis|root|sql|smtp|user)_)(pass|pw)$")
-_PASSES = {"backward", "both", "clean", "final", "first", "forward", "last", "second", "single"}
+_ACCOUNT = re.compile(
+    rf"(^|_)({_SERVICE}|account|admin|connection|database|db|email|ftp|host|imap|ldap|login|mail|mongo(db)?|postgres|"
+    r"proxy|redis|server|sftp|smtp|\w*sql|ssh|user)(_|$)"
+)
 _SECTION = re.compile(r"(^|_)(secrets|credentials?|creds|passwords|(api|access|secret|private)_?(keys|tokens))$")
 _BESIDE_A_SECRET = re.compile(
     r"(^|_)(backend|dir|endpoint|env|file|host|method|mode|name|path|port|profile|project|provider|region|target|type|"
@@ -64,6 +67,23 @@ def is_plain(value: str) -> bool:
     return bool(_PLAIN.fullmatch(value))
 
 
+def _is_made_of_words(text: str) -> bool:
+    """As `AutoModelForCausalLM` is. Random text changes its case too often, and has too many rare letters."""
+    letters = re.sub(r"^hf_|[^A-Za-z]", "", text)
+    words = [
+        word for word in re.findall(r"[A-Z]?[a-z]+", text) if 3 <= len(word) <= 15 and re.search("[aeiouyAEIOU]", word)
+    ]
+    rare = re.findall(r"[bfjkqvwxyz]", letters.lower())
+    in_words, breaks = len("".join(words)), re.findall(r"\d+|[A-Z]+", text)
+    return (
+        len(words) > 1
+        and not (text.isalnum() and text.islower())
+        and in_words >= max(0.7 * len(letters), 0.6 * len(text), 4 * len(breaks) - 4)
+        and len(rare) <= 3 + 0.1 * len(letters)
+        and len(re.findall(r"[aeiouy]", letters.lower())) >= 0.28 * in_words
+    )
+
+
 def stands_in(value: str) -> bool:
     """Whether this is no value, or only says where one will come from, as `${oc.env:KEY}` does."""
     return bool(_STAND_IN.search(value))
@@ -79,14 +99,22 @@ def is_secret(place: Place, value: str) -> bool:
         return not _is_path(value)
     if name in ("key", "keys") and sections:
         name = f"{sections[-1]}_{name}"
+    if (
+        name == "pass"
+        and "PASS" not in place
+        and value.islower()
+        and value.replace("_", "").isalpha()
+        and is_plain(value)
+    ):
+        return any(map(_ACCOUNT.search, sections))  # `pass: train`, unless it is `smtp.pass`
     if _SHORT_FOR_PASSWORD.search(name):
-        return not (_is_path(value) or value in _PASSES or re.fullmatch(r"\d{0,3}(\.\d+)?", value))
+        return not (_is_path(value) or re.fullmatch(r"\d{0,3}(\.\d+)?", value))
     if _SERVICE_KEY.search(name) or _SERVICE_TOKEN.search(name):
         return bool(re.fullmatch(r"[^\s<\[]{8,}", value.strip()))
     if _DATA.search(name):
         return False
     if name.endswith("_token"):  # a tokenizer's tokens are part of the experiment
-        return bool(re.fullmatch(r"(?=.*\d)[^\s<\[]{20,}", value))
+        return bool(re.fullmatch(r"(?=.*\d)[^\s<\[]{20,}", value)) and not _is_made_of_words(value)
     return bool(_POSSIBLE.search(name)) and _looks_random(value)
 
 
@@ -108,14 +136,13 @@ def secret_spans(place: Place, text: str) -> list[Span]:
 
 def spans_within(text: str) -> list[Span]:
     """The secrets that show by their look or their neighbours: in URLs, headers and command lines."""
-    spans = [match.span() for match in _ISSUED.finditer(text)]
+    spans = [match.span() for match in _ISSUED.finditer(text) if not _is_made_of_words(match[0])]
     spans += [match.span(1) for pattern in _IN_TEXT for match in pattern.finditer(text)]
     for match in _NAMED_IN_TEXT.finditer(text):
         name, value = match["name"] or match["option"] or match["header"], str(match.lastgroup)
         in_url = text[match.start() - 1 : match.start()] in ("?", "&")
-        if (in_url and name in ("key", "token") and not is_plain(match[value])) or is_secret(
-            tuple(name.split(".")), match[value]
-        ):
+        opens_a_url = in_url and (name == "pass" or (name in ("key", "token") and not is_plain(match[value])))
+        if opens_a_url or is_secret(tuple(name.split(".")), match[value]):
             spans.append(match.span(value))
     found = {(start, end): text[start:end] for start, end in spans}
     return without_overlaps(
@@ -181,4 +208,5 @@ def _looks_random(value: str) -> bool:
     if re.match(r"sk[-_]\S{6}|-----BEGIN [A-Z ]*PRIVATE|[0-9a-f]{8}(-[0-9a-f]{4}){3}-", value):
         return True
     runs = re.findall(r"[A-Za-z0-9]{12,}", value)
+    runs = [run for run in runs if not _is_made_of_words(run)]
     return any(len(re.findall(r"\d+|[A-Z]*[a-z]+|[A-Z]+", run)) >= 4 and not is_plain(run) for run in runs)
