@@ -45,10 +45,12 @@ job = Job(
 )
 seccomp.LISTENER = os.environ.get("BEFORE_THE_LISTENER", "") + seccomp.LISTENER
 world = SimpleNamespace(rank=0, gather=lambda purpose, value: [value])
-watch = DataWatch(SimpleNamespace(job=job, world=world, notify=sys.stderr.write, accept_change=None))
+context = SimpleNamespace(job=job, world=world, step=1, notify=sys.stderr.write, accept_change=None)
+watch = DataWatch(context)
 names = {"record": watch.record, "outside": outside, "Path": Path, "os": os, "sys": sys, "time": time}
 try:
     exec(sys.argv[1], names | {"sh": lambda command: subprocess.run(command, shell=True, check=True)})
+    context.step = None
     watch.record()
 except ToolkitError as error:
     sys.exit(f"stopped: {error}")

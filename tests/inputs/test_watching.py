@@ -1,7 +1,9 @@
 """What counts as an input, with real processes and the real kernel, but without torch."""
 
+import errno
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -22,6 +24,8 @@ ATTEMPT = [sys.executable, "-P", str(Path(__file__).with_name("attempt.py"))]
 NATIVE = "import ctypes; libc = ctypes.CDLL(None); libc.close(libc.open({!r}.encode(), 0))"
 IN_A_WORKER = "\nif not os.fork():\n    {}\n    os._exit(0)\nos.wait()\n"
 SNAPSHOTS = "../home/.cache/huggingface/hub/models--me--net"
+REFUSALS = "|".join(map(os.strerror, (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.EBUSY)))
+KERNEL_REFUSES = re.compile(rf"is opened \((Linux |kernel\.yama|seccomp: ({REFUSALS}))")
 
 
 class Project:
@@ -50,6 +54,7 @@ class Project:
                 print(file=process.stdin, flush=True)
             said = process.stderr.read()
         if "cannot report" in said and self.environment["TOOLKIT_SECCOMP"] == "1":
+            assert KERNEL_REFUSES.search(said), said
             pytest.skip(f"needs seccomp's notifications: {said}")
         assert process.returncode == 0 or "stopped: " in said, said
         return said.partition("stopped: ")[2] or None
@@ -114,6 +119,13 @@ def test_the_rank_lends_the_memory_that_the_listener_may_not_open(watched):
     assert set(watched.data().files) == {"input.txt", "b.txt", "c.txt"}
 
 
+def test_a_listener_that_cannot_start_fails_these_tests(watched):
+    watched.environment["BEFORE_THE_LISTENER"] = "import no_such_module\n"
+    with pytest.raises((AssertionError, pytest.skip.Exception), match="did not start") as raised:
+        watched.attempt("pass")
+    assert raised.type is AssertionError
+
+
 def test_a_link_that_is_pointed_elsewhere_is_a_change(either):
     either.write("other.txt", "2")
     (either.path / "latest").symlink_to("input.txt")
@@ -162,6 +174,88 @@ def test_a_change_under_a_live_run_stops_it(either, code):
 def test_a_change_after_the_last_read_refuses_only_the_resume(either, hashed):
     assert either.attempt(f"open('input.txt').close(); {hashed}outside('echo 2 > input.txt')") is None
     assert either.resume("pass") == "data, changed: input.txt"
+
+
+def test_a_read_that_inotify_reports_late_is_not_of_the_later_version(tmp_path):
+    late = "import gc\nwith next(each for each in gc.get_objects() if type(each).__name__ == 'InotifyWatch')._lock: "
+    assert Project(tmp_path, False).attempt(late + "open('input.txt').close(); outside('echo 2 > input.txt')") is None
+
+
+SAVE, LOAD = "record(); Path('best').write_text('mine'); record(); ", "Path('best').read_text(); "
+
+
+@pytest.mark.parametrize("code", [LOAD, "record(); record(); " + LOAD])
+def test_what_an_earlier_attempt_wrote_is_read_only_as_it_was_left(either, code):
+    either.attempt(SAVE + "Path('best').write_text('better'); record(); os._exit(0)")
+    either.write("best", "another run's")
+    assert either.resume("record()") is None
+    assert "changed: best" in either.resume(code)
+    either.write("best", "better")
+    assert either.resume(code) is None
+    either.write("best", "another run's")
+    assert either.resume(SAVE + LOAD) is None
+
+
+def test_writing_a_file_from_a_wrong_version_does_not_excuse_it(watched):
+    watched.attempt(SAVE)
+    watched.write("best", "another run's")
+    for _ in range(2):
+        assert "changed: best" in watched.resume("record(); Path('best').write_text(Path('best').read_text())")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        SAVE + "Path('best').write_text('just before a kill'); os._exit(0)",
+        SAVE + "Path('best').write_text('after the loop')",
+        "record(); print(1, file=open('best', 'a')); record()",
+        "record(); log = open('best', 'w'); record(); print(1, file=log, flush=True); os._exit(0)",
+    ],
+)
+def test_a_log_or_a_file_written_after_the_last_checkpoint_may_differ(either, code):
+    either.attempt(code)
+    either.write("best", "more")
+    assert either.resume("record(); " + LOAD) is None
+
+
+def test_a_cache_that_the_run_made_and_read_outdates_it(either):
+    logs = "open('log', 'a').close(); open('log').close(); held = open('out', 'w'); open('out').close(); "
+    either.attempt(
+        logs
+        + "Path('cache').write_text('1'); open('cache'); Path('dump').touch(); record(); held.write('1'); held.close()"
+    )
+    for name in ("log", "dump"):
+        either.write(name, "2")
+    assert either.data().changed_caches() == []
+    either.write("cache", "2")
+    assert either.data().changed_caches() == ["data, changed: cache"]
+    (either.path / "run").rename(either.path / "first")
+    first = DataHashes(RunFolder(either.path / "first"), {}, either.path)
+    either.attempt("open('cache')")
+    assert first.changed_caches() == ["data, changed: cache"]
+    either.attempt("Path('cache').write_text('3'); open('cache')")
+    assert first.changed_caches() == [], "each run makes its own"
+
+
+def test_a_new_file_of_a_series_in_the_projects_own_folder_outdates_the_run(either):
+    either.write("part1.csv", "1")
+    either.attempt("[path.read_text() for path in Path().glob('part*.csv')]")
+    either.write("results.csv", "1"), either.write("part2.md", "")
+    assert either.data().changes() == []
+    either.write("part2.csv", "1")
+    assert either.data().changes() == ["data, new: part2.csv"]
+
+
+def test_the_data_may_move_behind_a_link_that_the_code_resolves(either):
+    code = "[path.read_text() for path in Path('link').resolve().iterdir()]"
+    either.write("store/a", "1")
+    either.config = {"data": {"root": "link"}}
+    (either.path / "link").symlink_to("store")
+    either.attempt(code)
+    subprocess.run("mv store moved; ln -sfn moved link", shell=True, cwd=either.path, check=True)
+    assert either.resume(code) is None
+    either.write("moved/a", "2")
+    assert either.resume(code) == "data, changed: link/a"
 
 
 def test_a_database_is_an_input_until_the_run_writes_it(watched):

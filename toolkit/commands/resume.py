@@ -142,7 +142,7 @@ def outdated(folder: RunFolder, experiment: Experiment, working: source.Snapshot
     ran = _may_have_run(folder, list(recorded)) if data.notes.code is None else data.notes.code
     edited = [name for name in source.differing(recorded, working.hashes()) if name in ran] if working else []
     code = [f"code, edited: {abbreviate(name.partition('/')[2] for name in edited)}"] if edited else []
-    return data.changes() + code
+    return data.changes() + data.changed_caches() + code
 
 
 def _may_have_run(folder: RunFolder, names: list[str]) -> list[str]:

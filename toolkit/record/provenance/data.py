@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,6 +27,7 @@ from toolkit.record.provenance.source_files import TOOLKIT
 DATA_ROOT = "data.root"
 _MOST_LONE_FILES = 100
 _HASHING_THREADS = 8
+_EXPECTED = "expected"
 
 
 class FileHash(TypedDict):
@@ -46,6 +48,14 @@ class Notes:
     listings: dict[str, list[str]] = field(default_factory=dict)
     # What the set-up wrote. It may be made again, but must be the same if it is only read.
     made: dict[str, FileHash] = field(default_factory=dict)
+    # Those of them that the run read.
+    caches: list[str] = field(default_factory=list)
+    # What the loop wrote, as it was at the last checkpoint. A later attempt that reads it first must find it so.
+    left: dict[str, FileHash] = field(default_factory=dict)
+    # How long each journal was then. A file that is named further on was written again, so its hash is unknown.
+    journal_sizes: dict[str, int] = field(default_factory=dict)
+    # The names in the project's own folder.
+    top: list[str] | None = None
     # Where each hub snapshot lay; and each branch's file, with the commit that it named.
     snapshots: dict[str, str] = field(default_factory=dict)
     branches: dict[str, list[str]] = field(default_factory=dict)
@@ -74,6 +84,7 @@ class DataHashes:
         self.notes = Notes(**read_json(self._notes_path)) if self._notes_path.exists() else Notes()
         # The run's own files, and whether each was written after the set-up.
         self.written = _written_by(folder)
+        self._forget_rewritten()
 
     @property
     def _notes_path(self) -> Path:
@@ -83,6 +94,11 @@ class DataHashes:
     def journal(folder: RunFolder, rank: int | str) -> Path:
         """Takes a line before a rank first writes a file, so that no kill can make that file look like an input."""
         return folder.provenance(1).with_name(f"written-{rank}.jsonl")
+
+    def keep_expecting(self, label: str) -> None:
+        """The run wrote this file from a wrong version of it, so that write must not excuse the next resume."""
+        with open(self.journal(self._folder, 0), "a") as journal:
+            journal.write(json.dumps([label, _EXPECTED]) + "\n")
 
     def locate(self, label: str) -> str:
         if label.startswith(HUB):
@@ -135,6 +151,7 @@ class DataHashes:
         listings = {label: list_folder(self.locate(label)) for label in self.notes.listings}
         for kind, name in self.listing_changes(self.notes.listings, listings):
             kinds[kind].add(name)
+        kinds["new"] |= set() if resuming else self._new_at_the_top()
         if any(kinds.values()):
             self._drop_own_files(kinds)
         for label in self.trees:
@@ -142,6 +159,18 @@ class DataHashes:
                 base = self.locate(label)
                 kinds = {kind: {name.replace(base, spelt, 1) for name in names} for kind, names in kinds.items()}
         return describe(kinds) + ([] if resuming else self.moved_branches())
+
+    def changed_caches(self) -> list[str]:
+        """A set-up that writes its file every time leaves the last run's version, which no run takes for an input."""
+        made = {label: self.notes.made[label] for label in self.notes.caches if label in self.notes.made}
+        found = {label: now["sha256"] for label, now in self.hash_files(made).items()}
+        changed = {label for label in found if found[label] != made[label]["sha256"]}
+        rewritten, inputs = set[str](), set[str]()
+        for peer in _peers(self._folder) if changed else []:
+            theirs = DataHashes(peer, {}, Path(self.project))
+            rewritten |= {label for label, each in theirs.notes.made.items() if each["sha256"] == found.get(label)}
+            inputs |= theirs.files.keys()
+        return describe({"changed": changed - (rewritten - inputs)})
 
     def moved_branches(self) -> list[str]:
         moves = (moved_branch(label, commit, path) for label, (path, commit) in self.notes.branches.items())
@@ -183,6 +212,22 @@ class DataHashes:
                 content[label] = {".": entry}
         _write_lines(self._notes_path, vars(self.notes))
         _write_lines(self._folder.data_hashes, content)
+
+    def _forget_rewritten(self) -> None:
+        rewritten, expected = set[str](), set[str]()
+        for name, content in _journals(self._folder).items():
+            for label, late in _entries(content[self.notes.journal_sizes.get(name, 0) :]):
+                (expected if late == _EXPECTED else rewritten).add(label)
+            self.notes.journal_sizes[name] = len(content)
+        for label in rewritten - expected:
+            self.notes.left.pop(label, None)
+
+    def _new_at_the_top(self) -> set[str]:
+        """Python lists the project's folder for any run. So only a file that continues a series counts."""
+        read = [name for name in self.files if "/" not in name]
+        if self.notes.top is None or not read:
+            return set()
+        return {name for name in set(list_folder(self.project)) - {*self.notes.top, *read} if _continues(read, name)}
 
     def _spelling(self, label: str) -> str:
         return (self._root or "") if label == DATA_ROOT else label
@@ -275,6 +320,13 @@ def _files_below(root: str) -> Iterator[str]:
         yield from (f"{parent}/{name}"[len(root) + 1 :] for name in files if not name.startswith("."))
 
 
+def _continues(series: list[str], name: str) -> bool:
+    """As part2.csv does part1.csv, and as sales_may.csv does sales_march.csv and sales_april.csv."""
+    alike = [each for each in series if os.path.splitext(each)[1] == os.path.splitext(name)[1]]
+    same_but_for_numbers = re.sub(r"\d+", "0", name) in {re.sub(r"\d+", "0", each) for each in alike}
+    return same_but_for_numbers or sum(each[:4] == name[:4] for each in alike) > 1
+
+
 def _is_lone(label: str, files: dict[str, FileHash]) -> bool:
     """Whether a read of the file would get this very label."""
     return "." in files and label != DATA_ROOT and "../" not in label and not HubFile.at(label)
@@ -296,22 +348,39 @@ def _with_parents(labels: Iterable[str]) -> set[str]:
 
 def _written_by(folder: RunFolder) -> dict[str, bool]:
     written: dict[str, bool] = {}
-    pattern = DataHashes.journal(folder, "*")
-    for journal in pattern.parent.glob(pattern.name):
-        for line in journal.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # torn by a power cut
-                label, late = json.loads(line)
-                written[label] = late or written.get(label, False)
+    for content in _journals(folder).values():
+        for label, late in _entries(content):
+            written[label] = bool(late) or written.get(label, False)
     return written
+
+
+def _journals(folder: RunFolder) -> dict[str, bytes]:
+    pattern = DataHashes.journal(folder, "*")
+    return {journal.name: journal.read_bytes() for journal in pattern.parent.glob(pattern.name)}
+
+
+def _entries(journal: bytes) -> Iterator[tuple[str, bool | str]]:
+    for line in journal.splitlines():
+        with contextlib.suppress(ValueError):  # torn by a power cut
+            label, late = json.loads(line)
+            yield label, late
 
 
 def _written_by_peers(folder: RunFolder) -> set[str]:
     """The runs of one experiment, such as a sweep's, may share a cache."""
-    name, found = folder.read_manifest().name, set[str]()
+    found = set[str]()
+    for peer in _peers(folder):
+        with contextlib.suppress(OSError):
+            found.update(_written_by(peer))
+    return found
+
+
+def _peers(folder: RunFolder) -> list[RunFolder]:
+    name, found = folder.read_manifest().name, []
     for peer in map(RunFolder, folder.path.absolute().parent.iterdir()):
         with contextlib.suppress(ToolkitError, OSError):
             if peer.path.name != folder.path.name and peer.holds_a_run() and peer.read_manifest().name == name:
-                found.update(_written_by(peer))
+                found.append(peer)
     return found
 
 

@@ -67,6 +67,7 @@ class InotifyWatch:
     def __init__(self, log: OpenLog, roots: list[str], hashed_whole: str | None) -> None:
         self._log, self._hashed_whole, self._libc = log, hashed_whole, ctypes.CDLL(None)
         self._folders: dict[int, str] = {}
+        self._modified: set[str] = set()
         self._lock = threading.Lock()
         self._events = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._events >= 0:
@@ -96,9 +97,13 @@ class InotifyWatch:
                 self._watch([path])
         elif mask & (_ACCESS | _CLOSE_NOWRITE):
             # Editors and other runs' launchers read these all the time, and the run reads them through Python.
-            if os.path.splitext(path)[1] not in CODE | CONFIG | {".pyc"}:
+            is_source = os.path.splitext(path)[1] in CODE | CONFIG | {".pyc"}
+            # An event comes late, so only the order of events tells which version was read.
+            if not is_source and (path in self._modified or not self._log.has_read(path)):
                 self._log.opened(path, os.O_RDONLY, os.getpid())
-        elif not self._log.has_read(path):
+        elif self._log.has_read(path):
+            self._modified.add(path)
+        else:
             self._log.wrote(path)
 
     def _watch(self, roots: list[str]) -> None:

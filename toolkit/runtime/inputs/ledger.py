@@ -45,12 +45,16 @@ class InputLedger:
     def enter(self, lines: list[Line], imported: set[str], searched: set[str], expects_no_more: bool) -> Findings:
         """Python has `imported` those files from their copies, and has `searched` those folders for modules."""
         self._roots = {self.data.locate(label): files for label, files in self.data.trees.items()}
+        self._roots = {os.path.realpath(root): files for root, files in self._roots.items()} | self._roots
         findings, kinds = Findings(), defaultdict[str, set[str]](set)
         for kind, path, late in lines:
             if kind == WRITE:
                 self._note_written(path, late, findings)
         reads = self._reads(lines, imported, findings)
         self._hash_reads(reads, findings, kinds, expects_no_more)
+        for kind, path, names in lines:
+            if kind == LIST and path == self.data.project and self.data.notes.top is None:
+                self.data.notes.top, self.is_unsaved = data_among(path, names), True
         listed = [(path, names) for kind, path, names in lines if kind == LIST and path not in searched]
         for kind, name in self._enter_listings(listed):
             kinds[kind].add(name)

@@ -14,19 +14,22 @@ from toolkit.record.provenance.places import Places
 
 # EDIT is an open for both reading and writing, which is how sqlite3 and np.memmap open a file that they only read.
 READ, EDIT, IMPORT, WRITE, LIST, PROCESS = "read", "edit", "import", "write", "list", "process"
+APPEND = "append"
 
 
 class OpenLog:
     """Each call comes before the operation itself. Paths are absolute, and all three files are descriptors.
 
-    `lines` gets the log. `journal` gets the run's own files. `loop_began` is empty during the set-up.
+    `lines` gets the log. `journal` gets the run's own files. `loop_began` is empty during the set-up, and
+    then grows by a byte whenever the log is collected.
     """
 
     def __init__(self, places: Places, project: str, lines: int, journal: int, loop_began: int) -> None:
         self.places, self.project = places, project
         self.descriptors = self._lines, self._journal, self._loop_began = lines, journal, loop_began
         self._seen: dict[str, tuple[str, tuple[int, ...]]] = {}
-        self._written: dict[str, bool] = {}
+        self._written: dict[str, int] = {}
+        self._appended: set[str] = set()
         self._processes: set[int] = set()
 
     def opened(self, path: str, flags: int, process: int) -> None:
@@ -38,6 +41,12 @@ class OpenLog:
                 path, reading = source_from_cache(path), IMPORT
         if flags & os.O_PATH or not self.places.counts(path):
             return
+        if process not in self._processes:
+            self._processes.add(process)
+            self._add(PROCESS, "", process)
+        if flags & os.O_APPEND and path not in self._appended:
+            self._appended.add(path)
+            self._add(APPEND, path, None)
         try:
             status = os.stat(path)
         except OSError:
@@ -48,9 +57,6 @@ class OpenLog:
         if is_file and (access == os.O_WRONLY or flags & os.O_TRUNC):
             self.wrote(path)
         elif is_file or (flags & os.O_DIRECTORY and not access):
-            if process not in self._processes:
-                self._processes.add(process)
-                self._add(PROCESS, "", process)
             kind, stamp = (EDIT if access else reading) if is_file else LIST, stamp_of(status)
             if self._seen.get(path) != (kind, stamp):
                 with contextlib.suppress(OSError):
@@ -60,9 +66,9 @@ class OpenLog:
     def wrote(self, path: str) -> None:
         if not self.places.counts(path) or "/__pycache__/" in path:
             return
-        late = os.fstat(self._loop_began).st_size > 0
-        if self._written.get(path) != late:
-            self._written[path] = late
+        period = os.fstat(self._loop_began).st_size
+        if self._written.get(path) != period:
+            self._written[path], late = period, period > 0
             for alias in {path, os.path.realpath(path)}:
                 self._add(WRITE, alias, late)
                 with contextlib.suppress(OSError):  # a full disk is for the run itself to report

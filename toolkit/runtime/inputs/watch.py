@@ -24,6 +24,7 @@ from toolkit.record.provenance.source_files import TOOLKIT
 from toolkit.runtime.inputs.fallback import InotifyWatch, audit_opens
 from toolkit.runtime.inputs.ledger import HELD, Findings, InputLedger, Line, held_files, stamp_at
 from toolkit.runtime.inputs.log import PROCESS, READ, OpenLog
+from toolkit.runtime.inputs.own_files import OwnFiles
 from toolkit.runtime.inputs.seccomp import report_opens
 from toolkit.runtime.memory_file import memory_file
 
@@ -43,6 +44,7 @@ class DataWatch:
         self._processes = {os.getpid()}
         self._imported: set[str] = set()
         self._ledger: InputLedger | None = None
+        self._own_files: OwnFiles | None = None
         self._is_set_up, self._read_up_to = True, 0
         self._said: set[str] = set()
         source = str(RunFolder(Path(job.run_dir)).source)
@@ -60,6 +62,7 @@ class DataWatch:
         fcntl.fcntl(self._lines, fcntl.F_SETFL, os.O_APPEND)
         journal = DataHashes.journal(self._folder, context.world.rank)
         appending = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._journal = journal.name, appending
         self._log = OpenLog(places, os.path.realpath(job.project), self._lines, appending, self._loop_began)
         self._obstacle = "a debug run" if job.debug else report_opens(self._log)
         self._inotify = self._fall_back(named) if self._obstacle else None
@@ -70,15 +73,19 @@ class DataWatch:
     def record(self) -> None:
         """All ranks call this together: at the loop's start, before each checkpoint, and at the experiment's end."""
         world, machine = self._context.world, socket.gethostname()
-        os.ftruncate(self._loop_began, 1)
+        if self._inotify:
+            self._unwatched.submit(self._inotify.catch_up).result()
+        journal = self._journal[0], os.fstat(self._journal[1]).st_size
+        os.ftruncate(self._loop_began, os.fstat(self._loop_began).st_size + 1)
         lines, declared = self._unwatched.submit(self._collect).result(), self._declared
-        everyone = world.gather("the record of inputs", (machine, lines, declared, self._obstacle))
+        everyone = world.gather("the record of inputs", (machine, lines, declared, self._obstacle, journal))
         self._declared, findings = [], Findings()
         if [each[0] for each in everyone].index(machine) == world.rank:
             lines = [line for each in everyone if each[0] == machine for line in each[1]]
             declared = [path for each in everyone for path in each[2]]
             sees_all = not any(each[3] for each in everyone)
-            findings = self._unwatched.submit(self._enter, lines, declared, sees_all).result()
+            journals = dict(each[4] for each in everyone if each[0] == machine)
+            findings = self._unwatched.submit(self._enter, lines, declared, sees_all, journals).result()
         self._is_set_up = False
         if world.rank == 0:
             findings.files = {}
@@ -113,8 +120,6 @@ class DataWatch:
 
     def _collect(self) -> list[Line]:
         held = set()
-        if self._inotify:
-            self._inotify.catch_up()
         content = os.pread(self._lines, os.fstat(self._lines).st_size - self._read_up_to, self._read_up_to)
         content = content[: content.rfind(b"\n") + 1]
         self._read_up_to += len(content)
@@ -133,7 +138,7 @@ class DataWatch:
     def _may_be_data(self, path: str) -> bool:
         return "/blobs/" in path or self._log.places.counts(path)  # a hub's files are links to its blobs
 
-    def _enter(self, lines: list[Line], declared: list[Path], sees_all: bool) -> Findings:
+    def _enter(self, lines: list[Line], declared: list[Path], sees_all: bool, journals: dict[str, int]) -> Findings:
         job = self._context.job
         if self._ledger is None:
             data = DataHashes(self._folder, job.config, Path(job.project))
@@ -141,6 +146,7 @@ class DataWatch:
                 data.trees, data.files, data.notes = {}, {}, Notes(complete=True, code=[])
             data.notes.complete &= sees_all
             self._ledger = InputLedger(data, self._copies, sees_all)
+            self._own_files = OwnFiles(data, sees_all) if self._context.world.rank == 0 else None
         if self._is_set_up or declared:
             self._ledger.data.record_whole(declared)
             self._ledger.is_unsaved = True
@@ -151,7 +157,12 @@ class DataWatch:
         searched = {os.path.abspath(each) for each in [*sys.path, *sys.path_importer_cache, tempfile.gettempdir()]}
         searched |= {self._log.project, os.path.expanduser("~"), os.path.dirname(normal(job.run_dir))}
         resumed = self._is_set_up and job.checkpoint is not None and not job.changed
-        return self._ledger.enter(lines, self._imported, searched, resumed and self._ledger.data.notes.complete)
+        findings = self._ledger.enter(lines, self._imported, searched, resumed and self._ledger.data.notes.complete)
+        if self._own_files:
+            changes, is_unsaved = self._own_files.enter(lines, journals, self._context.step is not None)
+            findings.changes += changes
+            self._ledger.is_unsaved |= is_unsaved
+        return findings
 
     def _report(self, notices: list[str], changes: list[str]) -> None:
         context, job = self._context, self._context.job
