@@ -16,6 +16,7 @@ import pytest
         ("averaging_buffer", "changes the buffer 'model.0.total'"),
         ("gathering", "calls torch.distributed.all_gather"),
         ("list_in_map", "run.map's function changes 'sizes'"),
+        ("table_in_map", "run.map's function changes 'self.sizes'"),
         ("scaled_rate", "comes from the number of ranks"),
         ("generator_in_the_data", "loading changes 'dataset.noise'"),
     ],

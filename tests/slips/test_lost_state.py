@@ -6,7 +6,7 @@ from harness import rows, show
 
 CARRIED = [
     *("running_mean", "patience", "scheduler", "generators", "average", "best_copy", "objects"),
-    *("buffered_stream", "coarse_optimizer", "added_group"),
+    *("buffered_stream", "coarse_optimizer", "added_group", "counting_optimizer", "beside_much_data", "caches"),
 ]
 
 
@@ -74,6 +74,7 @@ def test_timers_bars_files_and_lists_for_printing_go_on_working(programs):
     assert [row["mean"] for row in rows(run)] == [row["mean"] for row in rows(straight)]
     # The micro-batches that were run again to check them are not counted.
     assert (straight / "output" / "0.txt").read_text().split() == [str(4 * step) for step in range(1, 13)]
+    assert len((run / "output" / "0.txt").read_text().split()) == 12
     programs.toolkit("verify", "run")
 
 
@@ -81,3 +82,18 @@ def test_an_extension_has_no_step_to_compare_and_so_tests_a_restore_on_earlier_o
     run = programs.train("forgetful.out_of_sight")
     assert "after a restore at step 3, step 4 differs" in programs.refused("resume", "run", "steps=20")
     assert (show(run)["step"], show(run)["guarantee"], len(show(run)["attempts"])) == (12, "exact", 1)
+
+
+@pytest.mark.parametrize(("name", "has_evidence"), [("appending", False), ("writing_to_an_open_file", True)])
+def test_the_steps_after_a_stop_add_nothing_to_the_experiments_files(programs, name, has_evidence):
+    run = programs.preempt(f"forgetful.{name}")
+    assert (run / "seam.jsonl").exists() == has_evidence
+    assert ("Checking that a restore loses nothing" in programs.toolkit("resume", "run").output) != has_evidence
+    assert (run / "output" / "steps.txt").read_text().split() == [str(step) for step in range(1, 13)]
+
+
+def test_no_checkpoint_holds_a_cache_so_an_evaluation_sees_other_data(programs):
+    run = programs.train("forgetful.caches", "+shift=0")
+    assert "remembered" not in (run / "checkpoints/step-00000012/loop-variables.json").read_text()
+    programs.toolkit("eval", "run", "shift=3")
+    assert rows(run / "output" / "eval-step12")[0]["score"] > 10 * programs.result()[1]

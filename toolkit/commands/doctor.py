@@ -147,6 +147,7 @@ def _check_collective(gpus: int) -> Finding:
     """Through the launcher itself, so that what passes here is what a run does."""
     ranks, device = max(2, gpus), "cuda" if gpus else "cpu"
     config = {"entry": "toolkit.commands.doctor_probe.main", "device": device, "nproc": ranks, "share_gpus": True}
+    config["backend"] = "ddp"  # an exact run may not call a collective of its own
     with tempfile.TemporaryDirectory(prefix="toolkit-doctor-") as folder:
         Path(folder, "doctor.json").write_text(json.dumps(config | {"timeout": _PATIENCE_SECONDS / 2}))
         done = _run_python(["-m", "toolkit", "train", "doctor.json"], folder)

@@ -18,20 +18,17 @@ from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
 from toolkit.runtime.checkpoint.restore import Restore
 from toolkit.runtime.checkpoint.state import Progress, RunState
+from toolkit.runtime.checks.overtime import Overtime, exit_as_interrupted
 from toolkit.runtime.checks.schedule import is_surveyed, is_watched
-from toolkit.runtime.checks.seam import Overtime, Seam, exit_as_interrupted
+from toolkit.runtime.checks.seam import Seam
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader
 from toolkit.runtime.determinism import switches_turned_back
 from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
-from toolkit.runtime.signals import deferring_stop_signals
+from toolkit.runtime.signals import Interrupted, deferring_stop_signals
 
 BEFORE, DURING, AFTER = "before", "during", "after"
-
-
-class Interrupted(BaseException):
-    """The run was asked to stop, and has saved. Not an Exception, so that an experiment's handlers let it pass."""
 
 
 class Clock:
@@ -187,7 +184,7 @@ class Clock:
             self._context.world.gather("the save before a stop", None)
             if not self._proves_resumes or self.step == self._total:
                 raise Interrupted
-            self._overtime = Overtime(self.step)
+            self._overtime = Overtime(self._context.job, self.step)
 
     def _end_step_after_the_stop(self, overtime: Overtime, row: Row, left_early: bool) -> None:
         if self._seam:
@@ -196,7 +193,7 @@ class Clock:
         if self._agree(f"the end of step {self.step}", row.get("fingerprint"), is_over)[0]:
             if left_early:  # Python would drop the exception, and the evaluation would run
                 exit_as_interrupted()
-            raise Interrupted
+            overtime.end()
 
     @property
     def _proves_resumes(self) -> bool:

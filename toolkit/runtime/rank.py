@@ -18,12 +18,12 @@ from toolkit.errors import ToolkitError
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
 from toolkit.protocol.job import JOB_FILE, TRAIN, Job
 from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
-from toolkit.runtime.clock import Interrupted
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import set_switches
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.run import Run
+from toolkit.runtime.signals import Interrupted
 from toolkit.runtime.source_import import import_from_copies, load_entry
 
 

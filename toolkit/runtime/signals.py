@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from toolkit.protocol.events import STOP_SIGNALS
 
 
+class Interrupted(BaseException):
+    """The run was asked to stop, and has saved. Not an Exception, so that an experiment's handlers let it pass."""
+
+
 @contextmanager
 def deferring_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     """A signal that is ignored, or that the experiment handles itself, is left as it is."""

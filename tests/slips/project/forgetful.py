@@ -208,6 +208,68 @@ def own_iterator(run):
         run.log(learner.update(shifted_by(offset), next(data)))
 
 
+class Lookahead(torch.optim.SGD):
+    count = 0
+
+    def step(self):
+        super().step()
+        self.count += 1
+        for each in self.param_groups[0]["params"] if self.count == 11 else []:
+            each.data *= 0.5
+
+
+def counting_optimizer(run):
+    train(run, optimizer=lambda parameters: Lookahead(parameters, 0.05))
+
+
+def beside_much_data(run):
+    dialogues = [[{"turn": [number]} for number in range(12)] for _ in range(5000)]
+    run.loader(dialogues, 8)
+    average(run)
+
+
+class Shards(torch.utils.data.Dataset):
+    """It opens its file on first use, and remembers what it has read."""
+
+    def __init__(self, shift):
+        self.shift, self.file, self.opened, self.remembered = shift, None, 0, {}
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if not self.opened:
+            self.file, self.opened = open(__file__, "rb", buffering=0), 1  # noqa: PTH123, SIM115
+        self.file.seek(index)
+        return self.remembered.setdefault(index, torch.tensor([*self.file.read(2)]) / 100 + self.shift)
+
+
+def caches(run):
+    learner, data = begin(run, samples=Shards(0))
+    held_out, history = Shards(run.config.get("shift", 0)), [] if run.is_main else None
+    loss = torch.compile(misfit, backend="eager")
+    for step in run.steps(run.config.steps):
+        run.log(learner.update(loss, next(data)))
+        scores = run.map(lambda x: misfit(learner.model, x).item(), held_out, batch_size=10)
+        if run.is_main:
+            history.append(scores)
+        preemption(step)
+    run.log(score=sum(run.map(lambda x: misfit(learner.model, x).item(), held_out, batch_size=10)))
+
+
+def appending(run):
+    def note(step):
+        with (run.output_dir / "steps.txt").open("a") as file:
+            file.write(f"{step} ")
+
+    train(run, each_step=note)
+
+
+def writing_to_an_open_file(run):
+    with (run.output_dir / "steps.txt").open("a") as file:
+        train(run, each_step=lambda step: file.write(f"{step} "))
+
+
 def out_of_sight(run):
     """No look at the variables finds this state, so only the comparison at the seam can."""
 

@@ -47,6 +47,22 @@ def last_value_of_the_loss(run):
         run.log(learner.update(loss, next(data)), size=last["size"])
 
 
+class Evaluator:
+    def __init__(self):
+        self.sizes = torch.zeros(8)
+
+    def measure(self, index):
+        self.sizes[index] = index  # slip: table_in_map
+
+    def score(self):
+        return self.sizes.mean()
+
+
+def table_in_map(run):
+    run.map((evaluator := Evaluator()).measure, range(8))
+    run.log(score=evaluator.score())
+
+
 def generator_in_the_loss(run):
     noise = np.random.default_rng(0)
     train(run, lambda model, x: misfit(model, x, noise.normal()))  # slip: generator_in_the_loss

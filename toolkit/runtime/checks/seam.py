@@ -1,21 +1,12 @@
 """A resume proves itself: it takes steps that the earlier process also took, and must come to the same weights."""
 
 import json
-import os
-import threading
-import time
 
 from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
-from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row, replay_mismatch, rows, rows_from
 from toolkit.runtime.context import Context
-
-# Several, since a lost scheduler shows a step late. No further one is begun after these seconds.
-_OVERTIME_STEPS, _OVERTIME_SECONDS = 3, 3
-# torchrun and Slurm kill after 30 seconds, and a job must exit by itself to be requeued.
-_LONGEST_OVERTIME_SECONDS = 15
 
 
 class Seam:
@@ -64,23 +55,6 @@ class Seam:
             partial.replace(self._path)
         else:
             self._path.unlink(missing_ok=True)
-
-
-class Overtime:
-    """After the checkpoint of a stop, a few more steps give the resume something to be compared with."""
-
-    def __init__(self, saved_step: int) -> None:
-        self._saved_step, self._began = saved_step, time.monotonic()
-        timer = threading.Timer(_LONGEST_OVERTIME_SECONDS, exit_as_interrupted)
-        timer.daemon = True
-        timer.start()
-
-    def is_over(self, step: int) -> bool:
-        return step - self._saved_step == _OVERTIME_STEPS or time.monotonic() - self._began > _OVERTIME_SECONDS
-
-
-def exit_as_interrupted() -> None:
-    os._exit(EXIT_INTERRUPTED)
 
 
 def _telling(row: Row) -> Row:

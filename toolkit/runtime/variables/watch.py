@@ -92,7 +92,7 @@ class Change:
                 steps = []
             if isinstance(owner, (dict, *SEQUENCES)):
                 steps.append((f"[{key!r}]" if isinstance(key, SCALARS) else "[...]", owner))
-            elif key not in (*MODULE_TABLES, "__class__", "__func__"):
+            elif key not in (*MODULE_TABLES, "__class__", "__func__", "__self__"):
                 steps.append((f".{key}", owner))
         return steps
 
