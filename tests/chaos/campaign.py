@@ -151,12 +151,13 @@ def main():
     if "CHAOS_CHILD_OF" not in os.environ:
         os.execvpe("unshare", ["unshare", "-rm", sys.executable, *sys.argv], os.environ | {"CHAOS_CHILD_OF": ""})
     with tempfile.TemporaryDirectory(prefix="chaos-") as scratch:
-        os.environ.update(CHAOS_CHILD_OF=str(os.getpid()), TMPDIR=scratch)
+        os.environ.update(TMPDIR=scratch)
         project, disk = copy_project(Path(scratch)), Path(scratch, "disk")
         disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", disk], check=True)
         try:
-            toolkit(*EXPERIMENT, "nproc=1", "run_dir=../reference", cwd=project)
+            toolkit(*EXPERIMENT, "nproc=1", "run_dir=../reference", cwd=project, env={"TMPDIR": scratch})
+            os.environ.update(CHAOS_CHILD_OF=str(os.getpid()))
             campaign, runs, starts = Campaign(options.seed, project, disk), 0, 0
             while campaign.faults.total() < options.faults:
                 run = campaign.train_through_faults(options.faults)
