@@ -103,7 +103,7 @@ def test_what_only_sounds_secret_is_kept():
 
 
 def test_words_are_a_password_where_one_is_expected():
-    for config in ({"smtp": {"pass": "swordfish"}}, {"db_pass": "swordfish"}, {"url": "https://h/?pass=swordfish"}):
+    for config in ({"pass": "swordfish"}, {"db_pass": "swordfish"}, {"url": "https://h/?pass=swordfish"}):
         assert "swordfish" not in json.dumps(Secrets.find(config).hide_in_config(config))
     assert "hunter2xyz" in Secrets.find({"pass": "hunter2xyz"}).values.values()
 

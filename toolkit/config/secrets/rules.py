@@ -20,10 +20,9 @@ _CERTAIN = re.compile(
 _SERVICE_KEY = re.compile(rf"(^|_)({_SERVICE}|encryption|license|signing)_?keys?$")
 _SERVICE_TOKEN = re.compile(rf"^token$|(^|_)({_SERVICE}|session)_?token$")
 _SHORT_FOR_PASSWORD = re.compile(r"(^|_)pwd$|(^|(admin|db|ftp|login|mail|proxy|redis|root|sql|smtp|user)_)(pass|pw)$")
-_ACCOUNT = re.compile(
-    rf"(^|_)({_SERVICE}|account|admin|connection|database|db|email|ftp|host|imap|ldap|login|mail|mongo(db)?|postgres|"
-    r"proxy|redis|server|sftp|smtp|\w*sql|ssh|user)(_|$)"
-)
+# What `pass` holds where it is no password.
+_PASSES = {"backward", "both", "clean", "final", "first", "forward", "last", "second", "single"}
+_PASSES |= {"eval", "inference", "predict", "test", "train", "val", "valid", "validation"}
 _SECTION = re.compile(r"(^|_)(secrets|credentials?|creds|passwords|(api|access|secret|private)_?(keys|tokens))$")
 _BESIDE_A_SECRET = re.compile(
     r"(^|_)(backend|dir|endpoint|env|file|host|method|mode|name|path|port|profile|project|provider|region|target|type|"
@@ -99,16 +98,8 @@ def is_secret(place: Place, value: str) -> bool:
         return not _is_path(value)
     if name in ("key", "keys") and sections:
         name = f"{sections[-1]}_{name}"
-    if (
-        name == "pass"
-        and "PASS" not in place
-        and value.islower()
-        and value.replace("_", "").isalpha()
-        and is_plain(value)
-    ):
-        return any(map(_ACCOUNT.search, sections))  # `pass: train`, unless it is `smtp.pass`
     if _SHORT_FOR_PASSWORD.search(name):
-        return not (_is_path(value) or re.fullmatch(r"\d{0,3}(\.\d+)?", value))
+        return not (_is_path(value) or value in _PASSES or re.fullmatch(r"\d{0,3}(\.\d+)?", value))
     if _SERVICE_KEY.search(name) or _SERVICE_TOKEN.search(name):
         return bool(re.fullmatch(r"[^\s<\[]{8,}", value.strip()))
     if _DATA.search(name):
