@@ -229,10 +229,10 @@ def beside_much_data(run):
 
 
 class Shards(torch.utils.data.Dataset):
-    """It opens its file on first use, and remembers what it has read."""
+    """It opens its file on first use."""
 
-    def __init__(self, shift):
-        self.shift, self.file, self.opened, self.remembered = shift, None, 0, {}
+    def __init__(self):
+        self.file, self.opened = None, 0
 
     def __len__(self):
         return 40
@@ -241,12 +241,23 @@ class Shards(torch.utils.data.Dataset):
         if not self.opened:
             self.file, self.opened = open(__file__, "rb", buffering=0), 1  # noqa: PTH123, SIM115
         self.file.seek(index)
-        return self.remembered.setdefault(index, torch.tensor([*self.file.read(2)]) / 100 + self.shift)
+        return torch.tensor([*self.file.read(2)]) / 100
+
+
+class Remembering(torch.utils.data.Dataset):
+    def __init__(self, shift):
+        self.shift, self.remembered = shift, {}
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return self.remembered.setdefault(index, torch.full((2,), index / 20 + self.shift))
 
 
 def caches(run):
-    learner, data = begin(run, samples=Shards(0))
-    held_out, history = Shards(run.config.get("shift", 0)), [] if run.is_main else None
+    learner, data = begin(run, samples=Shards())
+    held_out, history = Remembering(run.config.get("shift", 0)), [] if run.is_main else None
     loss = torch.compile(misfit, backend="eager")
     for step in run.steps(run.config.steps):
         run.log(learner.update(loss, next(data)))
