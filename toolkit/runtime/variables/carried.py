@@ -143,7 +143,8 @@ class Variables:
                     entries.append((change, self._entry(change, encoder)))
             except CannotCarry as error:
                 holder = change.holder.thing
-                if error.matters or (type(holder) is FrameType and change.key in self._needed(holder, in_loop=True)):
+                is_replaced = type(holder) is FrameType and change.old is not ABSENT
+                if error.matters or (is_replaced and change.key in self._needed(holder, in_loop=True)):
                     self._refuse(change, error.kind)
                 if change.old is None or change.old is ABSENT:
                     lacking.add(id(change.holder))

@@ -4,6 +4,7 @@ import ctypes
 import dis
 from collections.abc import Collection, Iterator
 from functools import cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
@@ -75,12 +76,15 @@ def _accesses(instruction: dis.Instruction, name: str) -> Iterator[str]:
 def _successors(code: CodeType) -> dict[int, list[int]]:
     listing: Any = dis.Bytecode(code)
     instructions = list(listing)
+    # A `with` block is taken to finish, or every variable that is set in one would seem to be needed.
+    of_with = {each.offset for each, following in pairwise(instructions) if following.opname == "WITH_EXCEPT_START"}
+    handlers = [handler for handler in listing.exception_entries if handler.target not in of_with]
     after = {}
     for each, following in zip(instructions, [*instructions[1:], None], strict=True):
         after[each.offset] = [
             *([following.offset] if following and each.opname not in _ENDS + _ALWAYS_JUMPS else []),
             *([each.argval] if each.opcode in dis.hasjrel else []),
-            *(handler.target for handler in listing.exception_entries if handler.start <= each.offset < handler.end),
+            *(handler.target for handler in handlers if handler.start <= each.offset < handler.end),
         ]
     return after
 
