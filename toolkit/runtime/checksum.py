@@ -13,7 +13,7 @@ MODULUS = 2**32
 _BASE = 0x9E3779B5
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
 # Words at a time: on a CPU what fits its cache, on a GPU enough to hide the launches. The result is the same.
-_CHUNK = {"cpu": 2**16}
+_CHUNK = {"cpu": 2**17}
 _GPU_CHUNK = 2**23
 
 
