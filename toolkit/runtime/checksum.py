@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from toolkit.runtime.tensors import as_bytes
 
@@ -17,6 +20,7 @@ _CHUNK = {"cpu": 2**17}
 _GPU_CHUNK = 2**23
 
 
+@torch.no_grad()
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
     """The sum of each word times _BASE ** its position, which counts from `start` through all the tensors.
 
@@ -50,22 +54,24 @@ def _words(tensor: Tensor) -> Tensor:
 
 def _chunks(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Small tensors are joined and large ones cut, so that the number of kernels follows the bytes."""
-    waiting: list[Tensor] = []
-    count = 0
-    for tensor in tensors:
-        words, most = _words(tensor).reshape(-1), _CHUNK.get(tensor.device.type, _GPU_CHUNK)
-        for piece in words.split(most) if words.numel() > most else [words]:
-            if waiting and (count + piece.numel() > most or piece.device != waiting[0].device):
-                yield _joined(waiting)
+    for (device, dtype), alike in groupby(tensors, key=attrgetter("device", "dtype")):
+        most = _CHUNK.get(device.type, _GPU_CHUNK) // words_in(1, dtype)
+        waiting: list[Tensor] = []
+        count = 0
+        for tensor in alike:
+            if waiting and count + tensor.numel() > most:
+                yield from _cut(waiting, device)
                 waiting, count = [], 0
-            waiting.append(piece)
-            count += piece.numel()
-    if waiting:
-        yield _joined(waiting)
+            waiting.append(tensor)
+            count += tensor.numel()
+        yield from _cut(waiting, device)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).int()
+def _cut(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
+    # One call for all of them, where `cat` would need one for each to flatten it. A lone tensor is not copied.
+    words, most = _words(_flatten_dense_tensors(tensors)), _CHUNK.get(device.type, _GPU_CHUNK)
+    for piece in words.split(most) if words.numel() > most else [words]:
+        yield piece.int()
 
 
 @cache

@@ -3,7 +3,7 @@
 
 def is_watched(count: int) -> bool:
     """Whether the `count`th call in this process is watched for changes, which is cheap."""
-    return count <= 32 or count % 100 == 0
+    return count <= 24 or count % 100 == 0
 
 
 def is_repeated(count: int) -> bool:

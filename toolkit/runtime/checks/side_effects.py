@@ -56,11 +56,13 @@ class SideEffects:
         suspects = [each for each in changes if not uses.is_only_printed(each.name(self._watch.own))]
         if not (always or suspects) or not results or (changes and not is_shared):
             return
+        if not changes:  # the last is repeated only to see what it does to them
+            results = {min(results): results[min(results)]}
         with self._undone() as later, _noting_calls(self._watch.own) as calls:
-            settled, repeats, varying = self._look(), {}, set[str]()
+            settled, repeats, varying = self._look() if changes else None, {}, set[str]()
             for index in sorted(results):
                 repeats[index] = again(index)
-                varying |= _differing(self._changes(settled))
+                varying |= _differing(self._changes(settled) if settled else [])
         if calls.read_a_clock:
             suspects = [each for each in suspects if not _may_be_a_timing(each)]
         growing = _differing(later)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -79,7 +80,12 @@ class Backend(ABC):
         """Training is over: leave the model whole."""
 
     def checksums(self) -> list[int]:
-        return self._context.checksums(self._model.parameters())
+        return self._context.checksums(self._weights)
+
+    @cached_property
+    def _weights(self) -> list[nn.Parameter]:
+        """Listed once, as the loop begins: a loop that replaces one is stopped before its next checkpoint."""
+        return list(self._model.parameters())
 
     def groups(self) -> list[list[nn.Parameter]]:
         return [group["params"] for group in self._optimizer.param_groups]
