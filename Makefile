@@ -23,6 +23,7 @@ BIN := .venv/bin
 LAUNCHER := .venv/.launcher
 READY := .venv/.ready
 UV := build/uv/bin/uv
+WORKERS := -n auto --maxprocesses 8
 GPU_TESTS := tests/gpu --device=cuda --basetemp=build/gpu-records
 
 quote = '$(subst ','\'',$(1))'
@@ -39,7 +40,7 @@ WHY := $(if $(filter docker,$(WHERE)),a,no) Docker engine with NVIDIA support an
 endif
 endif
 
-.PHONY: help setup train test test-gpu chaos bench lint build image shell lock
+.PHONY: help setup train test test-all test-gpu chaos bench lint build image shell lock
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
@@ -80,13 +81,15 @@ test-gpu: $(READY)
 	$(BIN)/pytest $(GPU_TESTS) $(value ARGS)
 endif
 
-test: ## Run the tests; ARGS goes to pytest, and RUNTIME=docker runs them in the image
+test: ## Run the tests, except the long ones; ARGS goes to pytest, and RUNTIME=docker runs them in the image
+test-all: ## Run the tests, with the long ones
+test: SELECTION := -m "not long"
 ifeq ($(RUNTIME),docker)
-test: image
-	@$(COMPOSE_RUN) tests pytest -n auto --maxprocesses 8 $(value ARGS)
+test test-all: image
+	@$(COMPOSE_RUN) tests pytest $(WORKERS) $(SELECTION) $(value ARGS)
 else
-test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 8 $(value ARGS)
+test test-all: $(READY)
+	$(BIN)/pytest $(WORKERS) $(SELECTION) $(value ARGS)
 endif
 
 chaos: $(READY) ## Strike runs with 200 random faults: make chaos [ARGS="--faults N --seed N"]

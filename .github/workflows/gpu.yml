@@ -25,7 +25,7 @@ jobs:
       - run: make test-gpu RUNTIME=docker
       - name: Keep the records
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: gpu-records
           # pytest links each test's newest folder as "current".
