@@ -10,7 +10,8 @@ from typing import Any
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.config.keys import identity
-from toolkit.launcher.supervisor import Event, Outcome
+from toolkit.launcher.supervisor import Outcome
+from toolkit.protocol.events import Change, Event, Versions
 from toolkit.protocol.job import Replay
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import now, write_json
@@ -60,11 +61,11 @@ class AttemptRecord:
         write_json(folder.hparams, experiment.config)
 
     def on_event(self, event: Event) -> None:
-        if event["kind"] == "versions":
-            self._provenance["versions"].update(event["versions"])
+        if isinstance(event, Versions):
+            self._provenance["versions"].update(event.versions)
             self._write_provenance()
-        elif event["kind"] == "change":
-            self._note_changes([event["text"]])
+        elif isinstance(event, Change):
+            self._note_changes([event.text])
 
     def end(self, outcome: Outcome) -> None:
         self._attempt.status, self._attempt.ended, self._attempt.error = outcome.status, now(), outcome.error

@@ -15,7 +15,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from toolkit.protocol.events import STACK_SIGNAL, STOP_SIGNALS, Events
+from toolkit.protocol.events import STACK_SIGNAL, STOP_SIGNALS, Events, Exit
 from toolkit.replay.sandbox import confinement
 
 
@@ -77,7 +77,7 @@ def fork_ranks(plan: dict[str, Any]) -> dict[str, Any]:
     while alive:
         pid, status = os.wait()
         if pid in alive:
-            events.send("exit", rank=alive.pop(pid), code=os.waitstatus_to_exitcode(status))
+            events.send(Exit(alive.pop(pid), os.waitstatus_to_exitcode(status)))
     os._exit(0)
 
 

@@ -1,7 +1,6 @@
 """Run a job to its end: keep the ranks' logs, pass on stop signals, and end all ranks when one fails."""
 
 import contextlib
-import json
 import math
 import signal
 import sys
@@ -11,18 +10,29 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.launcher.cluster.peers import Peers
 from toolkit.launcher.console import Console, LogFolder
 from toolkit.launcher.folder_watch import IDENTITY, FolderWatch
 from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
-from toolkit.protocol.events import EXIT_INTERRUPTED, STACK_SIGNAL, STOP_SIGNALS, handling_stop_signals
+from toolkit.protocol.events import (
+    EXIT_INTERRUPTED,
+    STACK_SIGNAL,
+    STOP_SIGNALS,
+    Event,
+    Exit,
+    Failure,
+    Listener,
+    Notice,
+    Patience,
+    Progress,
+    decode,
+    handling_stop_signals,
+)
 from toolkit.protocol.job import SCRIPT, Job
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
 
-Event = dict[str, Any]
 _START_SECONDS = 600
 
 
@@ -48,7 +58,7 @@ def supervise(
     environment: dict[str, str],
     secrets: Secrets,
     console: Console,
-    on_event: Callable[[Event], None] = lambda event: None,
+    on_event: Listener = lambda event: None,
     lock: int | None = None,
     peers: Peers | None = None,
 ) -> Outcome:
@@ -85,7 +95,7 @@ class _Supervisor:
         processes: RankProcesses,
         secrets: Secrets,
         console: Console,
-        on_event: Callable[[Event], None],
+        on_event: Listener,
         peers: Peers | None,
         watch: FolderWatch | None,
     ) -> None:
@@ -94,7 +104,7 @@ class _Supervisor:
         self._watch, self._logs = watch, LogFolder(Path(job.log_dir))
         self._first_rank = job.own_rank[0] if job.own_rank else 0
         self._exits: dict[int, int] = {}
-        self._errors: dict[int, Event] = {}
+        self._errors: dict[int, Failure] = {}
         self._last_words: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=30))
         self._last_sign_of_life = time.monotonic()
         self._patience = 0
@@ -143,7 +153,7 @@ class _Supervisor:
             if kind == EVENTS:
                 for line in content.splitlines(keepends=True):
                     if line.endswith(b"\n"):
-                        self._handle(rank, json.loads(line))
+                        self._handle(rank, decode(line))
                 continue
             text = self._secrets.hide(content.decode(errors="replace"))
             self._log(rank, text)
@@ -153,19 +163,17 @@ class _Supervisor:
 
     def _handle(self, rank: int, event: Event) -> None:
         self._last_sign_of_life, self._started = time.monotonic(), True
-        match event["kind"]:
-            case "progress":
-                self._console.progress(event["row"], event["total"], event["notable"])
-            case "notice":
-                self._console.say(self._secrets.hide(event["text"]))
-            case "log":
-                self._console.log(self._secrets.hide(event["text"]))
-            case "patience":
-                self._patience += event["change"]
-            case "error":
+        match event:
+            case Progress(row, total, notable):
+                self._console.progress(row, total, notable)
+            case Notice(text, shown):
+                (self._console.say if shown else self._console.log)(self._secrets.hide(text))
+            case Patience(begins):
+                self._patience += 1 if begins else -1
+            case Failure():
                 self._errors[rank] = event
-            case "exit":
-                self._exits[event["rank"]] = event["code"]
+            case Exit():
+                self._exits[event.rank] = event.code
         self._on_event(event)
 
     def _log(self, rank: int, text: str) -> None:
@@ -210,11 +218,11 @@ class _Supervisor:
             if rank not in self._errors:
                 return Outcome(INTERRUPTED) if -code in STOP_SIGNALS else self._report_death(rank, code)
         if self._errors:
-            rank, event = min(self._errors.items(), key=lambda item: item[1]["time"])
-            message, trace = self._secrets.hide(event["message"]), self._secrets.hide(event["traceback"])
+            rank, event = min(self._errors.items(), key=lambda item: item[1].time)
+            message, trace = self._secrets.hide(event.message), self._secrets.hide(event.traceback)
             self._log(rank, trace or message + "\n")
             report = f"Rank {rank} failed:\n{trace.rstrip()}" if trace else message
-            return Outcome(FAILED, message, report, bad_input=not trace, time=event["time"])
+            return Outcome(FAILED, message, report, bad_input=not trace, time=event.time)
         return Outcome(INTERRUPTED, saved=True) if any(self._exits.values()) else Outcome(FINISHED)
 
     def _report_death(self, rank: int, code: int) -> Outcome:

@@ -1,4 +1,4 @@
-"""What ranks tell their launcher: one JSON object a line, on a pipe apart from their output."""
+"""What ranks tell their launcher: one event a line, as JSON, on a pipe apart from their output."""
 
 import json
 import os
@@ -6,7 +6,8 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, get_args
 
 # Each of these asks a run to save and stop.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -30,14 +31,85 @@ def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[list[
             signal.signal(number, usual)
 
 
+@dataclass(frozen=True)
+class Alive:
+    """The rank is not hung. Every other event shows that too."""
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Work that may rightly take any time begins or ends."""
+
+    begins: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    row: dict[str, Any]
+    total: int
+    # The row has more than the one before it, such as an evaluation.
+    notable: bool
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line for the launcher's log and, if `shown`, for the user."""
+
+    text: str
+    shown: bool
+
+
+@dataclass(frozen=True)
+class Versions:
+    """Of the libraries that only a rank can ask."""
+
+    versions: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Change:
+    """Something that can alter the bits differs from what the run began with."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    # Empty where the experiment was refused its input.
+    traceback: str
+    # By the wall clock, so that the first of several ranks' failures can be told.
+    time: float
+
+
+@dataclass(frozen=True)
+class Exit:
+    """Sent by the ranks' parent. A negative code is a signal's number."""
+
+    rank: int
+    code: int
+
+
+Event = Alive | Patience | Progress | Notice | Versions | Change | Failure | Exit
+Listener = Callable[[Event], None]
+_TYPES: dict[str, type[Event]] = {kind.__name__: kind for kind in get_args(Event)}
+
+
+def decode(line: bytes) -> Event:
+    name, fields = json.loads(line)
+    return _TYPES[name](**fields)
+
+
 class Events:
+    """The sender's end of the pipe."""
+
     def __init__(self, descriptor: int) -> None:
         self._pipe = os.fdopen(descriptor, "w")
         self._last_sent = 0.0
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, event: Event) -> None:
         self._last_sent = time.monotonic()
-        self._pipe.write(json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n")
+        self._pipe.write(json.dumps([type(event).__name__, vars(event)]) + "\n")
         self._pipe.flush()
 
     def is_due(self) -> bool:
@@ -45,15 +117,32 @@ class Events:
         return time.monotonic() - self._last_sent > 0.1
 
     def alive(self) -> None:
-        """Tell the launcher that this rank is not hung."""
         if self.is_due():
-            self.send("alive")
+            self.send(Alive())
+
+    def progress(self, row: dict[str, Any], total: int, notable: bool) -> None:
+        self.send(Progress(row, total, notable))
+
+    def notice(self, text: str) -> None:
+        self.send(Notice(text, shown=True))
+
+    def log(self, text: str) -> None:
+        self.send(Notice(text, shown=False))
+
+    def versions(self, versions: dict[str, Any]) -> None:
+        self.send(Versions(versions))
+
+    def change(self, text: str) -> None:
+        self.send(Change(text))
+
+    def error(self, message: str, traceback: str = "") -> None:
+        self.send(Failure(message, traceback, time.time()))
 
     @contextmanager
     def patient(self) -> Iterator[None]:
         """Work that may rightly take any time, such as preparing data."""
-        self.send("patience", change=1)
+        self.send(Patience(begins=True))
         try:
             yield
         finally:
-            self.send("patience", change=-1)
+            self.send(Patience(begins=False))

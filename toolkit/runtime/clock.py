@@ -84,7 +84,7 @@ class Clock:
                     self._end_step(left_early=True)
                     self._stop_sharding()
                 except ToolkitError as error:  # perhaps on this rank alone, so the evaluation must not begin
-                    self._context.events.send("error", message=str(error), traceback="")
+                    self._context.events.error(str(error))
                     os._exit(1)
                 except Exception as error:  # Python would drop it here
                     self._deferred_error = error

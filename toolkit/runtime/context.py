@@ -91,7 +91,7 @@ class Context:
 
     def notify(self, text: str) -> None:
         if self.world.rank == 0:
-            self.events.send("notice", text=text)
+            self.events.notice(text)
 
     def accept_change(self, change: str) -> None:
         """Something differs from the run that is being resumed: refuse, unless the user asked to go on."""
@@ -100,4 +100,4 @@ class Context:
                 f"Resuming would void the run's guarantee ({change}). Undo that, or resume with --allow-changes."
             )
         if self.world.rank == 0:
-            self.events.send("change", text=change)
+            self.events.change(change)

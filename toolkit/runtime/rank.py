@@ -38,7 +38,7 @@ def main(scratch: str, events: Events) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     except BaseException as error:
-        events.send("error", **_describe(error))
+        events.error(**_describe(error))
         _exit(1)
 
 
@@ -48,7 +48,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     world = World.join(job, scratch)
     context = Context(job, world, events)
     if world.rank == 0:
-        events.send("versions", versions=_library_versions(world.device))
+        events.versions(_library_versions(world.device))
     watch = DataWatch(context) if job.mode == TRAIN else None
     import_from_copies(job.source_copies, job.project, watch.declare if watch else lambda path: None)
     # A script that parses its arguments as it is imported must get the same ones as in the launcher.
@@ -56,7 +56,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     os.environ[IN_RANK] = "1"
     if job.replay and job.replay.clock_origin is not None:
         show_synthetic_clock(job, job.replay.clock_origin)
-    events.send("alive")
+    events.alive()
     with context.tracer.installed() if context.tracer else nullcontext():
         context.streams.seed("import")
         Run(context, watch)._execute(partial(_call, load_entry(job.config["entry"])))

@@ -56,7 +56,7 @@ class Recorder:
         notable = row["step"] == total or not row.keys() <= self._row.keys()
         self.write_row(row)
         if self._events.is_due() or notable:
-            self._events.send("progress", row=row, total=total, notable=notable)
+            self._events.progress(row, total, notable)
         if self._pending and self._pending.done():
             self.wait()
 
@@ -102,9 +102,7 @@ class Recorder:
         try:
             text = json.dumps(result, default=lambda value: value.tolist())
         except (AttributeError, TypeError, ValueError):
-            self._events.send(
-                "notice", text="What the experiment returned is not kept: return numbers, text, lists or dicts."
-            )
+            self._events.notice("What the experiment returned is not kept: return numbers, text, lists or dicts.")
         else:
             write_json(self._folder.result, self._secrets.hide_in_values(json.loads(text)))
 

@@ -23,6 +23,7 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import choose_device, rank_environment
 from toolkit.launcher.supervisor import Outcome, supervise
+from toolkit.protocol.events import Change
 from toolkit.protocol.job import SCRIPT, Replay
 from toolkit.record.files import now, read_json, sha256_of, write_json
 from toolkit.record.find import new_run_path
@@ -174,7 +175,7 @@ class _Execution:
         DataHashes(folder, self._experiment.config, self._project).record_reads(read, named, [])
         for setting in sorted(self.noted["switch"]):
             self._console.say(f"The script set {setting}, so it may not repeat on a GPU.")
-            self._record.on_event({"kind": "change", "text": f"the script set {setting}"})
+            self._record.on_event(Change(f"the script set {setting}"))
         self._record.end(self._outcome)
         return Ended(folder, self._outcome)
 

@@ -8,19 +8,18 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from importlib.util import find_spec
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from toolkit.config.keys import Config
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import Console
+from toolkit.protocol.events import Event, Listener, Progress
 from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.trackers.protocol import ALIVE, FAILURE, NOTICE, TENSORBOARD, TITLES, WANDB
 
-_Listener = Callable[[dict[str, Any]], None]
 _USUAL_WAIT = 60
 # A run that was told to stop is about to be killed, and its resume catches up.
 _LONGEST_WAIT_UNLESS_FINISHED = 15
@@ -56,15 +55,15 @@ class Mirrors:
         self._workers = [_Worker(name, folder, config, secrets, console) for name in wanted if wanted[name]]
         self._started = False
 
-    def watching(self, listener: _Listener) -> _Listener:
+    def watching(self, listener: Listener) -> Listener:
         """Wrap a supervisor's `on_event`, so that the trackers start with the first step.
 
         By then they delay nothing, and rank 0 has dropped the rows that a resume runs again.
         """
 
-        def on_event(event: dict[str, Any]) -> None:
+        def on_event(event: Event) -> None:
             listener(event)
-            if event["kind"] == "progress":
+            if isinstance(event, Progress):
                 self._start()
 
         return on_event

@@ -158,7 +158,7 @@ class EngineBackend(Backend):
             path = folder.cfgs / f"deepspeed-{self._name}.json"
             write_json(path, plan.engine_config)
             for change in plan.changes:
-                self._context.events.send("log", text=f"DeepSpeed config of '{self._name}': {change}")
+                self._context.events.log(f"DeepSpeed config of '{self._name}': {change}")
             self._context.notify(
                 f"DeepSpeed ZeRO stage {plan.stage} trains '{self._name}'; its config is cfgs/{path.name}"
             )

@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -16,7 +16,8 @@ from toolkit.launcher.cluster.seat import find_seat
 from toolkit.launcher.cluster.team import Team, TeamLost
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import rank_environment
-from toolkit.launcher.supervisor import Event, Outcome, supervise
+from toolkit.launcher.supervisor import Outcome, supervise
+from toolkit.protocol.events import Listener
 from toolkit.protocol.job import Job, Store
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
 from toolkit.record.provenance.machine import AFFECTS_BITS
@@ -53,7 +54,7 @@ def launch_job(
     environment: dict[str, str],
     secrets: Secrets,
     console: Console,
-    on_event: Callable[[Event], None] = lambda event: None,
+    on_event: Listener = lambda event: None,
     lock: int | None = None,
 ) -> Outcome:
     """Run `job` on ranks of our own or, while `leading`, on the team's."""
@@ -124,7 +125,7 @@ def _supervise_own_rank(
     environment: dict[str, str],
     secrets: Secrets,
     console: Console,
-    on_event: Callable[[Event], None] = lambda event: None,
+    on_event: Listener = lambda event: None,
     lock: int | None = None,
 ) -> Outcome:
     seat, peers = team.seat, Peers(team, topic)
