@@ -129,8 +129,8 @@ def test_each_cause_is_named_in_a_run_that_never_stopped(project, planted):
     ]
 
     before = files_of(run.path)
-    # As in the leader of a joined world. Any use of this team would raise.
-    with joined.leading(SimpleNamespace(seat=SimpleNamespace(size=4))), run.owned():
+    # As in the leader of a joined world. Any use of this rendezvous would raise.
+    with joined.leading(SimpleNamespace(size=4)), run.owned():
         mismatch = check_restore(run, run.checkpoints.at(8), run.read_config() | {"steps": 20, "workers": 1}, print)
     assert mismatch.startswith("after a restore at step 6, step 8 differs from the record: loss was")
     assert files_of(run.path) == before

@@ -71,11 +71,11 @@ def _train(options: argparse.Namespace) -> int:
 
 
 def _sweep(points: list["Point"]) -> int:
+    from toolkit.commands.rank_zero import is_rank_zero
     from toolkit.commands.sweep import results_table, run_sweep
-    from toolkit.commands.together import is_leader
 
     def say(text: str) -> None:
-        if is_leader():
+        if is_rank_zero():
             print(text, flush=True)
 
     results, codes = [], []

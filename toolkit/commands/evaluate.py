@@ -9,9 +9,9 @@ from pathlib import Path
 
 from toolkit.commands.attempt import Ended, make_job
 from toolkit.commands.attempt_record import Start
+from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.recorded import outside_changes, recorded_experiment, working_folder
 from toolkit.commands.resume import mention_edits
-from toolkit.commands.together import together
 from toolkit.config.compose import Experiment
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.console import Console, format_metrics
@@ -29,7 +29,7 @@ def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edi
     """`mode` is `eval` or `predict`. Each call writes to a new folder under the run's output/."""
     # The machine that evaluates need not have as many GPUs as the one that trained.
     experiment = recorded_experiment(folder, ["nproc=auto", *overrides])
-    return together(experiment, None, lambda: _evaluate(folder, mode, which, experiment, edited_source))
+    return on_rank_zero(experiment, None, lambda: _evaluate(folder, mode, which, experiment, edited_source))
 
 
 def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, edited_source: bool) -> Ended:

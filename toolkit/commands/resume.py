@@ -5,6 +5,7 @@ from pathlib import Path
 
 from toolkit.commands.attempt import Ended, run_attempt
 from toolkit.commands.attempt_record import Start
+from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.recorded import (
     Differences,
     describe_differences,
@@ -12,7 +13,6 @@ from toolkit.commands.recorded import (
     recorded_experiment,
     working_folder,
 )
-from toolkit.commands.together import together
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED, REPEATABLE
 from toolkit.config.keys import differences
@@ -41,7 +41,7 @@ def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False,
             ended = resume_owned(folder, experiment, lock, allow_changes, edited_source, as_recorded=True)
             return restart_after_failures(ended, experiment, lock)
 
-    return together(experiment, None, go_on)
+    return on_rank_zero(experiment, None, go_on)
 
 
 def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> Ended:

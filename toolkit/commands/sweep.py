@@ -10,8 +10,8 @@ from pathlib import Path
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
 from toolkit.commands.attempt import Ended
+from toolkit.commands.rank_zero import is_rank_zero, on_rank_zero
 from toolkit.commands.resume import describe_outdated, outdated
-from toolkit.commands.together import is_leader, together
 from toolkit.commands.train import given_folder, train
 from toolkit.config.compose import Experiment, compose
 from toolkit.config.keys import identity
@@ -83,14 +83,14 @@ def run_sweep(points: list[Point], say: Callable[[str], None]) -> Iterator[tuple
 def _run_point(point: Point, say: Callable[[str], None]) -> Ended:
     """An earlier run of other data or code stays as it is, and its result stays out of the table."""
     experiment = point.experiment
-    earlier = given_folder(experiment, continue_twin=True) if is_leader() else None
+    earlier = given_folder(experiment, continue_twin=True) if is_rank_zero() else None
     stale = outdated(earlier, experiment, point.snapshot) if earlier and _would_be_reused(earlier) else []
     if earlier and stale:
         reason = describe_outdated(earlier, stale)
         if given_folder(experiment, continue_twin=False):
             refusal = f"{reason} Give the sweep another run_dir, or undo that."
             refused = Ended(earlier, Outcome(FAILED, refusal, refusal, bad_input=True))
-            return together(experiment, point.snapshot, lambda: refused)
+            return on_rank_zero(experiment, point.snapshot, lambda: refused)
         say(f"{reason} Training anew.")
     return train(experiment, continue_twin=not stale, snapshot=point.snapshot)
 

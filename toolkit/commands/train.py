@@ -8,16 +8,16 @@ from pathlib import Path
 
 from toolkit.commands.attempt import Ended, run_attempt
 from toolkit.commands.attempt_record import AttemptRecord, Start
+from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.recorded import describe_differences
 from toolkit.commands.resume import raised_lengths, restart_after_failures, resume_owned
-from toolkit.commands.together import together
 from toolkit.config.compose import HPARAMS, Experiment
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.keys import differences, identity
 from toolkit.config.typos import near_misses
 from toolkit.errors import ToolkitError
 from toolkit.launcher.cluster import joined
-from toolkit.launcher.cluster.seat import launch_id
+from toolkit.launcher.cluster.environment import launch_id
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.files import now
@@ -47,7 +47,7 @@ def train(
         return _train(experiment, None, snapshot, argv, debug=True)
     if joined.join():  # to compare with the other ranks'
         snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
-    return together(
+    return on_rank_zero(
         experiment, snapshot, lambda: _train(experiment, given_folder(experiment, continue_twin), snapshot, argv)
     )
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from toolkit.config.secrets.hiding import Secrets
-from toolkit.launcher.cluster.peers import Peers
+from toolkit.launcher.cluster.heartbeat import Heartbeat
 from toolkit.launcher.console import Console, LogFolder
 from toolkit.launcher.folder_watch import IDENTITY, FolderWatch
 from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
@@ -60,7 +60,7 @@ def supervise(
     console: Console,
     on_event: Listener = lambda event: None,
     lock: int | None = None,
-    peers: Peers | None = None,
+    heartbeat: Heartbeat | None = None,
 ) -> Outcome:
     """`on_event` sees every event. The ranks inherit `lock`, so that it is held for as long as any of them lives."""
     # A script knows nothing of its record and cannot be resumed, so it goes on, and the record follows the folder.
@@ -69,7 +69,7 @@ def supervise(
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch, _stop_requests(job.debug) as requests:
         processes = RankProcesses(job, environment | secrets.values, Path(scratch), lock)
         try:
-            return _Supervisor(job, processes, secrets, console, on_event, peers, watch).run(requests)
+            return _Supervisor(job, processes, secrets, console, on_event, heartbeat, watch).run(requests)
         finally:
             processes.close()
             console.close()
@@ -96,11 +96,11 @@ class _Supervisor:
         secrets: Secrets,
         console: Console,
         on_event: Listener,
-        peers: Peers | None,
+        heartbeat: Heartbeat | None,
         watch: FolderWatch | None,
     ) -> None:
         self._job, self._processes, self._secrets = job, processes, secrets
-        self._console, self._on_event, self._peers = console, on_event, peers
+        self._console, self._on_event, self._heartbeat = console, on_event, heartbeat
         self._watch, self._logs = watch, LogFolder(Path(job.log_dir))
         self._first_rank = job.own_rank[0] if job.own_rank else 0
         self._exits: dict[int, int] = {}
@@ -125,7 +125,7 @@ class _Supervisor:
                 self._processes.signal(signal.SIGTERM)
             elif self._is_hung():
                 verdict = self._report_hang()
-            elif self._peers and (trouble := self._peers.trouble()):
+            elif self._heartbeat and (trouble := self._heartbeat.trouble()):
                 self._dump_stacks()
                 verdict = None if self._exits or self._errors else Outcome(FAILED, trouble, trouble, time=math.inf)
                 break
@@ -190,9 +190,9 @@ class _Supervisor:
         if self._patience:
             self._last_sign_of_life = time.monotonic()
         last = self._last_sign_of_life
-        if self._peers:
-            self._peers.own_sign_of_life = last
-            last = max(last, self._peers.last_sign_of_life)
+        if self._heartbeat:
+            self._heartbeat.own_sign_of_life = last
+            last = max(last, self._heartbeat.last_sign_of_life)
         timeout = None if self._job.debug else self._job.config.get("timeout")
         # Until a rank has spoken, the time goes to importing torch, which a short timeout should not have to cover.
         return timeout is not None and time.monotonic() - last > (

@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 
 from toolkit.config.secrets.hiding import reveal
-from toolkit.launcher.cluster.seat import LOOPBACK
+from toolkit.launcher.cluster.environment import LOOPBACK
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import JOB_FILE, Job
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.secrets.hiding import Secrets
-from toolkit.launcher.cluster.peers import Peers
-from toolkit.launcher.cluster.seat import find_seat
-from toolkit.launcher.cluster.team import Team, TeamLost
+from toolkit.launcher.cluster.environment import find_rank
+from toolkit.launcher.cluster.heartbeat import Heartbeat
+from toolkit.launcher.cluster.rendezvous import Rendezvous, RendezvousLost
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import rank_environment
 from toolkit.launcher.supervisor import Outcome, supervise
@@ -25,24 +25,24 @@ from toolkit.record.provenance.machine import AFFECTS_BITS
 # A network file system may take this long to show a new file on another machine.
 _VISIBLE_SECONDS = 65
 _STRAGGLER_SECONDS = 20
-_led: list[Team] = []
+_led: list[Rendezvous] = []
 
 
 @cache
-def join() -> Team | None:
-    seat = find_seat(os.environ)
-    return Team(seat) if seat else None
+def join() -> Rendezvous | None:
+    info = find_rank(os.environ)
+    return Rendezvous(info) if info else None
 
 
 def joined_size() -> int | None:
     """The number of ranks, while this launcher leads a joined world."""
-    return _led[0].seat.size if _led else None
+    return _led[0].size if _led else None
 
 
 @contextlib.contextmanager
-def leading(team: Team) -> Iterator[None]:
-    """Jobs that are launched in this block run on the whole team."""
-    _led.append(team)
+def leading(rendezvous: Rendezvous) -> Iterator[None]:
+    """Jobs that are launched in this block run on all of the world's ranks."""
+    _led.append(rendezvous)
     try:
         yield
     finally:
@@ -57,69 +57,71 @@ def launch_job(
     on_event: Listener = lambda event: None,
     lock: int | None = None,
 ) -> Outcome:
-    """Run `job` on ranks of our own or, while `leading`, on the team's."""
+    """Run `job` on ranks of our own or, while `leading`, on the world's."""
     if not _led or job.replay:  # other machines see neither a replay's folder nor its sandbox
         return supervise(job, environment, secrets, console, on_event, lock)
-    team = _led[0]
-    topic, seat = team.next_topic(), team.seat
-    job = replace(job, store=Store(seat.store_host, seat.port, f"{team.prefix}{topic}/ranks"))
-    token = Path(job.log_dir, "." + team.prefix.replace("/", "-"))
+    rendezvous = _led[0]
+    topic, info = rendezvous.next_topic(), rendezvous.info
+    job = replace(job, store=Store(info.store_host, info.port, f"{rendezvous.prefix}{topic}/ranks"))
+    token = Path(job.log_dir, "." + rendezvous.prefix.replace("/", "-"))
     token.touch()
     try:
         affecting = {name: value for name, value in environment.items() if AFFECTS_BITS.fullmatch(name)}
-        team.put(topic, {"job": asdict(job), "environment": affecting, "token": str(token)})
-        refusal = _get_ready(team, topic, None)
+        rendezvous.put(topic, {"job": asdict(job), "environment": affecting, "token": str(token)})
+        refusal = _get_ready(rendezvous, topic, None)
     finally:
         token.unlink()
     if refusal:
         return Outcome(FAILED, refusal, refusal, bad_input=True)
-    own = _supervise_own_rank(team, topic, job, environment, secrets, console, on_event, lock)
+    own = _supervise_own_rank(rendezvous, topic, job, environment, secrets, console, on_event, lock)
     try:
-        return _first_cause([Outcome(**each) for each in team.collect(f"{topic}/outcome", _STRAGGLER_SECONDS).values()])
-    except TeamLost:
+        return _first_cause(
+            [Outcome(**each) for each in rendezvous.collect(f"{topic}/outcome", _STRAGGLER_SECONDS).values()]
+        )
+    except RendezvousLost:
         return own
 
 
-def follow(team: Team, secrets: Secrets) -> Any:
+def follow(rendezvous: Rendezvous, secrets: Secrets) -> Any:
     """Run this rank's part of each job that the leader launches. Returns the leader's last word."""
-    while "job" in (message := team.wait_for(topic := team.next_topic())):
+    while "job" in (message := rendezvous.wait_for(topic := rendezvous.next_topic())):
         job = Job.from_json(message["job"])
-        if not _get_ready(team, topic, _why_not_shared(team, job, Path(message["token"]))):
+        if not _get_ready(rendezvous, topic, _why_not_shared(rendezvous, job, Path(message["token"]))):
             environment = rank_environment(job.config, message["environment"])
-            _supervise_own_rank(team, topic, job, environment, secrets, Console("file", Path(os.devnull)))
-    team.put(f"{topic}/heard/{team.seat.rank}", True)
+            _supervise_own_rank(rendezvous, topic, job, environment, secrets, Console("file", Path(os.devnull)))
+    rendezvous.put(f"{topic}/heard/{rendezvous.rank}", True)
     return message["end"]
 
 
-def dismiss(team: Team, last_word: Any) -> None:
+def dismiss(rendezvous: Rendezvous, last_word: Any) -> None:
     """The leader may be serving the store, so it stays until the others have heard."""
-    with contextlib.suppress(TeamLost):
-        team.put(topic := team.next_topic(), {"end": last_word})
-        team.put(f"{topic}/heard/0", True)
-        team.collect(f"{topic}/heard", 5)
+    with contextlib.suppress(RendezvousLost):
+        rendezvous.put(topic := rendezvous.next_topic(), {"end": last_word})
+        rendezvous.put(f"{topic}/heard/0", True)
+        rendezvous.collect(f"{topic}/heard", 5)
 
 
-def _why_not_shared(team: Team, job: Job, token: Path) -> str | None:
+def _why_not_shared(rendezvous: Rendezvous, job: Job, token: Path) -> str | None:
     deadline = time.monotonic() + (_VISIBLE_SECONDS if Path(job.run_dir).parent.exists() else 5)
     while not token.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     unseen = job.run_dir if not token.exists() else None if Path(job.project).is_dir() else job.project
     return unseen and (
-        f"Rank {team.seat.rank}, on {socket.gethostname()}, does not see rank 0's folder {unseen}. The run and the "
+        f"Rank {rendezvous.rank}, on {socket.gethostname()}, does not see rank 0's folder {unseen}. The run and the "
         "project must lie on a file system that all machines share, at the same path."
     )
 
 
-def _get_ready(team: Team, topic: str, refusal: str | None) -> str | None:
+def _get_ready(rendezvous: Rendezvous, topic: str, refusal: str | None) -> str | None:
     """The first refusal of any launcher."""
-    team.put(f"{topic}/ready/{team.seat.rank}", refusal or "")
-    if team.seat.rank == 0:
-        team.put(f"{topic}/go", next(filter(None, team.collect_all(f"{topic}/ready")), ""))
-    return str(team.wait_for(f"{topic}/go")) or None
+    rendezvous.put(f"{topic}/ready/{rendezvous.rank}", refusal or "")
+    if rendezvous.rank == 0:
+        rendezvous.put(f"{topic}/go", next(filter(None, rendezvous.collect_all(f"{topic}/ready")), ""))
+    return str(rendezvous.wait_for(f"{topic}/go")) or None
 
 
 def _supervise_own_rank(
-    team: Team,
+    rendezvous: Rendezvous,
     topic: str,
     job: Job,
     environment: dict[str, str],
@@ -128,22 +130,24 @@ def _supervise_own_rank(
     on_event: Listener = lambda event: None,
     lock: int | None = None,
 ) -> Outcome:
-    seat, peers = team.seat, Peers(team, topic)
+    info, heartbeat = rendezvous.info, Heartbeat(rendezvous, topic)
     chosen = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
     environment = {name: value for name, value in environment.items() if not name.endswith("_SOCKET_IFNAME")}
-    job = replace(job, own_rank=(seat.rank, seat.local_rank))
-    outcome = supervise(job, environment | team.network_settings | chosen, secrets, console, on_event, lock, peers)
-    with contextlib.suppress(TeamLost):
-        peers.stop()
-        team.put(f"{topic}/outcome/{seat.rank}", asdict(outcome))
+    job = replace(job, own_rank=(info.rank, info.local_rank))
+    outcome = supervise(
+        job, environment | rendezvous.network_settings | chosen, secrets, console, on_event, lock, heartbeat
+    )
+    with contextlib.suppress(RendezvousLost):
+        heartbeat.stop()
+        rendezvous.put(f"{topic}/outcome/{info.rank}", asdict(outcome))
         if outcome.status != FINISHED and not outcome.saved:
-            team.put(f"{topic}/ended", f"Rank {seat.rank} ended early.")
+            rendezvous.put(f"{topic}/ended", f"Rank {info.rank} ended early.")
     return outcome
 
 
 def _first_cause(outcomes: list[Outcome]) -> Outcome:
     unfinished = [each for each in outcomes if each.status != FINISHED]
-    # A rank that a stop signal ended is the cause of its peers' errors; one that saved first is the cause of none.
+    # A rank that a stop signal ended is the cause of the others' errors; one that saved first is the cause of none.
     first = min(
         unfinished, key=lambda each: (each.status == INTERRUPTED and each.saved, each.time), default=outcomes[0]
     )

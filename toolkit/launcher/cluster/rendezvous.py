@@ -12,21 +12,21 @@ from datetime import timedelta
 from typing import Any
 
 from toolkit.errors import ToolkitError, abbreviate
-from toolkit.launcher.cluster.seat import LOOPBACK, Seat
+from toolkit.launcher.cluster.environment import LOOPBACK, RankInfo
 
 JOIN_SECONDS = 900
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
-class TeamLost(ToolkitError):
+class RendezvousLost(ToolkitError):
     def __init__(self) -> None:
         super().__init__("The connection to rank 0's machine was lost. Once that is back, resume the run.")
 
 
-class Team:
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        self._store = _open_store(seat)
+class Rendezvous:
+    def __init__(self, info: RankInfo) -> None:
+        self.info, self.rank, self.size = info, info.rank, info.size
+        self._store = _open_store(info)
         self._round = 0
         self.prefix = ""
         self.prefix = self._agree_on_prefix()
@@ -58,7 +58,7 @@ class Team:
     def collect(self, topic: str, seconds: float) -> dict[int, Any]:
         """What each launcher has put under `topic` and its rank, as far as that arrives in time."""
         deadline, found = time.monotonic() + seconds, {}
-        for rank in range(self.seat.size):
+        for rank in range(self.size):
             while (value := self.peek(f"{topic}/{rank}")) is None and time.monotonic() < deadline:
                 time.sleep(0.02)
             if value is not None:
@@ -67,27 +67,27 @@ class Team:
 
     def collect_all(self, topic: str) -> list[Any]:
         found = self.collect(topic, JOIN_SECONDS)
-        if absent := [str(rank) for rank in range(self.seat.size) if rank not in found]:
+        if absent := [str(rank) for rank in range(self.size) if rank not in found]:
             raise ToolkitError(
-                f"Ranks {abbreviate(absent)} of {self.seat.size} did not join within {JOIN_SECONDS} seconds. "
+                f"Ranks {abbreviate(absent)} of {self.size} did not join within {JOIN_SECONDS} seconds. "
                 "Look at their output, and run the same command on every rank."
             )
         return list(found.values())
 
     def _choose_interfaces(self) -> dict[str, str]:
         """gloo listens wherever the host's name points, which is often an address that no other machine reaches."""
-        if self.seat.one_machine:
+        if self.info.one_node:
             return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         # On rank 0's own machine its name may lead to loopback, so there the way to another machine decides.
-        own = _address_toward(self.seat.host)
-        self.put(f"/address/{self.seat.rank}", own)
+        own = _address_toward(self.info.host)
+        self.put(f"/address/{self.rank}", own)
         addresses = [each for each in self.collect_all("/address") if each and not each.startswith("127.")]
         interface = _interface_with(own if own in addresses or not addresses else _address_toward(addresses[0]))
         return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
     def _agree_on_prefix(self) -> str:
         """torchrun's store outlives a restart. Only an answer to a fresh token shows that a key is not a stale one."""
-        token, rank = secrets.token_hex(8), self.seat.rank
+        token, rank = secrets.token_hex(8), self.rank
         if rank == 0:
             self.put("toolkit/call", token)
             self.put(f"toolkit/{token}/hello/0", token)
@@ -105,19 +105,19 @@ class Team:
         return f"toolkit/{agreed}"
 
 
-def _open_store(seat: Seat) -> Any:
+def _open_store(info: RankInfo) -> Any:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    serves = seat.rank == 0 and not seat.store_is_served
-    host = seat.store_host
+    serves = info.rank == 0 and not info.store_is_served
+    host = info.store_host
     try:
         # Given a socket of ours, since torch's own listens on every interface.
-        listener = socket.create_server((host, seat.port)).detach() if serves and host == LOOPBACK else None
+        listener = socket.create_server((host, info.port)).detach() if serves and host == LOOPBACK else None
         timeout = timedelta(seconds=JOIN_SECONDS)
-        return TCPStore(host, seat.port, None, serves, timeout, wait_for_workers=False, master_listen_fd=listener)
+        return TCPStore(host, info.port, None, serves, timeout, wait_for_workers=False, master_listen_fd=listener)
     except (OSError, RuntimeError) as error:
         raise ToolkitError(
-            f"Rank {seat.rank} cannot {'listen on' if serves else 'reach'} {host}:{seat.port} "
+            f"Rank {info.rank} cannot {'listen on' if serves else 'reach'} {host}:{info.port} "
             f"({str(error).splitlines()[0]}). Set MASTER_ADDR to rank 0's machine and MASTER_PORT to a free port."
         ) from None
 
@@ -127,7 +127,7 @@ def _reaching_store() -> Iterator[None]:
     try:
         yield
     except RuntimeError:
-        raise TeamLost from None
+        raise RendezvousLost from None
 
 
 def _address_toward(host: str) -> str:

@@ -18,33 +18,33 @@ from toolkit.record.provenance.drift import machine_changes
 from toolkit.record.provenance.source import Snapshot, differing
 
 
-def together(experiment: Experiment, snapshot: Snapshot | None, action: Callable[[], Ended]) -> Ended:
+def on_rank_zero(experiment: Experiment, snapshot: Snapshot | None, action: Callable[[], Ended]) -> Ended:
     """Only rank 0's launcher does `action`; the others run their part of its jobs and learn how it ended.
 
     `experiment` and `snapshot` are as this process sees them. Ranks that disagree on them are refused.
     """
-    team = joined.join()
-    if team is None:
+    rendezvous = joined.join()
+    if rendezvous is None:
         return action()
-    topic = team.next_topic()
-    team.put(f"{topic}/{team.seat.rank}", _describe(experiment, snapshot))
-    if team.seat.rank:
-        last_word = joined.follow(team, experiment.secrets)
+    topic = rendezvous.next_topic()
+    rendezvous.put(f"{topic}/{rendezvous.rank}", _describe(experiment, snapshot))
+    if rendezvous.rank:
+        last_word = joined.follow(rendezvous, experiment.secrets)
         # Rank 0 shows the report, once.
         return Ended(RunFolder(Path(last_word["path"])), replace(Outcome(**last_word["outcome"]), report=None))
     ended = Ended(RunFolder(Path()), Outcome(FAILED, "Rank 0 could not start the run.", bad_input=True))
     try:
-        _refuse_disagreement(team.collect_all(topic))
-        with joined.leading(team):
+        _refuse_disagreement(rendezvous.collect_all(topic))
+        with joined.leading(rendezvous):
             ended = action()
         return ended
     finally:
-        joined.dismiss(team, {"path": str(ended.folder.path), "outcome": asdict(ended.outcome)})
+        joined.dismiss(rendezvous, {"path": str(ended.folder.path), "outcome": asdict(ended.outcome)})
 
 
-def is_leader() -> bool:
-    team = joined.join()
-    return team is None or team.seat.rank == 0
+def is_rank_zero() -> bool:
+    rendezvous = joined.join()
+    return rendezvous is None or rendezvous.rank == 0
 
 
 def _describe(experiment: Experiment, snapshot: Snapshot | None) -> dict[str, Any]:

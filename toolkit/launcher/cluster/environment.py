@@ -10,11 +10,11 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int
     size: int
     local_rank: int
-    one_machine: bool
+    one_node: bool
     # Where the ranks' key-value store listens, and whether the outer launcher already serves it.
     host: str
     port: int
@@ -25,36 +25,36 @@ class Seat:
     @property
     def store_host(self) -> str:
         """A store that we serve for one machine stays on loopback."""
-        return LOOPBACK if self.one_machine and not self.store_is_served else self.host
+        return LOOPBACK if self.one_node and not self.store_is_served else self.host
 
 
-def find_seat(environment: Mapping[str, str]) -> Seat | None:
+def find_rank(environment: Mapping[str, str]) -> RankInfo | None:
     """None where nobody else starts the ranks. A lone Slurm task starts its own."""
     get = environment.get
     try:
         # These come first, since srun may have started one torchrun on each machine.
         if get("RANK") and get("WORLD_SIZE") and get("MASTER_ADDR"):
             size = int(environment["WORLD_SIZE"])
-            return Seat(
+            return RankInfo(
                 rank=int(environment["RANK"]),
                 size=size,
                 local_rank=int(get("LOCAL_RANK", "0")),
-                one_machine=str(size) in (get("LOCAL_WORLD_SIZE"), get("LOCAL_SIZE")),
+                one_node=str(size) in (get("LOCAL_WORLD_SIZE"), get("LOCAL_SIZE")),
                 host=environment["MASTER_ADDR"],
                 port=int(environment["MASTER_PORT"]),
                 store_is_served=get("TORCHELASTIC_USE_AGENT_STORE") == "True",
                 watches_parent="TORCHELASTIC_RUN_ID" in environment,
             )
         if int(get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-            one_machine = get("SLURM_STEP_NUM_NODES") == "1"
+            one_node = get("SLURM_STEP_NUM_NODES") == "1"
             # Each step of each job gets a port of its own, below the range that the kernel hands out.
             port = 15000 + (int(environment["SLURM_JOB_ID"]) * 31 + int(environment["SLURM_STEP_ID"])) % 15000
-            return Seat(
+            return RankInfo(
                 rank=int(environment["SLURM_PROCID"]),
                 size=int(environment["SLURM_STEP_NUM_TASKS"]),
                 local_rank=int(environment["SLURM_LOCALID"]),
-                one_machine=one_machine,
-                host=LOOPBACK if one_machine else get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"]),
+                one_node=one_node,
+                host=LOOPBACK if one_node else get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"]),
                 port=int(get("MASTER_PORT") or port),
                 store_is_served=False,
                 watches_parent=False,
