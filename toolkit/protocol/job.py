@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from toolkit.config.keys import Config
 TRAIN, EVAL, PREDICT, SCRIPT = "train", "eval", "predict", "script"
 DEBUG_STEPS = 3
 JOB_FILE = "job.json"
+# For the ranks' process groups. The launcher finds hangs, and knows when a long wait is in order.
+COLLECTIVE_TIMEOUT = timedelta(days=20)
 
 
 @dataclass(frozen=True)

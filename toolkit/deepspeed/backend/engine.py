@@ -15,7 +15,7 @@ from toolkit.deepspeed.config.document import conflict
 from toolkit.deepspeed.config.plan import Plan, plan_engine
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.launcher.folder_watch import FolderWatch
-from toolkit.protocol.job import TRAIN
+from toolkit.protocol.job import COLLECTIVE_TIMEOUT, TRAIN
 from toolkit.record.files import write_json
 from toolkit.record.folder import RunFolder
 from toolkit.runtime.update.backends.base import Backend, LossModule, Parts
@@ -97,6 +97,8 @@ class EngineBackend(Backend):
         except ValidationError as error:
             raise self._explain(error) from None
         assert (engine.dp_world_size, engine.train_batch_size()) == (world.size, plan.engine_config["train_batch_size"])
+        # DeepSpeed clones the world's group, and a clone gets torch's default of 30 minutes.
+        engine.data_parallel_group.set_timeout(COLLECTIVE_TIMEOUT)
         self._started = True
         self._after_start(engine)
         self._record(plan)
