@@ -12,7 +12,8 @@ def guarantee_of(config: Config) -> str:
     if is_script(config):
         return RECORDED
     switches = config["determinism"]
-    if switches["tf32"] or switches["cudnn_benchmark"] or not switches["kernels"]:
+    # TF32 is a precision, and repeats like any other. Benchmarking chooses kernels by the clock.
+    if switches["cudnn_benchmark"] or not switches["kernels"]:
         return RECORDED
     fixed_order = config["backend"] == "exact" or (config["backend"] == "deepspeed" and deepspeed_stage(config) < 2)
     return EXACT if fixed_order else REPEATABLE
