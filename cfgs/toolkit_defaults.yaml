@@ -20,6 +20,7 @@ nproc: auto
 share_gpus: false
 workers: 0
 prefetch: 2
+fsdp_blocks: null
 timeout: 1800
 max_restarts: 0
 run_dir: null
@@ -30,6 +31,7 @@ checkpoint:
   every: 1000
   minutes: 15
   keep: 3
+  keep_every: null
   best_metric: val/loss
   best_mode: min
 

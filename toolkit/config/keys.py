@@ -13,8 +13,10 @@ Config = dict[str, Any]
 # These cannot change a result. `device` can, but `auto` says nothing: the record compares the hardware itself.
 OPERATIONAL = frozenset(
     {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
-    | {"max_restarts", "checkpoint", "tags", "tensorboard", "wandb"}
+    | {"max_restarts", "checkpoint", "tags", "tensorboard", "wandb", "fsdp_blocks"}
 )
+# Keys that came after the first release, with their defaults. At its default, such a key counts as absent.
+_ADDED: Config = {"init_from": None, "compile": False}
 _SECRET = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
 
 
@@ -56,7 +58,12 @@ def deepspeed_stage(config: Config) -> int:
 
 def identity(config: Config) -> str:
     """A hash that two configs share when they describe the same experiment."""
-    return hashlib.sha256(json.dumps(_defining(config), sort_keys=True).encode()).hexdigest()
+    return _hash(_defining(config))
+
+
+def has_identity(config: Config, recorded: str) -> bool:
+    """An earlier release hashed the added keys too, where an experiment had them as its own."""
+    return recorded in (identity(config), _hash(_defining(config, absent={})))
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
@@ -89,6 +96,13 @@ def _blanked(place: Place, value: Any) -> Any:
     return text
 
 
-def _defining(config: Config) -> Config:
+def _hash(defining: Config) -> str:
+    return hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()
+
+
+def _defining(config: Config, absent: Config = _ADDED) -> Config:
     flat = flatten({key: value for key, value in config.items() if key not in OPERATIONAL})
+    flat = {key: value for key, value in flat.items() if absent.get(key, ...) is not value}
+    if flat.get("backend") == "fsdp":  # it gives the same bits
+        flat["backend"] = "exact"
     return {key: _SECRET.sub("<secret>", value) if isinstance(value, str) else value for key, value in flat.items()}

@@ -63,7 +63,8 @@ class DeepSpeed(Section):
 class Checkpoint(Section):
     every: Whole | None
     minutes: Positive | None
-    keep: Count
+    keep: Count | Literal["all"]
+    keep_every: Count | None = None
     best_metric: Text | None
     best_mode: Literal["min", "max"]
 
@@ -82,7 +83,7 @@ class ToolkitKeys(Section):
     entry: Entry
     seed: Whole
     device: Literal["auto", "cpu", "cuda"]
-    backend: Literal["exact", "ddp", "deepspeed"]
+    backend: Literal["exact", "fsdp", "ddp", "deepspeed"]
     precision: Precision
     determinism: Determinism
     threads: Annotated[int, Field(ge=1, le=1024)]
@@ -91,6 +92,7 @@ class ToolkitKeys(Section):
     share_gpus: bool
     workers: Annotated[int, Field(ge=0, le=256)]
     prefetch: Count
+    fsdp_blocks: Annotated[list[Text] | None, _worded("a list of module classes, such as [GPT2Block], or null")] = None
     timeout: Positive | None
     max_restarts: Whole
     run_dir: Text | None

@@ -115,10 +115,11 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
 
     def prune(self, settings: Config) -> None:
-        stored = self.newest_first()
-        kept = {each.step for each in stored[: settings["keep"]] + self.best_first(settings)[:1]}
+        stored, every = self.newest_first(), settings.get("keep_every")
+        newest = stored if settings["keep"] == "all" else stored[: settings["keep"]]
+        kept = {each.step for each in newest + self.best_first(settings)[:1]}
         for checkpoint in stored:
-            if checkpoint.step not in kept:
+            if checkpoint.step not in kept and not (every and checkpoint.step % every == 0):
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
                 shutil.rmtree(checkpoint.path.rename(self.path / f".partial-{checkpoint.step}"))
 

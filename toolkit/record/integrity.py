@@ -1,6 +1,6 @@
 """Check a run folder's files against each other."""
 
-from toolkit.config.keys import identity
+from toolkit.config.keys import has_identity
 from toolkit.errors import abbreviate
 from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.metrics import rows
@@ -10,7 +10,7 @@ from toolkit.record.provenance import source
 def stored_problems(folder: RunFolder) -> list[str]:
     manifest = folder.read_manifest()
     problems = changes_to_copy(folder)
-    if identity(folder.read_config()) != manifest.identity:
+    if not has_identity(folder.read_config(), manifest.identity):
         problems.append("hparams.json is not the config that the run was made with")
     stored = {each.step: each for each in folder.checkpoints.newest_first()}
     problems += [f"{each.path.name}: {damage}" for each in stored.values() if (damage := each.damage())]

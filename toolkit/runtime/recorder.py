@@ -64,8 +64,8 @@ class Recorder:
         return self._replayed is not None and replay_mismatch(next(self._replayed, {}), row) is not None
 
     def checkpoint_is_due(self, row: Row) -> bool:
-        every, minutes = self._settings["every"], self._settings["minutes"]
-        by_step = bool(every) and row["step"] % every == 0
+        periods, minutes = (self._settings["every"], self._settings.get("keep_every")), self._settings["minutes"]
+        by_step = any(every and row["step"] % every == 0 for every in periods)
         by_clock = time.monotonic() - self._last_save > 60 * (minutes or math.inf)
         return by_step or by_clock or self._is_best(row)
 
