@@ -1,8 +1,23 @@
+import compileall
+
 import pytest
+
+from toolkit.record.provenance.hardware import usable_cores
 
 pytest.register_assert_rewrite("harness")
 
-from harness import copy_project, toolkit  # noqa: E402
+from harness import ROOT, copy_project, toolkit  # noqa: E402
+
+
+def pytest_sessionstart():
+    # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile toolkit again.
+    compileall.compile_dir(ROOT / "toolkit", quiet=2)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since the tests often wait for their ranks."""
+    return usable_cores() + 1
 
 
 @pytest.fixture

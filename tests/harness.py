@@ -21,45 +21,39 @@ import preloaded
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 TOOLKIT = [sys.executable, "-P", "-m", "toolkit"]
+# As `env`, for a test of what happens as an interpreter starts or ends.
+FRESH = {preloaded.FRESH: "1"}
 needs_mount_namespaces = pytest.mark.skipif(
     subprocess.run("unshare -rm true", shell=True, capture_output=True).returncode != 0, reason="needs mount namespaces"
 )
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
 
 
-def toolkit(*arguments, cwd, env=None, code=0, timeout=300, **options):
+def toolkit(*arguments, cwd, env=None, code=0, timeout=300, input=None, **options):
     """Run the command to its end and check its exit code. `.output` is stdout and stderr together."""
-    words, environment = list(map(str, arguments)), os.environ | (env or {})
-    if not options and preloaded.suits(words, env or {}):
-        done = preloaded.run(words, cwd, environment, timeout)
-    else:
-        done = subprocess.run(
-            [*TOOLKIT, *words], cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout, **options
-        )
+    options = {"stderr": subprocess.PIPE} | ({} if input is None else {"stdin": subprocess.PIPE}) | options
+    with started(*arguments, cwd=cwd, env=env, **options) as process:
+        stdout, stderr = process.communicate(input, timeout)
+    done = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
     done.output = done.stdout + done.stderr
     assert done.returncode == code, done.output
     return done
 
 
-def refused(*arguments, cwd, env=None):
+def refused(*arguments, cwd, **options):
     """The one message with which the command turns down bad input."""
-    done = toolkit(*arguments, cwd=cwd, env=env, code=2)
+    done = toolkit(*arguments, cwd=cwd, code=2, **options)
     assert "Traceback" not in done.output
     assert done.stderr.count("error: ") == 1, done.output
     return done.stderr
 
 
 @contextlib.contextmanager
-def started(*arguments, cwd, env=None):
+def started(*arguments, cwd, env=None, **options):
     """The command, running in the background. It is killed, if it still lives, when the block ends."""
-    process = subprocess.Popen(
-        [*TOOLKIT, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
+    command = [*TOOLKIT, *map(str, arguments)]
+    process = preloaded.Popen(command, cwd=cwd, env=os.environ | (env or {}), text=True, **options)
     with process:
         try:
             yield process

@@ -1,98 +1,238 @@
-"""Run the `toolkit` command in forks of one process that has imported torch already, which saves most of a launch.
+"""A `Popen` that forks toolkit's processes from a server that has imported torch, which saves most of a launch.
 
-The launcher, the ranks and their workers are real processes with the real code. Only the start of a new interpreter
-is left out, so `suits` says no to whatever an interpreter or torch reads as it starts.
+The launcher, the ranks and their workers are real processes with the real code, and children of whoever started them.
+Only an interpreter's start and its orderly end are left out. So a command gets a new interpreter after all if its
+environment differs from the server's in what Python or torch reads as it starts, or if FRESH_INTERPRETERS is set.
 """
 
+import atexit
+import ctypes
 import functools
-import multiprocessing.forkserver
+import gc
+import inspect
 import os
+import pickle
 import re
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
-from unittest import mock
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from old_kernel import Without
 
 from toolkit.launcher.placement import rank_environment
-from toolkit.protocol.events import STOP_SIGNALS
 from toolkit.record.provenance import hardware
+from toolkit.record.provenance.machine import AFFECTS_BITS
 
-_PARENT = "toolkit.launcher.parent"
+FRESH = "FRESH_INTERPRETERS"
+_PYTHON = [sys.executable, "-P", "-m"]
 _MODULES = [
     *("toolkit.commands.sweep", "toolkit.commands.evaluate", "toolkit.replay.proof", "toolkit.cli.main"),
-    *("toolkit.runtime.rank", "torch._dynamo", "torch._inductor.config", "deepspeed"),
+    *("toolkit.runtime.rank", "toolkit.trackers.tensorboard", "torch._dynamo", "torch._inductor.config"),
 ]
-_READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH|DS|HF|LC|LANG|TMPDIR|HOME|PATH|XDG|CUDA).*")
+_READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH_(?!EXTENSIONS_DIR)|DS_|LC_|LANG|HOME|XDG|CUDA|LD_).*")
+_USUAL_ENVIRONMENT = dict(os.environ)
+_SERVERS_ENVIRONMENT = rank_environment({"threads": 1}) | {"DS_ACCELERATOR": "cpu"}
+_ROOM_FOR_A_COMMAND = 2**10
+_SET_CHILD_SUBREAPER = 36
+_UsualPopen, _one_at_a_time = subprocess.Popen, threading.Lock()
 
 
-def suits(words, env):
-    starts_ranks = words[0] in ("train", "resume", "eval", "predict", "verify", "reproduce")
-    is_special = {"--debug", "--image"} & set(words) or any(map(_READ_AT_THE_START.fullmatch, env))
-    return starts_ranks and not is_special and not hardware.gpus()
+@dataclass
+class _Process:
+    command: list[str]
+    cwd: str
+    env: dict[str, str]
+    streams: list[int]
+    pass_fds: tuple[int, ...]
+    process_group: int
+    preexec_fn: Without | None
 
 
-def run(words, cwd, env, timeout):
-    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
-        process = _server().Process(target=_command, args=(words, cwd, env, stdout.name, stderr.name))
-        process.start()
-        process.join(timeout)
-        process.kill()
-        return subprocess.CompletedProcess(words, process.exitcode, stdout.read(), stderr.read())
+class _ForkingPopen(_UsualPopen):
+    """Subclasses say what `suits` a fork, and how to `fork` it."""
+
+    def _execute_child(self, *arguments):
+        given = inspect.signature(super()._execute_child).bind(*arguments).arguments
+        streams = [given[name] for name in ("p2cread", "c2pwrite", "errwrite")]
+        is_plain = isinstance(given["args"], list) and given["uid"] is None and not given["start_new_session"]
+        process = is_plain and _Process(
+            list(map(str, given["args"])),
+            str(Path(given["cwd"] or ".").absolute()),
+            {name: os.fspath(value) for name, value in (os.environ if given["env"] is None else given["env"]).items()},
+            [number if descriptor == -1 else descriptor for number, descriptor in enumerate(streams)],
+            *(given[name] for name in ("pass_fds", "process_group", "preexec_fn")),
+        )
+        if not (process and process.command[:3] == _PYTHON and self.suits(process)):
+            return super()._execute_child(*arguments)
+        self.pid, self._child_created = self.fork(process), True
+        pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
+        return self._close_pipe_fds(*(given[name] for name in pipes))
+
+
+class Popen(_ForkingPopen):
+    """Starts the launcher. `preload` names more modules to import, in a server of their own."""
+
+    def __init__(self, command, *, preload=(), **options):
+        self._preload = tuple(preload)
+        super().__init__(command, **options)
+
+    def suits(self, process):
+        return (
+            not (process.env.get(FRESH) or process.pass_fds or hardware.gpus())
+            and isinstance(process.preexec_fn, Without | None)
+            and _agree(process.env, _USUAL_ENVIRONMENT, _READ_AT_THE_START)
+        )
+
+    def fork(self, process):
+        prctl = ctypes.CDLL(None).prctl
+        with _one_at_a_time:
+            server = _server(self._preload)
+            # The launcher is born an orphan, and so becomes our child.
+            prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+            try:
+                socket.send_fds(server, [pickle.dumps(process)], process.streams)
+                answer = server.recv(32)
+            finally:
+                prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
+        assert answer, "the fork server has ended"
+        return int(answer)
+
+
+class _LaunchersPopen(_ForkingPopen):
+    """Starts the ranks' parent and the mirror to TensorBoard."""
+
+    def suits(self, process):
+        if process.command[3] == "toolkit.launcher.parent":
+            chooses_kernels = re.compile(rf"{AFFECTS_BITS.pattern}|\w+_NUM_THREADS")
+            return _agree(process.env, _SERVERS_ENVIRONMENT, chooses_kernels)
+        return process.command[3:5] == ["toolkit.trackers.worker", "tensorboard"]
+
+    def fork(self, process):
+        # Until the child has handlers of its own, the launcher's would swallow a signal.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        if not (pid := os.fork()):
+            subprocess.Popen = _UsualPopen
+            _become(process)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if process.process_group == 0:
+            os.setpgid(pid, pid)
+        return pid
+
+
+def _agree(one, other, names):
+    return all(one.get(name) == other.get(name) for name in {*one, *other} if names.fullmatch(name))
 
 
 @functools.cache
-def _server():
-    server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(_MODULES)
-    with mock.patch.dict(os.environ, rank_environment({"threads": 1}) | {"DS_ACCELERATOR": "cpu"}):
-        multiprocessing.forkserver.ensure_running()
-    return server
+def _server(preload):
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import preloaded; sys.path.pop(); "
+    code += f"preloaded.serve({[*_MODULES, *preload]})"
+    with theirs:
+        command = [sys.executable, "-P", "-c", code, " " * _ROOM_FOR_A_COMMAND]
+        server = _UsualPopen(command, env=_SERVERS_ENVIRONMENT, stdin=theirs, stdout=subprocess.DEVNULL)
+    atexit.register(server.wait)
+    atexit.register(ours.close)
+    assert ours.recv(32), "the fork server did not start"
+    return ours
 
 
-def _command(words, cwd, env, *outputs):
-    from toolkit.cli.main import main
-
-    _become(["toolkit", *words], cwd, env, *(os.open(each, os.O_WRONLY | os.O_APPEND) for each in outputs))
-    usual = _Fork.usual = subprocess.Popen
-    subprocess.Popen = lambda command, **options: (_Fork if _PARENT in command else usual)(command, **options)
-    sys.exit(main(words))
-
-
-def _become(argv, cwd, env, stdout, stderr):
-    sys.argv = argv
-    os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(env)
-    for number, descriptor in ((1, stdout), (2, stderr)):
-        os.dup2(descriptor, number)
-    sys.stdout.reconfigure(write_through=True, line_buffering=True)
-
-
-class _Fork:
-    def __init__(self, command, *, cwd, env, stdout, stderr, pass_fds, **_):
-        self.pid = os.fork()
-        if self.pid:
-            os.setpgid(self.pid, self.pid)
-            return
-        try:
-            os.setpgid(0, 0)
-            subprocess.Popen = self.usual
-            _become(command[command.index(_PARENT) :], cwd, env, stdout, stderr)
-            # Covered and not closed, since the launcher's objects still know these numbers.
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {1, 2, *pass_fds}:  # noqa: PTH208
-                os.dup2(nothing, descriptor)
-            multiprocessing.set_start_method(None, force=True)
-            for number in STOP_SIGNALS:
-                signal.signal(number, signal.SIG_DFL)
-            runpy.run_module(_PARENT, run_name="__main__")
+def serve(modules):
+    gc.disable()
+    for module in modules:
+        import_module(module)
+    _warm_up_hydra()
+    tests = socket.socket(fileno=os.dup(0))
+    tests.send(b"ready")
+    while (received := socket.recv_fds(tests, 2**20, 3))[0]:
+        process = pickle.loads(received[0])
+        process.streams = received[1]
+        if "deepspeed" in " ".join(process.command) and find_spec("deepspeed"):
+            _warm_up_deepspeed()
+        gc.freeze()  # or each collection in a fork would copy every page
+        answer, answering = os.pipe()
+        if not os.fork():
+            if not (launcher := os.fork()):
+                gc.enable()
+                subprocess.Popen = _LaunchersPopen
+                _become(process)
+            os.write(answering, b"%d" % launcher)
             os._exit(0)
-        finally:
-            traceback.print_exc()
-            os._exit(1)
+        os.wait()
+        tests.send(os.read(answer, 32))
+        for descriptor in (answer, answering, *process.streams):
+            os.close(descriptor)
+    os._exit(0)
 
-    def wait(self):
-        os.waitpid(self.pid, 0)
+
+def _warm_up_hydra():
+    from hydra.core.plugins import Plugins
+    from omegaconf.grammar_parser import parse
+
+    Plugins.instance()
+    for text in ("${hydra.job.name}/${a.b_c}", "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "${oc.env:A_B,null}"):
+        parse(text)
+
+
+@functools.cache
+def _warm_up_deepspeed():
+    """Each rank would spend two seconds on these as its engine starts."""
+    import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    assert import_module("deepspeed.ops").__compatible_ops__
+
+
+def _become(process):
+    """What exec does, and then what `python -m` does. It never returns."""
+    code = 1
+    try:
+        _take_descriptors(process)
+        _show_as(process.command)
+        os.chdir(process.cwd)
+        os.environ.clear()
+        os.environ.update(process.env)
+        tempfile.tempdir, sys.argv = None, process.command[3:]
+        if process.process_group != -1:
+            os.setpgid(0, process.process_group)
+        if process.preexec_fn:
+            process.preexec_fn()
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        runpy.run_module(process.command[3], run_name="__main__")
+        code = 0
+    except SystemExit as request:
+        if isinstance(request.code, int | None):
+            code = request.code or 0
+        else:
+            print(request.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _take_descriptors(process):
+    for number, descriptor in enumerate(process.streams):
+        os.dup2(descriptor, number)
+    # Covered and not closed, since objects that came along still know these numbers.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, nothing, *process.pass_fds}:  # noqa: PTH208
+        os.dup2(nothing, descriptor, inheritable=False)
+    for descriptor in process.pass_fds:
+        os.set_inheritable(descriptor, True)
+
+
+def _show_as(command):
+    """Write over the server's command line, by which tests tell one process from another."""
+    start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
+    ctypes.memmove(start, b"\0".join(map(os.fsencode, command)).ljust(end - start, b"\0"), end - start - 1)

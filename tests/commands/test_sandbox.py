@@ -1,18 +1,17 @@
 """A replay changes none of the user's files, on each kind of kernel, and a harmless program still verifies."""
 
 import ctypes
-import errno
 import json
 import os
 import platform
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+from old_kernel import Without
 
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.launcher.console import Console
@@ -72,21 +71,6 @@ with open(os.path.expanduser("~/.cache/huggingface/datasets/a.lock"), "w") as lo
 """
 
 
-def without(calls):
-    """Make these system calls fail, as a container's seccomp profile or an old kernel does."""
-
-    def install():
-        code = struct.pack("HBBI", 0x20, 0, 0, 0)
-        for call in calls:
-            code += struct.pack("HBBI", 0x15, 0, 1, call) + struct.pack("HBBI", 6, 0, 0, 0x50000 | errno.ENOSYS)
-        program = ctypes.create_string_buffer(code := code + struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
-        prctl = ctypes.CDLL(None).prctl
-        assert prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
-        assert prctl(22, ctypes.c_ulong(2), struct.pack("HP", len(code) // 8, ctypes.addressof(program))) == 0
-
-    return install
-
-
 def as_on_a_kernel_with(method, **options):
     """The options under which a command finds `method` to be the best that there is."""
     unshare = "unshare -m" if options.get("user", os.geteuid()) == 0 else "unshare -rm"
@@ -99,7 +83,7 @@ def as_on_a_kernel_with(method, **options):
     }
     if UNSHARE is None or not works[method]():
         pytest.skip(f"needs a kernel that allows {method}")
-    return {"preexec_fn": without(FORBIDDEN_CALLS[method]), **options}
+    return {"preexec_fn": Without(FORBIDDEN_CALLS[method]), **options}
 
 
 @pytest.fixture(params=FORBIDDEN_CALLS)
