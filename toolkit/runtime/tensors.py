@@ -47,6 +47,16 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.layout == torch.strided and tensor.data_ptr() % _ALIGNMENT else tensor
 
 
+def unmapped(value: Any, device: torch.device) -> Any:
+    """`value`, with a copy on `device` in place of each tensor that is a view of a file."""
+
+    def own(tensor: Tensor) -> Tensor:
+        is_mapped = tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
+        return tensor.to(device, copy=True) if is_mapped else tensor
+
+    return map_tensors(own, value)
+
+
 def span_of(tensor: Tensor) -> int:
     """How many elements of memory lie from its first to its last."""
     reaches = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from toolkit.config.keys import Config
 from toolkit.runtime.context import Context
-from toolkit.runtime.tensors import map_tensors, tensors_in
+from toolkit.runtime.distributed.shards import Shard
+from toolkit.runtime.tensors import map_tensors, tensors_in, unmapped
 from toolkit.runtime.update.micro_batches import MicroBatches
 
 
@@ -79,6 +80,13 @@ class Backend(ABC):
     def stop_sharding(self) -> None:  # noqa: B027
         """Training is over: leave the model whole."""
 
+    def weight_shards(self) -> dict[int, Shard]:
+        """This rank's part of each parameter that no rank holds whole, by its id. All ranks must call it."""
+        return {}
+
+    def shards_changed(self) -> None:  # noqa: B027
+        """A restore has written to the values of `weight_shards`."""
+
     def checksums(self) -> list[int]:
         return self._context.checksums(self._weights)
 
@@ -91,11 +99,12 @@ class Backend(ABC):
         return [group["params"] for group in self._optimizer.param_groups]
 
     def optimizer_state(self) -> dict[str, Any]:
-        """In the form of a plain optimizer's `state_dict`. All ranks must call it; rank 0's is complete."""
+        """In the form of a plain optimizer's `state_dict`. All ranks must call it. A tensor may be a `Shard`."""
         return self._optimizer.state_dict()
 
     def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
-        groups = self._optimizer.param_groups
+        """The large tensors of `state` are views of the checkpoint's files, of which only what is used is read."""
+        groups, state = self._optimizer.param_groups, unmapped(state, self._context.world.device)
         self._optimizer.load_state_dict(state)
         # torch makes new groups, and the experiment may have a name for one.
         for group, loaded in zip(groups, self._optimizer.param_groups, strict=True):
