@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from toolkit.config.validate import whole
+from toolkit.runtime.kernels import make_repeatable
+from toolkit.runtime.kernels.dispatch import is_strict
 
 DETERMINISTIC = {"kernels": True, "tf32": False, "cudnn_benchmark": False}
 
@@ -33,15 +35,18 @@ def set_switches(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
     # The older TF32 switches: once the newer `fp32_precision` is set, code that reads these raises.
     torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.allow_tf32 = tf32
+    if kernels:
+        make_repeatable()
 
 
 def switches_turned_back(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> dict[str, str]:
     """What has been set to be less deterministic than the arguments say, each with the override that allows it."""
-    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
     turned = {}
-    if kernels and not strict:
+    if kernels and not is_strict():
         turned["torch.use_deterministic_algorithms to False or warn_only"] = "determinism.kernels=false"
+    if kernels and torch.autograd.is_multithreading_enabled():
+        turned["torch.autograd.set_multithreading_enabled(True)"] = "determinism.kernels=false"
     if not cudnn_benchmark and torch.backends.cudnn.benchmark:
         turned["torch.backends.cudnn.benchmark = True"] = "determinism.cudnn_benchmark=true"
     if not tf32 and "tf32" in precisions:

@@ -1,0 +1,29 @@
+"""Repeatable stand-ins for the kernels that torch refuses in deterministic mode.
+
+`toolkit run` loads this folder into interpreters that may lack toolkit, so it imports only torch and its own files.
+"""
+
+from functools import cache
+
+import torch
+
+from .catalogue import refused_on_cpus, refused_on_cuda, unchecked_on_cuda
+from .dispatch import install, replace
+from .refusals import explain_uncaught_refusals
+
+
+def make_repeatable() -> None:
+    """What deterministic mode leaves undone. Call it in the thread that will run the backward passes."""
+    # Autograd orders its work by a counter that each thread keeps. A GPU's own thread would build the graph of a
+    # second derivative, and the order of the gradient's sums would depend on how much each thread had done before.
+    torch.autograd.set_multithreading_enabled(False)
+    _install_once()
+
+
+@cache
+def _install_once() -> None:
+    explain_uncaught_refusals()
+    install("CPU", refused_on_cpus())
+    if torch.backends.cuda.is_built():
+        install("CUDA", refused_on_cuda())
+        replace("CUDA", unchecked_on_cuda())

@@ -1,0 +1,84 @@
+"""Put stand-ins into torch's dispatcher, below autograd and autocast, so that neither notices them."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .refusals import refused_operation
+
+# It takes the arguments of an operation but for its outputs, changes none of them, and returns new tensors.
+StandIn = Callable[..., Any]
+
+# A kernel stays registered for as long as its library lives.
+_libraries: list[torch.library.Library] = []
+
+
+def install(key: str, stand_ins: Mapping[str, StandIn]) -> None:
+    """Each operation tries torch's own kernel first, and so keeps its bits wherever torch does not refuse."""
+    _register(key, stand_ins, _after_a_refusal)
+
+
+def replace(key: str, stand_ins: Mapping[str, StandIn]) -> None:
+    """For kernels that do not repeat, but that torch forgets to refuse."""
+    _register(key, stand_ins, _whenever_strict)
+
+
+def is_strict() -> bool:
+    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def operation(name: str) -> Any:
+    """The aten operation with a name such as `cumsum` or `cumsum.out`."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def _register(key: str, stand_ins: Mapping[str, StandIn], choose: Callable[[Any, StandIn], StandIn]) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
+        for name, stand_in in stand_ins.items():
+            op = operation(name)
+            kernel = choose(torch.library.get_kernel(op, key), _as_a_kernel(op, stand_in, key.lower()))
+            # Called from within a compiled function, a kernel must not be compiled in its turn.
+            library.impl(op, torch.compiler.disable(kernel), key, with_keyset=True)
+
+
+def _after_a_refusal(original: Any, stand_in: StandIn) -> StandIn:
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original.call_boxed(keys, *args, **kwargs)
+        except RuntimeError as error:
+            if not refused_operation(error):
+                raise
+        return stand_in(*args, **kwargs)
+
+    return kernel
+
+
+def _whenever_strict(original: Any, stand_in: StandIn) -> StandIn:
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return stand_in(*args, **kwargs) if is_strict() else original.call_boxed(keys, *args, **kwargs)
+
+    return kernel
+
+
+def _as_a_kernel(op: Any, stand_in: StandIn, device_type: str) -> StandIn:
+    """Writes the results where an in-place or `out=` variant wants them."""
+    written = [each for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    is_in_place = bool(written) and not written[0].kwarg_only
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        outputs = args[:1] if is_in_place else [kwargs.pop(each.name) for each in written]
+        with torch.autocast(device_type, enabled=False):
+            results = stand_in(*args, **kwargs)
+        if not outputs:
+            return results
+        for output, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
+            (output if output.shape == result.shape else output.resize_(result.shape)).copy_(result)
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    return kernel
