@@ -71,6 +71,15 @@ def prepare_numpy(numpy_random: Any) -> None:
     note("version", f"numpy {sys.modules['numpy.version'].version}")
 
 
+def load_kernels() -> Any:
+    """toolkit's stand-ins for the kernels that torch refuses."""
+    path = os.path.normpath(f"{__file__}/../../../runtime/kernels/__init__.py")
+    spec: Any = importlib.util.spec_from_file_location("toolkit_kernels", path)
+    sys.modules[spec.name] = kernels = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(kernels)
+    return kernels
+
+
 def prepare_torch(torch: Any) -> None:
     note("version", f"torch {torch.__version__}")
     torch.manual_seed(SEED)
@@ -79,6 +88,8 @@ def prepare_torch(torch: Any) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    if hasattr(getattr(torch, "library", None), "get_kernel"):  # from torch 2.9 on
+        load_kernels().make_repeatable()
     atexit.register(report_switches, torch)
     note_saves(torch)
     if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", ""):
