@@ -22,6 +22,7 @@ from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import set_switches
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.inputs.watch import DataWatch
+from toolkit.runtime.kernels.refusals import explain_refusal
 from toolkit.runtime.run import Run
 from toolkit.runtime.signals import Interrupted
 from toolkit.runtime.source_import import import_from_copies, load_entry
@@ -83,6 +84,8 @@ def _library_versions(device: torch.device) -> dict[str, Any]:
 def _describe(error: BaseException) -> dict[str, str]:
     if isinstance(error, ToolkitError):
         return {"message": str(error), "traceback": ""}
+    if refusal := explain_refusal(error, "set determinism.kernels=false, which lowers the guarantee to recorded"):
+        return {"message": refusal, "traceback": ""}
     # The frames that led to the experiment are of no use to its author.
     frames = error.__traceback__
     while (
