@@ -1,6 +1,8 @@
 import json
 import math
+import tempfile
 from collections import Counter, deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,15 +10,19 @@ import safetensors.torch
 import torch
 
 from toolkit import ToolkitError
+from toolkit.record.files import sha256_of
 from toolkit.runtime.checkpoint.packing import pack, refill, unpack
 from toolkit.runtime.checkpoint.staging import Staging
+from toolkit.runtime.checkpoint.tensor_files import read_tensors, write_tensors
 
 
 def round_trip(value):
     tensors = {}
     packed = json.dumps(pack(value, "state", tensors))
-    tensors = {name: Staging().copy(tensor) for name, tensor in tensors.items()}
-    return unpack(json.loads(packed), safetensors.torch.load(safetensors.torch.save(tensors)), torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "state.safetensors")
+        assert write_tensors(path, tensors) == sha256_of(path)
+        return unpack(json.loads(packed), read_tensors([path]), torch.device("cpu"))
 
 
 def test_state_comes_back_with_its_types():
@@ -29,6 +35,22 @@ def test_state_comes_back_with_its_types():
     assert repr(round_trip(state)) == repr(state)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_tensors_that_safetensors_lacks_come_back_too():
+    dense = torch.eye(4).roll(1, 0)
+    repeated = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=True)
+    sparse = [dense.to_sparse(), repeated, dense.to_sparse_csr(), dense.to_sparse_csc(), dense.to_sparse_bsr((2, 2))]
+    state = [*sparse, torch.randn(2, 3, dtype=torch.complex128).conj(), np.array([1 + 2j]), torch.empty(0, 2)]
+    back = round_trip(state)
+    assert repr(back) == repr(state)
+    assert [each.is_coalesced() for each in back[:2]] == [True, False]
+
+
+def test_a_tensor_without_elements_to_store_is_refused_by_its_path():
+    with pytest.raises(ToolkitError, match="'state/later' is a meta Tensor"):
+        pack({"later": torch.empty(2, device="meta")}, "state", {})
+
+
 def test_an_object_is_refused_by_its_path():
     with pytest.raises(ToolkitError, match="'state/hooks/0' is function"):
         pack({"hooks": [lambda: 0]}, "state", {})
@@ -37,11 +59,13 @@ def test_an_object_is_refused_by_its_path():
 def test_staging_memory_is_used_again_and_never_by_two_at_once():
     staging, first, second = Staging(), torch.randn(600, 500).T, torch.randn(500, 600)
     for _ in range(2):
+        staging.begin(first.nbytes + second.nbytes)
         copies = [staging.copy(first), staging.copy(second)]
         stored = safetensors.torch.load(safetensors.torch.save(dict(zip("ab", copies, strict=True))))
         assert torch.equal(stored["a"], first)
         assert torch.equal(stored["b"], second)
         staging.release()
+    staging.begin(first.nbytes + second.nbytes)
     assert staging.copy(first).data_ptr() in {each.data_ptr() for each in copies}
 
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +21,8 @@ from toolkit.record.metrics import Row
 
 INDEX = "checkpoint.json"
 TENSOR_DIGESTS = "digests.json"
+# Which files hold frozen weights, and how to tell that those are still the same.
+FROZEN = "frozen-weights.json"
 # The stems of two pairs of files. No learner can take these names: theirs are identifiers.
 TRAINING_STATE = "training-state"
 # What the run found by itself. It may hold timings, so it is no part of the digest.
@@ -49,16 +53,24 @@ class Checkpoint:
         """One that the first release wrote has none."""
         return (self.path / f"{LOOP_VARIABLES}.json").exists()
 
+    def tensor_files(self, stem: str) -> list[Path]:
+        """The one file of a stem, or its several."""
+        pattern = re.compile(rf"{re.escape(stem)}(-\d+-of-\d+)?\.safetensors")
+        return [self.path / name for name in self.index["files"] if pattern.fullmatch(name)]
+
     def damage(self) -> str | None:
-        """What is wrong with this checkpoint's files, or None."""
+        """What is wrong with this checkpoint's files, or None. They are read side by side."""
         if not self.index:
             return f"{INDEX} is missing or damaged"
-        for name, expected in self.index["files"].items():
-            if not (self.path / name).is_file():
-                return f"{name} is missing"
-            if sha256_of(self.path / name) != expected:
-                return f"{name} does not match its checksum"
-        return None
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as readers:
+            return next(filter(None, readers.map(self._damage_to, self.index["files"])), None)
+
+    def _damage_to(self, name: str) -> str | None:
+        if not (self.path / name).is_file():
+            return f"{name} is missing"
+        return (
+            None if sha256_of(self.path / name) == self.index["files"][name] else f"{name} does not match its checksum"
+        )
 
     def amend(self, row: Row, latest: Row) -> None:
         """Add what was logged after the save, so that a last evaluation counts toward the best checkpoint."""
@@ -72,6 +84,10 @@ class Checkpoints:
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f"step-{step:08d}", step)
+
+    def partial(self, step: int) -> Path:
+        """Where a checkpoint is until all of it is written, and once it is to be deleted."""
+        return self.path / f".partial-{step}"
 
     def newest_first(self) -> list[Checkpoint]:
         names = (_FOLDER_NAME.fullmatch(path.name) for path in self.path.glob("step-*"))
@@ -99,15 +115,22 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int, index: dict[str, Any]) -> Iterator[Path]:
-        """Fill the yielded folder, and `index`. One rename makes it a checkpoint, once all of it is on the disk."""
-        partial = self.path / f".partial-{step}"
-        partial.mkdir()
+        """Fill the yielded folder, and `index`. One rename makes it a checkpoint, once all of it is on the disk.
+
+        `index["files"]` may give the SHA-256 of files that are on the disk already. Other ranks may write those.
+        """
+        partial = self.partial(step)
+        partial.mkdir(exist_ok=True)
         try:
             yield partial
-            files = sorted(partial.iterdir())
-            for file in files:
-                sync(file)
-            _write_index(partial, {"step": step, **index, "files": {file.name: sha256_of(file) for file in files}})
+            files = dict(index.get("files", {}))
+            for name in files:
+                (partial / name).stat()
+            for file in partial.iterdir():
+                if file.name not in files:
+                    sync(file)
+                    files[file.name] = sha256_of(file)
+            _write_index(partial, {"step": step, **index, "files": dict(sorted(files.items()))})
             sync(partial)
             partial.rename(self.at(step).path)
             sync(self.path)
@@ -121,7 +144,7 @@ class Checkpoints:
         for checkpoint in stored:
             if checkpoint.step not in kept and not (every and checkpoint.step % every == 0):
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-                shutil.rmtree(checkpoint.path.rename(self.path / f".partial-{checkpoint.step}"))
+                shutil.rmtree(checkpoint.path.rename(self.partial(checkpoint.step)))
 
     def rewind(self, sound: Checkpoint | None) -> None:
         """Clear the way for the steps after `sound`. Damaged checkpoints are kept aside, in case they are of use."""
@@ -130,6 +153,15 @@ class Checkpoints:
         for checkpoint in self.newest_first():
             if sound is None or checkpoint.step > sound.step:
                 checkpoint.path.rename(self.path / f"damaged-{checkpoint.path.name}-{time.time_ns()}")
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links, or a file that has too many
+        shutil.copyfile(source, target)
+    os.utime(target)  # a checkpoint's time is that of its oldest file
+    sync(target)
 
 
 def first_sound(candidates: list[Checkpoint], notify: Callable[[str], None]) -> Checkpoint | None:

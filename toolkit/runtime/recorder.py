@@ -8,8 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
@@ -85,7 +83,7 @@ class Recorder:
         try:
             with self._events.patient():
                 pending.result()
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise self._cannot_write("A checkpoint", error) from None
 
     def finish(self, result: object) -> None:
@@ -127,10 +125,10 @@ class Recorder:
         return candidate is not None and (self._best_cost is None or candidate < self._best_cost)
 
     def _write(self, captured: Captured, row: Row, latest: Row, imported: list[str]) -> None:
-        # A checkpoint vouches for the rows before it, so they must reach the disk first.
-        sync(self._folder.metrics)
-        write_json(self._folder.imports, imported)
         index: dict[str, Any] = {"row": row, "latest": latest}
         with self._folder.checkpoints.writing(row["step"], index) as partial:
-            index["digest"] = captured.write(partial)
+            index |= captured.write(partial)
+            # A checkpoint vouches for the rows before it, so they must reach the disk first.
+            sync(self._folder.metrics)
+            write_json(self._folder.imports, imported)
         self._folder.checkpoints.prune(self._settings)

@@ -1,10 +1,10 @@
 """One module's `state_dict` from a checkpoint, without the experiment that made it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from toolkit.config.keys import is_script
@@ -13,6 +13,7 @@ from toolkit.record.checkpoints import INDEX, TRAINING_STATE, Checkpoint
 from toolkit.record.files import sha256_of
 from toolkit.record.folder import RunFolder
 from toolkit.runtime.checkpoint.packing import unpack
+from toolkit.runtime.checkpoint.tensor_files import read_tensors
 
 
 def read_weights(folder: RunFolder, name: str, which: str) -> dict[str, Any]:
@@ -63,7 +64,8 @@ def _state_dict(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
 
 
 def _tensors(checkpoint: Checkpoint, stem: str) -> dict[str, torch.Tensor]:
-    return safetensors.torch.load_file(_checked(checkpoint, f"{stem}.safetensors"))
+    with ThreadPoolExecutor() as readers:
+        return read_tensors(readers.map(lambda path: _checked(checkpoint, path.name), checkpoint.tensor_files(stem)))
 
 
 def _checked(checkpoint: Checkpoint, file: str) -> Path:

@@ -1,64 +1,144 @@
-"""A copy of a run's state, and its files in a checkpoint."""
+"""A copy of a run's state, and its way into the files of a checkpoint while training goes on."""
 
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
-from toolkit.record.checkpoints import LOOP_VARIABLES, TENSOR_DIGESTS, TRAINING_STATE
+from toolkit.record.checkpoints import FROZEN, LOOP_VARIABLES, TENSOR_DIGESTS, TRAINING_STATE, link_or_copy
+from toolkit.record.folder import RunFolder
+from toolkit.runtime.checkpoint.frozen import Earlier
+from toolkit.runtime.checkpoint.layout import File, by_stem
 from toolkit.runtime.checkpoint.packing import map_text
 from toolkit.runtime.checkpoint.staging import Staging
+from toolkit.runtime.checkpoint.tensor_files import is_storable, write_tensors
 from toolkit.runtime.tensors import tensor_digest
+
+
+@dataclass
+class Receipt:
+    """What one rank has written: the SHA-256 of each file and of each tensor, or why it could not."""
+
+    files: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Share:
+    """The files that one rank writes, and its copies of their tensors by number. Later steps cannot change those."""
+
+    step: int
+    files: list[File]
+    copies: dict[int, Tensor]
+    staging: Staging
+    folder: RunFolder
+    # The ranks that write, in a group that the loop does not use. None if rank 0 writes alone.
+    group: dist.ProcessGroup | None
+
+    def write(self) -> list[Receipt]:
+        """Can be done once. On rank 0 it returns every rank's receipt, once all have written."""
+        receipt = Receipt()
+        try:
+            self._write(receipt)
+        except OSError as error:
+            receipt.error = type(error)(str(error).replace(f"{self.folder.path}/", ""))
+        except Exception as error:  # rank 0 is waiting, and stops the run
+            receipt.error = error
+        self.copies.clear()
+        self.staging.release()
+        if self.group is None:
+            return [receipt]
+        receipts: Any = None if self.group.rank() else [None] * self.group.size()
+        dist.gather_object(receipt, receipts, dst=0, group=self.group)
+        return receipts or []
+
+    def _write(self, receipt: Receipt) -> None:
+        self.staging.wait()
+        partial = self.folder.checkpoints.partial(self.step)
+        partial.mkdir(exist_ok=True)
+        digests: dict[int, str] = {}
+        for file in self.files:
+            tensors = {name: self.copies[number] for name, number in file.numbers.items()}
+            for name in file.finite:
+                self._refuse_overflow(f"{file.stem}.{name}", tensors[name])
+            receipt.files[file.name] = write_tensors(partial / file.name, tensors)
+            for name, number in file.numbers.items() if file.stem != LOOP_VARIABLES else ():
+                if number not in digests:
+                    digests[number] = tensor_digest(tensors[name])
+                receipt.digests[_listed_as(file.stem, name)] = digests[number]
+
+    def _refuse_overflow(self, name: str, tensor: Tensor) -> None:
+        if not is_finite(tensor):
+            raise ToolkitError(
+                f"'{name}' holds {'NaN' if tensor.isnan().any() else 'infinity'} after step {self.step}. "
+                "The run stopped and its checkpoints are untouched. Look for huge inputs, or for an operation "
+                "with an infinite gradient, such as sqrt at 0."
+            )
 
 
 @dataclass(frozen=True)
 class Captured:
-    """Later steps cannot change it. `files` maps a file's stem to its tensors, and `structures` to its JSON."""
+    """Rank 0's share, and what makes a checkpoint of all the shares. `structures` maps a stem to its JSON."""
 
-    step: int
-    files: dict[str, dict[str, Tensor]]
+    share: Share
+    files: list[File]
+    # The bytes of each stem's tensors.
+    sizes: dict[str, int]
+    earlier: Earlier
     structures: dict[str, Any]
-    # The file and name of each weight and buffer that was finite when the loop began.
-    finite: list[tuple[str, str]]
-    staging: Staging
     hide_secrets: Callable[[str], str]
 
-    def write(self, folder: Path) -> str:
-        """Can be done once. Returns the digest: one SHA-256 over every tensor's name and SHA-256."""
-        self._refuse_overflow()
-        digests: dict[str, str] = {}
-        for stem, tensors in self.files.items():
-            path = folder / f"{stem}.safetensors"
-            safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves its files private, whatever the umask
-            if stem != LOOP_VARIABLES:
-                prefix = "" if stem == TRAINING_STATE else f"{stem}/"
-                digests |= {prefix + name: tensor_digest(tensor) for name, tensor in tensors.items()}
-        self.staging.release()
+    def write(self, folder: Path) -> dict[str, Any]:
+        """Returns `files`, the SHA-256 of those with tensors, and `digest`: one SHA-256 over every tensor's own."""
+        receipts = self.share.write()
+        for receipt in receipts:
+            if receipt.error:
+                raise receipt.error
+        receipts.append(self._take_over(folder))
         for stem, structure in self.structures.items():
             (folder / f"{stem}.json").write_text(json.dumps(map_text(self.hide_secrets, structure)))
+        for stem, parts in by_stem(self.files).items():
+            if len(parts) > 1:
+                places = {name: file.name for file in parts for name in file.numbers or file.signatures}
+                index = {"metadata": {"total_size": self.sizes[stem]}, "weight_map": places}
+                (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, sort_keys=True, indent=2))
+        frozen = {
+            file.name: {"stem": file.stem, "signatures": file.signatures} for file in self.files if file.signatures
+        }
+        if frozen:
+            (folder / FROZEN).write_text(json.dumps(frozen))
+        digests = {name: digest for receipt in receipts for name, digest in receipt.digests.items()}
         listing = json.dumps(digests, sort_keys=True, indent=0)
         (folder / TENSOR_DIGESTS).write_text(listing)
-        return hashlib.sha256(listing.encode()).hexdigest()
+        return {
+            "digest": hashlib.sha256(listing.encode()).hexdigest(),
+            "files": {name: sha256 for receipt in receipts for name, sha256 in receipt.files.items()},
+        }
 
-    def _refuse_overflow(self) -> None:
-        for stem, key in self.finite:
-            if not is_finite(tensor := self.files[stem][key]):
-                raise ToolkitError(
-                    f"'{stem}.{key}' holds {'NaN' if tensor.isnan().any() else 'infinity'} after step {self.step}. "
-                    "The run stopped and its checkpoints are untouched. Look for huge inputs, or for an operation "
-                    "with an infinite gradient, such as sqrt at 0."
-                )
+    def _take_over(self, folder: Path) -> Receipt:
+        receipt, checkpoint = Receipt(), self.earlier.checkpoint
+        for file in self.files:
+            if checkpoint and file.earlier_name:
+                link_or_copy(checkpoint.path / file.earlier_name, folder / file.name)
+                receipt.files[file.name] = checkpoint.index["files"][file.earlier_name]
+                listed = (_listed_as(file.stem, name) for name in file.signatures)
+                receipt.digests |= {name: self.earlier.digests[name] for name in listed}
+        return receipt
 
 
 def is_finite(tensor: Tensor) -> bool:
-    may_overflow = tensor.is_floating_point() and tensor.element_size() > 1 and tensor.layout == torch.strided
+    may_overflow = tensor.is_floating_point() and tensor.element_size() > 1 and is_storable(tensor)
     # Its extremes are NaN if any element is, and finding them takes no memory.
     return not (may_overflow and tensor.numel()) or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def _listed_as(stem: str, name: str) -> str:
+    return name if stem == TRAINING_STATE else f"{stem}/{name}"

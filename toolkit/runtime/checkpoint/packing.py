@@ -12,9 +12,20 @@ import torch
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.checkpoint.tensor_files import is_storable
+from toolkit.runtime.distributed.shards import Shard
 
 _AS_THEY_ARE = {NoneType, bool, int, float, str}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: _BY_ROW,
+    torch.sparse_bsr: _BY_ROW,
+    torch.sparse_csc: _BY_COLUMN,
+    torch.sparse_bsc: _BY_COLUMN,
+}
+_LARGE = 2**16
 
 
 # A kind's name and its node, or a value and the usual way to pack it: for what else a caller can store.
@@ -22,24 +33,26 @@ SpecialUnpacking = Callable[[str, dict[str, Any]], Any]
 SpecialPacking = Callable[[Any, Callable[[Any], Any]], Any]
 
 
-def pack(value: Any, name: str, tensors: dict[str, Tensor], special: SpecialPacking | None = None) -> Any:
+def pack(value: Any, name: str, tensors: dict[str, Any], special: SpecialPacking | None = None) -> Any:
     """`value` as JSON. Its tensors go into `tensors`, under paths that start with `name`."""
     if special is None or type(value) in _AS_THEY_ARE:
         return _pack(value, name, tensors, special)
     return special(value, lambda each: _pack(each, name, tensors, special))
 
 
-def _pack(value: Any, name: str, tensors: dict[str, Tensor], special: SpecialPacking | None) -> Any:
+def _pack(value: Any, name: str, tensors: dict[str, Any], special: SpecialPacking | None) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: pack(torch.from_numpy(np.array(value, order="C")), name, tensors)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not is_storable(value):
+        return _pack_in_parts(value.detach(), name, tensors)
+    if isinstance(value, Tensor | Shard):
         while name in tensors:  # the keys 1 and "1" spell one path
             name += "'"
         tensors[name] = value
-        return {"tensor": name, "on_gpu": value.is_cuda}
+        return {"tensor": name, "on_gpu": (value.values if isinstance(value, Shard) else value).is_cuda}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.dtype):
@@ -57,15 +70,42 @@ def _pack(value: Any, name: str, tensors: dict[str, Tensor], special: SpecialPac
         if isinstance(value, deque):
             return {"deque": items, "maxlen": value.maxlen}
         return next(({kind: items} for kind, type_ in _COLLECTIONS.items() if isinstance(value, type_)), items)
-    raise ToolkitError(
-        f"'{name}' is {type(value).__name__}, which a checkpoint cannot hold, since loading one runs no code. "
-        "Keep to tensors, arrays, numbers, text, and lists and dicts of these."
+    raise _refusal(name, type(value).__name__)
+
+
+def _pack_in_parts(tensor: Tensor, name: str, tensors: dict[str, Any]) -> Any:
+    if tensor.layout in _SPARSE_PARTS:
+        return {
+            "sparse": pack([getattr(tensor, part)() for part in _SPARSE_PARTS[tensor.layout]], name, tensors),
+            "layout": str(tensor.layout).removeprefix("torch."),
+            "shape": list(tensor.shape),
+            "is_coalesced": tensor.is_sparse and tensor.is_coalesced(),
+        }
+    if type(tensor) is Tensor and tensor.is_complex() and not tensor.is_nested:
+        return {"complex": pack(torch.view_as_real(tensor.resolve_conj()), name, tensors)}
+    kind = "nested" if tensor.is_nested else "meta" if tensor.is_meta else tensor.dtype
+    raise _refusal(name, f"a {kind} {type(tensor).__name__}")
+
+
+def _refusal(name: str, kind: str) -> ToolkitError:
+    return ToolkitError(
+        f"'{name}' is {kind}, which a checkpoint cannot hold, since loading one runs no code. "
+        "Keep to plain tensors, arrays, numbers, text, and lists and dicts of these."
     )
 
 
 def unpack(
-    packed: Any, tensors: dict[str, Tensor], device: torch.device, special: SpecialUnpacking | None = None
+    packed: Any,
+    tensors: dict[str, Tensor],
+    device: torch.device,
+    special: SpecialUnpacking | None = None,
+    lazily: bool = False,
 ) -> Any:
+    """If `lazily`, the large ones among `tensors` are not copied or moved."""
+
+    def copied(node: Any) -> Any:
+        return unpack(node, tensors, device)
+
     def rebuild(node: Any) -> Any:
         if isinstance(node, list):
             return [rebuild(item) for item in node]
@@ -73,11 +113,17 @@ def unpack(
             return node
         kind, content = next(iter(node.items()))
         match kind:
+            case "tensor" if lazily and tensors[content].nbytes >= _LARGE:
+                return tensors[content]
             case "tensor":
                 # A copy, so that it is aligned as the original was and does not depend on the file.
                 return tensors[content].to(device if node["on_gpu"] else "cpu", copy=True)
             case "array" | "scalar":
-                return rebuild(content).numpy()[... if kind == "array" else ()]
+                return copied(content).numpy()[... if kind == "array" else ()]
+            case "complex":
+                return torch.view_as_complex(copied(content))
+            case "sparse":
+                return _sparse(copied(content), node)
             case "bytes":
                 return base64.b64decode(content)
             case "dtype":
@@ -90,6 +136,19 @@ def unpack(
         return special(kind, node) if special and kind not in _COLLECTIONS else _COLLECTIONS[kind](rebuild(content))
 
     return rebuild(packed)
+
+
+def _sparse(parts: list[Any], node: dict[str, Any]) -> Tensor:
+    layout = getattr(torch, node["layout"])
+    if layout == torch.sparse_coo:
+        indices, values = parts
+        return torch.sparse_coo_tensor(
+            indices, values, node["shape"], is_coalesced=node["is_coalesced"], check_invariants=True
+        )
+    compressed, plain, values = parts
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, node["shape"], layout=layout, check_invariants=True
+    )
 
 
 def map_text(function: Callable[[str], str], packed: Any) -> Any:
@@ -115,6 +174,8 @@ def refill(live: Any, saved: Any) -> Any:
     elif isinstance(live, set) and isinstance(saved, set):
         live.intersection_update(saved)
         live.update(saved)
+    elif isinstance(live, Tensor) and live.layout != torch.strided:
+        return saved
     elif isinstance(live, Tensor | np.ndarray) and (live.shape, live.dtype) == (
         getattr(saved, "shape", None),
         getattr(saved, "dtype", None),

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from toolkit.config.secrets.hiding import reveal
@@ -17,19 +17,25 @@ from toolkit.runtime.checkpoint.changed_settings import Merge, outline
 from toolkit.runtime.checkpoint.packing import map_text, refill, unpack
 from toolkit.runtime.checkpoint.saved_module import buffers_of, make_room_for_buffers, modes_of, restore_module
 from toolkit.runtime.checkpoint.state import Findings, Progress, RunState, SetUp, state_of
+from toolkit.runtime.checkpoint.tensor_files import read_tensors
 from toolkit.runtime.context import Context
+from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.update.learner import Learner
 
 
 class Restore:
     def __init__(self, context: Context, state: RunState, folder: Path) -> None:
         job, device = context.job, context.world.device
-        self._context, self._state, self._folder, self._training = context, state, folder, job.mode == TRAIN
-        structure, tensors = _read(folder, TRAINING_STATE)
+        self._context, self._state, self._training = context, state, job.mode == TRAIN
+        self._checkpoint = checkpoint = Checkpoint.in_folder(folder)
+        structure, tensors = _read(checkpoint, TRAINING_STATE)
         self.progress = Progress(**structure.pop("progress"))
-        self._saved = {part: unpack(content, tensors, device) for part, content in structure.items()}
-        has_variables = Checkpoint.in_folder(folder).has_variables and (not job.replay or job.replay.carries_variables)
-        found, self._tensors = _read(folder, LOOP_VARIABLES) if has_variables else ({}, {})
+        self._saved: dict[str, Any] = {
+            part: _learners(content, tensors, device) if part == "learners" else unpack(content, tensors, device)
+            for part, content in structure.items()
+        }
+        has_variables = checkpoint.has_variables and (not job.replay or job.replay.carries_variables)
+        found, self._tensors = _read(checkpoint, LOOP_VARIABLES) if has_variables else ({}, {})
         self._earlier = SetUp(**found.pop("set_up", {}))
         self._found = Findings(**found)
         # The first release kept what the checkpoint held when a run was extended, and its runs must repeat.
@@ -45,9 +51,13 @@ class Restore:
             )
         set_up_may_differ = self._merge is not None or not self._training
         put_variables_back = state.variables.find(self._found.variables, self._tensors, set_up_may_differ)
+        shards = state.weight_shards()
         for name, module in state.modules.items():
-            self._module(name, module)
+            self._module(name, module, shards)
+        for learner in state.learners.values():
+            learner.backend.shards_changed()
         if self._training:
+            state.frozen.look(shards)
             for name, learner in state.learners.items():
                 self._learner(name, learner, is_extended=total != self.progress.total)
             notes = unpack(self._found.loaders, self._tensors, self._context.world.device)
@@ -63,8 +73,8 @@ class Restore:
         if carried:
             self._context.notify(f"Restored the loop's variables: {abbreviate(dict.fromkeys(carried), 8)}")
 
-    def _module(self, name: str, module: nn.Module) -> None:
-        weights, rest = safetensors.torch.load_file(self._folder / f"{name}.safetensors"), self._saved["modules"][name]
+    def _module(self, name: str, module: nn.Module, shards: dict[int, Shard]) -> None:
+        weights, rest = read_tensors(self._checkpoint.tensor_files(name)), self._saved["modules"][name]
         if self._merge:
             weights = self._merge(name, self._earlier.buffers.get(name), buffers_of(module), weights)
         make_room_for_buffers(module, weights, self._found.buffers.get(name, []), self._context.world.device)
@@ -73,7 +83,7 @@ class Restore:
             first = self._earlier.modes.get(name) or [True] * len(rest["training"])
             modes = zip(first, modes_of(module), rest["training"], strict=False)
             rest["training"] = [kept if new == old else new for old, new, kept in modes]
-        restore_module(name, module, weights, rest)
+        restore_module(name, module, weights, rest, shards, self._context.world.rank)
 
     def _learner(self, name: str, learner: Learner, is_extended: bool) -> None:
         saved, new, earlier = self._saved["learners"][name], learner.settings(), self._earlier.learners.get(name)
@@ -104,9 +114,17 @@ class Restore:
                 loader.load_state_dict(position, None)
 
 
-def _read(folder: Path, stem: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    structure = map_text(_revealed, json.loads((folder / f"{stem}.json").read_bytes()))
-    return structure, safetensors.torch.load_file(folder / f"{stem}.safetensors")
+def _read(checkpoint: Checkpoint, stem: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    structure = map_text(_revealed, json.loads((checkpoint.path / f"{stem}.json").read_bytes()))
+    return structure, read_tensors(checkpoint.tensor_files(stem))
+
+
+def _learners(packed: Any, tensors: dict[str, Tensor], device: torch.device) -> dict[str, Any]:
+    """The optimizers' large tensors stay in the files, since a backend may want only a part of each."""
+    return {
+        name: {key: unpack(part, tensors, device, lazily=key == "optimizer") for key, part in learner["dict"]}
+        for name, learner in packed["dict"]
+    }
 
 
 def _revealed(text: str) -> str:

@@ -1,23 +1,43 @@
 """A learner's model or a tracked module, as a checkpoint holds it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError, abbreviate
+from toolkit.runtime.checkpoint.layout import Source
+from toolkit.runtime.checkpoint.tensor_files import is_storable
+from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.update.buffers import persistent_buffers
 
 
-def split_state(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def split_state(module: nn.Module, shards: dict[int, Shard]) -> tuple[dict[str, Source], dict[str, Any]]:
     """The tensors of its own file, and the rest."""
-    entries = module.state_dict()
-    weights = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+    weights: dict[str, Source] = {}
+    extra = {}
+    for key, value in _entries(module, shards).items():
+        if id(value) in shards:
+            weights[key] = shards[id(value)]
+        elif isinstance(value, Tensor) and all(map(is_storable, (inner := inner_tensors(key, value)).values())):
+            weights |= inner
+        else:
+            extra[key] = value
     return weights, {
-        "extra": {key: value for key, value in entries.items() if key not in weights},
+        "extra": extra,
         "training": modes_of(module),
         "requires_grad": [each.requires_grad for each in module.parameters()],
     }
+
+
+def inner_tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The tensor, or those that it wraps, as a quantized weight of torchao wraps its integers and scales."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {name: tensor}
+    parts = (inner_tensors(f"{name}.{key}", getattr(tensor, key)) for key in tensor.__tensor_flatten__()[0])
+    return {key: inner for part in parts for key, inner in part.items()}
 
 
 def modes_of(module: nn.Module) -> list[bool]:
@@ -41,20 +61,61 @@ def make_room_for_buffers(module: nn.Module, weights: dict[str, Tensor], names: 
             parts[path]._buffers[key] = torch.empty_like(weights[name], device=device)
 
 
-def restore_module(name: str, module: nn.Module, weights: dict[str, Tensor], state: dict[str, Any]) -> None:
+def restore_module(
+    name: str, module: nn.Module, weights: dict[str, Tensor], state: dict[str, Any], shards: dict[int, Shard], rank: int
+) -> None:
     # Filled in place, since layers read their format versions from the dict's `_metadata`.
-    entries = module.state_dict()
+    entries = _entries(module, shards)
+    for key, live in entries.items():
+        if id(live) not in shards and isinstance(live, Tensor) and inner_tensors(key, live).keys() <= weights.keys():
+            weights[key] = _wrapped_like(live, key, weights)
     entries.clear()
     entries.update(weights | state["extra"])
     try:
-        module.load_state_dict(entries)
+        with _copying_into_shards(module, shards, rank):
+            module.load_state_dict(entries)
     except RuntimeError as error:
         detail = str(error).splitlines()[1].strip()
         raise ToolkitError(f"The checkpoint does not fit the model '{name}': {detail} Undo that change.") from None
     for part, training in zip(module.modules(), state["training"], strict=False):
         part.training = training
     for parameter, requires_grad in zip(module.parameters(), state["requires_grad"], strict=False):
-        parameter.requires_grad_(requires_grad)
+        if parameter.requires_grad != requires_grad:
+            parameter.requires_grad_(requires_grad)
+
+
+def _entries(module: nn.Module, shards: dict[int, Shard]) -> dict[str, Any]:
+    """Detaching a sharded weight would gather it. A module's own `state_dict` need not take the option otherwise."""
+    is_sharded = any(id(each) in shards for each in module.parameters())
+    with torch.no_grad():
+        return module.state_dict(keep_vars=True) if is_sharded else module.state_dict()
+
+
+def _wrapped_like(live: Any, name: str, weights: dict[str, Tensor]) -> Tensor:
+    """Takes the tensors that `inner_tensors` gave out of `weights`."""
+    if not hasattr(live, "__tensor_flatten__"):
+        return weights.pop(name)
+    keys, settings = live.__tensor_flatten__()
+    inner = {key: _wrapped_like(getattr(live, key), f"{name}.{key}", weights).to(live.device) for key in keys}
+    wrapped: Tensor = type(live).__tensor_unflatten__(inner, settings, live.shape, live.stride())
+    return wrapped
+
+
+@contextmanager
+def _copying_into_shards(module: nn.Module, shards: dict[int, Shard], rank: int) -> Iterator[None]:
+    """`load_state_dict` goes on checking names and shapes and running hooks, and only its last copy is replaced."""
+
+    def copy_into(shard: Shard) -> Callable[[Tensor], Tensor]:
+        return lambda stored: shard.values.copy_(shard.part_of(stored, rank))
+
+    sharded = [each for each in module.parameters() if id(each) in shards]
+    for parameter in sharded:
+        vars(parameter)["copy_"] = copy_into(shards[id(parameter)])
+    try:
+        yield
+    finally:
+        for parameter in sharded:
+            del vars(parameter)["copy_"]
 
 
 class Architecture:

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
+from toolkit.protocol.job import TRAIN
 from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE
 from toolkit.runtime.checkpoint.captured import Captured, is_finite
 from toolkit.runtime.checkpoint.changed_settings import outline
+from toolkit.runtime.checkpoint.frozen import FrozenWeights
+from toolkit.runtime.checkpoint.layout import Source
 from toolkit.runtime.checkpoint.packing import pack
 from toolkit.runtime.checkpoint.saved_module import (
     Architecture,
@@ -20,10 +22,11 @@ from toolkit.runtime.checkpoint.saved_module import (
     modes_of,
     split_state,
 )
-from toolkit.runtime.checkpoint.staging import Staging
+from toolkit.runtime.checkpoint.saver import Contents, Saver
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Loader
 from toolkit.runtime.data.stream import StreamLoader
+from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.update.learner import Learner
 from toolkit.runtime.variables.carried import Registered, Variables
 
@@ -63,14 +66,14 @@ class RunState:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._staging = Staging()
-        self._secrets = Secrets.named_by(context.job.config)
+        self._saver = Saver(context)
+        self.frozen = FrozenWeights(context.world, context.modules)
         self.learners: dict[str, Learner] = {}
         self.loaders: list[Loader] = []
         self.modules = context.modules
         self.tracked: dict[str, Any] = {}
         self._architectures: list[Architecture] = []
-        self._finite: list[tuple[str, str]] = []
+        self._finite: set[tuple[str, str]] = set()
         self._set_up = SetUp()
 
     def __bool__(self) -> bool:
@@ -99,12 +102,14 @@ class RunState:
     def end_set_up(self) -> None:
         """Note how things stand before any step or restore."""
         self.variables = Variables(self._context, self._registered())
+        job, shards = self._context.job, self.weight_shards()
+        if job.mode == TRAIN:
+            self._finite = self._finite_now(shards)
+            if job.checkpoint is None:
+                self.frozen.look(shards)
         if self._context.world.rank:
             return
         self._architectures = [Architecture(name, each, name in self.learners) for name, each in self.modules.items()]
-        for name, module in self.modules.items():
-            tensors = dict(module.named_parameters()) | buffers_of(module)
-            self._finite += [(name, key) for key, tensor in tensors.items() if is_finite(tensor)]
         self._set_up = SetUp(
             seed=self._context.job.config["seed"],
             learners={name: outline(learner.settings()) for name, learner in self.learners.items()},
@@ -131,9 +136,30 @@ class RunState:
         """Every rank must call this. Only rank 0 gets the copy."""
         for architecture in self._architectures:
             architecture.check(progress.step)
-        learners = {name: learner.state_dict() for name, learner in self.learners.items()}
-        with self.whole_weights():
-            return None if self._context.world.rank else self._copy(progress, learners)
+        tensors: dict[str, Source] = {}
+        learners = pack({name: learner.state_dict() for name, learner in self.learners.items()}, "learners", tensors)
+        by_learner = {learner: learner.backend.weight_shards() for learner in self.learners.values()}
+        shards = {key: shard for own in by_learner.values() for key, shard in own.items()}
+        weights = {id(each): None for module in self.modules.values() for each in module.parameters()}
+        sharded = [shards[key] for key in weights if key in shards]
+        sharded += [each for each in tensors.values() if isinstance(each, Shard)]
+        equal = [each for each in tensors.values() if isinstance(each, Tensor) and each.dim()]
+        with ExitStack() as stack:
+            for learner in (learner for learner, own in by_learner.items() if not own):
+                stack.enter_context(learner.backend.whole())
+            unchanged = self.frozen.look(shards)
+            # A hook of `state_dict` that reads a sharded weight needs all ranks.
+            is_needed = shards or self._context.world.rank == 0
+            modules = {name: split_state(module, shards) for name, module in self.modules.items() if is_needed}
+            contents = Contents(finite=self._finite, unchanged=unchanged)
+            if self._context.world.rank == 0:
+                contents.tensors.update({TRAINING_STATE: tensors} | {name: own for name, (own, _) in modules.items()})
+                self._complete(contents, progress, learners, {name: rest for name, (_, rest) in modules.items()})
+            return self._saver.capture(progress.step, sharded, equal, contents)
+
+    def weight_shards(self) -> dict[int, Shard]:
+        """By a parameter's id. All ranks must call it."""
+        return {key: shard for each in self.learners.values() for key, shard in each.backend.weight_shards().items()}
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
@@ -168,37 +194,34 @@ class RunState:
         values = (value for state in states if isinstance(state, dict) for value in state.values())
         return {id(each): each for each in (*states, *values)}
 
-    def _copy(self, progress: Progress, learners: dict[str, Any]) -> Captured:
-        files: dict[str, dict[str, Tensor]] = {TRAINING_STATE: {}}
-        modules = {}
+    def _finite_now(self, shards: dict[int, Shard]) -> set[tuple[str, str]]:
+        world, finite = self._context.world, {}
         for name, module in self.modules.items():
-            files[name], modules[name] = split_state(module)
+            for key, tensor in (dict(module.named_parameters()) | buffers_of(module)).items():
+                if id(tensor) in shards or world.rank == 0:
+                    finite[name, key] = is_finite(shards[id(tensor)].values if id(tensor) in shards else tensor)
+        others = world.gather("the start of run.steps", {key for key, is_so in finite.items() if not is_so})
+        return set(finite).difference(*others)
+
+    def _complete(self, contents: Contents, progress: Progress, learners: Any, modules: dict[str, Any]) -> None:
+        """Add what rank 0 alone has a say in."""
+        files = contents.tensors
         parts = {
-            "learners": learners,
             "modules": modules,
             "tracked": {name: state_of(thing) for name, thing in self.tracked.items()},
             "loaders": [loader.state_dict() for loader in self.loaders],
         }
         structure = {part: pack(content, part, files[TRAINING_STATE]) for part, content in parts.items()}
-        variables, files[LOOP_VARIABLES] = self.variables.capture()
+        variables, carried = self.variables.capture()
+        files[LOOP_VARIABLES] = {**carried}
         found = Findings(
             variables,
             groups={name: learner.group_members() for name, learner in self.learners.items()},
             buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},
             loaders=pack([loader.notes() for loader in self.loaders], "loaders", files[LOOP_VARIABLES]),
         )
-        structures = {
-            TRAINING_STATE: {"progress": vars(progress), **structure},
-            LOOP_VARIABLES: {"set_up": vars(self._set_up), **vars(found)},
-        }
-        return Captured(
-            progress.step,
-            {stem: {key: self._staging.copy(each) for key, each in file.items()} for stem, file in files.items()},
-            structures,
-            [(stem, key) for stem, key in self._finite if key in files[stem]],
-            self._staging,
-            self._secrets.hide,
-        )
+        contents.structures[TRAINING_STATE] = {"progress": vars(progress), "learners": learners, **structure}
+        contents.structures[LOOP_VARIABLES] = {"set_up": vars(self._set_up), **vars(found)}
 
 
 def state_of(thing: Any) -> Any:

@@ -25,7 +25,7 @@ class Shard:
 
     def part_of(self, whole: Tensor, rank: int) -> Tensor:
         """The elements of `whole` that a rank has. If its strides are `like`'s, nothing else of it is read."""
-        axes = sorted(range(whole.dim()), key=lambda axis: -self.like.stride(axis))
+        axes = sorted(range(whole.dim()), key=lambda axis: -self.like.stride()[axis])
         return whole.permute(axes).reshape(-1)[self.cuts[rank] : self.cuts[rank + 1]]
 
 

@@ -1,0 +1,8 @@
+entry: cut.main
+device: cpu
+nproc: 1
+steps: 6
+width: 5
+edit_at: 0
+unfreeze_at: 0
+checkpoint: {every: 2, keep: all}

@@ -1,0 +1,125 @@
+"""Deal a checkpoint's tensors out to the ranks, each of which copies and writes its share."""
+
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from toolkit.config.secrets.hiding import Secrets
+from toolkit.launcher.folder_watch import FolderWatch
+from toolkit.protocol.job import COLLECTIVE_TIMEOUT
+from toolkit.record.folder import RunFolder
+from toolkit.runtime.checkpoint.captured import Captured, Share
+from toolkit.runtime.checkpoint.frozen import WORTH_KEEPING, Earlier
+from toolkit.runtime.checkpoint.layout import File, Source, bytes_in, identity, name_files, writers_of
+from toolkit.runtime.checkpoint.staging import Staging
+from toolkit.runtime.context import Context
+from toolkit.runtime.distributed.shards import Shard, to_owners
+
+# Rank 0 alone copies less of the optimizers' state than this about as fast as all ranks would.
+_WORTH_SHARING = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a checkpoint is to hold, as rank 0 sees it. The first two are by a file's stem."""
+
+    tensors: dict[str, dict[str, Source]] = field(default_factory=dict)
+    structures: dict[str, Any] = field(default_factory=dict)
+    # The stem and name of each weight and buffer that was finite when the loop began.
+    finite: set[tuple[str, str]] = field(default_factory=set)
+    # By identity, the signatures of the weights that have not changed.
+    unchanged: dict[Hashable, str] = field(default_factory=dict)
+
+
+class Saver:
+    def __init__(self, context: Context) -> None:
+        self._context, self._world = context, context.world
+        self._secrets = Secrets.named_by(context.job.config)
+        self.staging = Staging()
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: Future[Any] | None = None
+
+    def capture(self, step: int, shards: list[Shard], equal: list[Tensor], contents: Contents) -> Captured | None:
+        """Every rank calls this with its `shards`, and with tensors that are `equal` on all ranks that have them.
+
+        The other ranks begin to write at once. Rank 0 gets what it must write.
+        """
+        world = self._world
+        if self._pending:
+            self._pending.result()
+        sizes = world.gather("a checkpoint", sum(each.nbytes for each in equal))
+        sources: list[Source] = [*shards, *(equal if min(sizes) == max(sizes) >= _WORTH_SHARING else [])]
+        group = self._group if sources and world.size > 1 else None
+        earlier = self._earlier() if contents.unchanged and world.rank == 0 else Earlier()
+        plan: list[Any] = [None if world.rank else self._plan(sources, contents, earlier)]
+        if group:
+            dist.broadcast_object_list(plan, src=0, group=group)
+        elif world.rank:
+            return None
+        files: list[File] = plan[0]
+        own = [file for file in files if file.rank == world.rank and not file.earlier_name]
+        share = Share(step, own, self._copy(sources, files), self.staging, self._folder, group)
+        if world.rank:
+            self._pending = self._writer.submit(share.write)
+            return None
+        totals = {stem: sum(map(bytes_in, tensors.values())) for stem, tensors in contents.tensors.items()}
+        return Captured(share, files, totals, earlier, contents.structures, self._secrets.hide)
+
+    @cached_property
+    def _group(self) -> Any:
+        return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+    @cached_property
+    def _folder(self) -> RunFolder:
+        return RunFolder.pinned(FolderWatch.in_rank(self._context.job).anchor)
+
+    def _earlier(self) -> Earlier:
+        stored = self._folder.checkpoints.newest_first()
+        return Earlier.in_checkpoint(stored[0]) if stored else Earlier()
+
+    def _plan(self, sources: list[Source], contents: Contents, earlier: Earlier) -> list[File]:
+        """Adds to `sources` what only rank 0 has."""
+        common, numbers = len(sources), {identity(each): number for number, each in enumerate(sources)}
+        files: list[File] = []
+        entries: list[tuple[str, str, int, str | None]] = []
+        for stem, tensors in contents.tensors.items():
+            keys = {name: identity(each) for name, each in tensors.items()}
+            signatures = {name: contents.unchanged[key] for name, key in keys.items() if key in contents.unchanged}
+            files += (kept := earlier.still_right(stem, signatures))
+            for name in (name for file in kept for name in file.signatures):
+                del keys[name], signatures[name]
+            if sum(bytes_in(tensors[name]) for name in signatures) < WORTH_KEEPING:
+                signatures = {}
+            for name, key in keys.items():
+                if numbers.setdefault(key, len(sources)) == len(sources):
+                    sources.append(tensors[name])
+                entries.append((stem, name, numbers[key], signatures.get(name)))
+        writers = writers_of(sources, {number for _, _, number, _ in entries}, common, self._world.size)
+        new = {(stem, True, 0): File(stem, 0) for stem, tensors in contents.tensors.items() if not tensors}
+        for stem, name, number, signature in entries:
+            file = new.setdefault((stem, signature is None, writers[number]), File(stem, writers[number]))
+            file.numbers[name] = number
+            file.signatures |= {name: signature} if signature else {}
+            file.finite += [name] if (stem, name) in contents.finite else []
+        files += [new[key] for key in sorted(new)]
+        name_files(files)
+        return files
+
+    def _copy(self, sources: list[Source], files: Iterable[File]) -> dict[int, Tensor]:
+        world = self._world
+        writers = {number: file.rank for file in files for number in file.numbers.values()}
+        own = {number: sources[number] for number, rank in writers.items() if rank == world.rank}
+        self.staging.begin(sum(map(bytes_in, own.values())))
+        copies = {number: self.staging.copy(each) for number, each in own.items() if isinstance(each, Tensor)}
+        shards = {number: each for number, each in enumerate(sources) if isinstance(each, Shard) and number in writers}
+        numbers = list(shards)
+        for place, whole in to_owners(world, list(shards.values()), [writers[number] for number in numbers]):
+            copies[numbers[place]] = self.staging.copy(whole)
+            self._context.events.alive()
+        self.staging.end()
+        return copies
