@@ -1,4 +1,7 @@
 import compileall
+import fcntl
+import os
+import shutil
 
 import pytest
 
@@ -27,8 +30,30 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def reference(tmp_path_factory):
+def once(tmp_path_factory):
+    """`once(name, fill)` is a folder that `fill` has filled. All files and xdist's workers share it, to read."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "once"
+    shared.mkdir(exist_ok=True)
+
+    def filled(name, fill):
+        folder, done = shared / name, shared / f"{name}.done"
+        with (shared / f"{name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                done.touch()
+        return folder
+
+    return filled
+
+
+@pytest.fixture(scope="session")
+def reference(once):
     """The folder of `tricky`, trained straight through on one rank. Copy it before changing it."""
-    project = copy_project(tmp_path_factory.mktemp("reference"))
-    toolkit("train", "tricky", "nproc=1", "run_dir=run", cwd=project)
-    return project / "run"
+    folder = once(
+        "tricky", lambda folder: toolkit("train", "tricky", "nproc=1", "run_dir=run", cwd=copy_project(folder))
+    )
+    return next(folder.glob("*/run"))

@@ -128,6 +128,10 @@ class _LaunchersPopen(_ForkingPopen):
         return pid
 
 
+def is_a_server(command):
+    return any("preloaded.serve(" in word for word in command)
+
+
 def _agree(one, other, names):
     return all(one.get(name) == other.get(name) for name in {*one, *other} if names.fullmatch(name))
 
@@ -141,7 +145,7 @@ def _server(preload):
         command = [sys.executable, "-P", "-c", code, " " * _ROOM_FOR_A_COMMAND]
         server = _UsualPopen(command, env=_SERVERS_ENVIRONMENT, stdin=theirs, stdout=subprocess.DEVNULL)
     atexit.register(server.wait)
-    atexit.register(ours.close)
+    atexit.register(ours.shutdown, socket.SHUT_RDWR)
     assert ours.recv(32), "the fork server did not start"
     return ours
 

@@ -17,11 +17,14 @@ def assert_resumes_exactly(run, *overrides):
     assert (show(copy)["digest"], show(copy)["guarantee"]) == (show(run)["digest"], "exact")
 
 
+@pytest.mark.parametrize("steps", [28, pytest.param(100, marks=pytest.mark.long)])
 @pytest.mark.parametrize("stage", [0, 1])
-def test_one_digest_on_1_2_and_3_ranks(project, reference, stage):
-    runs = [train(project, f"on{n}", "backend=deepspeed", f"deepspeed.stage={stage}", f"nproc={n}") for n in (1, 2, 3)]
+def test_one_digest_on_1_2_and_3_ranks(project, stage, steps):
+    engine = ("backend=deepspeed", f"deepspeed.stage={stage}", f"steps={steps}")
+    runs = [train(project, f"on{n}", *engine, f"nproc={n}") for n in (1, 2, 3)]
     assert len({show(run)["digest"] for run in runs}) == 1
-    assert (show(runs[0])["digest"] == show(reference)["digest"]) == (stage == 0)
+    exact = train(project, "exact", f"steps={steps}", "nproc=1")
+    assert (show(runs[0])["digest"] == show(exact)["digest"]) == (stage == 0)
     assert_resumes_exactly(runs[1], "nproc=3")
 
 

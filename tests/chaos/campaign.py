@@ -3,6 +3,7 @@
 Each run is struck again and again, and resumed on a random rank count, until it finishes. It must end on the
 reference's digest and rows, and leave no process. The seed fixes the faults; the clock has a say in where they land.
 The campaign moves into a mount namespace of its own, where a small tmpfs is the disk that fills up.
+Its starts are forks of one process, unless --fresh-interpreters is given.
 """
 
 import argparse
@@ -25,10 +26,10 @@ from toolkit.record.metrics import rows_backwards
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from harness import assert_same_run, copy_project, is_alive, rows, show, started, toolkit, wait_until
+import preloaded
+from harness import FRESH, assert_same_run, copy_project, is_alive, rows, show, started, toolkit, wait_until
 
-STEPS = 300
-EXPERIMENT = ("train", "tricky", f"steps={STEPS}", "checkpoint.every=4", "checkpoint.keep=2")
+EXPERIMENT = ("train", "tricky", "checkpoint.every=4", "checkpoint.keep=2")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STRIKES = [
     "kill the launcher",
@@ -47,8 +48,10 @@ DAMAGES = [
 
 
 class Campaign:
-    def __init__(self, seed, project, disk):
-        self.random, self.project, self.disk = random.Random(seed), project, disk
+    def __init__(self, options, project, disk):
+        self.random, self.project, self.disk = random.Random(options.seed), project, disk
+        self.experiment = (*EXPERIMENT, f"steps={options.steps}")
+        self.seconds_to_start = 3 if options.fresh_interpreters else 0.4
         self.faults = Counter()
 
     def train_through_faults(self, wanted):
@@ -67,9 +70,9 @@ class Campaign:
         in_start_up = strike == "kill the launcher" and choose.random() < 0.25
         point = choose.choice(["open", "os.rename", "shutil.rmtree"])
         env = {"KILL_IN_SAVE": f"{point} {target + -target % 4}"} if strike == "kill inside a save" else {}
-        with started(*EXPERIMENT, *layout, cwd=self.project, env=env) as process:
+        with started(*self.experiment, *layout, cwd=self.project, env=env) as process:
             if in_start_up:
-                time.sleep(3 * delay)
+                time.sleep(self.seconds_to_start * delay)
             elif strike and not env:
                 wait_until(lambda: process.poll() is not None or has_reached(run, target))
                 time.sleep(0.05 * delay)
@@ -101,7 +104,7 @@ class Campaign:
     def check_aftermath(self, run, strike, code, output):
         if not (run / "manifest.json").exists():
             return
-        # A process that is ending has lost its environment before it lets go of the lock.
+        # A process that is ending has left the namespace before it lets go of the lock.
         wait_until(lambda: show(run)["status"] != "running", seconds=10)
         summary = show(run)
         if "signal" in strike:
@@ -134,11 +137,12 @@ def has_reached(run, step):
 
 
 def leftovers():
-    """Every process of ours inherits the campaign's mark."""
-    found = []
+    """Whatever the campaign starts stays in its mount namespace."""
+    found, ours = [], Path("/proc/self/ns/mnt").readlink()
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("CHAOS_CHILD_OF") == str(os.getpid()) and is_alive(process):
+        with contextlib.suppress(psutil.Error, OSError):
+            is_ours = Path(f"/proc/{process.pid}/ns/mnt").readlink() == ours and process.pid != os.getpid()
+            if is_ours and not preloaded.is_a_server(process.cmdline()) and is_alive(process):
                 found.append(process)
     return found
 
@@ -147,22 +151,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=300, help="the length of each run")
+    parser.add_argument("--fresh-interpreters", action="store_true", help="start Python anew each time, as users do")
     options = parser.parse_args()
-    if "CHAOS_CHILD_OF" not in os.environ:
-        os.execvpe("unshare", ["unshare", "-rm", sys.executable, *sys.argv], os.environ | {"CHAOS_CHILD_OF": ""})
+    if "CHAOS_UNSHARED" not in os.environ:
+        os.execvpe("unshare", ["unshare", "-rm", sys.executable, *sys.argv], os.environ | {"CHAOS_UNSHARED": "1"})
     with tempfile.TemporaryDirectory(prefix="chaos-") as scratch:
-        os.environ.update(TMPDIR=scratch)
+        os.environ.update(FRESH if options.fresh_interpreters else {}, TMPDIR=scratch)
         project, disk = copy_project(Path(scratch)), Path(scratch, "disk")
         disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", disk], check=True)
         try:
-            toolkit(*EXPERIMENT, "nproc=1", "run_dir=../reference", cwd=project, env={"TMPDIR": scratch})
-            os.environ.update(CHAOS_CHILD_OF=str(os.getpid()))
-            campaign, runs, starts = Campaign(options.seed, project, disk), 0, 0
+            campaign, runs, starts = Campaign(options, project, disk), 0, 0
+            toolkit(*campaign.experiment, "nproc=1", "run_dir=../reference", cwd=project)
             while campaign.faults.total() < options.faults:
                 run = campaign.train_through_faults(options.faults)
                 assert_same_run(run, Path(scratch, "reference"))
-                assert len(rows(run)) == STEPS + 1
+                assert len(rows(run)) == options.steps + 1
                 runs, starts = runs + 1, starts + len(show(run)["attempts"])
                 print(f"Run {runs} ended on the reference digest; {campaign.faults.total()} faults so far", flush=True)
                 shutil.rmtree(run)

@@ -2,12 +2,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import needs_mount_namespaces
 
 
 @needs_mount_namespaces
-def test_a_short_campaign():
-    command = [sys.executable, Path(__file__).with_name("campaign.py"), "--faults=10", "--seed=1"]
+@pytest.mark.parametrize(
+    "starts", [[], pytest.param(["--fresh-interpreters"], marks=pytest.mark.long)], ids=["forked", "fresh"]
+)
+def test_a_short_campaign(starts):
+    command = [
+        sys.executable,
+        Path(__file__).with_name("campaign.py"),
+        "--faults=10",
+        "--seed=1",
+        "--steps=120",
+        *starts,
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "one digest, and no process left" in done.stdout

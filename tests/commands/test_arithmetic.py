@@ -13,6 +13,13 @@ def test_the_gradient_is_that_of_the_whole_batch(project, nproc):
     assert max(errors.values()) < 1e-14, errors
 
 
+@pytest.mark.parametrize("nproc", [1, 3])
+def test_micro_batches_are_added_in_the_fixed_tree(project, nproc):
+    toolkit("train", "checks", "entry=checks.tree_sum", f"nproc={nproc}", "run_dir=run", cwd=project)
+    wrong_elements = show(project / "run")["metrics"]
+    assert wrong_elements == {f"of{count}": 0 for count in (1, 2, 3, 4, 5, 7, 8, 11, 16)}
+
+
 def test_map_visits_each_item_once_with_its_own_randomness(project):
     for nproc in (1, 3):
         toolkit("train", "checks", "entry=checks.mapping", f"nproc={nproc}", f"run_dir={nproc}", cwd=project)

@@ -52,7 +52,7 @@ def test_max_restarts_goes_on_from_the_last_checkpoint(project, reference):
 
 def test_a_hang_ends_the_job_with_every_ranks_stack(project):
     done = toolkit(
-        "train", "tricky", "nproc=2", "timeout=15", "run_dir=run", cwd=project, env={"FAULT": "hang 2 1"}, code=1
+        "train", "tricky", "nproc=2", "timeout=6", "run_dir=run", cwd=project, env={"FAULT": "hang 2 1"}, code=1
     )
     assert "raise timeout" in done.stderr
     assert "in misbehave" in (project / "run" / "logs" / "rank1.log").read_text()
@@ -65,8 +65,8 @@ def test_long_preparation_is_no_hang(project):
         "checks",
         "entry=checks.mapping",
         "nproc=2",
-        "timeout=10",
-        "+preparation=12",
+        "timeout=5",
+        "+preparation=6",
         "run_dir=run",
         cwd=project,
     )

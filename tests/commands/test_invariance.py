@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness import assert_same_run, kill_9, rows, show, started, toolkit, wait_until
+from harness import FRESH, assert_same_run, copy_as_if_killed, kill_9, rows, show, started, toolkit, wait_until
 
 
 def test_each_step_has_one_row_and_the_model_learns(reference):
@@ -20,9 +20,17 @@ def test_an_untouched_parameter_is_spared_weight_decay(reference):
     assert weights["body.1.num_batches_tracked"] == 100
 
 
-@pytest.mark.parametrize(("nproc", "workers"), [(1, 2), (2, 0), (3, 2), (4, 0)])
+@pytest.mark.parametrize(
+    ("nproc", "workers"), [(3, 2), *(pytest.param(*each, marks=pytest.mark.long) for each in [(1, 2), (2, 0), (4, 0)])]
+)
 def test_ranks_and_workers_change_nothing(project, reference, nproc, workers):
     toolkit("train", "tricky", f"nproc={nproc}", f"workers={workers}", "run_dir=run", cwd=project)
+    assert_same_run(project / "run", reference)
+
+
+def test_new_interpreters_give_the_bits_of_the_forks_that_other_tests_use(project, reference):
+    copy_as_if_killed(reference, project / "run")
+    toolkit("resume", "run", "nproc=2", cwd=project, env=FRESH)
     assert_same_run(project / "run", reference)
 
 

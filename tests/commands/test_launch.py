@@ -9,7 +9,7 @@ import pytest
 
 from toolkit.record.provenance import hardware
 
-from harness import TOOLKIT, is_alive, refused, rows, show, started, toolkit, wait_until
+from harness import FRESH, is_alive, refused, rows, show, started, toolkit, wait_until
 
 
 def test_one_failed_rank_ends_the_rest_and_is_shown_once(project):
@@ -36,7 +36,7 @@ def test_a_live_run_listens_on_loopback_alone_and_has_one_writer(project):
 
 
 def test_a_launcher_killed_during_start_up_leaves_nothing(project):
-    with started("train", "tricky", "nproc=2", cwd=project) as process:
+    with started("train", "tricky", "nproc=2", cwd=project, env=FRESH) as process:
         launcher, family = psutil.Process(process.pid), []
         wait_until(lambda: any(project.glob("runs/*/logs/launcher.log")), process)
         wait_until(lambda: family.extend(launcher.children()) or family, process)
@@ -74,9 +74,9 @@ def test_debug_mode_stops_at_a_breakpoint_and_spares_the_real_folder(project):
 
 def test_progress_is_a_bar_on_a_terminal(project):
     ours, theirs = pty.openpty()
-    command = [*TOOLKIT, "train", "checks"]
     subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=theirs, check=True)
-    subprocess.run(command, cwd=project, stdout=theirs, stderr=theirs, check=True)
+    with started("train", "checks", cwd=project, stdout=theirs, stderr=theirs) as process:
+        assert process.wait() == 0
     screen = os.read(ours, 2**16).decode()
     os.close(ours), os.close(theirs)
     assert "%|" in screen

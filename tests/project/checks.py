@@ -50,6 +50,30 @@ def gradient(run):
             run.log({f"{name}/gradient": error, f"{name}/loss": abs(metrics["loss"] - loss.item())})
 
 
+def tree_sum(run):
+    """Gradients of very different sizes, whose sum shows the order in which they were added."""
+
+    def by_halves(values):
+        half = len(values) // 2
+        return by_halves(values[:half]) + by_halves(values[half:]) if half else values[0]
+
+    def learner_of(count):
+        model = nn.Linear(64, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return run.learner(f"of{count}", model, lambda params: torch.optim.SGD(params, 1.0))
+
+    # Of 16 samples in all, so that each micro-batch's share of the batch is exact.
+    sizes = [[16], [8, 8], [4, 4, 8], [4] * 4, [2, 2, 4, 4, 4], [2] * 6 + [4], [2] * 8, [1] * 6 + [2] * 5, [1] * 16]
+    values = torch.randn(16, 64) * 10 ** (6 * torch.rand(16, 64))
+    learners = [learner_of(len(each)) for each in sizes]
+    for _ in run.steps(1):
+        for learner, counts in zip(learners, sizes, strict=True):
+            batch = [value.repeat(count, 1) for value, count in zip(values, counts, strict=False)]
+            learner.update(lambda model, x: model(x[0]).sum(), batch)
+            expected = by_halves([x[0] * len(x) / 16 for x in batch])
+            run.log({f"of{len(counts)}": int((learner.model.weight[0] != -expected).sum())})
+
+
 class Draws:
     def __len__(self):
         return 5

@@ -52,7 +52,7 @@ def test_a_built_in_experiment(compare, name):
 
 @pytest.mark.parametrize("alg", ["ppo", "bc"])
 def test_ppo_sentiment(compare, tmp_path, alg):
-    from experiments.test_ppo_sentiment_runs import save_tiny_models
+    from experiments.tiny_models import save_tiny_models
 
     save_tiny_models(tmp_path)
     models = [f"policy.model={tmp_path / 'policy'}", f"reward.model={tmp_path / 'reward'}"]
