@@ -3,7 +3,7 @@ import random
 import numpy as np
 import torch
 
-from toolkit.runtime.rng import Streams
+from toolkit.runtime.rng import RandomStreams
 
 
 def draw():
@@ -12,7 +12,7 @@ def draw():
 
 def test_streams_do_not_collide_where_32_bit_seeds_would():
     """Among 200,000 seeds of 32 bits, about five pairs are equal."""
-    streams, firsts = Streams(0, torch.device("cpu")), set()
+    streams, firsts = RandomStreams(0, torch.device("cpu")), set()
     for index in range(200_000):
         streams.seed("update", index)
         firsts.add(int(torch.randint(2**62, ())))
@@ -20,7 +20,7 @@ def test_streams_do_not_collide_where_32_bit_seeds_would():
 
 
 def test_a_key_gives_one_stream_whatever_was_drawn_before():
-    streams, results = Streams(3, torch.device("cpu")), []
+    streams, results = RandomStreams(3, torch.device("cpu")), []
     for _ in range(2):
         streams.seed("step", 1)
         # Each library keeps the second of a pair of normal draws for the next call.
@@ -29,7 +29,7 @@ def test_a_key_gives_one_stream_whatever_was_drawn_before():
 
 
 def test_work_aside_leaves_the_generators_alone():
-    streams = Streams(0, torch.device("cpu"))
+    streams = RandomStreams(0, torch.device("cpu"))
     streams.seed("step", 1)
     expected = draw()
     streams.seed("step", 1)
@@ -40,5 +40,5 @@ def test_work_aside_leaves_the_generators_alone():
 
 
 def test_the_streams_are_part_of_the_numerics_version():
-    Streams(0, torch.device("cpu")).seed("step", 1)
+    RandomStreams(0, torch.device("cpu")).seed("step", 1)
     assert draw() == (573408544609662375, 4139875321034863810, 1987754536432216613)

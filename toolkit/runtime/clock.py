@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.config.keys import deepspeed_stage
 from toolkit.deepspeed.backend.sharded_reads import ShardedReads
@@ -18,12 +16,12 @@ from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
 from toolkit.runtime.checkpoint.restore import Restore
 from toolkit.runtime.checkpoint.state import Progress, RunState
+from toolkit.runtime.checks.agreement import Wishes, agree, refuse_unequal_data
 from toolkit.runtime.checks.overtime import Overtime, exit_as_interrupted
 from toolkit.runtime.checks.schedule import is_surveyed, is_watched
 from toolkit.runtime.checks.seam import Seam
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader
-from toolkit.runtime.determinism import switches_turned_back
 from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
 from toolkit.runtime.signals import Interrupted, deferring_stop_signals
@@ -143,12 +141,8 @@ class Clock:
             # What the set-up logged is in the record already.
             self.step, self._logged, done = progress.step, {}, done or progress.left_early
         loaders = [loader.state_dict() for loader in self._state.loaders if isinstance(loader, IndexedLoader)]
-        if any(other != loaders for other in context.world.gather("the start of run.steps", loaders)):
-            raise ToolkitError(
-                "The ranks' data sets differ. Look for one that depends on run.rank or on an unseeded generator, or "
-                "for a random draw that only rank 0 makes before it."
-            )
-        self._agree("the start of run.steps", self._state.fingerprint(), False)
+        refuse_unequal_data(context, "the start of run.steps", loaders)
+        agree(context, "the start of run.steps", self._state.fingerprint(), Wishes())
         if context.world.rank == 0:
             if self._proves_resumes:
                 self._seam = Seam(context, None if job.checkpoint is None else self.step)
@@ -173,7 +167,7 @@ class Clock:
         due = self._recorder is not None and self._recorder.checkpoint_is_due(row)
         if self.step == self._until or (self._recorder and self._recorder.departs_from_the_replayed(row)):
             self._stop_requested = True
-        due, stop = self._agree(f"the end of step {self.step}", fingerprint, due)
+        due, stop = agree(self._context, f"the end of step {self.step}", fingerprint, Wishes(due, self._stop_requested))
         if self._recorder:
             self._recorder.end_step(row, self._total)
         if due or stop or left_early or self.step == self._total:
@@ -190,7 +184,7 @@ class Clock:
         if self._seam:
             self._seam.add(row)
         is_over = left_early or self.step == self._total or overtime.is_over(self.step)
-        if self._agree(f"the end of step {self.step}", row.get("fingerprint"), is_over)[0]:
+        if agree(self._context, f"the end of step {self.step}", row.get("fingerprint"), Wishes(stop=is_over)).stop:
             if left_early:  # Python would drop the exception, and the evaluation would run
                 exit_as_interrupted()
             overtime.end()
@@ -205,33 +199,6 @@ class Clock:
         is_sharded = config["backend"] == "deepspeed" and deepspeed_stage(config) == 3
         is_due = is_watched(self._steps_taken) or self._context.is_last_step
         return ShardedReads(self._context.own_code) if is_sharded and is_due else nullcontext()
-
-    def _agree(self, moment: str, fingerprint: str | None, due: bool) -> tuple[bool, bool]:
-        """Whether any rank wants a checkpoint, and whether any was asked to stop."""
-        self._check_switches()
-        numbers = self._context.rank_numbers
-        mine = (fingerprint, due, self._stop_requested, numbers.take_logged())
-        fingerprints, dues, stops, logged = zip(*self._context.world.gather(moment, mine), strict=True)
-        if len(set(fingerprints)) > 1:
-            raise ToolkitError(
-                f"The ranks' weights differ at {moment}. Look for weights that are set from an unseeded generator, "
-                "that depend on run.rank, or that a forward pass changes."
-            )
-        numbers.refuse_unequal(list(logged))
-        return any(dues), any(stops)
-
-    def _check_switches(self) -> None:
-        config = self._context.job.config
-        for setting, override in switches_turned_back(**config["determinism"]).items():
-            raise ToolkitError(
-                f"The experiment set {setting}, which would void the run's guarantee. Remove that, or choose "
-                f"speed openly with {override}."
-            )
-        if torch.get_num_threads() != config["threads"]:
-            raise ToolkitError(
-                f"The experiment set torch's thread count to {torch.get_num_threads()}, but results depend on it. "
-                f"Remove that, and set threads={torch.get_num_threads()} in the config."
-            )
 
     def _save(self, left_early: bool = False) -> None:
         if self._recorder:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -16,16 +16,18 @@ from toolkit.runtime.checks.rank_numbers import RankNumbers
 from toolkit.runtime.checksum import checksum, format_1_checksums
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.own_code import OwnCode
-from toolkit.runtime.rng import Streams
-from toolkit.runtime.update.buffers import Buffers
+from toolkit.runtime.rng import RandomStreams
+from toolkit.runtime.update.buffers import Buffers, layouts_digest
 from toolkit.runtime.update.precision import Precision
 from toolkit.runtime.variables.caches import Caches
+
+T = TypeVar("T")
 
 
 class Context:
     def __init__(self, job: Job, world: World, events: Events) -> None:
         self.job, self.world, self.events = job, world, events
-        self.streams = Streams(job.config["seed"], world.device)
+        self.streams = RandomStreams(job.config["seed"], world.device)
         self.precision = Precision(job.config["precision"], world.device)
         self.buffers = Buffers()
         # The learners' models and the tracked modules.
@@ -71,16 +73,22 @@ class Context:
             self._apart = None
         self.events.alive()
 
-    def line_up(self, call: str) -> None:
-        """Before shared work: the loop may have drawn numbers, or run a model, on rank 0 alone."""
+    def line_up(self, call: str, message: T) -> list[T]:
+        """Before shared work: the loop may have drawn numbers, or run a model, on rank 0 alone.
+
+        Returns every rank's `message`. The host does not wait for the device.
+        """
         self.require_all_ranks(call)
         self.buffers.refresh()
         if self.world.size == 1:
-            return
-        mine = (self.streams.position(), checksum(each for each in self.buffers.current() if each is not None))
-        positions, buffers = zip(*self.world.gather(call, mine), strict=True)
-        if any(each != buffers[0] for each in buffers):
-            self.buffers.set_from_rank_zero(self.buffers.current(), self.world)
+            return [message]
+        buffers = self.buffers.current()
+        by_rank = self.world.gather(call, (self.streams.position(), layouts_digest(buffers), message))
+        positions, layouts, messages = map(list, zip(*by_rank, strict=True))
+        # Sent on spec, as DDP does, since comparing them would be such a wait.
+        buffers = self.buffers.of_rank_zero(buffers, layouts, self.world)
+        if self.world.rank:
+            self.buffers.set(buffers)
         # No harm is done while the other ranks have drawn nothing in this step.
         strays = set(positions) - {positions[0]}
         if strays and self.step and strays != {self.streams.position_after_seeding("step", self.step)}:
@@ -88,6 +96,7 @@ class Context:
                 f"The ranks drew different random numbers in step {self.step}, before {call}, so the result "
                 "would depend on their number. Make the same draws on all ranks, or give rank 0's own a generator."
             )
+        return messages
 
     def notify(self, text: str) -> None:
         if self.world.rank == 0:

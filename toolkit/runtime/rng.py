@@ -20,7 +20,7 @@ def key_words(seed: int, key: tuple[object, ...], count: int) -> np.ndarray:
     return np.frombuffer(hashlib.shake_128(repr((seed, *key)).encode()).digest(4 * count), dtype="<u4")
 
 
-class Streams:
+class RandomStreams:
     """Seeds the global Python, numpy and torch generators."""
 
     def __init__(self, seed: int, device: torch.device) -> None:

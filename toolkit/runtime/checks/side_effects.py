@@ -51,22 +51,23 @@ class SideEffects:
 
         Work that is not shared has one item, and rank 0 does it on any number of ranks.
         """
-        changes = self._changes(self._watch)
+        changes = self._telling(self._watch.changes())
         uses = Uses(self._watch)
         suspects = [each for each in changes if not uses.is_only_printed(each.name(self._watch.own))]
         if not (always or suspects) or not results or (changes and not is_shared):
             return
         if not changes:  # the last is repeated only to see what it does to them
             results = {min(results): results[min(results)]}
-        with self._undone() as later, _noting_calls(self._watch.own) as calls:
-            settled, repeats, varying = self._look() if changes else None, {}, set[str]()
+        settled, repeats, varying = self._look(), {}, set[str]()
+        # What a repeat changes is put back, so that a count kept for printing is right.
+        with settled.undoing(self._telling) as later, _noting_calls(self._watch.own) as calls:
             for index in sorted(results):
                 repeats[index] = again(index)
-                varying |= _differing(self._changes(settled) if settled else [])
+                varying |= _differing(self._telling(settled.changes()) if changes else [])
         if calls.read_a_clock:
             suspects = [each for each in suspects if not _may_be_a_timing(each)]
         growing = _differing(later)
-        if any(_differs(repeats[index], result, calls.read_a_clock) for index, result in results.items()):
+        if _digest(repeats, calls.read_a_clock) != _digest(dict(sorted(results.items())), calls.read_a_clock):
             self._stop(next((each for each in changes if each.spelling in growing), next(iter(changes), None)), uses)
         for change in suspects:
             if change.spelling in growing or self._is_read_later(change, uses, calls, change.spelling in varying):
@@ -76,11 +77,11 @@ class SideEffects:
 
     def compare_ranks(self, result_here: Callable[[], Any]) -> None:
         """All ranks work on one and the same item."""
-        with self._undone(), _noting_calls(self._watch.own) as calls:
+        with self._look().undoing(self._telling), _noting_calls(self._watch.own) as calls:
             result = result_here()
         gather = self._context.world.gather
         is_timed = any(gather("the clocks that an item read", calls.read_a_clock))
-        mine = value_digest(_without_floats(result) if is_timed else result)
+        mine = _digest(result, is_timed)
         if any(each != mine for each in gather("one item's result on all ranks", mine)):
             raise ToolkitError(
                 f"{self._work.function} gives one {self._work.item} different results on different ranks, so the run "
@@ -88,23 +89,14 @@ class SideEffects:
                 f"unseeded generator, or on something that only rank 0 does.{self._watch.own.here()}"
             )
 
-    @contextmanager
-    def _undone(self) -> Iterator[list[Change]]:
-        """What a repeat changes is put back, so that a count kept for printing is right. Yields those changes."""
-        watch, changes = self._look(), list[Change]()
-        yield changes
-        changes += self._changes(watch)
-        for change in changes:
-            change.undo()
-
     def _look(self) -> Watch:
         return Watch(self._context.own_code, self._context.model_tensors(), glance=True).add(self._roots)
 
-    def _changes(self, watch: Watch) -> list[Change]:
+    def _telling(self, changes: Iterator[Change]) -> list[Change]:
         """Buffers have a check of their own, and ZeRO gives a module another table of parameters."""
         buffers = self._context.buffers
         adopted = set(map(id, buffers.current()))
-        changes = (each for each in watch.changes() if each.key not in ("training", "_parameters"))
+        changes = (each for each in changes if each.key not in ("training", "_parameters"))
         return [
             each
             for each in changes
@@ -150,10 +142,9 @@ def _differing(changes: list[Change]) -> set[str]:
     return {each.spelling for each in changes if value_digest(each.old) != value_digest(each.new)}
 
 
-def _differs(one: Any, other: Any, read_a_clock: bool) -> bool:
-    return value_digest(_without_floats(one) if read_a_clock else one) != value_digest(
-        _without_floats(other) if read_a_clock else other
-    )
+def _digest(result: Any, read_a_clock: bool) -> object:
+    """Once a clock has been read, any plain float may be a timing."""
+    return value_digest(_without_floats(result) if read_a_clock else result)
 
 
 def _without_floats(value: Any) -> Any:

@@ -9,6 +9,9 @@ from toolkit.runtime.tensors import value_digest
 from toolkit.runtime.variables.uses import Uses
 from toolkit.runtime.variables.watch import Watch
 
+# What a micro-batch changed, by the buffer's place: the new value's digest, and whether that counted its samples.
+Changes = dict[int, tuple[object, bool]]
+
 
 class BufferChanges:
     """A buffer that every micro-batch changes alike, such as spectral norm's, is as the whole batch would leave it."""
@@ -16,14 +19,15 @@ class BufferChanges:
     def __init__(self, context: Context, initial: list[Tensor | None]) -> None:
         self._context, self._initial = context, initial
         self._places = [place for place, slot in enumerate(context.buffers.slots) if not slot.is_batch_norm]
-        # For each micro-batch, what it changed: the new value's digest, and whether that counted its samples.
-        self._seen: list[dict[int, tuple[object, bool]]] = []
+        self.seen: list[Changes] = []
 
     def note(self, sample_count: int) -> None:
         """Call it after each micro-batch."""
+        if not self._places:
+            return
         current = self._context.buffers.current()
         pairs = {place: (self._initial[place], current[place]) for place in self._places}
-        self._seen.append(
+        self.seen.append(
             {
                 place: (value_digest(new), _counts(old, new, sample_count))
                 for place, (old, new) in pairs.items()
@@ -31,10 +35,8 @@ class BufferChanges:
             }
         )
 
-    def check(self) -> None:
-        if not self._places:
-            return
-        seen = [each for own in self._context.world.gather("a look at the buffers", self._seen) for each in own]
+    def check(self, seen: list[Changes]) -> None:
+        """Given what all ranks have seen."""
         for place in self._places if len(seen) > 1 else []:
             outcomes = {each.get(place, (None, False)) for each in seen}
             if len(outcomes) > 1 or outcomes.pop()[1]:

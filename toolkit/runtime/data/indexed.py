@@ -20,10 +20,10 @@ from toolkit.runtime.checks.schedule import is_repeated, is_watched
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Collate, Loader, one_thread
 from toolkit.runtime.data.order import SampleOrder, WeightedOrder
-from toolkit.runtime.rng import Streams
+from toolkit.runtime.rng import RandomStreams
 from toolkit.runtime.tensors import tensor_digest, value_digest
 from toolkit.runtime.variables.uses import Uses
-from toolkit.runtime.variables.watch import Watch
+from toolkit.runtime.variables.watch import Change, Watch
 
 
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
@@ -76,7 +76,7 @@ class IndexedLoader(Loader):
             else WeightedOrder(weights, self.size, seed, name)
         )
         # A worker cannot touch CUDA, so it has no generator to seed there.
-        streams = Streams(seed, torch.device("cpu")) if workers else context.streams
+        streams = RandomStreams(seed, torch.device("cpu")) if workers else context.streams
         self._source = _MicroBatches(dataset, order, micro_batch_size, collate, streams, name)
         self._dataset, self._contents = dataset, _hash_if_in_memory(dataset)
         self._collate, self._loads = collate, 0
@@ -128,7 +128,16 @@ class IndexedLoader(Loader):
 
     def _load_again(self, positions: list[int], loaded: list[Any]) -> None:
         """A micro-batch must be the same whenever and wherever it is loaded, and draw as many random numbers."""
-        world, watch = self._context.world, self._look()
+        watch = self._look()
+        # A file that loading has opened here would be shared by the next workers, and so would its position.
+        with watch.undoing() if self._workers else nullcontext(list[Change]()) as undone:
+            self._compare_loads(watch, positions, loaded)
+        self._context.caches.add(undone)
+        if self._forked_with:
+            self._forked_with = self._look()
+
+    def _compare_loads(self, watch: Watch, positions: list[int], loaded: list[Any]) -> None:
+        world = self._context.world
         for position in positions[-1:]:
             expected = value_digest(loaded[-1])
             if self._workers and expected != value_digest(self._load_here(position)):
@@ -143,13 +152,6 @@ class IndexedLoader(Loader):
             first = value_digest(self._load_here(self._position))
             if any(each != first for each in world.gather("a loader's first batch", first)):
                 self._refuse(watch, "on different ranks")
-        if self._workers:
-            # A file that loading has opened here would be shared by the next workers, and so would its position.
-            for change in list(watch.changes()):
-                change.undo()
-            self._context.caches.add(watch.changes())
-        if self._forked_with:
-            self._forked_with = self._look()
 
     def _refuse(self, watch: Watch, where: str) -> NoReturn:
         cause = next(watch.changes(), None)
@@ -212,7 +214,7 @@ class _MicroBatches(Dataset[Any]):
         order: SampleOrder | WeightedOrder,
         size: int,
         collate: Collate | None,
-        streams: Streams,
+        streams: RandomStreams,
         name: str,
     ) -> None:
         self._dataset, self._order, self._size, self._collate, self._name = dataset, order, size, collate, name

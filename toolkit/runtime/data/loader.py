@@ -11,7 +11,6 @@ import torch
 from toolkit.config.validate import check_batch_sizes
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
-from toolkit.runtime.distributed.tree import share_of
 
 Collate = Callable[[Any], Any]
 
@@ -38,7 +37,7 @@ class Loader(ABC):
         self.batch_size, self.micro_batch_size = batch_size, micro_batch_size
         self._context, self._name = context, name
         self._count = batch_size // micro_batch_size
-        self._own = share_of(self._count, context.world.rank, context.world.size)
+        self._own = context.world.share(self._count)
 
     @property
     @abstractmethod

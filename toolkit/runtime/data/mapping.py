@@ -12,7 +12,8 @@ from toolkit.runtime.checks.side_effects import MAP, SideEffects
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import fetch, size_of
 from toolkit.runtime.data.loader import Batch, Collate
-from toolkit.runtime.distributed.tree import share_of
+from toolkit.runtime.data.uploads import start_upload
+from toolkit.runtime.distributed.parcels import Parcel, gather_parcels
 from toolkit.runtime.tensors import value_digest
 
 
@@ -28,8 +29,8 @@ def map_items(
     """`calls` counts how often this process has come to this line of the experiment."""
     world, precision = context.world, context.precision
     count, item_at = _numbered(items, batch_size, collate)
-    own = share_of(count, world.rank, world.size)
-    context.line_up(f"run.map over {count} items")
+    own = world.share(count)
+    context.line_up(f"run.map over {count} items", None)
     side_effects = SideEffects(context, MAP, function) if is_watched(calls) or context.is_last_step else None
     # This rank's first and last item, unless the function edits them: a repeat would not find them as they were.
     repeatable = {*own[:1], *own[-1:]} if side_effects else set()
@@ -38,13 +39,12 @@ def map_items(
     with context.apart("run.map"), torch.no_grad():
         initial_buffers = context.buffers.copy()
 
-        def result_of(index: int, item_at: Callable[[int], Any] = item_at) -> bytes:
+        def result_of(index: int, item_at: Callable[[int], Any] = item_at) -> Parcel:
             context.streams.seed(*key, index)
-            item = precision.place_inputs(item_at(index))
+            item = precision.place_inputs(start_upload(item_at(index), world.device)())
             before = _state_of(item) if index in repeatable else None
             with precision.computing():
-                # Encoded on one rank too, so that a result's memory layout is the same wherever it was made.
-                result = world.encode(function(item))
+                result = Parcel.of(function(item), world.device)
             if before and before != _state_of(item):
                 repeatable.remove(index)
             context.buffers.set(initial_buffers)
@@ -54,16 +54,16 @@ def map_items(
         with context.caches.filled_in(items) if calls == 1 else nullcontext():
             results = {index: result_of(index) for index in own}
         if side_effects and context.is_exact:
-            ends = {index: world.decode(results[index]) for index in repeatable}
-            side_effects.check(lambda index: world.decode(result_of(index)), ends, count > 1, always)
+            ends = {index: results[index].open() for index in repeatable}
+            side_effects.check(lambda index: result_of(index).open(), ends, count > 1, always)
             if always and count > 1 and world.size > 1:
                 # Only rank 0 has a batch's first micro-batch. Any other item, each rank can fetch.
                 first = [item_at(0) if isinstance(items, Batch) else None] if 0 in repeatable else []
                 if lent := world.from_rank_zero(first):
                     first_at = lent.__getitem__ if isinstance(items, Batch) else item_at
-                    side_effects.compare_ranks(lambda: world.decode(result_of(0, first_at)))
-    shares = world.gather("the end of run.map", list(results.values()))
-    return [world.decode(result) for share in shares for result in share]
+                    side_effects.compare_ranks(lambda: result_of(0, first_at).open())
+    everyones = gather_parcels(world, "the end of run.map", results)
+    return [everyones[index].open() for index in range(count)]
 
 
 def _state_of(item: Any) -> list[object]:

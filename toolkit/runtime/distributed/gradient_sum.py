@@ -1,76 +1,90 @@
 """Sum micro-batches' gradients in one fixed tree, so that the result has the same bits on any number of ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from toolkit.runtime.distributed.gradient_rows import GradientRows, Gradients
-from toolkit.runtime.distributed.tree import Node, fold, share_of, subtrees
+from toolkit.runtime.distributed.buckets import Gradients, dense
+from toolkit.runtime.distributed.exchange import BUCKET_BYTES, Exchange
+from toolkit.runtime.distributed.report import Reading, Report
+from toolkit.runtime.distributed.tree import additions_after, share_of, subtrees
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.fused import clones
 from toolkit.runtime.tensors import aligned
 
 
 class GradientSum:
     """A rank sums the subtrees that it owns. Each rank then finishes the tree for one shard, and shares that."""
 
-    def __init__(self, parameters: list[nn.Parameter], count: int, world: World) -> None:
-        self.parameters, self.count = parameters, count
+    def __init__(self, parameters: list[nn.Parameter], count: int, world: World, bucket_bytes: int = BUCKET_BYTES):
+        self.parameters, self.count, self._world = parameters, count, world
         nodes = [subtrees((0, count), share_of(count, rank, world.size)) for rank in range(world.size)]
-        self._own_nodes = nodes[world.rank]
-        by_dtype: dict[torch.dtype, list[int]] = {}
-        for place, parameter in enumerate(parameters if world.size > 1 else []):  # one rank has nothing to exchange
-            by_dtype.setdefault(parameter.dtype, []).append(place)
-        self._rows = [
-            (places, GradientRows([parameters[each] for each in places], nodes, world)) for places in by_dtype.values()
-        ]
-        self._alone: Gradients = []
+        self._leaves = [pair for node in nodes[world.rank] for pair in enumerate(additions_after(node), node[0])]
+        self._exchange = Exchange(parameters, nodes, world, bucket_bytes) if world.size > 1 and parameters else None
+        # The sums of the subtrees that are complete, and whose right siblings are not.
+        self._sums: list[Gradients] = []
 
     def add_own(self, backward: Callable[[int], None]) -> None:
         """Sum this rank's micro-batches. `backward(index)` must put one's gradients in `.grad`, which is None."""
-        for row, node in enumerate(self._own_nodes):
+        self._sums = []
+        for index, additions in self._leaves[:-1]:
+            backward(index)
+            self._add(additions, outlives_the_pass=True)
+        with self._exchange.last_pass(self._rows()) if self._exchange else nullcontext():
+            for index, _ in self._leaves[-1:]:
+                backward(index)
 
-            def gradients_of(leaf: Node, row: int = row, first: int = node[0]) -> Gradients:
-                backward(leaf[0])
-                gradients = self._take_gradients()
-                # The rest of the subtree is added to its first leaf, so that goes straight into the row.
-                return self._store(row, gradients) if leaf[0] == first else gradients
+    def finish(
+        self, report: Report, prepare: Callable[[list[Tensor]], None], measure: Callable[[Gradients], Sequence[Tensor]]
+    ) -> tuple[list[Reading], list[float]]:
+        """Put the totals in `.grad`, where they last until the next `add_own`. `prepare` may edit them in place.
 
-            self._alone = self._store(row, fold(node, (), gradients_of, _add))
+        Returns every rank's report, and the numbers that `measure` makes of the totals.
+        """
+        if self._exchange:
+            totals, readings, measured = self._exchange.finish(report, prepare, measure)
+        else:
+            self._add(len(self._sums), outlives_the_pass=False)
+            totals = [each if each is None else aligned(each) for each in self._sums[0]]
+            prepare([each for each in totals if each is not None])
+            reading, measured = report.read(measure(totals))
+            readings = self._world.gather("an update's metrics", reading)
+        self._sums = []
+        for parameter, total in zip(self.parameters, totals, strict=True):
+            parameter.grad = total
+        return readings, measured
 
-    def total(self) -> Gradients:
-        """Finish the tree with the other ranks. The sums last until the next `add_own`."""
-        sums, self._alone = self._alone or [None] * len(self.parameters), []
-        if not self._rows:
-            return [each if each is None else aligned(each) for each in sums]
-        for places, rows in self._rows:
-            for place, gradient in zip(places, rows.finish(self.count), strict=True):
-                sums[place] = gradient
-        return sums
+    def _rows(self) -> list[list[Gradients]]:
+        if not self._leaves:
+            return []
+        finished = len(self._sums) - self._leaves[-1][1]
+        return [[each] for each in self._sums[:finished]] + [self._sums[finished:]]
 
-    def _store(self, row: int, gradients: Gradients) -> Gradients:
-        for places, rows in self._rows:
-            for place, stored in zip(places, rows.store(row, [gradients[each] for each in places]), strict=True):
-                gradients[place] = stored
-        return gradients
-
-    def _take_gradients(self) -> Gradients:
-        gradients: Gradients = []
-        storages = set()
+    def _add(self, additions: int, outlives_the_pass: bool) -> None:
+        total = fresh = [dense(each.grad) for each in self.parameters]
         for parameter in self.parameters:
-            gradient, parameter.grad = parameter.grad, None
-            if gradient is not None:
-                gradient = gradient.to_dense() if gradient.is_sparse else gradient
-                # Autograd may give two parameters views of one tensor, to which we would then add twice.
-                storage = gradient.untyped_storage().data_ptr()
-                gradient = gradient.clone() if storage in storages else gradient
-                storages.add(storage)
-            gradients.append(gradient)
-        return gradients
+            parameter.grad = None
+        for _ in range(additions):
+            total = add_to(self._sums.pop(), total)
+        kept = [(place, each) for place, each in enumerate(total) if each is not None and each is fresh[place]]
+        if lent := [pair for pair in kept if _is_shared(pair[1]) or (outlives_the_pass and pair[1].is_cuda)]:
+            # A CUDA graph, as torch.compile's reduce-overhead makes, writes each pass to the same memory.
+            for (place, _), copy in zip(lent, clones([each for _, each in lent]), strict=True):
+                total[place] = copy
+        self._sums.append(total)
 
 
-def _add(left: Gradients, right: Gradients) -> Gradients:
+def add_to(left: Gradients, right: Gradients) -> Gradients:
+    """In place, where `left` has a gradient."""
     pairs = [(a, b) for a, b in zip(left, right, strict=True) if a is not None and b is not None]
     if pairs:
         torch._foreach_add_([a for a, _ in pairs], [b for _, b in pairs])
     return [b if a is None else a for a, b in zip(left, right, strict=True)]
+
+
+def _is_shared(gradient: Tensor) -> bool:
+    """Autograd may give two parameters views of one tensor, and a function may keep the memory that it returns."""
+    storage = gradient.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the gradient, and `storage` itself

@@ -32,6 +32,15 @@ class Hub:
             link.send(everyone)
         return everyone
 
+    def barrier(self) -> None:
+        if self._rank:
+            self._sockets[0].sendall(b"b")
+        for each in self._sockets:
+            if not each.recv(1):
+                raise EOFError
+        for each in [] if self._rank else self._sockets:
+            each.sendall(b"b")
+
     def shared_zeros(self, size: int) -> mmap.mmap:
         """Memory that every rank sees. It takes none of /dev/shm, and goes when the last rank lets go of it."""
         if self._rank:

@@ -31,6 +31,14 @@ def fold(node: Node, known: Container[Node], value_of: Callable[[Node], T], add:
     return add(fold(left, known, value_of, add), fold(right, known, value_of, add))
 
 
+def additions_after(node: Node) -> list[int]:
+    """For each leaf below `node`, from left to right, how many of `fold`'s additions can be made once it is there."""
+    if node[1] - node[0] == 1:
+        return [0]
+    left, right = map(additions_after, _children(node))
+    return [*left, *right[:-1], right[-1] + 1]
+
+
 def _children(node: Node) -> tuple[Node, Node]:
     middle = (node[0] + node[1]) // 2
     return (node[0], middle), (middle, node[1])

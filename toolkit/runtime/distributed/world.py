@@ -1,12 +1,13 @@
 """The ranks of a run, and how they exchange bytes. No collective here adds numbers."""
 
 import io
-import math
 import os
 import pickle
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -17,9 +18,13 @@ from toolkit.errors import ToolkitError
 from toolkit.protocol.job import Job
 from toolkit.runtime.distributed.gpus import assign_gpus
 from toolkit.runtime.distributed.hub import Hub
+from toolkit.runtime.distributed.tree import share_of
+from toolkit.runtime.fused import Layout, Packing
 from toolkit.runtime.tensors import as_bytes, from_bytes
 
 T = TypeVar("T")
+# Waits for a collective that is under way. Under NCCL it is the device that waits, and not the host.
+Wait = Callable[[], None]
 
 # Most messages fit in one collective of this size; a longer one takes a second.
 _SHORT_MESSAGE = 1024
@@ -31,7 +36,7 @@ _NO_TIMEOUT = timedelta(days=20)
 class World:
     def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: Hub | None) -> None:
         self.rank, self.size, self.device = rank, size, device
-        self._hub = hub
+        self.hub = hub
         self._wire = device if uses_nccl else torch.device("cpu")
 
     @classmethod
@@ -48,11 +53,19 @@ class World:
     def leave(self) -> None:
         dist.destroy_process_group()
 
+    def share(self, count: int, rank: int | None = None) -> range:
+        """Which of `count` micro-batches or items a rank works on; by default, this one."""
+        return share_of(count, self.rank if rank is None else rank, self.size)
+
+    def holds(self, value: object) -> TypeGuard[Tensor]:
+        """Whether `value` is a tensor on this rank's device."""
+        return isinstance(value, Tensor) and value.device == self.device
+
     def gather(self, purpose: str, value: T) -> list[T]:
         """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
         if self.size == 1:
             return [value]
-        gather_bytes = self._hub.gather if self._hub else self._gather_over_gloo
+        gather_bytes = self.hub.gather if self.hub else self._gather_over_gloo
         purposes, values = zip(*map(self.decode, gather_bytes(self.encode((purpose, value)))), strict=True)
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
@@ -62,37 +75,36 @@ class World:
                 )
         return list(values)
 
-    def shared_zeros(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
-        """One tensor that all ranks see, or None where they have no memory in common."""
-        if self._hub is None or self.device.type != "cpu":
-            return None
-        return torch.frombuffer(self._hub.shared_zeros(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
-
-    def broadcast(self, tensors: list[Tensor], layouts: list[tuple[torch.dtype, tuple[int, ...]]]) -> list[Tensor]:
+    def broadcast(self, tensors: list[Tensor], layouts: list[Layout]) -> list[Tensor]:
         """Rank 0's `tensors`, whose dtypes and shapes every rank knows as `layouts`."""
-        sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in layouts]
-        if self.size == 1 or not sizes:
+        if self.size == 1 or not layouts:
             return tensors
-        flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._wire)
+        packing = Packing(layouts)
+        flat = torch.zeros(packing.size, dtype=torch.uint8, device=self.device)
         if self.rank == 0:
-            torch.cat([as_bytes(tensor).to(self._wire) for tensor in tensors], out=flat)
-        dist.broadcast(flat, 0)
-        pieces = zip(flat.split(sizes), layouts, strict=True)
-        return tensors if self.rank == 0 else [from_bytes(piece, *layout, self.device) for piece, layout in pieces]
+            packing.write(tensors, flat)
+        dist.broadcast(flat := flat.to(self._wire), 0)
+        return tensors if self.rank == 0 else packing.views(flat.to(self.device))
 
     def all_to_all(self, received: Tensor, sent: Tensor, rows_received: list[int], rows_sent: list[int]) -> None:
-        incoming = self._on_wire(received)
-        dist.all_to_all_single(incoming, sent.to(self._wire), rows_received, rows_sent)
-        received.copy_(incoming)
+        self.start_all_to_all(received, sent, rows_received, rows_sent)()
 
     def all_gather(self, whole: Tensor, shard: Tensor) -> None:
+        self.start_all_gather(whole, shard)()
+
+    def start_all_to_all(self, received: Tensor, sent: Tensor, rows_received: list[int], rows_sent: list[int]) -> Wait:
+        incoming = self._on_wire(received)
+        work = dist.all_to_all_single(incoming, sent.to(self._wire), rows_received, rows_sent, async_op=True)
+        return partial(_wait, work, incoming, received)
+
+    def start_all_gather(self, whole: Tensor, shard: Tensor) -> Wait:
         incoming = self._on_wire(whole)
-        dist.all_gather(list(incoming.chunk(self.size)), shard.to(self._wire))
-        whole.copy_(incoming)
+        work = dist.all_gather(list(incoming.chunk(self.size)), shard.to(self._wire), async_op=True)
+        return partial(_wait, work, incoming, whole)
 
     def encode(self, value: object) -> bytes:
         stream = io.BytesIO()
-        _TensorPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        TensorPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
         return stream.getvalue()
 
     def from_rank_zero(self, value: T) -> T | None:
@@ -125,6 +137,12 @@ class World:
         return [each.numpy().tobytes() for each in everyone]
 
 
+def _wait(work: Any, incoming: Tensor, destination: Tensor) -> None:
+    work.wait()
+    if incoming is not destination:
+        destination.copy_(incoming)
+
+
 def _open_store(job: Job, scratch: Path) -> Any:
     stores: Any = dist
     if job.store is None:
@@ -151,7 +169,7 @@ def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
     return torch.device("cuda", chosen[rank]), len(cards) == job.world_size
 
 
-class _TensorPickler(pickle.Pickler):
+class TensorPickler(pickle.Pickler):
     """Sends a tensor's elements and not its whole storage, and lands a GPU's tensor on the receiver's own GPU."""
 
     def reducer_override(self, value: object) -> Any:

@@ -1,12 +1,13 @@
 """Keep buffers (BatchNorm's statistics, spectral norm's vectors) free of how the work is spread over ranks."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.fused import Layout, clones, copy_all, layout_of
 from toolkit.runtime.variables.watch import Seen
 
 
@@ -61,28 +62,46 @@ class Buffers:
         return [slot.module._buffers[slot.key] for slot in self.slots]
 
     def copy(self) -> list[Tensor | None]:
-        return [None if buffer is None else buffer.detach().clone() for buffer in self.current()]
+        if not (current := self.current()):
+            return []
+        copies = iter(clones([each for each in current if each is not None]))
+        return [None if each is None else next(copies) for each in current]
 
-    @torch.no_grad()
     def set(self, values: list[Tensor | None]) -> None:
+        targets, sources = [], []
         for slot, value in zip(self.slots, values, strict=True):
             buffer = slot.module._buffers[slot.key]
             if buffer is None or value is None or buffer.shape != value.shape or buffer.requires_grad:
-                slot.module._buffers[slot.key] = None if value is None else value.clone()
+                slot.module._buffers[slot.key] = None if value is None else value.detach().clone()
             else:
-                buffer.copy_(value)
+                targets.append(buffer)
+                sources.append(value)
+        if targets:
+            copy_all(targets, sources)
 
-    def set_from_rank_zero(self, values: list[Tensor | None], world: World) -> None:
-        mine = [None if value is None else (value.dtype, tuple(value.shape)) for value in values]
-        layouts = world.gather("an update's buffers", mine if world.rank == 0 else [])[0]
+    def of_rank_zero(self, values: list[Tensor | None], digests: list[int], world: World) -> list[Tensor | None]:
+        """Rank 0's `values`, in one broadcast. `digests` has each rank's `layouts_digest` of its own."""
+        if world.size == 1:
+            return values
+        layouts = _layouts(values)
+        if len({*digests}) > 1:
+            layouts = world.gather("an update's buffers", layouts if world.rank == 0 else [])[0]
         present = [value for value in values if value is not None]
         arrived = iter(world.broadcast(present, [layout for layout in layouts if layout]))
-        self.set([next(arrived) if layout else None for layout in layouts])
+        return [next(arrived) if layout else None for layout in layouts]
+
+
+def layouts_digest(values: list[Tensor | None]) -> int:
+    return zlib.crc32(repr(_layouts(values)).encode())
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:
     """The others are caches. Undoing one would leave it at odds with the attributes that describe it."""
     return [key for key, _ in module._buffers.items() if key not in module._non_persistent_buffers_set]
+
+
+def _layouts(values: list[Tensor | None]) -> list[Layout | None]:
+    return [None if value is None else layout_of(value) for value in values]
 
 
 def _slots_of(module: nn.Module, path: str, is_registered: bool) -> dict[tuple[int, str], Slot]:

@@ -20,7 +20,8 @@ from toolkit.runtime.data.loader import Batch
 from toolkit.runtime.update.backends import make_backend
 from toolkit.runtime.update.backends.base import Parts
 from toolkit.runtime.update.loss_scale import LossScale
-from toolkit.runtime.update.micro_batches import LossFunction, MicroBatches, WeightFunction
+from toolkit.runtime.update.micro_batches import LossFunction, MicroBatches
+from toolkit.runtime.update.shares import UPDATE, WeightFunction, agree_on_shares
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 ScheduleFactory = Callable[[Any], Any]
@@ -69,11 +70,12 @@ class Learner:
                 f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
                 f"learner for each before the loop, and choose by the step.{context.own_code.here()}"
             )
-        context.line_up("learner.update")
         watched, repeated = is_watched(self._calls) or context.is_last_step, is_repeated(self._calls)
+        key = ("update", self.name, self.updates)
+        shares = agree_on_shares(context, key, batch, weight, watched)
         side_effects = SideEffects(context, LOSS, loss_fn) if watched else None
-        with context.apart("learner.update"):
-            micro_batches = MicroBatches(context, ("update", self.name, self.updates), loss_fn, batch, weight, watched)
+        with context.apart(UPDATE):
+            micro_batches = MicroBatches(context, key, loss_fn, batch, shares, watched)
             if watched and context.is_exact:
                 micro_batches.keep_copies()
             with torch.enable_grad(), ExitStack() as bystanders:
@@ -81,9 +83,10 @@ class Learner:
                     if peer is not self:
                         bystanders.enter_context(peer.backend.bystanding())
                 self.backend.backward(micro_batches, scale)
+                reports = self.backend.finish(micro_batches.report(), scale)
                 if side_effects and context.is_exact:
                     micro_batches.check(self.model, side_effects, always=repeated)
-            metrics = micro_batches.finish()
+            metrics = micro_batches.finish(reports)
             if not math.isfinite(metrics["loss"]):
                 raise ToolkitError(
                     f"The loss of '{self.name}' is {metrics['loss']} in its update {self.updates + 1}. The run "

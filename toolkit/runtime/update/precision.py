@@ -26,10 +26,18 @@ class Precision:
         """Move tensors to the device. Only fp64 changes a dtype, and only that of floats."""
         return map_tensors(self._place, inputs)
 
+    def widen(self, inputs: Any) -> Any:
+        """The dtypes of `place_inputs`, wherever the tensors are."""
+        return map_tensors(lambda tensor: tensor.to(dtype=self._dtype_for(tensor)), inputs)
+
     def computing(self) -> AbstractContextManager[Any]:
         """The context of a forward pass. Half precision is autocast: weights, gradients and inputs stay fp32."""
         return torch.autocast(self._device.type, _HALVES[self.name]) if self.name in _HALVES else nullcontext()
 
     def _place(self, tensor: Tensor) -> Tensor:
-        widen = self.name == "fp64" and tensor.is_floating_point()
-        return aligned(tensor.to(self._device, torch.float64 if widen else None, non_blocking=True))
+        if tensor.device != self._device or self.name == "fp64":
+            tensor = tensor.to(self._device, self._dtype_for(tensor), non_blocking=True)
+        return aligned(tensor)
+
+    def _dtype_for(self, tensor: Tensor) -> torch.dtype:
+        return torch.float64 if self.name == "fp64" and tensor.is_floating_point() else tensor.dtype

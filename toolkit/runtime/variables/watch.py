@@ -3,7 +3,8 @@
 import heapq
 import itertools
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -143,6 +144,15 @@ class Watch:
             is_compared = seen.mark is not None and (in_arrays or not has_contents(seen.thing))
             if is_compared and (mark := self._mark(seen.thing)) != seen.mark:
                 yield Change(seen, CONTENTS, seen.mark, mark)
+
+    @contextmanager
+    def undoing(self, select: Callable[[Iterator[Change]], list[Change]] = list) -> Iterator[list[Change]]:
+        """At the block's end the selected changes are put back. They are then in the list that this yields."""
+        changes: list[Change] = []
+        yield changes
+        changes += select(self.changes())
+        for change in changes:
+            change.undo()
 
     def functions(self) -> list[FunctionType]:
         """The experiment's own, of those that were met."""

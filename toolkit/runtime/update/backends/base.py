@@ -1,6 +1,8 @@
-"""What every backend does, as it is done when each rank holds the whole model and optimizer."""
+"""What every backend does, as it is done when each rank holds the whole model and optimizer.
 
-import math
+An update calls `backward`, `finish` and `step`, in that order and on every rank.
+"""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,12 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit.config.keys import Config
 from toolkit.runtime.context import Context
+from toolkit.runtime.distributed.report import Reading, Report
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.tensors import map_tensors, tensors_in, unmapped
 from toolkit.runtime.update.micro_batches import MicroBatches
@@ -49,21 +51,13 @@ class Backend(ABC):
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
         """Run this rank's micro-batches, with each loss multiplied by `scale` if there is one."""
 
+    def finish(self, report: Report, scale: float | None) -> list[Reading]:
+        """Complete the gradient, and return every rank's report. The host should wait for the device only here."""
+        return self._context.world.gather("an update's metrics", report.read()[0])
+
+    @abstractmethod
     def step(self, scale: float | None) -> dict[str, float] | None:
-        """Finish the gradient and apply it. Returns None, having changed nothing, if a scaled gradient overflowed."""
-        gradients = [each.grad for each in self._trainable() if each.grad is not None]
-        metrics = {}
-        if scale is not None and gradients:
-            torch._foreach_mul_(gradients, 1 / scale)
-        if scale is not None or self._clip is not None:
-            norm = torch.nn.utils.get_total_norm(gradients)
-            if scale is not None and not math.isfinite(norm):
-                return None
-            if self._clip is not None:
-                torch.nn.utils.clip_grads_with_norm_(self._trainable(), self._clip, norm)
-                metrics["grad_norm"] = float(norm)
-        self._apply()
-        return metrics
+        """Clip the gradient and apply it. Returns None, having changed nothing, if a scaled gradient overflowed."""
 
     def schedule(self, own: Any) -> Any:
         """The learner's schedule, given the one that the experiment made, if any."""
@@ -124,9 +118,6 @@ class Backend(ABC):
     def _clear_gradients(self) -> None:
         for parameter in self._parameters():
             parameter.grad = None
-
-    def _apply(self) -> None:
-        self._optimizer.step()
 
 
 def _on_devices_of(loaded: Any, saved: Any) -> Any:

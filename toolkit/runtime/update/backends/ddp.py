@@ -5,11 +5,12 @@ from contextlib import nullcontext
 
 from torch.nn.parallel import DistributedDataParallel
 
-from toolkit.runtime.update.backends.base import Backend, LossModule
+from toolkit.runtime.update.backends.base import LossModule
+from toolkit.runtime.update.backends.replicated import ReplicatedBackend
 from toolkit.runtime.update.micro_batches import MicroBatches
 
 
-class DdpBackend(Backend):
+class DdpBackend(ReplicatedBackend):
     _wrapper: DistributedDataParallel | None = None
     _wrapped: tuple[bool, ...] = ()
 

@@ -1,11 +1,14 @@
 """The default backend: every rank holds the whole model and optimizer, and gradients are summed in a fixed tree."""
 
+from functools import partial
+
 from toolkit.runtime.distributed.gradient_sum import GradientSum
-from toolkit.runtime.update.backends.base import Backend
+from toolkit.runtime.distributed.report import Reading, Report
+from toolkit.runtime.update.backends.replicated import ReplicatedBackend
 from toolkit.runtime.update.micro_batches import MicroBatches
 
 
-class ExactBackend(Backend):
+class ExactBackend(ReplicatedBackend):
     _sum: GradientSum | None = None
 
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
@@ -21,8 +24,8 @@ class ExactBackend(Backend):
             self._sum = GradientSum(parameters, micro_batches.count, self._context.world)
         self._sum.add_own(backward)
 
-    def step(self, scale: float | None) -> dict[str, float] | None:
+    def finish(self, report: Report, scale: float | None) -> list[Reading]:
         assert self._sum is not None
-        for parameter, gradient in zip(self._sum.parameters, self._sum.total(), strict=True):
-            parameter.grad = gradient
-        return super().step(scale)
+        unscale, measure = partial(self._unscale, scale=scale), partial(self._measure, scale=scale)
+        readings, self._norm_as_read = self._sum.finish(report, unscale, measure)
+        return readings

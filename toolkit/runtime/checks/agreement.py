@@ -1,0 +1,51 @@
+"""Before the first step and after each: the ranks compare what must be equal, and decide together to save or stop."""
+
+from typing import NamedTuple
+
+import torch
+
+from toolkit.config.keys import Config
+from toolkit.errors import ToolkitError
+from toolkit.runtime.context import Context
+from toolkit.runtime.determinism import switches_turned_back
+
+
+class Wishes(NamedTuple):
+    save: bool = False
+    stop: bool = False
+
+
+def agree(context: Context, moment: str, fingerprint: str | None, own: Wishes) -> Wishes:
+    """What any rank wishes for. It takes one small collective."""
+    _refuse_changed_switches(context.job.config)
+    numbers = context.rank_numbers
+    mine = (fingerprint, *own, numbers.take_logged())
+    fingerprints, saves, stops, logged = zip(*context.world.gather(moment, mine), strict=True)
+    if len(set(fingerprints)) > 1:
+        raise ToolkitError(
+            f"The ranks' weights differ at {moment}. Look for weights that are set from an unseeded generator, "
+            "that depend on run.rank, or that a forward pass changes."
+        )
+    numbers.refuse_unequal(list(logged))
+    return Wishes(any(saves), any(stops))
+
+
+def refuse_unequal_data(context: Context, moment: str, loader_states: object) -> None:
+    if any(other != loader_states for other in context.world.gather(moment, loader_states)):
+        raise ToolkitError(
+            "The ranks' data sets differ. Look for one that depends on run.rank or on an unseeded generator, or "
+            "for a random draw that only rank 0 makes before it."
+        )
+
+
+def _refuse_changed_switches(config: Config) -> None:
+    for setting, override in switches_turned_back(**config["determinism"]).items():
+        raise ToolkitError(
+            f"The experiment set {setting}, which would void the run's guarantee. Remove that, or choose "
+            f"speed openly with {override}."
+        )
+    if torch.get_num_threads() != config["threads"]:
+        raise ToolkitError(
+            f"The experiment set torch's thread count to {torch.get_num_threads()}, but results depend on it. "
+            f"Remove that, and set threads={torch.get_num_threads()} in the config."
+        )
