@@ -8,8 +8,9 @@ from omegaconf import OmegaConf
 
 from toolkit import ToolkitError, patch_deepspeed_config
 from toolkit.deepspeed.config.document import PRESETS
+from toolkit.deepspeed.config.plan import plan_engine
 
-from harness import code_block
+from harness import code_block, show, toolkit
 
 
 def patch(config, **arguments):
@@ -103,6 +104,10 @@ def test_a_conflict_names_both_sides(key, value, arguments, other):
     [
         ({}, {"world_size": 3}, "not a multiple"),
         ({"gradient_cliping": 1}, {}, "Did you mean 'gradient_clipping'"),
+        ({"pf16": {}}, {}, "Did you mean 'fp16'"),
+        ({"offload_optimizer": {}}, {}, "Did you mean 'zero_optimization.offload_optimizer'"),
+        ({"zero_stage": 2}, {}, "Did you mean 'zero_optimization.stage'"),
+        ({"deepspeed_config": {"zero_stage": 2}}, {}, "a launch file of Accelerate's"),
         ({"torch_autocast": {"enable": True}}, {}, "Did you mean 'enabled'"),
         ({"amp": {"enabled": True}}, {}, "no longer has"),
         ({"fp16": True}, {}, "must be a section"),
@@ -112,6 +117,56 @@ def test_a_conflict_names_both_sides(key, value, arguments, other):
 def test_bad_configs(config, arguments, message):
     with pytest.raises(ToolkitError, match=message):
         patch(config, **arguments)
+
+
+OTHER_PROJECTS_FILE = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": 1,
+    "zero_optimization": {"stage": 1, "offload_param": {"device": "cpu"}},
+    "cuda_visible_devices": "0,1",
+    "comms_config": {"verbose": False},
+}
+
+
+def test_a_stated_accumulation_gives_way_to_auto_batch_sizes():
+    assert patch(OTHER_PROJECTS_FILE)["gradient_accumulation_steps"] == 4
+
+
+@pytest.mark.parametrize(("ranks", "accumulation"), [(1, 2), (2, 1), (3, 1)])
+@pytest.mark.parametrize("sizes", [{}, {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 4}])
+def test_the_engine_accumulates_as_the_rank_count_requires(ranks, accumulation, sizes):
+    config = {"precision": "fp32", "deepspeed": {"stage": None, "config": OTHER_PROJECTS_FILE | sizes}}
+    assert plan_engine(config, ranks, (8, 4)).engine_config["gradient_accumulation_steps"] == accumulation
+
+
+def test_keys_that_deepspeed_ignores_are_dropped_by_name():
+    changes = []
+    assert not patch(OTHER_PROJECTS_FILE, on_change=changes.append).keys() & {"cuda_visible_devices", "comms_config"}
+    assert "comms_config: removed (DeepSpeed has no such setting)" in changes
+
+
+FIT = """
+import torch
+
+def main(run):
+    data = torch.utils.data.TensorDataset(torch.randn(16, 2), torch.randn(16, 1))
+    learner = run.learner("model", torch.nn.Linear(2, 1), lambda parameters: torch.optim.AdamW(parameters))
+    loader = run.loader(data, batch_size=8, micro_batch_size=4)
+    for _ in run.steps(2):
+        learner.update(lambda model, part: (model(part[0]) - part[1]).square().mean(), next(loader))
+"""
+
+
+@pytest.mark.long
+def test_another_projects_file_trains_at_any_rank_count(tmp_path):
+    (tmp_path / "fit.py").write_text(FIT)
+    (tmp_path / "fit.yaml").write_text("entry: fit.main\ndevice: cpu\nbackend: deepspeed\ndeepspeed: {config: ds.json}")
+    (tmp_path / "ds.json").write_text(json.dumps(OTHER_PROJECTS_FILE))
+    for ranks in (1, 3):
+        said = toolkit("train", "fit.yaml", f"nproc={ranks}", f"run_dir=on{ranks}", cwd=tmp_path).stderr
+        assert "these have no effect: comms_config, cuda_visible_devices." in said
+    assert show(tmp_path / "on1")["digest"] == show(tmp_path / "on3")["digest"]
 
 
 AROUND_THE_DOCUMENTED_SCRIPT = """

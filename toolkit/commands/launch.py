@@ -14,6 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from toolkit.commands.train import train
 from toolkit.config.compose import compose_mapping
+from toolkit.config.entry_process import IMPORTING_ENTRY
+from toolkit.config.hydra_job import HydraJob
+from toolkit.config.limits import Budget
 from toolkit.errors import ToolkitError
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK
 from toolkit.record.files import read_json
@@ -29,7 +32,7 @@ def launch(main: Callable[["Run"], Any], config: Any = None) -> Any:
     `config` is a dict, an argparse namespace, a dataclass or Hydra's config. The result is kept in the record, so
     it must be made of numbers, text, lists and dicts. A failure raises ToolkitError; an interruption exits.
     """
-    if IN_RANK in os.environ:
+    if IN_RANK in os.environ or IMPORTING_ENTRY in os.environ:
         raise ToolkitError("Each rank imports your script. Put its toolkit.launch under: if __name__ == '__main__':")
     sys.excepthook = _without_our_tracebacks(sys.excepthook)
     # Hydra may have moved into its output folder, which is neither the project nor where relative paths start.
@@ -37,7 +40,7 @@ def launch(main: Callable[["Run"], Any], config: Any = None) -> Any:
     os.chdir(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else here)
     try:
         entry, name = _entry_of(main)
-        experiment = compose_mapping(name, _as_config(config), entry)
+        experiment = compose_mapping(name, _as_config(config), entry, _hydra_job(name))
         secrets, given_class = experiment.secrets.with_command(sys.argv), type(config).__name__
         ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=sys.argv)
         if ended.outcome.status == INTERRUPTED:
@@ -70,7 +73,21 @@ def _as_config(config: Any) -> DictConfig:
         config = dataclasses.asdict(config)
     if not isinstance(config, Mapping | None):
         raise ToolkitError(f"toolkit.launch takes a dict, a namespace or a dataclass, not {type(config).__name__}.")
-    return config if isinstance(config, DictConfig) else OmegaConf.create(_plain(config or {}, "config"))
+    if isinstance(config, DictConfig):
+        return config
+    Budget("The config").add(config)
+    return DictConfig(_plain(config or {}, "config"))
+
+
+def _hydra_job(name: str) -> HydraJob:
+    if not HydraConfig.initialized():
+        return HydraJob(name)
+    # Unresolved, since an override's text may hold an interpolation.
+    hydra: Any = OmegaConf.to_container(HydraConfig.get())
+    job, choices = hydra["job"], hydra["runtime"]["choices"]
+    return HydraJob(
+        HydraConfig.get().job.name, job["config_name"], hydra["overrides"]["task"], job["override_dirname"], choices
+    )
 
 
 def _plain(value: Any, key: str) -> Any:

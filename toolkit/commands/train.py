@@ -3,7 +3,9 @@
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from toolkit.commands.attempt import Ended, run_attempt
@@ -12,7 +14,9 @@ from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.recorded import describe_differences
 from toolkit.commands.resume import raised_lengths, restart_after_failures, resume_owned
 from toolkit.config.compose import HPARAMS, Experiment
+from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.guarantee import guarantee_of
+from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import differences, identity
 from toolkit.config.typos import near_misses
 from toolkit.errors import ToolkitError
@@ -20,7 +24,7 @@ from toolkit.launcher.cluster import joined
 from toolkit.launcher.cluster.environment import launch_id
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
-from toolkit.record.files import now
+from toolkit.record.files import now, write_json
 from toolkit.record.find import new_run_path, readable_runs
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, Manifest, RunFolder
 from toolkit.record.metrics import rows
@@ -42,6 +46,7 @@ def train(
 
     A debug run always gets a folder of its own, so that it cannot touch the real run's.
     """
+    end_entry_processes()
     if debug:
         experiment.config.update(nproc=1, workers=0, run_dir=None, max_restarts=0)
         return _train(experiment, None, snapshot, argv, debug=True)
@@ -171,6 +176,9 @@ def _begin_record(folder: RunFolder, experiment: Experiment, snapshot: Snapshot)
     folder.data_hashes.unlink(missing_ok=True)
     folder.make_subfolders()
     snapshot.store(folder)
+    for notice in experiment.notices:
+        print(experiment.secrets.hide(notice), file=sys.stderr)
+    write_json(folder.cfgs / HYDRA_JOB_FILE, asdict(experiment.hydra_job))
     for name, path in experiment.files.items():
         # A defaults list may reach outside the config folder; its copy must stay inside the record's.
         copy = folder.cfgs.joinpath(*(part for part in Path(name).parts if part not in ("..", "/")))

@@ -4,12 +4,16 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from toolkit.config.limits import Budget, bracket_depth
 from toolkit.errors import ToolkitError
 
 
 def parse_override(text: str) -> Override:
     """Hydra cannot parse a bare value with an accent, `=` or brackets inside; such a value is plain text."""
     key, equals, value = text.partition("=")
+    Budget(f"The override of '{key[:40]}'").add(value).spend(
+        value.count(","), level=key.count(".") + bracket_depth(value)
+    )
     spellings = [text]
     if equals and not value.startswith(("[", "{", "'", '"')):
         spellings.append(f"{key}={QuotedString(value, Quote.single).with_quotes()}")

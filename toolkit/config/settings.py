@@ -63,7 +63,7 @@ def _slips(adapter: TypeAdapter[Any], schema: Schema, config: Config, stored: Co
 
     Only for JSON does its strict mode take a section for a dataclass, a list for a tuple, and text for a path.
     """
-    text = json.dumps(json.loads(json.dumps(config), parse_float=_whole_if_it_can_be), ensure_ascii=False)
+    text = json.dumps(json.loads(json.dumps(config, default=str), parse_float=_whole_if_it_can_be), ensure_ascii=False)
     try:
         adapter.validate_json(text.encode(errors="replace"), strict=True, extra="forbid")
     except ValidationError as error:

@@ -83,6 +83,8 @@ def check_batch_sizes(batch_size: Any, micro_batch_size: Any, prefix: str = "") 
 def _settle_spellings(config: Config) -> None:
     if isinstance(config.get("entry"), str) and ".py:" not in config["entry"]:
         config["entry"] = config["entry"].replace(":", ".")
+    if config.get("device") in ("gpu", "cuda:0"):
+        config["device"] = "cuda"
     sections = {name: value if isinstance(value := config.get(name), dict) else {} for name in ("checkpoint", "data")}
     for section, key in ((config, "steps"), (sections["checkpoint"], "every")):
         if isinstance(section.get(key), float) and section[key].is_integer():

@@ -37,8 +37,8 @@ class Secrets:
         self._pattern_or_mark = _any_of([*self._marks, "<secret:"])
 
     @classmethod
-    def find(cls, config: Config) -> "Secrets":
-        variables = {name: value for name, value in os.environ.items() if rules.is_secret_variable(name, value)}
+    def find(cls, config: Config, environment: Mapping[str, str] = os.environ) -> "Secrets":
+        variables = {name: value for name, value in environment.items() if rules.is_secret_variable(name, value)}
         return cls(variables)._and_those_in(rules.texts(config))
 
     @classmethod
@@ -119,9 +119,9 @@ class Secrets:
                 spans.append(match.span())
         stored, done = "", 0
         for start, end in sorted(spans):
-            before = re.sub(r"\\+$", lambda slashes: slashes[0] * 2, _escape(text[done:start]))
+            before = re.sub(r"\\+$", lambda slashes: slashes[0] * 2, escape(text[done:start]))
             stored, done = f"{stored}{before}${{oc.env:{self._names[text[start:end]]}}}", end
-        return stored + _escape(text[done:])
+        return (stored + escape(text[done:])).replace(rules.DEFERRED, "$")
 
     def _and_those_in(self, texts: Iterable[tuple[Place, str]]) -> "Secrets":
         texts, values = list(texts), dict(self.values)
@@ -174,5 +174,6 @@ def _part_of(written: Any, key: Any) -> Any:
     return written[key] if isinstance(written, list) and isinstance(key, int) and key < len(written) else written
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
+    """So that OmegaConf finds no interpolation in it."""
     return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)

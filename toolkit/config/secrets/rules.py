@@ -9,6 +9,8 @@ OWN_PREFIX = "TOOLKIT_SECRET_"
 # The keys and list positions that lead to a value.
 Place = tuple[str, ...]
 Span = tuple[int, int]
+# A noncharacter. While a config is searched and escaped, it stands for the `$` of an interpolation that ranks resolve.
+DEFERRED = "\ufdd0"
 
 _SERVICE = (
     "access|anthropic|api|auth|aws|azure|bearer|bot|claude|cohere|comet|deepseek|gemini|github|gitlab|google|groq|hf|"
@@ -28,12 +30,14 @@ _BESIDE_A_SECRET = re.compile(
     r"(^|_)(backend|dir|endpoint|env|file|host|method|mode|name|path|port|profile|project|provider|region|target|type|"
     r"url|user|username)_?$"
 )
+_STORAGE_KEY = re.compile(r"(^|_)(s3|gcs|minio|oss|r2)_keys?$")
+_LOGIN = re.compile(r"(^|_)(auth|login)$")
 _POSSIBLE = re.compile(r"(^|_)(keys?|pass|auth|cookie|sig|signature)$")
 # What these keys select or name is part of the experiment, however odd their values look.
 _DATA = re.compile(
     r"(^|_)(answer|audio|batch|blob|bos|cache|checkpoint|class|cls|column|config|data|dataset|eos|experiment|feature|"
     r"field|foreign|group|hash|id|image|index|input|instance|join|label|loss|mask|metric|model|monitor|object|obs|"
-    r"output|pad|partition|placeholder|primary|prng|prompt|public|random|reward|rng|run|s3|sample|scene|seed|sep|sort|"
+    r"output|pad|partition|placeholder|primary|prng|prompt|public|random|reward|rng|run|sample|scene|seed|sep|sort|"
     r"special|split|state|stop|target|task|text|unk)_(key|token)s?$"
 )
 _WORD = r"(?:[A-Z]?[a-z]{1,14}|[A-Z]{1,12})"
@@ -57,7 +61,7 @@ _NAMED_IN_TEXT = re.compile(
 _SHELL_VARIABLE = re.compile(r"\$[A-Z_]+")
 _STAND_IN = re.compile(
     r"<secret:|\$\{[\w.]+(:[\w.?-]*)?(,\s*(null|''|\"\"|\$\{.*))?\}|\$\(\w+\)|\{\{.*\}\}|^(\$?\{\{|\$\(\w+|\{\w*\})$|"
-    r"^(\?\?\?|~|(?i:null|none|true|false))$"
+    rf"^(\?\?\?|~|(?i:null|none|true|false))$|{DEFERRED}"
 )
 
 
@@ -90,7 +94,7 @@ def stands_in(value: str) -> bool:
 
 def is_secret(place: Place, value: str) -> bool:
     *sections, name = [_snake_case(key) for key in place if not key.isdigit()] or [""]
-    if not value.strip():
+    if not value.strip() or DEFERRED in value or value == "???":
         return False
     if _CERTAIN.search(name):
         return True
@@ -102,6 +106,13 @@ def is_secret(place: Place, value: str) -> bool:
         return not (_is_path(value) or value in _PASSES or re.fullmatch(r"\d{0,3}(\.\d+)?", value))
     if _SERVICE_KEY.search(name) or _SERVICE_TOKEN.search(name):
         return bool(re.fullmatch(r"[^\s<\[]{8,}", value.strip()))
+    if _STORAGE_KEY.search(name):  # it may as well name an object, whose path has a suffix or a word in it
+        is_object = any(is_plain(part) and part.islower() and len(part) > 3 for part in value.split("/"))
+        return (
+            bool(re.fullmatch(r"[A-Za-z0-9/+=]{16,}", value))
+            and not is_object
+            and _looks_random(value.replace("/", ""))
+        )
     if _DATA.search(name):
         return False
     if name.endswith("_token"):  # a tokenizer's tokens are part of the experiment
@@ -116,6 +127,7 @@ def is_secret_variable(name: str, value: str) -> bool:
         return False
     # A variable is likelier to hold a credential than a config key is, so here the doubt counts against it.
     suspect = name.upper().endswith(("_KEY", "_TOKEN", "_PASS")) and not _DATA.search(name.lower())
+    suspect = suspect and not _STORAGE_KEY.search(name.lower())  # its look decides
     is_word = is_plain(re.sub(r"\d\d?$", "", value)) or value[0] in "<["
     return (suspect and not is_word) or bool(secret_spans((name,), value))
 
@@ -161,11 +173,18 @@ def texts(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
 
 
 def children(value: Any, place: Place) -> Iterator[tuple[Any, Place, Any]]:
-    """Each key or index, place and item. `[--api-key, X]` and `{name: API_KEY, value: X}` name their X too."""
+    """Each key or index, place and item. `[--api-key, X]` and `{name: API_KEY, value: X}` name their X too.
+
+    So does `auth: [user, X]`, the form that HTTP and database clients take.
+    """
     if isinstance(value, dict):
         for key, item in value.items():
             named = key == "value" and isinstance(value.get("name"), str) and value["name"].isupper()
             yield key, (*place, str(value["name"] if named else key)), item
+        return
+    if len(value) == 2 and place and _LOGIN.search(_snake_case(place[-1])) and isinstance(value[0], str):
+        yield 0, (*place, "0"), value[0]
+        yield 1, (*place, "password"), value[1]
         return
     for index, item in enumerate(value):
         before = value[index - 1] if index and isinstance(item, str) and not item.startswith("-") else None

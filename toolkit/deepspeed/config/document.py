@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from toolkit.config.files import BUILT_IN, config_names, read_config
 from toolkit.config.keys import Config
+from toolkit.config.resolving import Resolver, as_written
 from toolkit.errors import ToolkitError, did_you_mean
 
 AUTO = "auto"
@@ -30,7 +31,8 @@ def read_deepspeed_config(source: Mapping[str, Any] | str | Path) -> Config:
             )
         source = read_config(path)[0]
     if isinstance(source, DictConfig):
-        source = OmegaConf.to_container(source, resolve=True)  # type: ignore[assignment]
+        resolver = Resolver(source, "the DeepSpeed config")
+        source = {key: resolver.resolve(key) for key in as_written(source)}
     if not isinstance(source, Mapping):
         raise ToolkitError(f"A DeepSpeed config is a dict or the path of a JSON file, not {type(source).__name__}.")
     return copy.deepcopy(dict(source))
@@ -57,7 +59,7 @@ class Document:
             section[name] = value
 
     def remove(self, key: str, reason: str) -> None:
-        section, name = self._section(key, create=False)
+        section, name = (self.content, key) if key in self.content else self._section(key, create=False)
         if name in section:
             self.changes.append(f"{key}: removed ({reason})")
             del section[name]

@@ -1,7 +1,10 @@
-"""DeepSpeed ignores a key that it does not know at the top level and in `torch_autocast`. We do not."""
+"""DeepSpeed ignores a key that it does not know at the top level and in `torch_autocast`. We name it."""
 
+from difflib import get_close_matches
+
+from toolkit.config.keys import Config
 from toolkit.deepspeed.config.document import Document
-from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.errors import ToolkitError
 
 # As of DeepSpeed 0.20.
 _TOP_LEVEL = """
@@ -15,6 +18,15 @@ _TOP_LEVEL = """
     vocabulary_size wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer
     zero_force_ds_cpu_optimizer zero_optimization
 """.split()  # noqa: SIM905
+_IN_ZERO = """
+    allgather_bucket_size allgather_partitions contiguous_gradients cpu_offload offload_optimizer offload_param
+    overlap_comm reduce_bucket_size reduce_scatter stage sub_group_size
+""".split()  # noqa: SIM905
+_ACCELERATES = {
+    "zero_stage": "zero_optimization.stage",
+    "offload_optimizer_device": "zero_optimization.offload_optimizer.device",
+    "offload_param_device": "zero_optimization.offload_param.device",
+}
 _AUTOCAST = ["enabled", "dtype", "lower_precision_safe_modules"]
 # Configs written for older releases often hold these, switched off. DeepSpeed now rejects some even so.
 _REMOVED = """
@@ -33,11 +45,39 @@ def check_keys(document: Document) -> None:
             raise ToolkitError(f"The DeepSpeed config uses '{key}', which DeepSpeed no longer has. Remove it.")
         document.remove(key, "switched off, and no longer in DeepSpeed")
     document.get("torch_autocast.enabled")  # refuses a value that is not a section
-    sections = (("", document.content, _TOP_LEVEL), ("torch_autocast.", document.get("torch_autocast"), _AUTOCAST))
-    for prefix, section, known in sections:
+    for key in ignored_keys(document.content):
+        document.remove(key, "DeepSpeed has no such setting")
+
+
+def ignored_keys(content: Config) -> list[str]:
+    """The keys that DeepSpeed would ignore. One that looks like a slip is refused."""
+    if "deepspeed_config" in content:
+        raise ToolkitError(
+            "The DeepSpeed config is a launch file of Accelerate's. Give the file that its deepspeed_config_file "
+            "names, or its zero_stage as deepspeed.stage."
+        )
+    ignored = []
+    top_level = [*_TOP_LEVEL, *_REMOVED, "bfloat16"]
+    for prefix, section, known in (
+        ("", content, top_level),
+        ("torch_autocast.", content.get("torch_autocast"), _AUTOCAST),
+    ):
         # JSON has no comments, so authors write them as keys such as "_comment".
-        for key in sorted(key for key in section or {} if key not in known and not key.startswith(("_", "#", "//"))):
-            raise ToolkitError(
-                f"DeepSpeed has no setting '{prefix}{key}', and would ignore it.{did_you_mean(key, known)} "
-                "Correct or remove it."
-            )
+        keys = [str(key) for key in section if key not in known] if isinstance(section, dict) else []
+        for key in sorted(key for key in keys if not key.startswith(("_", "#", "//"))):
+            if meant := _meant(key, known):
+                raise ToolkitError(
+                    f"DeepSpeed has no setting '{prefix}{key}', and would ignore it. Did you mean '{meant}'? "
+                    "Correct or remove it."
+                )
+            ignored.append(prefix + key)
+    return ignored
+
+
+def _meant(key: str, known: list[str]) -> str | None:
+    if key in _IN_ZERO or key.startswith("stage3_"):
+        return f"zero_optimization.{key}"
+    if key in _ACCELERATES:
+        return _ACCELERATES[key]
+    # In a name as short as fp16, one slip costs a quarter of the likeness.
+    return next(iter(get_close_matches(key.lower(), known, 1, 0.75 if len(key) < 6 else 0.8)), None)

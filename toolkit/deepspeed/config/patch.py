@@ -73,6 +73,9 @@ def _patch_batch(document: Document, world_size: int, batch_size: int, micro_bat
             f"batch_size={batch_size} is not a multiple of micro_batch_size={micro_batch_size} times "
             f"world_size={world_size}. DeepSpeed gives each rank equally many micro-batches: change one of the three."
         )
+    # The count is what is left to derive, and the author's own holds for one number of ranks.
+    if AUTO in (document.get("train_batch_size"), document.get("train_micro_batch_size_per_gpu")):
+        document.set("gradient_accumulation_steps", accumulation, f"from the batch sizes on world_size={world_size}")
     document.settle("train_batch_size", batch_size, f"batch_size={batch_size}")
     document.settle("train_micro_batch_size_per_gpu", micro_batch_size, f"micro_batch_size={micro_batch_size}")
     source = f"batch_size={batch_size} in micro-batches of {micro_batch_size} on world_size={world_size}"
@@ -119,10 +122,10 @@ def _patch_zero(document: Document, stage: int | None, parameters: int | None, h
     if stage is not None:
         document.settle(f"{ZERO}.stage", stage, f"deepspeed.stage={stage}")
     stage = document.stated(f"{ZERO}.stage") or 0
-    for part, needs in (("offload_optimizer", 1), ("offload_param", 3)):
-        device = document.stated(f"{ZERO}.{part}.device")
-        if device not in (None, "none") and stage < needs:
-            raise conflict(f"{ZERO}.{part}.device", device, f"stage {stage}, where it does nothing")
+    if stage == 0 and (device := document.stated(f"{ZERO}.offload_optimizer.device")) not in (None, "none"):
+        raise conflict(f"{ZERO}.offload_optimizer.device", device, "stage 0, where it does nothing")
+    if stage < 3:  # many files have both sections at every stage
+        document.remove(f"{ZERO}.offload_param", "it does nothing below stage 3")
     usual = hidden_size**2 if hidden_size else _BUCKET
     most = None if parameters is None else max(_SMALLEST_BUCKET, -(-parameters // 64) * 64)
     in_use = {"reduce_bucket_size": stage > 0, "allgather_bucket_size": stage in (1, 2)}

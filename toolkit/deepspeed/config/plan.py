@@ -54,8 +54,11 @@ def plan_engine(
     if scheduler and AUTO in flatten(scheduler).values():
         scheduler = None
     document.remove("scheduler", "the learner steps the schedule" if scheduler else "the experiment's schedule is used")
+    document.remove("gradient_accumulation_steps", "it follows from the batch sizes and the number of ranks")
+    if (group := document.stated(f"{ZERO}.zero_hpz_partition_size")) and isinstance(group, int) and world_size % group:
+        document.remove(f"{ZERO}.zero_hpz_partition_size", f"it does not divide the {world_size} ranks")
     if sizes is None:
-        for key in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
+        for key in ("train_batch_size", "train_micro_batch_size_per_gpu"):
             document.remove(key, "each update brings its own micro-batches")
     batch_size, micro_batch_size = sizes or (world_size, 1)
     # DeepSpeed counts equally many micro-batches on each rank. Ranks that have fewer fill up with idle ones.

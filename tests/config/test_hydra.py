@@ -1,0 +1,198 @@
+"""Config trees that were written for @hydra.main."""
+
+import sys
+
+import pytest
+
+from toolkit import ToolkitError
+from toolkit.config.compose import compose
+from toolkit.config.entry_process import end_entry_processes
+from toolkit.config.keys import identity
+
+TREE = {
+    "conf/train.yaml": """\
+# @package _global_
+defaults:
+  - _self_
+  - net: small.yaml
+  - hydra: usual
+  - search: null
+  - optional local: mine
+entry: app.main
+seed: null
+width: 3
+""",
+    "conf/net/small.yaml": "_target_: torch.nn.Linear\nin_features: ${width}\nout_features: ???\n",
+    "conf/hydra/usual.yaml": "defaults: [override job_logging: colorlog]\nrun: {dir: 'logs/${now:%H-%M}'}\n",
+    "conf/search/wide.yaml": """\
+# @package _global_
+defaults: [override /hydra/sweeper: optuna, override /hydra/sweeper/sampler: tpe]
+hydra: {sweeper: {n_trials: 9}, job: {chdir: true, name: 'w${width}'}}
+""",
+}
+
+
+@pytest.fixture(autouse=True)
+def write(tmp_path, monkeypatch):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.chdir(tmp_path)
+    write(TREE)
+    yield write
+    end_entry_processes()
+
+
+def tree(*overrides):
+    return compose("conf/train.yaml", overrides)
+
+
+def flat(write, text, *overrides):
+    write({"flat.yaml": f"entry: app.main\n{text}"})
+    return compose("flat.yaml", overrides)
+
+
+def test_a_null_seed_is_the_default_and_a_target_may_lack_an_argument():
+    experiment = tree()
+    assert experiment.config["seed"] == 0
+    assert experiment.config["net"] == {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": "???"}
+    assert "seed is null, so the run uses seed=0" in experiment.notices[-1]
+
+
+def test_each_unused_setting_is_named_with_what_takes_its_place():
+    said = "\n".join(tree("search=wide", "hydra.job.env_set.A=1", "hydra/hydra_logging=none").notices)
+    assert "hydra.run.dir: run_dir=" in said
+    assert "hydra/job_logging=colorlog, hydra/hydra_logging=none: what a run prints" in said
+    assert "hydra.sweeper.n_trials, hydra/sweeper=optuna, hydra/sweeper/sampler=tpe: toolkit train -m" in said
+    assert "hydra.job.chdir: ranks stay" in said
+    assert "hydra.job.env_set: export" in said
+    assert "job.name" not in said
+
+
+def test_a_typed_setting_is_obeyed_or_refused():
+    assert tree("hydra.run.dir=elsewhere").config["run_dir"] == "elsewhere"
+    assert tree("hydra/launcher=basic", "hydra.job.chdir=false").notices == tree().notices
+    with pytest.raises(ToolkitError, match=r"hydra/launcher: nproc=.*toolkit submit"):
+        tree("hydra/launcher=joblib")
+
+
+def test_facts_that_define_the_experiment_are_recorded():
+    label = "+label=${hydra:job.name}-${hydra:job.config_name}-${hydra:runtime.choices.net}"
+    assert tree(label).config["label"] == "app-train-small.yaml"
+    assert tree(label, "search=wide").config["label"] == "w3-train-small.yaml"
+    with pytest.raises(ToolkitError, match=r"sets no hydra\.launcher\.nodes"):
+        tree("+nodes=${hydra:launcher.nodes}")
+
+
+def test_folders_and_the_command_line_are_no_part_of_the_identity(write, monkeypatch):
+    text = """\
+out: ${hydra:runtime.output_dir}
+best: ${out}/${oc.env:PART}/\\${kept}
+name: ${hydra:job.override_dirname}
+data: {root: '${hydra:runtime.cwd}/data'}
+cache: ${oc.env:PART,${hydra:runtime.cwd}}
+"""
+    monkeypatch.setenv("PART", "one")
+    config = flat(write, text).config
+    assert config["best"] == "${hydra:runtime.output_dir}/one/\\${kept}"
+    assert (config["data"]["root"], config["cache"]) == ("./data", "one")
+    monkeypatch.chdir("conf")
+    assert identity(compose("../flat.yaml", ["nproc=2", "run_dir=x"]).config) == identity(config)
+
+
+def test_our_keys_get_final_values(write):
+    text = "run_dir: ${hydra:runtime.output_dir}\nhydra: {run: {dir: 'at/${hydra.job.override_dirname}'}}\n"
+    config = flat(write, text + "tags: ['${hydra:job.name}']", "seed=2").config
+    assert (config["run_dir"], config["tags"]) == ("at/seed=2", ["app"])
+    with pytest.raises(ToolkitError, match=r"'data.root' holds .* before the run has a folder"):
+        flat(write, "data: {root: '${hydra:runtime.output_dir}'}")
+
+
+REGISTERING = """\
+import os, random
+from dataclasses import dataclass
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+@dataclass
+class Sgd:
+    lr: float = 0.5
+
+print("imported", file=open("imports.txt", "a"))
+os.environ["DB_PASSWORD"] = "from-dotenv-Zq7"
+ConfigStore.instance().store(group="optimizer", name="sgd", node=Sgd)
+OmegaConf.register_new_resolver("times", lambda a, b: a * b)
+OmegaConf.register_new_resolver("draw", lambda: random.getrandbits(30))
+OmegaConf.register_new_resolver("pair", lambda *items: items)
+OmegaConf.register_new_resolver("parent", os.path.dirname)
+
+def main(run):
+    raise AssertionError
+"""
+
+
+def test_what_the_entrys_module_registers_is_used_without_importing_it_here(write, tmp_path):
+    write({"app.py": REGISTERING})
+    text = """\
+defaults: [optimizer: sgd]
+name: run-${seed}
+seed: ${draw:}
+steps: ${times:3,4}
+shape: {size: '${pair:${steps},1}'}
+above: ${parent:${hydra:runtime.cwd}}
+dsn: db/${oc.env:DB_PASSWORD}
+"""
+    config = flat(write, text).config
+    assert (config["steps"], config["name"], config["optimizer"]) == (12, f"run-{config['seed']}", {"lr": 0.5})
+    assert (config["shape"]["size"], config["above"]) == ("${pair:${steps},1}", "${parent:${hydra:runtime.cwd}}")
+    assert config["dsn"] == "db/${oc.env:DB_PASSWORD}"
+    assert flat(write, text, "optimizer.lr=2").config["optimizer"] == {"lr": 2.0}
+    assert (tmp_path / "imports.txt").read_text() == "imported\n"
+    assert "app" not in sys.modules
+    with pytest.raises(ToolkitError, match=r"'a' in flat.yaml uses the resolver 'tims', which is not registered"):
+        flat(write, "a: ${tims:1,2}")
+
+
+def test_a_module_that_cannot_be_imported_is_named(write):
+    write({"app.py": "import no_such_library"})
+    with pytest.raises(ToolkitError, match=r"resolver 'times'.* cannot be imported: .*no_such_library"):
+        flat(write, "a: ${times:1,2}")
+
+
+def test_the_search_path_adds_folders_without_importing_them(write):
+    write({"shared/__init__.py": "raise SystemExit", "shared/conf/loss/l1.yaml": "p: 1"})
+    experiment = flat(write, "defaults: [loss: l1]\nhydra: {searchpath: ['pkg://shared.conf']}")
+    assert (experiment.config["loss"], experiment.notices) == ({"p": 1}, [])
+    assert "loss/l1.yaml" in experiment.files
+
+
+def test_a_key_may_have_the_name_of_a_built_in_group(write):
+    assert flat(write, "size: 1\nalg: a", "size=2", "alg=b").config.items() >= {"size": 2, "alg": "b"}.items()
+
+
+def test_a_typed_secret_stays_out_of_the_overrides(write):
+    job = flat(write, "password: none", "password=Zq7", "seed=1").hydra_job
+    assert job.override_dirname == "password=<secret:TOOLKIT_SECRET_PASSWORD>,seed=1"
+    assert "Zq7" not in str(job)
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("device: cuda:1", "CUDA_VISIBLE_DEVICES"),
+        ("precision: 16-mixed", "are fp32, fp16 and bf16 here"),
+        ("deepspeed: ds.json", "deepspeed.config=FILE"),
+        ("tags: dev", "must be a list of texts"),
+        ("backend: nccl", "one of exact"),
+    ],
+)
+def test_a_value_that_does_not_fit_our_key_gets_the_remedy(write, text, remedy):
+    with pytest.raises(ToolkitError, match=f"{remedy}.* if yours means something else, rename it"):
+        flat(write, text)
+
+
+def test_other_spellings_of_our_values(write):
+    config = flat(write, "device: cuda:0\ntags: null\nprecision: null").config
+    assert (config["device"], config["tags"], config["precision"]) == ("cuda", [], "fp32")

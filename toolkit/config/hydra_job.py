@@ -1,0 +1,36 @@
+"""What Hydra would tell a job about itself. It is kept beside the run's config, and does not define the experiment."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from toolkit.config.keys import Config
+
+# In the run's cfgs/.
+HYDRA_JOB_FILE = "hydra-job.json"
+
+
+@dataclass(frozen=True)
+class HydraJob:
+    name: str = ""
+    config_name: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    override_dirname: str = ""
+    choices: dict[str, Any] = field(default_factory=dict)
+    started: str = field(default_factory=lambda: datetime.now().astimezone().isoformat())
+
+    def section(self, cwd: str, output_dir: str) -> Config:
+        """In the shape of `HydraConfig.get()`."""
+        job = {"name": self.name, "config_name": self.config_name, "override_dirname": self.override_dirname}
+        return {
+            "mode": "RUN",
+            "run": {"dir": output_dir},
+            "sweep": {"dir": output_dir, "subdir": "."},
+            "launcher": {"_target_": "hydra._internal.core_plugins.basic_launcher.BasicLauncher"},
+            "sweeper": {"_target_": "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"},
+            "output_subdir": None,
+            "verbose": False,
+            "overrides": {"hydra": [], "task": self.overrides},
+            "job": job | {"chdir": False, "id": "0", "num": 0},
+            "runtime": {"cwd": cwd, "output_dir": output_dir, "choices": self.choices},
+        }
