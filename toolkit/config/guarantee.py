@@ -15,5 +15,7 @@ def guarantee_of(config: Config) -> str:
     # TF32 is a precision, and repeats like any other. Benchmarking chooses kernels by the clock.
     if switches["cudnn_benchmark"] or not switches["kernels"]:
         return RECORDED
-    fixed_order = config["backend"] == "exact" or (config["backend"] == "deepspeed" and deepspeed_stage(config) < 2)
+    fixed_order = config["backend"] in ("exact", "fsdp") or (
+        config["backend"] == "deepspeed" and deepspeed_stage(config) < 2
+    )
     return EXACT if fixed_order else REPEATABLE

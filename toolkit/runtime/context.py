@@ -1,7 +1,7 @@
 """What the parts of a run share within one rank."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from toolkit.runtime.checksum import checksum, format_1_checksums
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.rng import RandomStreams
+from toolkit.runtime.sharding.sharder import Sharder
 from toolkit.runtime.update.buffers import Buffers, layouts_digest
 from toolkit.runtime.update.precision import Precision
 from toolkit.runtime.variables.caches import Caches
@@ -32,6 +33,8 @@ class Context:
         self.buffers = Buffers()
         # The learners' models and the tracked modules.
         self.modules: dict[str, nn.Module] = {}
+        # From the first sharded model on.
+        self.sharder: Sharder | None = None
         self.own_code = OwnCode(job.config["entry"])
         self.caches = Caches(self.own_code)
         self.rank_numbers = RankNumbers(self.own_code)
@@ -45,7 +48,7 @@ class Context:
         self.after_update: Callable[[], None] = lambda: None
         self._apart: str | None = None
         if self.is_exact:
-            guard_collectives(self.own_code, self.rank_numbers, lambda: self._apart)
+            guard_collectives(self.own_code, self.rank_numbers, lambda: self._apart, world.meet)
 
     def model_tensors(self) -> dict[int, Any]:
         """The weights and persistent buffers of `modules`, by id."""
@@ -72,6 +75,10 @@ class Context:
         finally:
             self._apart = None
         self.events.alive()
+
+    def reading_weights(self, checked: bool = False) -> AbstractContextManager[None]:
+        """A stretch in which ranks run the models on items of their own. If `checked`, an edit of a weight stops it."""
+        return self.sharder.working(checked) if self.sharder else nullcontext()
 
     def line_up(self, call: str, message: T) -> list[T]:
         """Before shared work: the loop may have drawn numbers, or run a model, on rank 0 alone.

@@ -28,6 +28,7 @@ from toolkit.runtime.data.stream import StreamLoader
 from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.steps import Steps
 from toolkit.runtime.update.learner import Learner, OptimizerFactory, ScheduleFactory
+from toolkit.runtime.update.model import ModelFactory
 
 T = TypeVar("T")
 
@@ -78,13 +79,16 @@ class Run:
     def learner(
         self,
         name: str,
-        model: nn.Module,
+        model: nn.Module | ModelFactory,
         optimizer: OptimizerFactory,
         *,
         schedule: ScheduleFactory | None = None,
         clip: float | None = None,
     ) -> Learner:
-        """Move `model` to the device, and make its optimizer and schedule. `clip` bounds the gradient's norm."""
+        """Move `model` to the device, and make its optimizer and schedule. `clip` bounds the gradient's norm.
+
+        `model` may be a function that builds it, so that ranks which shard it need not all hold it at once.
+        """
         self._require_set_up("run.learner")
         learner = Learner(self._context, name, model, optimizer, schedule, clip, self._state.learners.values())
         self._state.add(name, learner)
@@ -179,7 +183,7 @@ class Run:
         `items` is a sequence or data set, or `next(loader)`, whose items are its micro-batches. With
         `batch_size`, `fn` gets that many items at a time, collated. Changes to buffers are discarded.
         """
-        with self.whole_weights():
+        with self.whole_weights(), self._context.reading_weights():
             line = self._clock.phase + self._context.own_code.here()
             self._maps[line] += 1
             return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate, self._maps[line])

@@ -17,7 +17,9 @@ _COPYING = ("barrier", "monitored_barrier", "broadcast")
 _BACKENDS = ("toolkit.runtime", "toolkit.deepspeed", "deepspeed")
 
 
-def guard_collectives(own: OwnCode, numbers: RankNumbers, shared_work: Callable[[], str | None]) -> None:
+def guard_collectives(
+    own: OwnCode, numbers: RankNumbers, shared_work: Callable[[], str | None], meet: Callable[[], None]
+) -> None:
     """Refused on one rank too. `shared_work` names the call, if any, in which each rank is on its own."""
 
     def guarded(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,6 +32,8 @@ def guard_collectives(own: OwnCode, numbers: RankNumbers, shared_work: Callable[
                     "ranks. Remove the call: learner.update and run.map give every rank the values of the whole "
                     f"batch.{own.here()}"
                 )
+            if not is_ours:
+                meet()
             return collective(*arguments, **options)
 
         return call

@@ -1,6 +1,6 @@
 """Tensors that no rank holds whole, and how each is put together on one rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -57,6 +57,23 @@ def to_owners(world: World, shards: Sequence[Shard], owners: Sequence[int]) -> I
         del joined
         if own:
             yield turn[world.rank], _shaped(received.view(own.like.dtype), own)
+
+
+def from_owners(world: World, shards: Sequence[Shard], owners: Sequence[int], wholes: Mapping[int, Tensor]) -> None:
+    """The way back for what `to_owners` gave: each rank's `values` become its part of the owner's tensor."""
+    for turn in _turns(shards, owners):
+        own = shards[turn[world.rank]] if world.rank in turn else None
+        parts = [_bytes(shards[turn[rank]].values) if rank in turn else None for rank in range(world.size)]
+        lengths = [0 if each is None else len(each) for each in parts]
+        received = torch.empty(sum(lengths), dtype=torch.uint8, device=world.device)
+        if own:
+            sent = _bytes(wholes[turn[world.rank]])
+            world.all_to_all(received, sent, lengths, [each * own.like.element_size() for each in own.lengths])
+        else:
+            world.all_to_all(received, received[:0], lengths, [0] * world.size)
+        for part, arrived in zip(parts, received.split(lengths), strict=True):
+            if part is not None:
+                part.copy_(arrived)
 
 
 def _turns(shards: Sequence[Shard], owners: Sequence[int]) -> list[dict[int, int]]:

@@ -37,6 +37,10 @@ class World:
     def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: Hub | None) -> None:
         self.rank, self.size, self.device = rank, size, device
         self.hub = hub
+        # Sharded gradients must reach their ranks in order, so there the work is dealt one item at a time.
+        self.deals_in_rounds = False
+        # With sharded weights: what every rank does about the requests that some ranks have made.
+        self.serve: Callable[[list[Any]], object] | None = None
         self._wire = device if uses_nccl else torch.device("cpu")
 
     @classmethod
@@ -48,14 +52,17 @@ class World:
         backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=_NO_TIMEOUT)
         hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
-        return cls(rank, job.world_size, device, uses_nccl, hub)
+        world = cls(rank, job.world_size, device, uses_nccl, hub)
+        world.deals_in_rounds = job.config["backend"] == "fsdp"
+        return world
 
     def leave(self) -> None:
         dist.destroy_process_group()
 
     def share(self, count: int, rank: int | None = None) -> range:
         """Which of `count` micro-batches or items a rank works on; by default, this one."""
-        return share_of(count, self.rank if rank is None else rank, self.size)
+        rank = self.rank if rank is None else rank
+        return range(rank, count, self.size) if self.deals_in_rounds else share_of(count, rank, self.size)
 
     def holds(self, value: object) -> TypeGuard[Tensor]:
         """Whether `value` is a tensor on this rank's device."""
@@ -65,8 +72,8 @@ class World:
         """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
         if self.size == 1:
             return [value]
-        gather_bytes = self.hub.gather if self.hub else self._gather_over_gloo
-        purposes, values = zip(*map(self.decode, gather_bytes(self.encode((purpose, value)))), strict=True)
+        self.meet()
+        purposes, values = zip(*self._exchange((purpose, value)), strict=True)
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
                 raise ToolkitError(
@@ -75,10 +82,20 @@ class World:
                 )
         return list(values)
 
+    def ask(self, request: T) -> list[T | None]:
+        """Every rank's request, and None for those that are waiting in `meet`. Each must then `serve` them."""
+        return self._exchange(request)
+
+    def meet(self) -> None:
+        """Wait for all ranks, and meanwhile send them the sharded weights that they ask for."""
+        while self.serve and any(requests := self.ask(None)):
+            self.serve(requests)
+
     def broadcast(self, tensors: list[Tensor], layouts: list[Layout]) -> list[Tensor]:
         """Rank 0's `tensors`, whose dtypes and shapes every rank knows as `layouts`."""
         if self.size == 1 or not layouts:
             return tensors
+        self.meet()
         packing = Packing(layouts)
         flat = torch.zeros(packing.size, dtype=torch.uint8, device=self.device)
         if self.rank == 0:
@@ -118,6 +135,10 @@ class World:
 
     def decode(self, content: bytes) -> Any:
         return pickle.loads(content)  # from this run's own ranks, never from a file
+
+    def _exchange(self, value: T) -> list[T]:
+        gather_bytes = self.hub.gather if self.hub else self._gather_over_gloo
+        return list(map(self.decode, gather_bytes(self.encode(value))))
 
     def _on_wire(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.device == self._wire else torch.empty_like(tensor, device=self._wire)

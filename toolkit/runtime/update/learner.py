@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,11 +19,14 @@ from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Batch
 from toolkit.runtime.update.backends import make_backend
 from toolkit.runtime.update.backends.base import Parts
+from toolkit.runtime.update.combined import CombinedMicroBatches, CombineFunction
 from toolkit.runtime.update.loss_scale import LossScale
 from toolkit.runtime.update.micro_batches import LossFunction, MicroBatches
+from toolkit.runtime.update.model import ModelFactory, place_model
+from toolkit.runtime.update.optimizers import as_one_optimizer, as_one_schedule
 from toolkit.runtime.update.shares import UPDATE, WeightFunction, agree_on_shares
 
-OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
 ScheduleFactory = Callable[[Any], Any]
 
 
@@ -34,18 +37,18 @@ class Learner:
         self,
         context: Context,
         name: str,
-        model: nn.Module,
+        model: nn.Module | ModelFactory,
         optimizer: OptimizerFactory,
         schedule: ScheduleFactory | None,
         clip: float | None,
         peers: Collection["Learner"],
     ) -> None:
         (POSITIVE | NULL).check("clip", clip)
-        _check_arguments(name, model, optimizer, schedule)
-        context.precision.place_model(model)
+        _check_factories(optimizer, schedule)
+        model = place_model(context, name, model)
         self.name, self.model, self.updates = name, model, 0
-        self.optimizer = optimizer(list(model.parameters()))
-        self.schedule = schedule(self.optimizer) if schedule else None
+        self.optimizer = as_one_optimizer(name, optimizer(list(model.parameters())))
+        self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
         self._check_optimizer()
         self._context, self._peers = context, peers
         self.backend = make_backend(Parts(context, name, model, self.optimizer, clip))
@@ -55,13 +58,21 @@ class Learner:
         self._made_with = (model, self.optimizer)
 
     def update(
-        self, loss_fn: LossFunction, batch: Batch | list[Any], weight: WeightFunction | None = None
+        self,
+        loss_fn: LossFunction,
+        batch: Batch | list[Any],
+        weight: WeightFunction | None = None,
+        *,
+        combine: CombineFunction | None = None,
     ) -> dict[str, float]:
         """Take one optimizer step on `batch`: `next(loader)`, or a list of micro-batches that every rank has.
 
         `loss_fn(model, micro_batch)` returns a mean loss, or a dict of means with one under "loss". Each
         micro-batch counts by `weight(micro_batch)`, or else by its number of samples. Returns the weighted
         means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
+
+        With `combine`, `loss_fn` returns a micro-batch's encodings instead, and `combine(model, joined)` makes the
+        loss from those of the whole batch.
         """
         scale = self._loss_scale.value if self._loss_scale else None
         context, self._calls = self._context, self._calls + 1
@@ -70,18 +81,28 @@ class Learner:
                 f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
                 f"learner for each before the loop, and choose by the step.{context.own_code.here()}"
             )
+        if combine and weight:
+            raise ToolkitError("update takes no weight= beside combine=. Weigh the samples in the combining function.")
         watched, repeated = is_watched(self._calls) or context.is_last_step, is_repeated(self._calls)
         key = ("update", self.name, self.updates)
         shares = agree_on_shares(context, key, batch, weight, watched)
         side_effects = SideEffects(context, LOSS, loss_fn) if watched else None
         with context.apart(UPDATE):
-            micro_batches = MicroBatches(context, key, loss_fn, batch, shares, watched)
+            if combine:
+                micro_batches: MicroBatches = CombinedMicroBatches(
+                    context, key, loss_fn, batch, [1.0] * len(shares), watched
+                )
+            else:
+                micro_batches = MicroBatches(context, key, loss_fn, batch, shares, watched)
             if watched and context.is_exact:
                 micro_batches.keep_copies()
-            with torch.enable_grad(), ExitStack() as bystanders:
+            with torch.enable_grad(), context.reading_weights(repeated), ExitStack() as bystanders:
                 for peer in self._peers:
                     if peer is not self:
                         bystanders.enter_context(peer.backend.bystanding())
+                if combine and isinstance(micro_batches, CombinedMicroBatches):
+                    with self.backend.whole():
+                        micro_batches.combine(self.model, combine, scale or 1.0)
                 self.backend.backward(micro_batches, scale)
                 reports = self.backend.finish(micro_batches.report(), scale)
                 if side_effects and context.is_exact:
@@ -155,31 +176,21 @@ class Learner:
             group["params"] = [parameters[name] for name in names]
 
     def _check_optimizer(self) -> None:
-        if not isinstance(self.optimizer, Optimizer):
-            raise ToolkitError(f"The optimizer of '{self.name}' is {type(self.optimizer).__name__}, not a torch one.")
         own = {id(parameter) for parameter in self.model.parameters()}
         if any(id(each) not in own for group in self.optimizer.param_groups for each in group["params"]):
             raise ToolkitError(
                 f"The optimizer of '{self.name}' holds a parameter that its model does not, which no checkpoint "
                 "would save. Put all of them in one module, such as an nn.ModuleDict."
             )
-        if isinstance(self.schedule, ReduceLROnPlateau):
+        schedules = self.schedule if isinstance(self.schedule, list) else [self.schedule]
+        if any(isinstance(each, ReduceLROnPlateau) for each in schedules):
             raise ToolkitError(
                 "ReduceLROnPlateau needs a metric, so it cannot be a learner's schedule. Make it from "
                 "learner.optimizer, pass it to run.track, and step it in your loop."
             )
 
 
-def _check_arguments(name: str, model: Any, optimizer: Any, schedule: Any) -> None:
-    if not isinstance(model, nn.Module) or isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        raise ToolkitError(f"The model of '{name}' is {type(model).__name__}. Pass the plain nn.Module.")
-    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
-        raise ToolkitError(f"The model of '{name}' has lazy layers. Run it once on a sample before run.learner.")
-    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
-        raise ToolkitError(
-            f"The model of '{name}' has SyncBatchNorm, whose statistics depend on the ranks. Use BatchNorm, with "
-            "a micro_batch_size that is large enough for it."
-        )
+def _check_factories(optimizer: Any, schedule: Any) -> None:
     if not callable(optimizer):
         raise ToolkitError("run.learner takes a function that makes the optimizer: lambda params: AdamW(params, lr).")
     if schedule is not None and not callable(schedule):

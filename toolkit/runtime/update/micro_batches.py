@@ -62,7 +62,7 @@ class MicroBatches:
     def keep_copies(self) -> None:
         """For a repeat, since a loss function may edit its inputs."""
         try:
-            self._spares = {index: _copied(each) for index, each in self._spares.items()}
+            self._spares = {index: copy_of(each) for index, each in self._spares.items()}
         except (TypeError, RuntimeError):  # they hold something that cannot be copied
             self._spares = {}
 
@@ -135,13 +135,19 @@ class MicroBatches:
         return (loss if loss.dtype in (torch.float32, torch.float64) else loss.to(_wider(loss.dtype))) * factor
 
     def _forward(self, model: nn.Module, index: int, inputs: Any) -> dict[str, Any]:
+        return as_metrics(self._call(model, index, inputs))
+
+    def _call(self, model: nn.Module, index: int, inputs: Any) -> Any:
+        self._start_afresh()
+        self._context.streams.seed(*self._key, index)
+        with self._context.precision.computing():
+            return self._loss_fn(model, self._context.precision.place_inputs(inputs))
+
+    def _start_afresh(self) -> None:
         self._keep_first_buffers()
         if self._buffers_have_moved:
             self._context.buffers.set(self._initial_buffers)
         self._buffers_have_moved = bool(self._initial_buffers)
-        self._context.streams.seed(*self._key, index)
-        with self._context.precision.computing():
-            return as_metrics(self._loss_fn(model, self._context.precision.place_inputs(inputs)))
 
     def _again(self, model: nn.Module, index: int, inputs: Any) -> Tensor:
         loss: Tensor = self._forward(model, index, inputs)["loss"]
@@ -158,6 +164,6 @@ def _wider(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _copied(micro_batch: Any) -> Any:
+def copy_of(micro_batch: Any) -> Any:
     # Left to itself, deepcopy would copy all of the data set that a tensor is a view of.
     return copy.deepcopy(micro_batch, {id(each): copy_with_strides(each) for each in tensors_in(micro_batch)})

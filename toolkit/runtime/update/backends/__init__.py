@@ -9,6 +9,10 @@ def make_backend(parts: Parts) -> Backend:
         from toolkit.deepspeed.backend import make_deepspeed_backend
 
         return make_deepspeed_backend(parts)
+    if name == "fsdp" and parts.context.world.size > 1:  # one rank has nobody to share with
+        from toolkit.runtime.update.backends.fsdp import FsdpBackend
+
+        return FsdpBackend(parts)
     from toolkit.runtime.update.backends.ddp import DdpBackend
     from toolkit.runtime.update.backends.exact import ExactBackend
 

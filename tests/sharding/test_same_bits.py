@@ -1,0 +1,61 @@
+"""backend=fsdp ends on the default backend's digest, and logs the same numbers."""
+
+import functools
+import json
+import shutil
+
+import pytest
+
+from harness import assert_same_run, copy_as_if_killed, toolkit
+
+
+@pytest.fixture(scope="module")
+def train(programs):
+    @functools.cache
+    def train(*overrides):
+        folder = programs / "runs" / "-".join(overrides).replace("=", "_")
+        toolkit("train", "awkward.yaml", *overrides, f"run_dir={folder}", cwd=programs)
+        return folder
+
+    return train
+
+
+def assert_same_tensors(run, reference):
+    ours, theirs = (json.loads(max(each.glob("checkpoints/*/digests.json")).read_text()) for each in (run, reference))
+    assert ours == theirs
+    assert_same_run(run, reference)
+
+
+def test_three_ranks_give_the_bits_of_one(train):
+    assert_same_tensors(train("backend=fsdp", "nproc=3"), train("nproc=1"))
+
+
+def test_a_sharded_run_is_resumed_on_another_count_and_verified_on_one_rank(train, programs):
+    run = copy_as_if_killed(train("backend=fsdp", "nproc=3"), programs / "runs" / "resumed")
+    toolkit("resume", run, "nproc=2", cwd=programs)
+    assert_same_tensors(run, train("nproc=1"))
+    toolkit("verify", run, "nproc=1", "backend=exact", cwd=programs)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("first", "then"), [("exact", "fsdp"), ("fsdp", "exact")])
+def test_a_resume_may_change_the_backend(train, programs, first, then):
+    run = copy_as_if_killed(train(f"backend={first}", "nproc=3"), programs / "runs" / f"to-{then}")
+    toolkit("resume", run, f"backend={then}", "nproc=2", cwd=programs)
+    assert_same_tensors(run, train("nproc=1"))
+    shutil.rmtree(run)
+
+
+@pytest.mark.parametrize(
+    ("setting", "ranks"),
+    [
+        ("precision=bf16", 2),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [("precision=fp16", 3), ("precision=fp64", 8)]),
+        pytest.param("threads=2", 2, marks=pytest.mark.long),
+        pytest.param("fsdp_blocks=[Linear]", 5, marks=pytest.mark.long),
+    ],
+)
+def test_other_settings_and_rank_counts(train, programs, setting, ranks):
+    sharded = programs / "runs" / f"sharded-{ranks}-{len(setting)}"
+    toolkit("train", "awkward.yaml", setting, "backend=fsdp", f"nproc={ranks}", f"run_dir={sharded}", cwd=programs)
+    assert_same_tensors(sharded, train("nproc=1", *[setting] * ("fsdp" not in setting)))

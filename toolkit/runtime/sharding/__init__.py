@@ -1,0 +1,1 @@
+"""Models that no device holds whole: their blocks are gathered when used, and freed again."""

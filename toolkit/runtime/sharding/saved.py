@@ -1,0 +1,69 @@
+"""Autograd saves weights for the backward pass. Save where they lie instead, and gather them again when needed."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from toolkit.runtime.sharding.absent import Absent
+
+if TYPE_CHECKING:
+    from toolkit.runtime.sharding.sharder import Sharder
+
+
+def saving_places(sharder: "Sharder") -> saved_tensors_hooks:
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        return _place_of(tensor, sharder) or _as_it_is(tensor)
+
+    return saved_tensors_hooks(pack, lambda fetch: fetch())
+
+
+def _place_of(tensor: Tensor, sharder: "Sharder") -> Callable[[], Tensor] | None:
+    if type(tensor) not in (Tensor, nn.Parameter, Absent) or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    if sharder.block_of(tensor):
+        return lambda: _gathered(tensor, sharder)
+    geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    if (place := sharder.flat_behind(tensor)) is not None:
+        block, number = place
+        return lambda: sharder.wholes_of(block)[number].as_strided(*geometry)
+    base = tensor if tensor._base is None else tensor._base
+    original, layout, dtype = _cast_from(base), (base.shape, base.stride()), tensor.dtype
+    if original is None or not sharder.block_of(original) or (base.device, base.dtype) != (original.device, dtype):
+        return None
+
+    def cast_again() -> Tensor:
+        cast = torch.empty_strided(*layout, dtype=dtype, device=original.device)
+        return cast.copy_(_gathered(original, sharder)).as_strided(*geometry)
+
+    return cast_again if base._version == 0 else None
+
+
+def _gathered(parameter: Tensor, sharder: "Sharder") -> Tensor:
+    sharder.bring([parameter])
+    return parameter.detach()
+
+
+def _cast_from(tensor: Tensor) -> Tensor | None:
+    node: Any = tensor.grad_fn
+    is_cast = type(node).__name__ == "ToCopyBackward0"
+    return getattr(node.next_functions[0][0], "variable", None) if is_cast else None
+
+
+def _as_it_is(tensor: Tensor) -> Callable[[], Tensor]:
+    """With hooks, torch no longer checks for edits itself."""
+    kept, version = tensor.detach(), tensor._version
+
+    def fetch() -> Tensor:
+        if kept._version != version:
+            raise RuntimeError(
+                f"A tensor of shape {tuple(kept.shape)} that the backward pass needs was changed by an in-place "
+                "operation. Use the operation's other form, such as x = x + y in place of x += y."
+            )
+        return kept
+
+    return fetch

@@ -1,0 +1,295 @@
+"""Keep a rank's few gathered blocks: fetch one when it is used, and free the others.
+
+Ranks need not use the same blocks at the same time. A rank asks for what it needs, and every other rank sends its part
+when it next asks for something itself, or waits for anything. So micro-batches may take different branches, `generate`
+may run longer on one rank, and rank 0 may use the model alone.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from operator import and_
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.distributed.world import World
+from toolkit.runtime.own_code import OwnCode
+from toolkit.runtime.sharding.absent import Absent
+from toolkit.runtime.sharding.block import Block, address_of, flats_of
+from toolkit.runtime.sharding.blocks import Part
+from toolkit.runtime.sharding.flat import Flat
+from toolkit.runtime.sharding.last_gradients import LastGradients
+from toolkit.runtime.sharding.saved import saving_places
+
+
+class Request(NamedTuple):
+    """Blocks by their numbers."""
+
+    needed: int | None = None
+    # It is fetched in the background, since it will probably be needed next.
+    ahead: int | None = None
+    gradient_of: int | None = None
+    # A bit for each block whose gradient this rank has finished.
+    finished: int = 0
+
+
+class Backward(Protocol):
+    """The micro-batch that an update is running."""
+
+    is_descending: bool
+
+    def note_use(self, block: Block) -> None: ...
+
+    def note_gradient(self, parameter: Tensor) -> None: ...
+
+    def finished(self) -> int: ...
+
+    def send(self, finished: int) -> None: ...
+
+
+class Sharder:
+    """One for each rank, since one learner's loss may run another's model."""
+
+    def __init__(self, world: World, own_code: OwnCode) -> None:
+        self.blocks: list[Block] = []
+        self.gradients = LastGradients(world)
+        self.backward: Backward | None = None
+        self.was_compiled = False
+        self._world, self._own_code, self._pid = world, own_code, os.getpid()
+        self._block_of: dict[int, Block] = {}
+        self._heard: set[int] = set()
+        self._parts: dict[int, tuple[nn.Module, list[Block]]] = {}
+        # Those that take memory here, the least recently used first.
+        self._held: dict[int, Block] = {}
+        self._by_address: dict[tuple[int, torch.dtype], tuple[Block, int]] = {}
+        self._successors: dict[tuple[bool, int], Block] = {}
+        self._last_used: Block | None = None
+        self._discarded: list[Callable[[], None]] = []
+        self._is_working = self._refuses_edits = False
+        Absent.keeper, world.serve = self, self._serve
+        # Hooks on the modules themselves would turn off the fused path of torch's transformer layers.
+        register_module_forward_pre_hook(self._enter)
+        register_module_forward_hook(self._leave, always_call=True)
+
+    def shard(self, parts: list[Part], flats: Callable[[list[nn.Parameter], World], list[Flat]] = flats_of) -> None:
+        """Keep this rank's share of the parameters, and drop the rest. It needs no other rank."""
+        for part in parts:
+            if new := [each for each in part.parameters if id(each) not in self._block_of]:
+                self.blocks.append(block := Block(part.name, len(self.blocks), flats(new, self._world), self._world))
+                self._block_of |= {id(each): block for each in new}
+                block.detach()
+            self._parts[id(part.module)] = (part.module, self.blocks_of(part.parameters))
+        # This one chooses its fused path by its first layer's weights, before it calls that layer.
+        for module in (each for part in parts for each in part.module.modules()):
+            if isinstance(module, nn.TransformerEncoder) and id(module) not in self._parts:
+                self._parts[id(module)] = (module, self.blocks_of(module.layers[0].parameters()))
+
+    def block_of(self, parameter: Tensor) -> Block | None:
+        return self._block_of.get(id(parameter))
+
+    def blocks_of(self, parameters: Iterable[Tensor]) -> list[Block]:
+        return list(dict.fromkeys(filter(None, map(self.block_of, parameters))))
+
+    def flat_behind(self, view: Tensor) -> tuple[Block, int] | None:
+        """The gathered block that a tensor is a view of, and the number of that flat."""
+        return self._by_address.get((address_of(view), view.dtype))
+
+    def wholes_of(self, block: Block) -> list[Tensor]:
+        self._use([block])
+        return block.wholes
+
+    def bring(self, parameters: list[Tensor]) -> None:
+        if os.getpid() != self._pid:
+            raise ToolkitError(
+                "A loader's worker uses the model's weights, which are spread over the ranks. Run the model in the "
+                "loss or in run.map, or set workers=0."
+            )
+        self._use(self.blocks_of(parameters))
+
+    def keeps_gradient_of(self, parameter: Tensor) -> bool:
+        return not self._is_working and self.gradients.has(self._block_of[id(parameter)])
+
+    @contextmanager
+    def working(self, refuses_edits: bool = False) -> Iterator[None]:
+        """An update or run.map, in which each rank has items of its own, and weights are only read."""
+        if self._is_working:
+            yield
+            return
+        self.settle()
+        self._is_working, self._refuses_edits = True, refuses_edits
+        for block in self._held.values():
+            block.stop_watching()
+        with saving_places(self):
+            yield
+        self.settle()
+        self._is_working = self._refuses_edits = False
+        for block in self._held.values():
+            block.watch_for_edits()
+
+    def settle(self) -> None:
+        """Take in the experiment's edits, and free all that can be. All ranks must call it."""
+        self._make_room([], spare=0)
+        self._last_used = None
+        for block in self.blocks:
+            block.casts.forget()
+        while self._discarded:
+            self._discarded.pop()()
+
+    def stop_refusing_edits(self) -> None:
+        """Looking for them costs two passes over each block."""
+        for block in self._held.values() if self._refuses_edits else ():
+            self._take_in_edit(block)
+            block.stop_watching()
+        self._refuses_edits = False
+
+    @contextmanager
+    def changing_shards(self) -> Iterator[None]:
+        """Afterwards, the views that the experiment holds show the new weights."""
+        self.settle()
+        self._world.meet()
+        for block in self._held.values():
+            block.detach()
+        yield
+        self.refresh()
+
+    def refresh(self) -> None:
+        for block in list(self._held.values()):
+            block.detach()
+            while not self._ask(Request(needed=block.number)):
+                pass
+            block.attach()
+            self._hand_over(block)
+
+    def listen_for_gradients(self) -> None:
+        """Before each update, since the loop may have unfrozen a parameter."""
+        for parameter in (each for block in self.blocks for each in block.parameters):
+            if id(parameter) not in self._heard and parameter.requires_grad:
+                self._heard.add(id(parameter))
+                parameter.register_post_accumulate_grad_hook(self._note_gradient)
+
+    def _note_gradient(self, parameter: Tensor) -> None:
+        if self.backward:
+            self.backward.note_gradient(parameter)
+
+    def ask_until(self, is_done: Callable[[], bool]) -> None:
+        while not is_done():
+            self._ask(Request())
+
+    def _enter(self, module: nn.Module, arguments: Any) -> None:
+        if torch.compiler.is_compiling():
+            self.was_compiled |= id(module) in self._parts
+        elif part := self._parts.get(id(module)):
+            for block in part[1]:
+                block.running += 1
+            self._use(part[1])
+
+    def _leave(self, module: nn.Module, arguments: Any, result: Any) -> None:
+        if not torch.compiler.is_compiling() and (part := self._parts.get(id(module))):
+            for block in part[1]:
+                block.running -= 1
+
+    def _use(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            if self.backward:
+                self.backward.note_use(block)
+            if block is not self._last_used or not block.is_present:
+                ahead = self._follow(block)
+                if not block.is_present:
+                    self._fetch(block, blocks, ahead)
+                self._held[block.number] = self._held.pop(block.number)
+
+    def _follow(self, block: Block) -> Block | None:
+        """Note the order in which blocks are used, and tell what came after this one the last time."""
+        is_descending = self.backward is not None and self.backward.is_descending
+        if self._last_used is not None:
+            self._successors[is_descending, self._last_used.number] = block
+        self._last_used = block
+        return self._successors.get((is_descending, block.number)) if self._is_working else None
+
+    def _fetch(self, block: Block, needed: list[Block], ahead: Block | None) -> None:
+        spare = max(each.nbytes for each in self.blocks) if self._is_working else 0
+        self._make_room([*needed, *filter(None, [ahead])], spare)
+        early = ahead.number if ahead and ahead is not block and not ahead.wholes else None
+        if block.wholes and early is not None:
+            self._ask(Request(ahead=early))
+        while not block.wholes:
+            self._ask(Request(block.number, early))
+        block.attach()
+        self._by_address |= {(address_of(each), each.dtype): (block, at) for at, each in enumerate(block.wholes)}
+        if self._refuses_edits:
+            block.watch_for_edits()
+        self._hand_over(block)
+
+    def _hand_over(self, block: Block) -> None:
+        """The experiment's loop may edit the weights, and read their gradients."""
+        if block.is_present and not self._is_working:
+            block.watch_for_edits()
+            while self.gradients.has(block) and not self.gradients.is_shown(block):
+                self._ask(Request(gradient_of=block.number))
+
+    def _make_room(self, needed: list[Block], spare: int) -> None:
+        """Up to `spare` bytes of the last used blocks stay, for a model that goes to and fro between small ones."""
+        idle = [each for each in reversed(self._held.values()) if not each.running and each not in needed]
+        while idle and idle[0].nbytes <= spare:
+            spare -= idle.pop(0).nbytes
+        for block in sorted(idle, key=lambda each: each.number):
+            if block.is_converted():
+                continue
+            self._take_in_edit(block)
+            if not block.has_views():
+                for whole in block.wholes:
+                    self._by_address.pop((address_of(whole), whole.dtype), None)
+                self.gradients.hide(block)
+                self._held.pop(block.number).free()
+
+    def _take_in_edit(self, block: Block) -> None:
+        if (edit := block.take_edit()) is None:
+            return
+        if self._is_working:
+            raise ToolkitError(
+                f"A forward pass changes the weights of '{block.name}', which are spread over the ranks. Change them "
+                "in the loop, or use backend=exact."
+            )
+        if len(set(self._world.gather(f"an edit of the sharded weights of '{block.name}'", edit))) > 1:
+            raise ToolkitError(
+                f"The ranks changed the weights of '{block.name}' in different ways. Look for an edit that depends on "
+                f"run.rank or on an unseeded generator.{self._own_code.here()}"
+            )
+        for flat in block.flats:
+            flat.keep_own_parts()
+
+    def _ask(self, request: Request) -> bool:
+        """Returns whether the needed block is on its way."""
+        request = request._replace(finished=self.backward.finished() if self.backward else 0)
+        return request.needed in self._serve(self._world.ask(request))
+
+    def _serve(self, asked: list[Request | None]) -> list[int]:
+        """Every rank does the same here. Of several needs the earliest is met, which brings the ranks into step."""
+        requests = [each or Request() for each in asked]
+        first = max if self.backward and any(each.finished for each in requests) else min
+        needed = first((each.needed for each in requests if each.needed is not None), default=None)
+        ahead = first(
+            (each.ahead for each in requests if each.needed == needed and each.ahead is not None), default=None
+        )
+        own, numbers = requests[self._world.rank], [each for each in dict.fromkeys((needed, ahead)) if each is not None]
+        while self._discarded:
+            self._discarded.pop()()
+        for number in numbers:
+            block, keep = self.blocks[number], number in (own.needed, own.ahead)
+            keep &= number == own.needed or not block.wholes
+            wait = block.start_gathering(keep)
+            if keep:
+                self._held[number] = block
+            else:
+                self._discarded.append(wait)
+        shown = min((each.gradient_of for each in requests if each.gradient_of is not None), default=None)
+        if shown is not None:
+            self.gradients.gather(self.blocks[shown], show=shown == own.gradient_of)
+        if self.backward and (finished := reduce(and_, (each.finished for each in requests))):
+            self.backward.send(finished)
+        return numbers
