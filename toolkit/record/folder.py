@@ -10,7 +10,7 @@ from typing import Any
 
 from toolkit.config.keys import Config
 from toolkit.errors import ToolkitError
-from toolkit.record import lock
+from toolkit.record import lease, lock
 from toolkit.record.anchor import Anchor
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import read_json, write_json
@@ -77,6 +77,11 @@ def describe_loss(path: Path, held_lock: Anchor | None = None) -> str:
             f"{path} was moved to {place} while the run was writing to it, so the run was stopped. "
             f"To go on from its newest checkpoint: toolkit resume {shlex.quote(str(place))}"
         )
+    if held_lock and (path / LOCK).exists() and (current := lease.newest(path)) and current.number > 1:
+        return (
+            f"A process on {current.holder.host} took over {path}, since this one had given no sign of life for too "
+            "long. The run goes on there, and nothing more is written from here."
+        )
     what = f"{path}, or its {LOCK}," if held_lock and path.exists() else path
     return (
         f"{what} was deleted, replaced or moved while toolkit was writing to it, so nothing more is written there. "
@@ -91,6 +96,12 @@ def take_hold(path: Path, folder: Path, identity: str | None = None) -> Anchor:
         if identity in (None, anchor.identity):
             return anchor
     raise FolderLost(describe_loss(folder))
+
+
+def _host_without_lease(manifest: Manifest) -> str | None:
+    """Where the first release, which takes no lease, may be running this run."""
+    running = [attempt.host for attempt in manifest.attempts[-1:] if attempt.status == RUNNING]
+    return running[0] if running and manifest.format_version == 1 else None
 
 
 def _place_of(held_lock: Anchor) -> Path | None:
@@ -167,7 +178,10 @@ class RunFolder:
         if self.path.exists() and not is_run_folder(self.path) and (self.path.is_file() or any(self.path.iterdir())):
             raise ToolkitError(f"{self.path} holds files that are not a run. Give run_dir a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
-        with lock.hold(self.path / LOCK) as descriptor:
+        last_host = None
+        with suppress(ToolkitError):  # a new folder, or one that its reader will find damaged
+            last_host = _host_without_lease(self.read_manifest())
+        with lock.hold(self.path / LOCK, last_host) as descriptor:
             held = self.held_lock = Anchor(self.path / LOCK, descriptor)
             try:
                 if held.has_left():
@@ -212,8 +226,9 @@ class RunFolder:
         write_json(self.part(MANIFEST), asdict(manifest))
 
     def status(self, manifest: Manifest) -> str:
-        if manifest.attempts[-1].status != RUNNING or lock.is_held(self.path / LOCK):
-            return manifest.attempts[-1].status
+        last = manifest.attempts[-1]
+        if last.status != RUNNING or lock.is_held(self.path / LOCK, _host_without_lease(manifest)):
+            return last.status
         # The run may have ended in good order since `manifest` was read.
         status = self.read_manifest().attempts[-1].status
         return INTERRUPTED if status == RUNNING else status

@@ -1,35 +1,149 @@
-"""One writer for each run folder. The kernel frees the lock when its last holder dies, however it dies."""
+"""One writer for each run folder.
+
+On one machine the kernel's lock sees to that. GPFS and BeeGFS do not carry it to other machines, so a writer also
+takes a lease, and touches the lock's file as its heartbeat. Whoever takes over from a silent writer replaces that
+file, and a writer stops once the file that it holds has left its place.
+"""
 
 import fcntl
+import os
+import socket
+import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from toolkit.errors import ToolkitError
+from toolkit.record import lease
+from toolkit.record.anchor import Anchor
+from toolkit.record.lease import Holder, Lease
 
+SECONDS_BETWEEN_BEATS = 1.0
+# A writer on another machine counts as gone after this many beats' silence.
+SILENT_BEATS = 30
+# For another container of this machine, the kernel's lock has said so already.
+_SILENT_BEATS_IN_A_CONTAINER = 3
 # The ranks of a run that was just killed take a moment to go.
-_PATIENCE_SECONDS = 5
+_PATIENCE_BEATS = 5
 
 
 @contextmanager
-def hold(path: Path) -> Iterator[int]:
-    """Yields the lock's descriptor. Child processes that inherit it hold the lock too."""
-    with path.open("a") as file:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not _try_lock(file, fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise ToolkitError(f"Another process is running {path.parent}. Stop it first, or use another run_dir.")
-            time.sleep(0.05)
+def hold(path: Path, last_host: str | None = None) -> Iterator[int]:
+    """Yields the lock's descriptor. Child processes that inherit it hold the lock too.
+
+    `last_host` is where the first release, which takes no lease, may be running the run.
+    """
+    with ExitStack() as stack:
+        folder = Anchor(path.parent)
+        file = stack.enter_context(path.open("a"))
+        earlier = _wait_for_our_turn(path, file, folder, last_host)
+        try:
+            stack.enter_context(lease.taken(folder.path, earlier))
+        except FileExistsError:
+            raise _refusal(path, lease.newest(folder.path)) from None
+        if earlier:  # its holder may be only suspended or cut off
+            new = folder.path / f"{path.name}.new"
+            file = stack.enter_context(new.open("a"))
+            _try_lock(file, fcntl.LOCK_EX)
+            new.replace(folder.path / path.name)
+        stack.enter_context(beating(file.fileno()))
         yield file.fileno()
 
 
-def is_held(path: Path) -> bool:
+@contextmanager
+def beating(descriptor: int) -> Iterator[None]:
+    """Show other machines that the lock's holder is alive."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.is_set():
+            with suppress(OSError):
+                os.utime(descriptor)
+            done.wait(SECONDS_BETWEEN_BEATS)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def is_held(path: Path, last_host: str | None = None) -> bool:
+    """A quick answer, for which the machines' clocks must roughly agree. `hold` does not rely on them."""
     if not path.exists():
         return False
     with path.open() as file:
-        return not _try_lock(file, fcntl.LOCK_SH)
+        if not _try_lock(file, fcntl.LOCK_SH):
+            return True
+    current = _current_lease(path.parent, last_host)
+    if current is None:
+        return False
+    if (alive := current.holder.still_holds(path.parent)) is not None:
+        return alive
+    return time.time() - _last_sign_of_life(path, current) < _longest_silence(current)
+
+
+def _wait_for_our_turn(path: Path, file: IO[str], folder: Anchor, last_host: str | None) -> Lease | None:
+    """Takes the kernel's lock, and returns the lease of a writer that is gone. Only this machine's clock counts."""
+    began = quiet_since = time.monotonic()
+    seen, has_spoken = None, False
+    while True:
+        now, is_ours = time.monotonic(), _try_lock(file, fcntl.LOCK_EX)
+        current = _current_lease(folder.path, last_host)
+        alive = not is_ours or (current is not None and current.holder.still_holds(folder.path))
+        if current and alive is None:
+            sign = (current, _last_sign_of_life(folder.path / path.name, current))
+            if seen not in (None, sign):
+                alive, quiet_since = True, now
+            elif now - quiet_since > _longest_silence(current):
+                alive = False
+            seen = sign
+        if alive is False:
+            return current
+        if alive and now - began > _PATIENCE_BEATS * SECONDS_BETWEEN_BEATS:
+            raise _refusal(path, current)
+        if not has_spoken and now - began > SECONDS_BETWEEN_BEATS:
+            has_spoken = True
+            seconds = _longest_silence(current) if current and is_ours else _PATIENCE_BEATS * SECONDS_BETWEEN_BEATS
+            print(
+                f"Waiting up to {seconds:g} seconds to see whether another process{_where(current)} still runs "
+                f"{path.parent}.",
+                file=sys.stderr,
+            )
+        time.sleep(SECONDS_BETWEEN_BEATS / 20)
+
+
+def _current_lease(folder: Path, last_host: str | None) -> Lease | None:
+    """A writer of the first release stands as lease 0."""
+    is_elsewhere = last_host not in (None, socket.gethostname())
+    return lease.newest(folder) or (Lease(0, Holder(last_host)) if last_host and is_elsewhere else None)
+
+
+def _last_sign_of_life(path: Path, current: Lease) -> float:
+    """The first release has no heartbeat but its rows. Opening a file makes NFS ask its server."""
+    with suppress(FileNotFoundError), (path if current.number else path.with_name("metrics.jsonl")).open() as file:
+        return os.fstat(file.fileno()).st_mtime
+    return 0
+
+
+def _longest_silence(current: Lease) -> float:
+    beats = _SILENT_BEATS_IN_A_CONTAINER if current.holder.shares_our_kernel() else SILENT_BEATS
+    return beats * SECONDS_BETWEEN_BEATS
+
+
+def _where(current: Lease | None) -> str:
+    return f" on {current.holder.host}" if current else ""
+
+
+def _refusal(path: Path, current: Lease | None) -> ToolkitError:
+    return ToolkitError(
+        f"Another process is running {path.parent}{_where(current)}. Stop it first, or use another run_dir."
+    )
 
 
 def _try_lock(file: IO[str], kind: int) -> bool:
@@ -37,4 +151,6 @@ def _try_lock(file: IO[str], kind: int) -> bool:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError:  # Lustre and NFS can be mounted without locks, which leaves it to the lease
+        pass
     return True
