@@ -4,8 +4,9 @@ set -eu
 case $1 in
 cuda)
   # Triton and DeepSpeed's ops compile against Python's headers when first used.
+  # NCCL needs the other two for InfiniBand, and without them falls back to TCP in silence.
   apt-get update
-  DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-dev
+  DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-dev libibverbs1 ibverbs-providers
   rm -rf /var/lib/apt/lists/*
   pip install --no-deps --require-hashes -r requirements/cuda.txt
   ;;

@@ -1,28 +1,21 @@
 """Worlds that other launchers start."""
 
+import base64
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
+import pytest
+from cluster.worlds import as_rank, free_port
 
-from harness import TOOLKIT, assert_same_run, is_alive, needs_mount_namespaces, show, started, wait_until
+from harness import TOOLKIT, assert_same_run, is_alive, needs_mount_namespaces, show, started, toolkit, wait_until
 
 BIN = Path(sys.executable).parent
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def seat(rank, port, size=2):
-    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
-    return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": "127.0.0.1"}
+TWO_LOCAL_RANKS = "--world_info=" + base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
 
 
 def launch(*command, cwd, env=None):
@@ -33,6 +26,7 @@ def launch(*command, cwd, env=None):
     return done.stdout
 
 
+@pytest.mark.long
 def test_an_elastic_restart_under_torchrun_finds_its_run(project, reference):
     env = {"FAULT": "SIGKILL 38 1", "FAULT_ONCE": str(project / ".struck")}
     torchrun = (
@@ -48,13 +42,9 @@ def test_an_elastic_restart_under_torchrun_finds_its_run(project, reference):
     assert_same_run(run, reference)
 
 
+@pytest.mark.long
 def test_the_deepspeed_launcher_and_its_local_rank_argument(project, reference):
-    command = (
-        sys.executable,
-        "-m",
-        "deepspeed.launcher.launch",
-        "--world_info=eyJsb2NhbGhvc3QiOiBbMCwgMV19",
-    )  # localhost: 0, 1
+    command = (sys.executable, "-m", "deepspeed.launcher.launch", TWO_LOCAL_RANKS)
     launch(
         *command, f"--master_port={free_port()}", "--module", "toolkit", "train", "tricky", "run_dir=run", cwd=project
     )
@@ -62,6 +52,7 @@ def test_the_deepspeed_launcher_and_its_local_rank_argument(project, reference):
     assert_same_run(project / "run", reference)
 
 
+@pytest.mark.long
 def test_accelerate_launches_a_script_that_calls_toolkit_launch(project):
     (project / "script.py").write_text(
         "import toolkit\ndef main(run):\n    return run.map(lambda _: run.rank, range(2))\n"
@@ -72,11 +63,42 @@ def test_accelerate_launches_a_script_that_calls_toolkit_launch(project):
     assert len(list(project.glob("runs/script-*"))) == 1
 
 
+def test_two_ranks_that_were_started_by_hand_give_the_one_process_digest(project, reference):
+    arguments, port = ("train", "tricky", "run_dir=run"), free_port()
+    with started(*arguments, cwd=project, env=as_rank(1, port)) as second:
+        assert "on 2 ranks" in toolkit(*arguments, cwd=project, env=as_rank(0, port)).stdout
+        assert second.wait(120) == 0
+    assert_same_run(project / "run", reference)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
+def test_a_stop_through_another_launcher_saves_and_names_its_time_limit(project, launcher):
+    run, gate, port = project / "run", project / ".gate", free_port()
+    command = {
+        "torchrun": [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"],
+        "deepspeed": [sys.executable, "-m", "deepspeed.launcher.launch", TWO_LOCAL_RANKS, f"--master_port={port}"],
+    }[launcher] + ["--module", "toolkit", "train", "tricky", "run_dir=run"]
+    env = os.environ | {"FAULT": "wait 38 0", "FAULT_ONCE": str(gate), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
+    with subprocess.Popen(command, cwd=project, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(gate.exists, process)
+        finally:
+            process.terminate()
+        wait_until(lambda: "Stopping" in (run / "logs" / "launcher.log").read_text(), process)
+        if launcher == "torchrun":
+            time.sleep(35)  # past its default limit
+        gate.write_text("open")
+        said = process.communicate(timeout=120)[0]
+    assert f"kills the ranks after {600 if launcher == 'torchrun' else 30} seconds" in said
+    assert (show(run)["status"], show(run)["checkpoints"][-1]) == ("interrupted", 38)
+
+
 def test_ranks_that_start_apart_agree_on_one_folder_and_listen_on_loopback(project):
     arguments, port = ("train", "tricky", "run_dir=at-${now:%H%M%S}"), free_port()
-    with started(*arguments, cwd=project, env=seat(1, port) | {"FAULT": "hang 3 1"}) as second:
+    with started(*arguments, cwd=project, env=as_rank(1, port) | {"FAULT": "hang 3 1"}) as second:
         time.sleep(2)
-        with started(*arguments, cwd=project, env=seat(0, port)) as first:
+        with started(*arguments, cwd=project, env=as_rank(0, port)) as first:
             wait_until(lambda: any(project.glob("at-*/output/hanging1")), first)
             family = [psutil.Process(first.pid), *psutil.Process(first.pid).children(recursive=True)]
             addresses = {each.laddr.ip for member in family for each in member.net_connections("inet")}
@@ -97,9 +119,9 @@ def test_ranks_that_differ_are_refused(project, tmp_path):
     (tmp_path / "site" / "numpy-1.0.dist-info").mkdir(parents=True)
     (tmp_path / "site" / "numpy-1.0.dist-info" / "METADATA").write_text("Name: numpy\nVersion: 1.0\n")
     with (
-        started("train", "tricky", cwd=project, env=seat(0, port)) as first,
+        started("train", "tricky", cwd=project, env=as_rank(0, port)) as first,
         started(
-            "train", "tricky", "lr=0.5", cwd=other, env=seat(1, port) | {"PYTHONPATH": str(tmp_path / "site")}
+            "train", "tricky", "lr=0.5", cwd=other, env=as_rank(1, port) | {"PYTHONPATH": str(tmp_path / "site")}
         ) as second,
     ):
         assert (first.wait(200), second.wait(200)) == (2, 2)
@@ -107,11 +129,14 @@ def test_ranks_that_differ_are_refused(project, tmp_path):
     assert not (project / "runs").exists()
 
 
+@pytest.mark.long
 @needs_mount_namespaces
 def test_a_run_folder_that_ranks_do_not_share_is_refused(project):
     (project / "disk").mkdir()
     arguments, port = ("train", "tricky", "run_dir=disk/deep/run"), free_port()
     on_its_own_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none disk && exec "$@"', "-", *TOOLKIT, *arguments]
-    with started(*arguments, cwd=project, env=seat(0, port)) as first:
-        assert subprocess.run(on_its_own_disk, cwd=project, env=os.environ | seat(1, port), timeout=300).returncode == 2
+    with started(*arguments, cwd=project, env=as_rank(0, port)) as first:
+        assert (
+            subprocess.run(on_its_own_disk, cwd=project, env=os.environ | as_rank(1, port), timeout=300).returncode == 2
+        )
         assert "does not see rank 0's folder" in first.stdout.read()

@@ -1,16 +1,35 @@
 """The batch scripts themselves. tests/slurm runs one."""
 
+import re
 import subprocess
 
 import pytest
 
-from harness import refused, show, toolkit
+from toolkit import ToolkitError
+from toolkit.cli.main import main
+from toolkit.launcher.cluster.slurm import Request, batch_script, without_this_job
+
+from harness import show
 
 
-def test_a_sweep_gets_a_frozen_run_and_a_script_for_each_point(project):
-    said = toolkit(
-        "submit", "-m", "tricky", "seed=0,1", "--print", "--ntasks=4", "--sbatch", "mail-type=END", cwd=project
-    ).stdout
+@pytest.fixture
+def submit(project, monkeypatch, capsys):
+    """What the command prints. It starts no rank, so it runs in this process."""
+    monkeypatch.chdir(project)
+
+    def run(*arguments, code=0):
+        assert main(["submit", *arguments]) == code
+        return capsys.readouterr()[bool(code)]
+
+    return run
+
+
+def script_for(folder, *options):
+    return batch_script("name", folder, folder, [], Request(list(options)))
+
+
+def test_a_sweep_gets_a_frozen_run_and_a_script_for_each_point(project, submit):
+    said = submit("-m", "tricky", "seed=0,1", "--print", "--ntasks=4", "--sbatch", "mail-type=END")
     runs = list(project.glob("runs/tricky-*"))
     assert len(runs) == said.count('#SBATCH --ntasks="4"\n#SBATCH --mail-type="END"') == 2
     for run in runs:
@@ -21,19 +40,68 @@ def test_a_sweep_gets_a_frozen_run_and_a_script_for_each_point(project):
 @pytest.mark.parametrize(
     ("runtime", "expected"), [("pyxis", " '--container-image=/"), ("apptainer", " apptainer exec --nv ")]
 )
-def test_a_job_can_run_in_an_image(project, runtime, expected):
+def test_a_job_can_run_in_an_image(project, submit, runtime, expected):
     (project / "lab.sqsh").touch()
-    said = toolkit("submit", "tricky", "--print", "--image=lab.sqsh", f"--runtime={runtime}", cwd=project).stdout
+    said = submit("tricky", "--print", "--image=lab.sqsh", f"--runtime={runtime}")
     assert expected in said
     assert f"{project}:{project}' " in said
 
 
-def test_no_sbatch_is_a_clear_error(project):
-    assert "login node" in refused("submit", "tricky", cwd=project, env={"PATH": ""})
+def test_no_sbatch_is_a_clear_error(submit, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "login node" in submit("tricky", code=2)
 
 
-def test_a_prepared_run_keeps_its_config_and_gets_a_task_for_each_gpu(project):
-    arguments = ("submit", "tricky", "--print", "run_dir=run", "--gpus-per-node=h100:8")
-    assert '--ntasks-per-node="8"' in toolkit(*arguments, cwd=project).stdout
-    assert "another experiment" in refused(*arguments, "lr=2", cwd=project)
-    assert "one rank count" in refused(*arguments, "backend=ddp", "--nodes=1-4", cwd=project)
+def test_a_prepared_run_keeps_its_config_and_gets_a_task_for_each_gpu(submit):
+    arguments = ("tricky", "--print", "run_dir=run", "--gpus-per-node=h100:8")
+    assert '--ntasks-per-node="8"' in submit(*arguments)
+    assert "another experiment" in submit(*arguments, "lr=2", code=2)
+    assert "one rank count" in submit(*arguments, "backend=ddp", "--nodes=1-4", code=2)
+
+
+def test_an_option_cannot_add_a_line_to_the_batch_script():
+    with pytest.raises(ToolkitError, match="no line break"):
+        Request(["--partition=main\ntouch marker"])
+
+
+@pytest.mark.parametrize(
+    ("options", "tasks"),
+    [
+        ("--gres=gpu:a100:4,lscratch:100", "ntasks-per-node=4"),
+        ("--gres=gpu:4,tmpfs:10G", "ntasks-per-node=4"),
+        ("--gres=gpumem:20,gres/gpu:2080:3", "ntasks-per-node=3"),
+        ("--gres=gpu:a100:2,gpu:1g.10gb:3", "ntasks-per-node=5"),
+        ("--gres=gpu", "ntasks-per-node=1"),
+        ("--gres=gpu:a100", "ntasks-per-node=1"),
+        ("--gres=lscratch:100", ""),
+        ("--gpus=8", "ntasks=8"),
+        ("--gpus=a100:8 --nodes=2", "ntasks=8"),
+        ("--gpus=8 --gpus-per-node=4", "ntasks-per-node=4"),
+        ("--gres=gpu:4 --ntasks=2", "ntasks=2"),
+    ],
+)
+def test_there_is_a_task_for_each_gpu(tmp_path, options, tasks):
+    found = re.findall(r"#SBATCH --(ntasks.*)", script_for(tmp_path, *options.split()).replace('"', ""))
+    assert found == tasks.split()
+
+
+@pytest.mark.parametrize(
+    ("options", "is_unbound"),
+    [
+        ("--gpus-per-task=1 --ntasks=4", True),
+        ("--tres-per-task=gres/gpu:1", True),
+        ("--ntasks-per-gpu=1 --gpus=4", True),
+        ("--gpus=4", True),
+        ("--gpus-per-task=1 --gpu-bind=closest", False),
+        ("--ntasks=4 --partition=gpu", False),
+    ],
+)
+def test_each_task_sees_its_machines_gpus_unless_the_user_binds_them(tmp_path, options, is_unbound):
+    assert bool(re.search(r"^srun .*--gpu-bind=none", script_for(tmp_path, *options.split()), re.M)) == is_unbound
+
+
+def test_a_new_job_inherits_nothing_that_describes_the_submitters():
+    stale = ["SLURM_JOB_ID", "SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SLURM_STEP_NUM_TASKS", "RANK", "MASTER_ADDR"]
+    kept = ["SLURM_CONF", "SBATCH_ACCOUNT", "NCCL_DEBUG", "PATH"]
+    assert list(without_this_job(dict.fromkeys(stale + kept, "1"))) == kept
+    assert without_this_job({"SLURM_HINT": "nomultithread"}) == {"SLURM_HINT": "nomultithread"}

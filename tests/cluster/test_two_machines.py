@@ -76,6 +76,7 @@ def node(machines, name, ranks, project, env):
         process.wait()
 
 
+@pytest.mark.long
 def test_the_job_goes_on_with_fewer_ranks_after_a_node_is_killed(machines, project, reference):
     run, env = project / "run", {"FAULT": "hang 38 2", "FAULT_ONCE": str(project / ".struck")}
     with node(machines, "a", 2, project, env) as first, node(machines, "b", 1, project, env) as second:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from toolkit.commands.doctor import check_driver, check_gpus, check_pins
+from toolkit.commands.doctor import check_architectures, check_driver, check_gpus, check_pins
 from toolkit.commands.doctor_versions import mismatches
 
 from harness import ROOT, toolkit
@@ -40,6 +40,27 @@ def test_the_driver_is_held_against_cuda(driver, torch_cuda, status, words):
 def test_mixed_gpus_fail():
     assert check_gpus(["H100", "H100"], need_gpu=True).text == "2 x H100"
     assert check_gpus(["H100", "A100"], need_gpu=False).status == "fail"
+
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "built_for", "status", "words"),
+    [
+        (60, CUDA_13, "fail", "(sm_60) is too old"),
+        (70, CUDA_13, "fail", "(sm_70) is too old"),
+        (75, CUDA_13, "ok", "sm_75"),
+        (89, CUDA_13, "ok", "sm_89"),
+        (70, ["sm_60", "sm_70", "sm_90"], "ok", "sm_70"),
+        (120, ["sm_70", "sm_90"], "fail", "(sm_120) is too new"),
+        (120, ["sm_70", "compute_90"], "ok", "sm_120"),
+    ],
+)
+def test_a_card_is_held_against_the_kernels_of_torch(capability, built_for, status, words):
+    finding = check_architectures({"Card": capability}, built_for)
+    assert finding.status == status
+    assert words in finding.text
 
 
 def test_a_package_off_its_pin_is_named(tmp_path):

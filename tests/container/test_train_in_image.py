@@ -68,6 +68,13 @@ def test_any_uid_trains_and_too_little_shared_memory_is_reported_first(image, pr
     assert {path.stat().st_uid for path in project.rglob("*")} == {owner}
 
 
+def test_the_cuda_image_has_what_nccl_needs_for_infiniband(engine):
+    if not docker("images", "--quiet", "toolkit:cuda"):
+        pytest.skip("needs the image: make build")
+    script = "import ctypes; ctypes.CDLL('libibverbs.so.1'); print(open('/etc/libibverbs.d/mlx5.driver').read())"
+    assert "driver mlx5" in docker("run", "--rm", "toolkit:cuda", "python", "-c", script)
+
+
 def test_a_missing_image_is_named(engine, project):
     assert "no image 'toolkit:absent'" in refused("train", "--image", "toolkit:absent", "tricky", cwd=project)
 

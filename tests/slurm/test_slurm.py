@@ -2,18 +2,16 @@
 
 import os
 import re
+import shlex
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
+from cluster.worlds import needs_slurm
 
 from harness import TOOLKIT, assert_same_run, show, toolkit, wait_until
 
-pytestmark = pytest.mark.skipif(
-    "SLURM_CONF" not in os.environ or "ClusterName=test\n" not in Path(os.environ["SLURM_CONF"]).read_text(),
-    reason="needs a Slurm cluster named test, in SLURM_CONF",
-)
+pytestmark = [needs_slurm, pytest.mark.long]
 
 
 def slurm(*command, **options):
@@ -31,6 +29,30 @@ def test_srun_gives_the_one_process_digest(project, reference):
     (run,) = project.glob("runs/tricky-*")
     assert said.count("on 3 ranks") == 1
     assert_same_run(run, reference)
+
+
+def test_a_pty_shell_trains_alone_and_its_own_srun_joins(project):
+    train = f"{shlex.join(TOOLKIT)} train tricky steps=2 nproc=1"
+    controller, terminal = os.openpty()
+    with subprocess.Popen(
+        ["srun", "-n3", "--pty", "bash", "--norc"], cwd=project, stdin=terminal, stdout=terminal
+    ) as shell:
+        os.write(controller, f"{train} run_dir=alone; srun --overlap -n2 {train} run_dir=joined; exit\n".encode())
+        try:
+            assert shell.wait(200) == 0
+        finally:
+            shell.kill()
+    os.close(controller), os.close(terminal)
+    assert [show(project / name)["attempts"][0]["nproc"] for name in ("alone", "joined")] == [1, 2]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_job_that_is_submitted_from_inside_another_runs(project, by_hand):
+    submit = f"{shlex.join(TOOLKIT)} submit tricky steps=2 run_dir=run --ntasks=2 --mem=200M"
+    command = f"{submit} --print && sbatch run/cfgs/job.sbatch" if by_hand else submit
+    job = re.findall(r"job (\d+)", slurm("srun", "--mem-per-cpu=100M", "bash", "-c", command, cwd=project))[-1]
+    wait_until(lambda: state(job) in ("COMPLETED", "FAILED"))
+    assert show(project / "run")["status"] == "finished", (project / "run/logs/slurm.log").read_text()
 
 
 def test_a_submitted_job_is_signalled_requeued_and_returns_on_fewer_tasks(project, reference):

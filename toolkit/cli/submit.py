@@ -8,8 +8,8 @@ from toolkit.cli.arguments import Commands, add_command, add_experiment
 
 # Handed to sbatch as they are. Any other goes through --sbatch.
 _SBATCH_OPTIONS = (
-    *("nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "gpus-per-task", "cpus-per-task"),
-    *("mem", "time", "partition", "account", "qos", "constraint"),
+    *("nodes", "ntasks", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task", "gres"),
+    *("cpus-per-task", "mem", "time", "partition", "account", "qos", "constraint"),
 )
 
 
@@ -43,7 +43,7 @@ def _submit(options: argparse.Namespace) -> int:
         if script is None:
             print(f"{folder.path} is finished, running or queued; nothing to submit.", file=sys.stderr)
         elif options.print:
-            print(script.read_text(), end="")
+            print(os.fsdecode(script.read_bytes()), end="")
             typed = [variable for variable in point.experiment.secrets.values if variable not in os.environ]
             print(f"To submit it{''.join(f', export {each}' for each in typed)}: sbatch {script}", file=sys.stderr)
         else:

@@ -1,13 +1,29 @@
 """Print text from a record so that it stays text: no name or value can move the cursor or forge a line."""
 
+import codecs
+import io
 import sys
 import unicodedata
 from collections.abc import Collection, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 
 def printable(text: str) -> str:
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def print_in_any_locale() -> None:
+    """From now on, stdout spells out a character that its encoding lacks, as stderr does."""
+
+    def spell(error: Any) -> tuple[str | bytes, int]:
+        try:
+            return codecs.lookup_error("surrogateescape")(error)  # a file name's own bytes
+        except UnicodeError:
+            return codecs.backslashreplace_errors(error)
+
+    codecs.register_error("toolkit.spell", spell)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="toolkit.spell")
 
 
 def say(line: str = "", stream: TextIO | None = None) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,9 @@ from pathlib import Path
 
 from toolkit.commands import doctor_versions
 from toolkit.errors import ToolkitError, abbreviate
-from toolkit.launcher import shared_memory
+from toolkit.launcher import infiniband, shared_memory
 from toolkit.launcher.container import engine as container_engine
+from toolkit.launcher.waiting import waiting
 from toolkit.record.find import RUNS
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.image import describe_image
@@ -29,6 +31,11 @@ _REQUIREMENTS = TOOLKIT.parent / "requirements"
 _GIGABYTE = 2**30
 _LEAST_DISK = _GIGABYTE
 _PATIENCE_SECONDS = 180
+_ASK_FOR_ARCHITECTURES = """
+import json, torch
+cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([{card.name: 10 * card.major + card.minor for card in cards}, torch.cuda.get_arch_list()]))
+"""
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,12 @@ def examine(need_gpu: bool = False) -> Iterator[Finding]:
     cuda, gpus = hardware.torch_build()["cuda"], hardware.gpus()
     yield check_driver(_driver_cuda(), cuda, need_gpu)
     yield check_gpus(gpus, need_gpu)
+    if cuda and gpus:
+        yield _check_kernels()
     yield _check_shared_memory()
+    if adapters := infiniband.adapters():
+        obstacle = infiniband.obstacle()
+        yield Finding("infiniband", NOTE if obstacle else OK, obstacle or f"NCCL can open {', '.join(adapters)}.")
     yield _check_disk()
     yield _check_engine()
     yield check_pins(_REQUIREMENTS, packages())
@@ -75,6 +87,23 @@ def check_gpus(names: list[str], need_gpu: bool) -> Finding:
     return Finding("gpus", OK, kinds)
 
 
+def check_architectures(cards: dict[str, int], built_for: list[str]) -> Finding:
+    """`cards` gives each card's compute capability, as 70 for a V100. `built_for` is torch's list, such as sm_75."""
+    codes = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built_for))]
+    for name, own in cards.items():
+        # A kernel runs on the later cards of its own generation, and PTX ("compute") on all later cards.
+        if not any(code <= own and (kind == "compute" or code // 10 == own // 10) for kind, code in codes):
+            too_old = all(own < code for _, code in codes)
+            remedy = "an older CUDA (CUDA 13 dropped the cards before sm_75)" if too_old else "a newer CUDA"
+            return Finding(
+                "kernels",
+                FAIL,
+                f"{name} (sm_{own}) is too {'old' if too_old else 'new'} for this torch, which is built for "
+                f"{', '.join(built_for)}. Install a build of torch for {remedy}, or use another card.",
+            )
+    return Finding("kernels", OK, f"torch has kernels for {', '.join(f'sm_{own}' for own in cards.values())}.")
+
+
 def check_pins(requirements: Path, installed: dict[str, str]) -> Finding:
     locks = [requirements / name for name in ("common.txt", "cuda.txt")]
     if not all(lock.is_file() for lock in locks):
@@ -92,6 +121,14 @@ def _driver_cuda() -> tuple[int, int] | None:
     except OSError:
         return None
     return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
+
+
+def _check_kernels() -> Finding:
+    done = _run_python(["-c", _ASK_FOR_ARCHITECTURES], "the GPUs' kinds")
+    cards, built_for = ({}, []) if done.returncode else json.loads(_last_line(done.stdout))
+    if not cards:
+        return Finding("kernels", FAIL, "torch cannot open the GPUs. Mend the driver first.")
+    return check_architectures(cards, built_for)
 
 
 def _check_shared_memory() -> Finding:
@@ -125,7 +162,7 @@ def _check_engine() -> Finding:
 
 
 def _check_loaded_libraries() -> Iterator[Finding]:
-    done = _run_python([doctor_versions.__file__])
+    done = _run_python([doctor_versions.__file__], "the libraries")
     if done.returncode:
         cause = f"torch or DeepSpeed cannot be imported ({_last_line(done.stderr)})."
         yield Finding("libraries", FAIL, f"{cause} Install them again: make setup.")
@@ -150,7 +187,7 @@ def _check_collective(gpus: int) -> Finding:
     config["backend"] = "ddp"  # an exact run may not call a collective of its own
     with tempfile.TemporaryDirectory(prefix="toolkit-doctor-") as folder:
         Path(folder, "doctor.json").write_text(json.dumps(config | {"timeout": _PATIENCE_SECONDS / 2}))
-        done = _run_python(["-m", "toolkit", "train", "doctor.json"], folder)
+        done = _run_python(["-m", "toolkit", "train", "doctor.json"], "a collective", folder)
     what = f"all_reduce between {ranks} ranks ({device}, {'NCCL' if gpus > 1 else 'gloo'})"
     if not done.returncode:
         return Finding("collective", OK, f"{what} gave the right sum.")
@@ -162,12 +199,13 @@ def _check_collective(gpus: int) -> Finding:
     return Finding("collective", FAIL, f"{what} failed ({_last_line(done.stderr)}). {remedy}")
 
 
-def _run_python(arguments: list[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
+def _run_python(arguments: list[str], subject: str, folder: str | None = None) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-P", *arguments]
     try:
-        return subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
-        )
+        with waiting(f"Still checking {subject}"):
+            return subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
+            )
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(command, 1, "", f"no answer in {_PATIENCE_SECONDS} seconds")
 

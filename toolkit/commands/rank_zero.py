@@ -1,6 +1,7 @@
 """Do an action once, whether this process is alone or one of the ranks that torchrun or srun started."""
 
 import hashlib
+import threading
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,12 +11,16 @@ from toolkit.commands.attempt import Ended
 from toolkit.config.compose import Experiment
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster import joined
+from toolkit.launcher.cluster.rendezvous import Rendezvous
 from toolkit.launcher.placement import choose_device
+from toolkit.launcher.stopping import stoppable
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.folder import FAILED, RunFolder
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.drift import machine_changes
 from toolkit.record.provenance.source import Snapshot, differing
+
+_in_joined_launch = threading.Lock()
 
 
 def on_rank_zero(experiment: Experiment, snapshot: Snapshot | None, action: Callable[[], Ended]) -> Ended:
@@ -25,7 +30,24 @@ def on_rank_zero(experiment: Experiment, snapshot: Snapshot | None, action: Call
     """
     rendezvous = joined.join()
     if rendezvous is None:
-        return action()
+        with stoppable():
+            return action()
+    # The ranks match their launches by their order, which threads would not keep.
+    if not _in_joined_launch.acquire(blocking=False):
+        raise ToolkitError(
+            "Under torchrun or srun, every rank works on one run at a time, but two threads launched runs. "
+            "Launch them one after another, or start this script without torchrun or srun."
+        )
+    try:
+        with stoppable():
+            return _in_joined_world(rendezvous, experiment, snapshot, action)
+    finally:
+        _in_joined_launch.release()
+
+
+def _in_joined_world(
+    rendezvous: Rendezvous, experiment: Experiment, snapshot: Snapshot | None, action: Callable[[], Ended]
+) -> Ended:
     topic = rendezvous.next_topic()
     rendezvous.put(f"{topic}/{rendezvous.rank}", _describe(experiment, snapshot))
     if rendezvous.rank:

@@ -3,18 +3,21 @@
 import contextlib
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from toolkit.launcher.stopping import in_main_thread
 from toolkit.record.anchor import Anchor
 from toolkit.record.files import now
 from toolkit.record.metrics import Row
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_NOTABLE_LINES = 0.5
+_SCREEN = threading.Lock()
 
 
 def format_metrics(row: Row) -> str:
@@ -52,6 +55,8 @@ class Console:
         self._logs, self._log_name = LogFolder(log.parent), log.name
         self._bar: Any = None
         self._last_line = 0.0
+        # Runs that threads launch share one screen.
+        self._label = "" if in_main_thread() else f"[{log.parent.parent.name}] "
 
     def say(self, text: str) -> None:
         self.log(text)
@@ -64,8 +69,12 @@ class Console:
         if self._style == "file":
             return
         stream = stream or sys.stdout
-        with contextlib.suppress(OSError), tqdm.external_write_mode(stream, nolock=True):
-            stream.write(text)
+        text = textwrap.indent(text, self._label)
+        with _SCREEN, contextlib.suppress(OSError), tqdm.external_write_mode(stream, nolock=True):
+            try:
+                stream.write(text)
+            except UnicodeEncodeError:
+                stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
             stream.flush()
 
     def progress(self, row: Row, total: int, notable: bool) -> None:
@@ -77,14 +86,21 @@ class Console:
             self._last_line = time.monotonic()
             (self.say if self._style == "plain" else self.log)(line)
         if self._style == "bar":
-            if self._bar is None:
-                self._bar = tqdm(total=total, initial=row["step"], unit="step", dynamic_ncols=True, leave=False)
-            self._bar.set_postfix_str(format_metrics(row), refresh=False)
-            self._bar.update(row["step"] - self._bar.n)
+            with _SCREEN:
+                self._advance_bar(row, total)
             if due and notable:
                 self.echo(line + "\n")
 
+    def _advance_bar(self, row: Row, total: int) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=self._label.strip(), total=total, initial=row["step"], unit="step", dynamic_ncols=True, leave=False
+            )
+        self._bar.set_postfix_str(format_metrics(row), refresh=False)
+        self._bar.update(row["step"] - self._bar.n)
+
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with _SCREEN:
+                self._bar.close()
             self._bar = None

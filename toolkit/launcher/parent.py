@@ -7,34 +7,35 @@ group, which the kernel kills the moment that the launcher is gone.
 import contextlib
 import fcntl
 import gc
-import json
 import os
+import pkgutil
 import select
 import signal
 import sys
 from importlib import import_module
-from typing import Any
+from pathlib import Path
 
+from toolkit.launcher.plan import Plan, RankPlan
 from toolkit.protocol.events import STACK_SIGNAL, STOP_SIGNALS, Events, Exit
+from toolkit.record.lock import beating
 from toolkit.replay.sandbox import confinement
 
 
-def main(plan: dict[str, Any]) -> None:
-    die_with_launcher(plan["lifeline"], -os.getpid() if os.getpgrp() == os.getpid() else os.getpid())
-    if plan["sandbox"]:
-        confinement.enter(**plan["sandbox"])
-        sys.path[:] = [plan["moved_imports"].get(entry, entry) for entry in sys.path]
-    if plan["fork"]:
+def main(plan: Plan) -> None:
+    die_with_launcher(plan.lifeline, -os.getpid() if os.getpgrp() == os.getpid() else os.getpid())
+    if plan.sandbox:
+        confinement.enter(**plan.sandbox)
+        sys.path[:] = [plan.moved_imports.get(entry, entry) for entry in sys.path]
+    if plan.fork:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)
-        preload(plan["preload"])
-    rank = fork_ranks(plan) if plan["fork"] else plan["ranks"][0]
-    os.environ.update(rank["environment"])
-    if rank["stdout"] is not None:
-        os.dup2(rank["stdout"], 1)
-        os.dup2(rank["stderr"], 2)
-    module, _, function = plan["target"].rpartition(".")
-    getattr(import_module(module), function)(plan["scratch"], Events(rank["events"]))
+        preload(plan.preload)
+    rank = fork_ranks(plan) if plan.fork else plan.ranks[0]
+    os.environ.update(rank.environment)
+    if rank.stdout is not None and rank.stderr is not None:
+        os.dup2(rank.stdout, 1)
+        os.dup2(rank.stderr, 2)
+    pkgutil.resolve_name(plan.entry)(plan.scratch, Events(rank.events))
 
 
 def die_with_launcher(lifeline: int, owner: int) -> None:
@@ -57,14 +58,14 @@ def preload(modules: list[str]) -> None:
     gc.enable()
 
 
-def fork_ranks(plan: dict[str, Any]) -> dict[str, Any]:
+def fork_ranks(plan: Plan) -> RankPlan:
     """Returns in each rank, with its part of the plan. The parent reports their exits and never returns."""
     alive: dict[int, int] = {}
-    for rank in plan["ranks"]:
+    for rank in plan.ranks:
         pid = os.fork()
         if pid == 0:
-            return dict(rank)
-        alive[pid] = rank["rank"]
+            return rank
+        alive[pid] = rank.rank
 
     def forward(number: int, frame: object) -> None:
         for pid in list(alive):
@@ -73,15 +74,15 @@ def fork_ranks(plan: dict[str, Any]) -> dict[str, Any]:
 
     for number in (*STOP_SIGNALS, STACK_SIGNAL):
         signal.signal(number, forward)
-    events = Events(plan["events"])
-    while alive:
-        pid, status = os.wait()
-        if pid in alive:
-            events.send(Exit(alive.pop(pid), os.waitstatus_to_exitcode(status)))
+    events = Events(plan.events)
+    # Ctrl-Z suspends the launcher and its heartbeat, but not the ranks.
+    with contextlib.nullcontext() if plan.lock is None else beating(plan.lock):
+        while alive:
+            pid, status = os.wait()
+            if pid in alive:
+                events.send(Exit(alive.pop(pid), os.waitstatus_to_exitcode(status)))
     os._exit(0)
 
 
 if __name__ == "__main__":
-    with open(sys.argv[1]) as plan_file:  # noqa: PTH123
-        launch_plan = json.load(plan_file)
-    main(launch_plan)
+    main(Plan.read(Path(sys.argv[1])))

@@ -8,6 +8,7 @@ from toolkit.config.keys import Config
 from toolkit.config.validate import batch_sizes
 from toolkit.deepspeed.config.plan import plan_engine
 from toolkit.errors import ToolkitError
+from toolkit.launcher.share import current_share
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.machine import AFFECTS_BITS
 
@@ -46,18 +47,19 @@ def choose_device(config: Config) -> str:
 
 def choose_nproc(config: Config, device: str) -> int:
     nproc: int | str = config["nproc"]
+    share = current_share()
     if isinstance(nproc, int):
-        if device == "cuda" and nproc > len(hardware.gpus()) and not config["share_gpus"]:
+        if device == "cuda" and nproc > len(share.gpus) and not config["share_gpus"]:
             raise ToolkitError(
-                f"nproc={nproc} needs as many GPUs, and {len(hardware.gpus())} can be seen. "
+                f"nproc={nproc} needs as many GPUs, and {len(share.gpus)} can be seen. "
                 "Lower nproc, or pass share_gpus=true to put several ranks on one card."
             )
         return nproc
     if device == "cuda":
-        return len(hardware.gpus())
+        return len(share.gpus)
     # A CPU rank helps only if it has a micro-batch to work on and cores to itself.
     micro_batches = max((batch // micro for _, batch, micro in batch_sizes(config)), default=1)
-    return max(1, min(int(micro_batches), hardware.usable_cores() // int(config["threads"]), _MOST_AUTO_CPU_RANKS))
+    return max(1, min(int(micro_batches), share.cores // int(config["threads"]), _MOST_AUTO_CPU_RANKS))
 
 
 def rank_environment(config: Config, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -65,6 +67,7 @@ def rank_environment(config: Config, recorded: Mapping[str, str] | None = None) 
     environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}
     if not environment["PYTHONHASHSEED"].isdigit():
         environment["PYTHONHASHSEED"] = "0"
+    environment |= current_share().environment()
     environment.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     if recorded is not None:
         environment = {name: value for name, value in environment.items() if not AFFECTS_BITS.fullmatch(name)}

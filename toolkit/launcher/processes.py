@@ -1,7 +1,6 @@
 """Start a job's ranks, and read their output and events."""
 
 import contextlib
-import json
 import os
 import selectors
 import signal
@@ -10,15 +9,14 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from toolkit.launcher.cluster.environment import RankInfo
+from toolkit.launcher.plan import Plan, RankPlan, entry_of, modules_to_preload
 from toolkit.protocol.job import JOB_FILE, SCRIPT, Job
 from toolkit.replay.sandbox.sandbox import Sandbox
 from toolkit.replay.sandbox.stage import Stage
 
 STDOUT, STDERR, EVENTS = "stdout", "stderr", "events"
-# Every optimizer imports torch._dynamo, which takes as long as torch itself.
-_PRELOAD = ["toolkit.runtime.rank", "torch._dynamo", "torch._inductor.config"]
 _LONGEST_LINE = 2**20
 
 
@@ -30,9 +28,14 @@ class _Pipe:
 
 
 class RankProcesses:
-    """In debug mode the one rank keeps the terminal, and only its events are read."""
+    """Starts all of the job's ranks or, in a joined world, the one that `joined` describes.
 
-    def __init__(self, job: Job, environment: dict[str, str], scratch: Path, lock: int | None) -> None:
+    In debug mode the one rank keeps the terminal, and only its events are read.
+    """
+
+    def __init__(
+        self, job: Job, environment: dict[str, str], scratch: Path, lock: int | None, joined: RankInfo | None
+    ) -> None:
         sandbox = Sandbox(Stage(Path(job.replay.stage)), job, environment) if job.replay else None
         if sandbox:
             job, environment = sandbox.job(), sandbox.environment()
@@ -40,29 +43,31 @@ class RankProcesses:
         self._debug = job.debug
         lifeline, self._lifeline = os.pipe()
         self._theirs = [lifeline]
-        numbers = [job.own_rank] if job.own_rank else [(rank, rank) for rank in range(job.world_size)]
-        plan = {
-            "target": "toolkit.script.ranks.become_script" if job.mode == SCRIPT else "toolkit.runtime.rank.main",
-            "scratch": str(scratch),
-            "sandbox": sandbox and sandbox.plan(scratch),
-            "moved_imports": sandbox and sandbox.moved_imports(),
-            "fork": not job.debug,
-            "preload": _modules_to_preload(job),
-            "lifeline": lifeline,
-            "events": self._pipe(numbers[0][0], EVENTS),
-            "ranks": [self._plan_rank(*pair, job) for pair in numbers],
-        }
+        numbers = [(joined.rank, joined.local_rank)] if joined else [(rank, rank) for rank in range(job.world_size)]
+        plan = Plan(
+            entry=entry_of(job),
+            scratch=str(scratch),
+            sandbox=sandbox.plan(scratch) if sandbox else None,
+            moved_imports=sandbox.moved_imports() if sandbox else {},
+            fork=not job.debug,
+            preload=modules_to_preload(job),
+            lifeline=lifeline,
+            events=self._pipe(numbers[0][0], EVENTS),
+            lock=lock,
+            ranks=[self._plan_rank(*pair, job, is_joined=joined is not None) for pair in numbers],
+        )
         job.write(scratch / JOB_FILE)
-        (scratch / "plan.json").write_text(json.dumps(plan))
-        first: Any = plan["ranks"][0]  # type: ignore[index]
+        plan.write(scratch / "plan.json")
+        # We read an experiment's output as UTF-8, whatever the locale.
+        encoding = {} if job.debug or job.mode == SCRIPT else {"PYTHONIOENCODING": "utf-8:surrogateescape"}
         self._parent = subprocess.Popen(
             # -P: a project's own `random.py` or `toolkit/` must not be what the parent imports.
             [sys.executable, "-P", "-m", "toolkit.launcher.parent", str(scratch / "plan.json")],
             cwd=job.project,
-            env=environment | {"DS_ACCELERATOR": job.device},
+            env=environment | encoding | {"DS_ACCELERATOR": job.device},
             stdin=None if job.debug else subprocess.DEVNULL,
-            stdout=first[STDOUT],
-            stderr=first[STDERR],
+            stdout=plan.ranks[0].stdout,
+            stderr=plan.ranks[0].stderr,
             pass_fds=self._theirs + ([] if lock is None else [lock]),
             process_group=None if job.debug else 0,
         )
@@ -111,26 +116,19 @@ class RankProcesses:
             os.close(descriptor)
         self._selector.close()
 
-    def _plan_rank(self, rank: int, local_rank: int, job: Job) -> dict[str, Any]:
+    def _plan_rank(self, rank: int, local_rank: int, job: Job, is_joined: bool) -> RankPlan:
         numbers = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": job.world_size}
-        numbers |= {} if job.own_rank else {"LOCAL_WORLD_SIZE": job.world_size}
-        return {
-            "rank": rank,
-            "environment": {name: str(number) for name, number in numbers.items()},
-            EVENTS: self._pipe(rank, EVENTS),
-            STDOUT: None if job.debug else self._pipe(rank, STDOUT),
-            STDERR: None if job.debug else self._pipe(rank, STDERR),
-        }
+        numbers |= {} if is_joined else {"LOCAL_WORLD_SIZE": job.world_size}
+        return RankPlan(
+            rank=rank,
+            environment={name: str(number) for name, number in numbers.items()},
+            events=self._pipe(rank, EVENTS),
+            stdout=None if job.debug else self._pipe(rank, STDOUT),
+            stderr=None if job.debug else self._pipe(rank, STDERR),
+        )
 
     def _pipe(self, rank: int, kind: str) -> int:
         ours, theirs = os.pipe()
         self._selector.register(ours, selectors.EVENT_READ, _Pipe(rank, kind))
         self._theirs.append(theirs)
         return theirs
-
-
-def _modules_to_preload(job: Job) -> list[str]:
-    # CUDA does not survive a fork, and nothing promises that an import leaves it untouched.
-    if job.mode == SCRIPT or job.device != "cpu":
-        return []
-    return _PRELOAD + ["deepspeed"] * (job.config["backend"] == "deepspeed")

@@ -1,13 +1,12 @@
 """Run a job to its end: keep the ranks' logs, pass on stop signals, and end all ranks when one fails."""
 
-import contextlib
 import math
 import signal
 import sys
 import tempfile
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from toolkit.launcher.cluster.heartbeat import Heartbeat
 from toolkit.launcher.console import Console, LogFolder
 from toolkit.launcher.folder_watch import IDENTITY, FolderWatch
 from toolkit.launcher.processes import EVENTS, STDOUT, RankProcesses
+from toolkit.launcher.stopping import Requests, stop_requests
 from toolkit.protocol.events import (
     EXIT_INTERRUPTED,
     STACK_SIGNAL,
@@ -28,12 +28,12 @@ from toolkit.protocol.events import (
     Patience,
     Progress,
     decode,
-    handling_stop_signals,
 )
 from toolkit.protocol.job import SCRIPT, Job
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
 
 _START_SECONDS = 600
+FIRST_SILENCE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -66,26 +66,15 @@ def supervise(
     # A script knows nothing of its record and cannot be resumed, so it goes on, and the record follows the folder.
     watch = None if job.mode == SCRIPT else FolderWatch(job, lock)
     environment = environment | ({IDENTITY: watch.anchor.identity} if watch else {})
-    with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch, _stop_requests(job.debug) as requests:
-        processes = RankProcesses(job, environment | secrets.values, Path(scratch), lock)
+    with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch, stop_requests() as requests:
+        processes = RankProcesses(
+            job, environment | secrets.values, Path(scratch), lock, heartbeat.info if heartbeat else None
+        )
         try:
             return _Supervisor(job, processes, secrets, console, on_event, heartbeat, watch).run(requests)
         finally:
             processes.close()
             console.close()
-
-
-@contextlib.contextmanager
-def _stop_requests(debug: bool) -> Iterator[list[int]]:
-    requests: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        # In debug mode Ctrl-C belongs to the debugger.
-        if not (debug and number == signal.SIGINT):
-            requests.append(number)
-
-    with handling_stop_signals(note):
-        yield requests
 
 
 class _Supervisor:
@@ -102,26 +91,33 @@ class _Supervisor:
         self._job, self._processes, self._secrets = job, processes, secrets
         self._console, self._on_event, self._heartbeat = console, on_event, heartbeat
         self._watch, self._logs = watch, LogFolder(Path(job.log_dir))
-        self._first_rank = job.own_rank[0] if job.own_rank else 0
+        self._first_rank = heartbeat.info.rank if heartbeat else 0
         self._exits: dict[int, int] = {}
         self._errors: dict[int, Failure] = {}
         self._last_words: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=30))
         self._last_sign_of_life = time.monotonic()
         self._patience = 0
+        self._last_event, self._notable_silence = time.monotonic(), FIRST_SILENCE_SECONDS
         self._started = False
 
-    def run(self, requests: list[int]) -> Outcome:
+    def run(self, received: Requests) -> Outcome:
+        def requests() -> list[int]:
+            # In debug mode Ctrl-C belongs to the debugger.
+            return [number for number in received() if not (self._job.debug and number == signal.SIGINT)]
+
         verdict, forwarded = None, False
         while verdict is None and self._processes.exit_code() is None and not self._one_is_lost():
             self._read(0.05)
+            self._mention_silence()
             if verdict := self._report_lost_folder():
                 # No last step and no save: whatever the experiment still wrote by path would land in another folder.
                 self._processes.kill()
-            elif requests.count(signal.SIGINT) > 1:
+            elif requests().count(signal.SIGINT) > 1:
                 verdict = Outcome(INTERRUPTED)
-            elif requests and not forwarded:
+            elif requests() and not forwarded:
                 forwarded = True
-                self._console.say("Stopping after this step. Press Ctrl-C twice to stop at once.")
+                limit = self._heartbeat.info.stop_limit if self._heartbeat else ""
+                self._console.say(f"Stopping after this step. Press Ctrl-C twice to stop at once. {limit}".rstrip())
                 self._processes.signal(signal.SIGTERM)
             elif self._is_hung():
                 verdict = self._report_hang()
@@ -137,10 +133,10 @@ class _Supervisor:
         if parent_code is not None and (parent_code or self._job.debug):
             self._exits.setdefault(self._first_rank, parent_code)
         outcome = self._report_lost_folder() or verdict or self._judge()
-        if requests and self._job.mode == SCRIPT and outcome.status == FINISHED:
+        if requests() and self._job.mode == SCRIPT and outcome.status == FINISHED:
             outcome = Outcome(INTERRUPTED)  # a script that saves and quits on a signal exits with 0
         return replace(
-            outcome, stop_requested=outcome.stop_requested or bool(requests) or outcome.status == INTERRUPTED
+            outcome, stop_requested=outcome.stop_requested or bool(requests()) or outcome.status == INTERRUPTED
         )
 
     def _read_for(self, seconds: float, while_: Callable[[], bool]) -> None:
@@ -162,7 +158,8 @@ class _Supervisor:
                 self._console.echo(text, sys.stdout if kind == STDOUT else sys.stderr)
 
     def _handle(self, rank: int, event: Event) -> None:
-        self._last_sign_of_life, self._started = time.monotonic(), True
+        self._last_sign_of_life = self._last_event = time.monotonic()
+        self._started = True
         match event:
             case Progress(row, total, notable):
                 self._console.progress(row, total, notable)
@@ -185,6 +182,21 @@ class _Supervisor:
 
     def _one_is_lost(self) -> bool:
         return any(code not in (0, EXIT_INTERRUPTED) for code in self._exits.values())
+
+    def _mention_silence(self) -> None:
+        """Each notice needs a silence twice as long as the last, so that slow steps do not fill the log."""
+        seconds = time.monotonic() - self._last_event
+        if seconds < self._notable_silence or self._job.debug or self._job.mode == SCRIPT:
+            return
+        self._notable_silence *= 2
+        timeout = self._job.config.get("timeout")
+        if not self._started:
+            state = "The ranks are still importing torch or connecting to each other."
+        elif self._patience:
+            state = "The ranks are in run.main_first, hashing data or saving, which may take any time."
+        else:
+            state = f"The run fails once that reaches timeout={timeout}." if timeout else ""
+        self._console.say(f"No rank has reported for {seconds:.0f} seconds. {state}".rstrip())
 
     def _is_hung(self) -> bool:
         if self._patience:

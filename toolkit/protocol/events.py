@@ -19,18 +19,6 @@ EXIT_INTERRUPTED = 75
 IN_RANK = "TOOLKIT_IN_RANK"
 
 
-@contextmanager
-def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[list[signal.Signals]]:
-    # nohup ignores SIGHUP, and that must hold.
-    handled = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, handler) for number in handled}
-    try:
-        yield handled
-    finally:
-        for number, usual in previous.items():
-            signal.signal(number, usual)
-
-
 @dataclass(frozen=True)
 class Alive:
     """The rank is not hung. Every other event shows that too."""

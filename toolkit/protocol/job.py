@@ -67,8 +67,6 @@ class Job:
     extended: bool = False
     replay: Replay | None = None
     store: Store | None = None
-    # In a joined world each launcher starts one rank: its global and its local number.
-    own_rank: tuple[int, int] | None = None
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))

@@ -1,8 +1,10 @@
 """Find this process's place in a world that torchrun, srun, or the DeepSpeed or Accelerate launcher made."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from toolkit.errors import ToolkitError
 
@@ -21,6 +23,8 @@ class RankInfo:
     store_is_served: bool
     # torchrun leaves its workers running when it is killed, so they must watch it.
     watches_parent: bool
+    # What to tell a user whose stop signal came through a launcher that does not wait for the save.
+    stop_limit: str = ""
 
     @property
     def store_host(self) -> str:
@@ -44,8 +48,9 @@ def find_rank(environment: Mapping[str, str]) -> RankInfo | None:
                 port=int(environment["MASTER_PORT"]),
                 store_is_served=get("TORCHELASTIC_USE_AGENT_STORE") == "True",
                 watches_parent="TORCHELASTIC_RUN_ID" in environment,
+                stop_limit=_stop_limit(environment),
             )
-        if int(get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        if int(get("SLURM_STEP_NUM_TASKS", "1")) > 1 and not _is_in_a_pty_shell(environment):
             one_node = get("SLURM_STEP_NUM_NODES") == "1"
             # Each step of each job gets a port of its own, below the range that the kernel hands out.
             port = 15000 + (int(environment["SLURM_JOB_ID"]) * 31 + int(environment["SLURM_STEP_ID"])) % 15000
@@ -65,6 +70,30 @@ def find_rank(environment: Mapping[str, str]) -> RankInfo | None:
             "Start through torchrun or srun, or unset RANK and WORLD_SIZE."
         ) from None
     return None
+
+
+def _is_in_a_pty_shell(environment: Mapping[str, str]) -> bool:
+    """Of the tasks of `srun --pty bash`, only the first gets the terminal, and so our command.
+
+    The steps that this shell starts inherit SLURM_PTY_PORT, so the task's own process has the last word.
+    """
+    if "SLURM_PTY_PORT" not in environment or environment["SLURM_PROCID"] != "0":
+        return False
+    task = environment.get("SLURM_TASK_PID")
+    try:
+        return task != str(os.getpid()) and Path(f"/proc/{task}/fd/0").readlink().is_relative_to("/dev/pts")
+    except OSError:
+        return task != str(os.getpid())
+
+
+def _stop_limit(environment: Mapping[str, str]) -> str:
+    consequence = "A run that has not saved by then resumes from its last checkpoint."
+    if "TORCHELASTIC_RUN_ID" in environment:
+        seconds = environment.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")
+        return f"torchrun kills the ranks after {seconds} seconds, or after its --shutdown-timeout. {consequence}"
+    return (
+        f"DeepSpeed's launcher kills the ranks after 30 seconds. {consequence}" if "CROSS_SIZE" in environment else ""
+    )
 
 
 def first_host(node_list: str) -> str:

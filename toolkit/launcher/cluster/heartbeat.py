@@ -16,7 +16,7 @@ class Heartbeat:
     """Polls in a thread of its own, since a call to a vanished machine may never return."""
 
     def __init__(self, rendezvous: Rendezvous, topic: str) -> None:
-        self._rendezvous, self._topic = rendezvous, topic
+        self._rendezvous, self._topic, self.info = rendezvous, topic, rendezvous.info
         self.own_sign_of_life = self.last_sign_of_life = self._last_poll = time.monotonic()
         self._trouble: str | None = None
         self._done = threading.Event()
@@ -34,7 +34,7 @@ class Heartbeat:
             raise RendezvousLost
 
     def _watch(self, parent: int) -> None:
-        rendezvous, topic, info = self._rendezvous, self._topic, self._rendezvous.info
+        rendezvous, topic, info = self._rendezvous, self._topic, self.info
         neighbour = (info.rank + 1) % info.size
         life, beats, reported, last_beat = 0, 0, 0.0, time.monotonic()
         while not self._done.wait(_SECONDS_BETWEEN_POLLS) and not self._trouble:
@@ -43,10 +43,8 @@ class Heartbeat:
             alive, reported = self.own_sign_of_life > reported, self.own_sign_of_life
             try:
                 rendezvous.add(f"{topic}/beats/{info.rank}", 1)
-                new_life, new_beats = (
-                    rendezvous.add(f"{topic}/life", int(alive)),
-                    rendezvous.add(f"{topic}/beats/{neighbour}", 0),
-                )
+                new_life = rendezvous.add(f"{topic}/life", int(alive))
+                new_beats = rendezvous.add(f"{topic}/beats/{neighbour}", 0)
                 self._last_poll = time.monotonic()
                 if new_life != life:
                     life, self.last_sign_of_life = new_life, self._last_poll

@@ -3,20 +3,24 @@
 import contextlib
 import os
 import socket
+import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.launcher import infiniband
 from toolkit.launcher.cluster.environment import find_rank
 from toolkit.launcher.cluster.heartbeat import Heartbeat
 from toolkit.launcher.cluster.rendezvous import Rendezvous, RendezvousLost
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import rank_environment
 from toolkit.launcher.supervisor import Outcome, supervise
+from toolkit.launcher.waiting import waiting
 from toolkit.protocol.events import Listener
 from toolkit.protocol.job import Job, Store
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
@@ -25,28 +29,35 @@ from toolkit.record.provenance.machine import AFFECTS_BITS
 # A network file system may take this long to show a new file on another machine.
 _VISIBLE_SECONDS = 65
 _STRAGGLER_SECONDS = 20
-_led: list[Rendezvous] = []
+_led: ContextVar[Rendezvous | None] = ContextVar("led", default=None)
+_joining = threading.Lock()
+
+
+def join() -> Rendezvous | None:
+    """A process is one rank, so it joins once."""
+    with _joining:
+        return _join_once()
 
 
 @cache
-def join() -> Rendezvous | None:
+def _join_once() -> Rendezvous | None:
     info = find_rank(os.environ)
     return Rendezvous(info) if info else None
 
 
 def joined_size() -> int | None:
     """The number of ranks, while this launcher leads a joined world."""
-    return _led[0].size if _led else None
+    return rendezvous.size if (rendezvous := _led.get()) else None
 
 
 @contextlib.contextmanager
 def leading(rendezvous: Rendezvous) -> Iterator[None]:
-    """Jobs that are launched in this block run on all of the world's ranks."""
-    _led.append(rendezvous)
+    """Jobs that this thread launches in the block run on all of the world's ranks."""
+    token = _led.set(rendezvous)
     try:
         yield
     finally:
-        _led.clear()
+        _led.reset(token)
 
 
 def launch_job(
@@ -58,10 +69,12 @@ def launch_job(
     lock: int | None = None,
 ) -> Outcome:
     """Run `job` on ranks of our own or, while `leading`, on the world's."""
-    if not _led or job.replay:  # other machines see neither a replay's folder nor its sandbox
+    rendezvous = _led.get()
+    if rendezvous is None or job.replay:  # other machines see neither a replay's folder nor its sandbox
         return supervise(job, environment, secrets, console, on_event, lock)
-    rendezvous = _led[0]
     topic, info = rendezvous.next_topic(), rendezvous.info
+    if job.device == "cuda" and not info.one_node and (obstacle := infiniband.obstacle()):
+        console.say(obstacle)
     job = replace(job, store=Store(info.store_host, info.port, f"{rendezvous.prefix}{topic}/ranks"))
     token = Path(job.log_dir, "." + rendezvous.prefix.replace("/", "-"))
     token.touch()
@@ -103,8 +116,9 @@ def dismiss(rendezvous: Rendezvous, last_word: Any) -> None:
 
 def _why_not_shared(rendezvous: Rendezvous, job: Job, token: Path) -> str | None:
     deadline = time.monotonic() + (_VISIBLE_SECONDS if Path(job.run_dir).parent.exists() else 5)
-    while not token.exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
+    with waiting(f"Rank {rendezvous.rank} is waiting for rank 0's files to appear in {job.run_dir}"):
+        while not token.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
     unseen = job.run_dir if not token.exists() else None if Path(job.project).is_dir() else job.project
     return unseen and (
         f"Rank {rendezvous.rank}, on {socket.gethostname()}, does not see rank 0's folder {unseen}. The run and the "
@@ -130,18 +144,17 @@ def _supervise_own_rank(
     on_event: Listener = lambda event: None,
     lock: int | None = None,
 ) -> Outcome:
-    info, heartbeat = rendezvous.info, Heartbeat(rendezvous, topic)
+    heartbeat = Heartbeat(rendezvous, topic)
     chosen = {name: value for name, value in os.environ.items() if name.endswith("_SOCKET_IFNAME")}
     environment = {name: value for name, value in environment.items() if not name.endswith("_SOCKET_IFNAME")}
-    job = replace(job, own_rank=(info.rank, info.local_rank))
     outcome = supervise(
         job, environment | rendezvous.network_settings | chosen, secrets, console, on_event, lock, heartbeat
     )
     with contextlib.suppress(RendezvousLost):
         heartbeat.stop()
-        rendezvous.put(f"{topic}/outcome/{info.rank}", asdict(outcome))
+        rendezvous.put(f"{topic}/outcome/{rendezvous.rank}", asdict(outcome))
         if outcome.status != FINISHED and not outcome.saved:
-            rendezvous.put(f"{topic}/ended", f"Rank {info.rank} ended early.")
+            rendezvous.put(f"{topic}/ended", f"Rank {rendezvous.rank} ended early.")
     return outcome
 
 

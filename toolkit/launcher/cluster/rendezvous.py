@@ -7,12 +7,13 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster.environment import LOOPBACK, RankInfo
+from toolkit.launcher.waiting import waiting
 
 JOIN_SECONDS = 900
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
@@ -26,11 +27,15 @@ class RendezvousLost(ToolkitError):
 class Rendezvous:
     def __init__(self, info: RankInfo) -> None:
         self.info, self.rank, self.size = info, info.rank, info.size
-        self._store = _open_store(info)
         self._round = 0
         self.prefix = ""
-        self.prefix = self._agree_on_prefix()
-        self.network_settings = self._choose_interfaces()
+        with waiting(
+            f"Rank {info.rank} of {info.size} is waiting for the other ranks at {info.store_host}:{info.port}",
+            "Every rank must run the same command. To train alone, unset RANK and SLURM_STEP_NUM_TASKS.",
+        ):
+            self._store = _open_store(info)
+            self.prefix = self._agree_on_prefix()
+            self.network_settings = self._choose_interfaces()
 
     def next_topic(self) -> str:
         """A name that is new, and the same on every launcher, since all of them ask in the same order."""
@@ -51,16 +56,20 @@ class Rendezvous:
             return int(self._store.add(self.prefix + key, amount))
 
     def wait_for(self, key: str) -> Any:
-        while (value := self.peek(key)) is None:
-            time.sleep(0.02)
+        """What rank 0 will put there. The ranks share one log, so only the next one says that it waits."""
+        with waiting("The other ranks are waiting for rank 0") if self.rank == 1 else nullcontext():
+            while (value := self.peek(key)) is None:
+                time.sleep(0.02)
         return value
 
     def collect(self, topic: str, seconds: float) -> dict[int, Any]:
         """What each launcher has put under `topic` and its rank, as far as that arrives in time."""
         deadline, found = time.monotonic() + seconds, {}
         for rank in range(self.size):
-            while (value := self.peek(f"{topic}/{rank}")) is None and time.monotonic() < deadline:
-                time.sleep(0.02)
+            if (value := self.peek(f"{topic}/{rank}")) is None:
+                with waiting(f"Rank 0 is waiting for rank {rank}") if self.rank == 0 else nullcontext():
+                    while (value := self.peek(f"{topic}/{rank}")) is None and time.monotonic() < deadline:
+                        time.sleep(0.02)
             if value is not None:
                 found[rank] = value
         return found

@@ -6,12 +6,20 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolkit.errors import ToolkitError
+from toolkit.launcher.waiting import waiting
 from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.record.provenance.image import NAME_VARIABLE
+
+_ASKS_FOR_GPUS = ("--gpus", "--gres=", "--tres-per-task=", "--ntasks-per-gpu=")
+_OF_ONE_JOB = re.compile(
+    r"(SLURMD?|SRUN|TORCHELASTIC)_\w+|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_ADDR|CUDA_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+_OF_THE_SITE = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|ACCOUNT|MPI_TYPE|EXPORT_ENV|TIME_FORMAT)")
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,9 @@ class Request:
                     "or double quote."
                 )
 
+    def values(self) -> dict[str, str]:
+        return dict(option[2:].partition("=")[::2] for option in self.options)
+
 
 def batch_script(name: str, run_dir: Path, project: Path, mounts: list[Path], request: Request) -> str:
     """`mounts` are the folders that a container must see."""
@@ -40,13 +51,15 @@ def batch_script(name: str, run_dir: Path, project: Path, mounts: list[Path], re
         "--open-mode=append",
         "--requeue",
     ]
-    ours += _task_for_each_gpu(dict(option[2:].partition("=")[::2] for option in request.options))
+    ours += _task_for_each_gpu(request.values())
     options = Request([*ours, f"--signal=B:USR1@{request.grace_seconds}", *request.options]).options
     directives = "\n".join("#SBATCH " + re.sub(r"=(.*)", r'="\1"', option) for option in options)
     return f"""#!/bin/bash
 {directives}
 
 cd {shlex.quote(str(project))} || exit
+# Submitted from inside another job, this one would inherit that job's binding and memory, and srun would fail.
+unset "${{!SLURM_CPU_BIND@}}" "${{!SLURM_MEM_BIND@}}" "${{!SLURM_MEM_PER_@}}"
 # Some releases of srun do not inherit this.
 [[ -z $SLURM_CPUS_PER_TASK ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 # After a requeue, SLURM_NTASKS may still hold what was asked for. The allocation is spelt like 2(x3),1.
@@ -76,14 +89,15 @@ def require_sbatch() -> None:
 def is_queued(job: str) -> bool:
     """Whether the job is waiting or running."""
     command = ["squeue", "--noheader", f"--jobs={job}"]
-    return bool(shutil.which("squeue") and subprocess.run(command, capture_output=True).stdout.strip())
+    with waiting("Waiting for Slurm to answer squeue"):
+        return bool(shutil.which("squeue") and subprocess.run(command, capture_output=True).stdout.strip())
 
 
 def sbatch(script: Path, secrets: dict[str, str]) -> str:
     """Returns the job's id. Slurm hands the job this environment, which is how its secrets get there."""
-    done = subprocess.run(
-        ["sbatch", "--parsable", str(script)], env=os.environ | secrets, capture_output=True, text=True
-    )
+    command, environment = ["sbatch", "--parsable", str(script)], without_this_job(os.environ) | secrets
+    with waiting("Waiting for Slurm to answer sbatch"):
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise ToolkitError(
             f"Slurm refused {script}: {' '.join(done.stderr.split())}. Mend the options and submit again."
@@ -91,15 +105,44 @@ def sbatch(script: Path, secrets: dict[str, str]) -> str:
     return done.stdout.strip().partition(";")[0]
 
 
+def without_this_job(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a new job, less what describes the job that we may be in."""
+    is_inside = "SLURM_JOB_ID" in environment
+    return {
+        name: value
+        for name, value in environment.items()
+        if not (is_inside and _OF_ONE_JOB.fullmatch(name)) or _OF_THE_SITE.fullmatch(name)
+    }
+
+
 def _task_for_each_gpu(given: dict[str, str]) -> list[str]:
     """Slurm's default is a task for each node, and a task is one rank."""
-    gpus = re.fullmatch(r"(?:.*:)?(\d+)", given.get("gpus-per-node") or given.get("gres", "").partition("gpu")[2])
-    return [f"--ntasks-per-node={gpus[1]}"] if gpus and not any(name.startswith("ntasks") for name in given) else []
+    if any(name.startswith("ntasks") for name in given):
+        return []
+    in_gres = (re.fullmatch(r"(?:gres[/:])?gpu(?:[:=](.*))?", each) for each in given.get("gres", "").split(","))
+    per_node = given.get("gpus-per-node") or ",".join(found[1] or "1" for found in in_gres if found)
+    if per_node:
+        return [f"--ntasks-per-node={_count(per_node)}"]
+    if (total := given.get("gpus")) and "gpus-per-task" not in given:
+        # The second option keeps each task on a node that has a GPU for it.
+        kind = "" if "," in total else total.rstrip("0123456789")
+        return [f"--ntasks={_count(total)}", f"--gpus-per-task={kind}1"]
+    return []
+
+
+def _count(gpus: str) -> int:
+    """Each entry is `4`, `a100:4` or, for one card, `a100`."""
+    counts = (entry.rpartition(":")[2] for entry in gpus.split(","))
+    return sum(int(count) if count.isdecimal() else 1 for count in counts)
 
 
 def _step(run_dir: Path, project: Path, mounts: list[Path], request: Request) -> list[str]:
     # The ranks end one another when one fails, and must not be killed while they save.
     srun, resume = ["srun", "--kill-on-bad-exit=0"], ["resume", str(run_dir)]
+    # A task that is bound to its GPU cannot see the others, and NCCL then fails between them.
+    given = request.values()
+    if any("gpu" in option for option in request.options if option.startswith(_ASKS_FOR_GPUS)):
+        srun += [] if given.keys() & {"gpu-bind", "tres-bind"} else ["--gpu-bind=none"]
     if request.image is None:
         return [*srun, sys.executable, "-P", "-m", "toolkit", *resume]
     for path in mounts:

@@ -14,7 +14,7 @@ from toolkit.config.compose import Experiment
 from toolkit.errors import ToolkitError
 from toolkit.launcher.container import engine
 from toolkit.launcher.container.mounts import mounts_for
-from toolkit.protocol.events import handling_stop_signals
+from toolkit.launcher.stopping import handling_stop_signals
 from toolkit.record.provenance.image import ID_VARIABLE, NAME_VARIABLE
 from toolkit.record.provenance.machine import AFFECTS_BITS, user_name
 
