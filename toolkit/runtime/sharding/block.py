@@ -11,6 +11,8 @@ from toolkit.runtime.sharding.absent import make_absent, make_plain, stand_in_fo
 from toolkit.runtime.sharding.casts import Casts
 from toolkit.runtime.sharding.flat import Flat
 
+MakeFlats = Callable[[list[nn.Parameter], World], list[Flat]]
+
 
 class Block:
     """Its memory is dropped and never resized, so a view that the experiment has taken stays valid."""

@@ -12,11 +12,14 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.checksum import checksum
 from toolkit.runtime.context import Context
 from toolkit.runtime.sharding.absent import Absent
+from toolkit.runtime.sharding.block import MakeFlats, flats_of
 from toolkit.runtime.sharding.blocks import find_parts
 from toolkit.runtime.sharding.sharder import Sharder
 
 
-def place_sharded(context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
+def place_sharded(
+    context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool, flats: MakeFlats = flats_of
+) -> nn.Module:
     """Every rank runs `build` itself, so it may do whatever it could do in one process."""
     world, purpose = context.world, f"the making of '{name}'"
     hosts = world.gather(purpose, socket.gethostname() if in_turns else world.rank)
@@ -27,7 +30,7 @@ def place_sharded(context: Context, name: str, build: Callable[[], nn.Module], i
         with context.events.patient():
             if turn == own_turn:
                 model = build()
-                found = _shard(context, sharder, name, model)
+                found = _shard(context, sharder, name, model, flats)
                 _give_memory_back()
             checksums.update(world.gather(purpose, found))
     if len(checksums - {None}) > 1:
@@ -58,11 +61,11 @@ def compiled_refusal(name: str) -> ToolkitError:
     )
 
 
-def _shard(context: Context, sharder: Sharder, name: str, model: nn.Module) -> int:
+def _shard(context: Context, sharder: Sharder, name: str, model: nn.Module, flats: MakeFlats) -> int:
     if context.precision.name == "fp64":
         model.double()
     found = checksum(each for each in model.parameters() if not sharder.block_of(each))
-    sharder.shard(find_parts(name, model, context.job.config.get("fsdp_blocks")))
+    sharder.shard(find_parts(name, model, context.job.config.get("fsdp_blocks")), flats)
     return found
 
 

@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from toolkit.runtime.sharding.sharder import Sharder
 
 
-def saving_places(sharder: "Sharder") -> saved_tensors_hooks:
+def saving_places(
+    sharder: "Sharder", place_of_lent: Callable[[Tensor], Callable[[], Tensor] | None] = lambda tensor: None
+) -> saved_tensors_hooks:
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        return _place_of(tensor, sharder) or _as_it_is(tensor)
+        return _place_of(tensor, sharder) or place_of_lent(tensor) or _as_it_is(tensor)
 
     return saved_tensors_hooks(pack, lambda fetch: fetch())
 
@@ -32,7 +34,7 @@ def _place_of(tensor: Tensor, sharder: "Sharder") -> Callable[[], Tensor] | None
         block, number = place
         return lambda: sharder.wholes_of(block)[number].as_strided(*geometry)
     base = tensor if tensor._base is None else tensor._base
-    original, layout, dtype = _cast_from(base), (base.shape, base.stride()), tensor.dtype
+    original, layout, dtype = cast_from(base), (base.shape, base.stride()), tensor.dtype
     if original is None or not sharder.block_of(original) or (base.device, base.dtype) != (original.device, dtype):
         return None
 
@@ -48,7 +50,7 @@ def _gathered(parameter: Tensor, sharder: "Sharder") -> Tensor:
     return parameter.detach()
 
 
-def _cast_from(tensor: Tensor) -> Tensor | None:
+def cast_from(tensor: Tensor) -> Tensor | None:
     node: Any = tensor.grad_fn
     is_cast = type(node).__name__ == "ToCopyBackward0"
     return getattr(node.next_functions[0][0], "variable", None) if is_cast else None

@@ -20,9 +20,8 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.sharding.absent import Absent
-from toolkit.runtime.sharding.block import Block, address_of, flats_of
+from toolkit.runtime.sharding.block import Block, MakeFlats, address_of
 from toolkit.runtime.sharding.blocks import Part
-from toolkit.runtime.sharding.flat import Flat
 from toolkit.runtime.sharding.last_gradients import LastGradients
 from toolkit.runtime.sharding.saved import saving_places
 
@@ -60,6 +59,7 @@ class Sharder:
         self.gradients = LastGradients(world)
         self.backward: Backward | None = None
         self.was_compiled = False
+        self.lent: set[Block] = set()
         self._world, self._own_code, self._pid = world, own_code, os.getpid()
         self._block_of: dict[int, Block] = {}
         self._heard: set[int] = set()
@@ -76,7 +76,7 @@ class Sharder:
         register_module_forward_pre_hook(self._enter)
         register_module_forward_hook(self._leave, always_call=True)
 
-    def shard(self, parts: list[Part], flats: Callable[[list[nn.Parameter], World], list[Flat]] = flats_of) -> None:
+    def shard(self, parts: list[Part], flats: MakeFlats) -> None:
         """Keep this rank's share of the parameters, and drop the rest. It needs no other rank."""
         for part in parts:
             if new := [each for each in part.parameters if id(each) not in self._block_of]:
@@ -90,7 +90,8 @@ class Sharder:
                 self._parts[id(module)] = (module, self.blocks_of(module.layers[0].parameters()))
 
     def block_of(self, parameter: Tensor) -> Block | None:
-        return self._block_of.get(id(parameter))
+        block = self._block_of.get(id(parameter))
+        return None if block in self.lent else block
 
     def blocks_of(self, parameters: Iterable[Tensor]) -> list[Block]:
         return list(dict.fromkeys(filter(None, map(self.block_of, parameters))))
@@ -157,6 +158,20 @@ class Sharder:
         yield
         self.refresh()
 
+    @contextmanager
+    def lending(self, blocks: list[Block]) -> Iterator[None]:
+        """A stretch in which DeepSpeed gathers these blocks' parameters, and may change their shards."""
+        self.settle()
+        self._world.meet()
+        viewed = {each.number: self._held.pop(each.number) for each in blocks if each.number in self._held}
+        self.lent = set(blocks)
+        yield
+        self.lent = set()
+        for block in blocks:
+            block.detach()
+        self._held |= viewed
+        self.refresh()
+
     def refresh(self) -> None:
         for block in list(self._held.values()):
             block.detach()
@@ -194,7 +209,7 @@ class Sharder:
                 block.running -= 1
 
     def _use(self, blocks: list[Block]) -> None:
-        for block in blocks:
+        for block in (each for each in blocks if each not in self.lent):
             if self.backward:
                 self.backward.note_use(block)
             if block is not self._last_used or not block.is_present:
