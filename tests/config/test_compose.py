@@ -130,6 +130,7 @@ def test_bad_arguments(arguments, message):
         ("a.yaml", BASE.encode("utf-16"), "Save it as UTF-8"),
         ("a.yaml", BASE + "lr_at: {5: 0.1}\n", "'lr_at' has the key 5"),
         ("a.yaml", BASE + "defaults: [a]\n", "leads back"),
+        ("a.yaml", BASE + "name:\xa0x\n", "no-break space"),
         ("a.yaml", "- 1\n", "'key: value' pairs"),
         ("a.yaml", BASE + "checkpoint: last.pt\n", "'checkpoint' is \"last.pt\", but must be a section"),
         ("a.json", '{"entry": "a.b",}', "line 1"),

@@ -71,7 +71,10 @@ def test_each_unused_setting_is_named_with_what_takes_its_place():
     assert "job.name" not in said
 
 
-def test_a_typed_setting_is_obeyed_or_refused():
+def test_a_typed_setting_is_obeyed_or_refused(write):
+    write({"old/hparams.json": '{"entry": "app.main"}'})
+    with pytest.raises(ToolkitError, match=r"does not use hydra\.job\.chdir"):
+        compose("old/hparams.json", ["hydra.job.chdir=true"])
     assert tree("hydra.run.dir=elsewhere").config["run_dir"] == "elsewhere"
     assert tree("hydra/launcher=basic", "hydra.job.chdir=false").notices == tree().notices
     with pytest.raises(ToolkitError, match=r"hydra/launcher: nproc=.*toolkit submit"):
@@ -82,6 +85,7 @@ def test_facts_that_define_the_experiment_are_recorded():
     label = "+label=${hydra:job.name}-${hydra:job.config_name}-${hydra:runtime.choices.net}"
     assert tree(label).config["label"] == "app-train-small.yaml"
     assert tree(label, "search=wide").config["label"] == "w3-train-small.yaml"
+    assert tree("+logger=${hydra:runtime.choices.logger}").config["logger"] is None
     with pytest.raises(ToolkitError, match=r"sets no hydra\.launcher\.nodes"):
         tree("+nodes=${hydra:launcher.nodes}")
 

@@ -54,6 +54,8 @@ def read_config(path: Path) -> tuple[DictConfig, str]:
         raise ToolkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
         advice = "Indent with spaces, not tabs." if "\\t" in str(error) else "Mend the file and try again."
+        if isinstance(error, YAMLError) and ":\xa0" in text:
+            advice = "A colon is followed by a no-break space. Type a plain space there."
         raise ToolkitError(f"{path} cannot be read: {_problem(error)}. {advice}") from None
     except AssertionError:  # OmegaConf's answer to a file that holds a lone number
         content = None

@@ -77,7 +77,7 @@ def _notices(settings: Config) -> list[str]:
     for key, value in settings.items():
         if not (_topic(key) in _OBEYED or _is_as_ours(key, value) or value == {}):
             name = f"{key}={value}" if key.startswith("hydra/") else ".".join(key.split(".")[:3])
-            unused.setdefault(_INSTEAD.get(_topic(key), "it has nothing of the kind"), {})[name] = None
+            unused.setdefault(_INSTEAD.get(_topic(key), "it has no such setting"), {})[name] = None
     return [f"toolkit does not use {', '.join(names)}: {instead}." for instead, names in unused.items()]
 
 

@@ -68,6 +68,8 @@ def _read(primary: Path, folders: list[Path], overrides: list[str], entries: lis
     loaded = load(source, parsed)
     config, files = loaded.config, dict(source.used)
     settings, notices = take_settings(config, source.hydra_choices, parsed)
+    if notices and primary.name == HPARAMS:  # a resume shows no notices
+        raise ToolkitError(f"{notices[0]} Leave it out.")
     written = as_written(config)
     entries.append(entry := written.get("entry"))
     lines = [text for text, each in zip(overrides, parsed, strict=True) if not each.is_hydra_override()]

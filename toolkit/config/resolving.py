@@ -169,7 +169,8 @@ class Resolver:
         if self._started and name == "hydra":
             (key,) = arguments
             self.hydra_keys.add(key)
-            if (found := OmegaConf.select(self._config, f"hydra.{key}", default=...)) is ...:
+            absent = None if key.startswith("runtime.choices.") else ...  # a group may be left out
+            if (found := OmegaConf.select(self._config, f"hydra.{key}", default=absent)) is ...:
                 raise ToolkitError(
                     f"The config uses ${{hydra:{key}}}, but sets no hydra.{key}. Set it, or use a key of your own."
                 )

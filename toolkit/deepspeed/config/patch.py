@@ -1,6 +1,7 @@
 """Make a DeepSpeed config say what its author means: nothing left "auto", and none of DeepSpeed's silent defaults."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -133,7 +134,7 @@ def _patch_zero(document: Document, stage: int | None, parameters: int | None, h
         key = f"{ZERO}.{name}"
         if used or document.get(key) == AUTO:
             (NOT_NEGATIVE | NULL).check(key, document.stated(key))
-            size = usual if document.stated(key) is None else document.stated(key)
+            size = usual if document.stated(key) in (None, math.inf) else document.stated(key)
             document.set(key, int(min(size, most or size)), "sized for the model")
     if document.get(f"{ZERO}.stage3_param_persistence_threshold") == AUTO:
         document.set(f"{ZERO}.stage3_param_persistence_threshold", 10 * (hidden_size or 1024), "sized for the model")
