@@ -80,7 +80,7 @@ def test_a_transcript_is_cut_at_separators_and_into_passages(tmp_path):
         ("a.txt", "\nOnce upon a time\n", "a.txt, line 2, has no speaker"),
         ("a.txt", "A: hi\nB: café\n".encode("cp1252"), "a.txt, line 2, is not UTF-8"),
         ("a.txt", "A: hi\n".encode("utf-16-le"), "a.txt, line 1, is not UTF-8"),
-        ("a.csv", "A,hi\n", "must be a .jsonl or .txt file"),
+        ("a.csv", "A,hi\n", "must be a .json, .jsonl or .txt file"),
     ],
 )
 def test_bad_input_is_refused_with_its_place(tmp_path, name, content, words):
@@ -161,3 +161,107 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
         return most
 
     assert peak(4000) < peak(400) + 50_000
+
+
+def turns(speaker, text, wrap=lambda said: said, **more):
+    pairs = (turn.split(": ", 1) for turn in GREETING)
+    return [{speaker: name, text: wrap(said), **more} for name, said in pairs]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": "a", "conversations": turns("from", "value")},
+        {"dialogue_id": "a", "services": ["hotel"], "turns": turns("speaker", "utterance")},
+        {"dialog": turns("name", "text")},
+        {"messages": turns("role", "content", name="only a detail")},
+        {"messages": turns("role", "content", lambda said: [{"type": "text", "text": said}, {"type": "image_url"}])},
+        {"contents": turns("role", "parts", lambda said: [{"text": said}])},
+        {"config": "A", "content": turns("agent", "message")},
+        {"id": 1, "dialogue": "\r\n".join(GREETING), "summary": "They meet."},
+        turns("role", "content", lambda said: [said]),
+    ],
+)
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda record: json.dumps([record, record], indent=2),
+        lambda record: "\ufeff" + json.dumps({"version": 1, "data": [record, record]}, indent=1).replace("\n", "\r\n"),
+        lambda record: json.dumps({"first": record, "second": record}),
+        lambda record: f"{json.dumps(record)}\n" * 2,
+    ],
+    ids=["array", "wrapped", "by id", "lines"],
+)
+def test_json_as_corpora_write_it(tmp_path, record, arrange):
+    assert read(tmp_path, "a.json", arrange(record)) == [GREETING, GREETING]
+
+
+def test_a_file_may_hold_one_dialogue_or_a_turn_on_each_line(tmp_path):
+    for one in (turns("role", "content"), {"messages": turns("role", "content")}):
+        assert read(tmp_path, "a.json", json.dumps(one)) == [GREETING]
+    rows = [json.dumps(turn) for number in range(2) for turn in turns("speaker", "text", conversation_id=number)]
+    assert read(tmp_path, "a.jsonl", "\n".join(rows)) == [GREETING, GREETING]
+
+
+def test_a_tool_call_is_a_turn(tmp_path):
+    record = {"messages": [{"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}]}
+    assert read(tmp_path, "a.jsonl", json.dumps(record)) == [['assistant: [{"name": "add"}]']]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Ann: Hello.\nBo:Hi", [["Ann: Hello.", "Bo: Hi"]]),
+        ("ann:1 or 2?\nbo:2", [["ann: 1 or 2?", "bo: 2"]]),
+        ("甲\uff1a你好\n乙\uff1a 早\nBo \uff1aHi", [["甲: 你好", "乙: 早", "Bo: Hi"]]),
+        ("#Person1#: Hi.\nBo (aside): No.", [["#Person1#: Hi.", "Bo (aside): No."]]),
+        (
+            "A: See\nHttp://a.b\nAt 10:30\nkey:value\nStd::cout",
+            [["A: See\nHttp://a.b\nAt 10:30\nkey:value\nStd::cout"]],
+        ),
+        (
+            "Hi . __eou__ Tip : no . __eou__\n\nYes ? __eou__ No . __eou__\n",
+            [["Hi .", "Tip : no ."], ["Yes ?", "No ."]],
+        ),
+        ("a __eou__ b __eou__ __eot__ c __eou__ __eot__", [["a\nb", "c"]]),
+    ],
+)
+def test_text_as_people_and_corpora_write_it(tmp_path, text, expected):
+    assert read(tmp_path, "a.txt", text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.txt", "Ann: Hello.\n**Bo**: Hi.", "line 2, continues the turn above it"),
+        ("a.txt", "Ann:\nHello.\nAnn:\nHi.", "line 3, continues the turn above it"),
+        ("a.jsonl", '[{"who": "Ann", "text": "Hi."}]', "If one of who names it"),
+        ("a.jsonl", '[{"role": "A", "content": [{"type": "image"}]}]', "parts of the type image are left out"),
+    ],
+)
+def test_what_is_doubtful_or_left_out_is_said(tmp_path, capsys, name, content, words):
+    read(tmp_path, name, content)
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.json", '[\n{"turns": []},\n]', "a.json, line [23], is not JSON"),
+        ("a.json", '[{"instruction": "Add", "images": ["a.png"]}]', "a.json, entry 1, has no list of turns"),
+        ("a.json", '["Hello.", "Hi."]', "a.json, entry 1, has no list of turns"),
+        ("a.jsonl", '[["Ann", "Hi"]]', "line 1, turn 1, must be a string"),
+        ("a.txt", "a __eou__ b __eou__\n1 2 3", "a.txt, line 2, has no __eou__"),
+    ],
+)
+def test_what_is_no_dialogue_is_refused(tmp_path, name, content, words):
+    with pytest.raises(ToolkitError, match=words):
+        read(tmp_path, name, content)
+
+
+def test_json_beside_other_files_is_left_out_and_named(tmp_path, capsys):
+    (tmp_path / "info.json").touch()
+    assert [path.name for path in corpus_files(tmp_path)] == ["info.json"]
+    (tmp_path / "a.jsonl").touch()
+    assert [path.name for path in corpus_files(tmp_path)] == ["a.jsonl"]
+    assert "info.json, are left out" in capsys.readouterr().err

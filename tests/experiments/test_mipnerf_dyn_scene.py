@@ -131,7 +131,7 @@ def test_downscaling_ignores_the_colour_of_transparent_pixels(tmp_path):
 
 def test_downscaling_keeps_the_field_of_view_and_must_divide_the_image(root):
     camera = read(root, downscale=2)["train"].camera
-    assert (camera.width, camera.height, camera.focal) == (3, 2, pytest.approx(1.5))
+    assert (camera.width, camera.height, camera.lenses[0, 0].item()) == (3, 2, pytest.approx(1.5))
     assert "r_0.png is 6x4, which data.downscale=4" in refusal(root, downscale=4)
 
 
@@ -208,7 +208,7 @@ def test_the_nearest_generated_sphere_shows_where_its_centre_projects(tmp_path):
         centres = [0.7 * angles.cos(), 0.7 * angles.sin(), 0.5 * (math.tau * time + angles).sin(), angles**0]
         x, y, z, _ = torch.linalg.solve(pose, torch.stack(centres))
         nearest = z.argmax()
-        scale = split.camera.focal / -z[nearest]
+        scale = split.camera.lenses[index, 0] / -z[nearest]
         pixel = split.rgba(index)[int(16 - y[nearest] * scale), int(16 + x[nearest] * scale)]
         assert pixel[:3].argmax() == nearest
         assert pixel[3] == 255 and split.rgba(index)[0, 0, 3] == 0

@@ -44,7 +44,7 @@ def figure_pose(swings=None, placed=None):
 
 
 def camera_rays(side=8):
-    camera = Camera(side, side, focal=1.6 * side, near=0, far=math.inf)
+    camera = Camera.pinhole(side, side, focal=1.6 * side, near=0, far=math.inf)
     return camera.image_rays(orbit_pose(-1.0, 0.3, 4.0)).cast(torch.get_default_dtype())
 
 

@@ -17,7 +17,7 @@ from toolkit.experiments.nerf.prefix_sums import sums_before
 from toolkit.experiments.nerf.renderer import Rendering, composite, photometric_loss, render
 from toolkit.experiments.nerf.schedule import rate_factor
 
-CAMERA = Camera(width=6, height=4, focal=5.0, near=2.0, far=6.0)
+CAMERA = Camera.pinhole(width=6, height=4, focal=5.0, near=2.0, far=6.0)
 POSE = orbit_pose(azimuth=0.7, elevation=0.4, distance=4.0)
 WARP = WarpShape(depth=2, width=8, position_octaves=2, time_octaves=2)
 EVERY_PART = ModelShape(8, 4, FieldShape(depth=6, width=8, view_dependent=True), WARP, warp=True)
@@ -49,7 +49,7 @@ def test_points_on_a_ray_project_to_its_pixel_centre_at_their_depth():
 
 def test_a_cone_is_as_wide_as_its_pixel():
     disc_variance = CAMERA.image_rays(POSE).radii[0].item() ** 2 / 4
-    assert disc_variance == pytest.approx((1 / CAMERA.focal) ** 2 / 12)
+    assert disc_variance == pytest.approx((1 / 5.0) ** 2 / 12)
     assert focal_length(100, math.pi / 2) == pytest.approx(50)
 
 

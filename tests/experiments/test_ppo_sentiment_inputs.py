@@ -36,7 +36,7 @@ def test_no_real_prompt_is_on_both_sides():
     [
         ("a.txt", "Fine\nCafé\n".encode("cp1252"), "a.txt, line 2, is not UTF-8"),
         ("a.txt", b"\nSame old thing again\nsame old thing\n", "has 1 different prompts"),
-        ("a.csv", b"Fine,1\nBad,0\n", "must be a .txt or .tsv file"),
+        ("a.xlsx", b"PK", "must be a .txt, .tsv or .csv file"),
     ],
 )
 def test_bad_input_is_refused(tmp_path, name, content, words):
@@ -62,3 +62,64 @@ def test_the_config_chooses_the_algorithm(size):
 def test_nonsense_is_refused(override, words):
     with pytest.raises(ToolkitError, match=words):
         settings(override)
+
+
+SENTENCES = ['A "fine" film, truly', "Dull; far too long", "It was good", "Not for me"]
+
+
+def table(row, header="", quote=False):
+    cells = ['"{}"'.format(each.replace('"', '""')) if quote else each for each in SENTENCES]
+    return header + "".join(
+        row.format(text=each, n=n, label=n % 2, word=["neg", "very pos"][n % 2]) + "\n" for n, each in enumerate(cells)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", table("{label}\t{text}")),
+        ("a.txt", table("{word}\t{text}")),
+        ("a.tsv", table("{text} \t{label}", "sentence\tlabel\n")),
+        ("a.tsv", table("{n}\t{n}\t{text}\t{label}", "PhraseId\tSentenceId\tPhrase\tSentiment\n")),
+        ("a.tsv", table("{label}\t{text}", "Klasse\tSatz\n")),
+        ("a.tsv", table("{text}\t{label}", quote=True)),
+        ("a.tsv", table('"{n}_8"\t{label}\t"{text}"', "id\tsentiment\treview\n").replace('"fine"', '\\"fine\\"')),
+        ("a.tsv", table("{text}", "text\n", quote=True)),
+        ("a.csv", table("{text},{word}", "\ufeffReview,sentiment\n", quote=True).replace("\n", "\r\n")),
+        ("a.csv", table("{label},{text}", quote=True).replace("far too", "far\ntoo")),
+        ("a.csv", table("{label};{text}", "My reviews;\n;\nlabel;text\n", quote=True)),
+        ("a.csv", table("{n},{word} title {n},{text}", ",title,text\n", quote=True)),
+        ("a.txt", table("{label},{text}", "label,text\n", quote=True)),
+        ("a.tsv", table("{label},{text}", quote=True)),
+        ("a.txt", table("{label} {text}")),
+        ("a.txt", table("__label__{label} {text}")),
+    ],
+)
+def test_tables_as_corpora_and_spreadsheets_write_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    train, held_out = read_prompts(tmp_path, words=9, held_out=0)
+    assert sorted(train + held_out) == sorted(SENTENCES)
+
+
+def test_quotes_in_plain_text_are_punctuation(tmp_path):
+    (tmp_path / "a.txt").write_text('"Go home."\nGood, text\n3 stars from me\n')
+    train, held_out = read_prompts(tmp_path, words=9, held_out=0)
+    assert sorted(train + held_out) == ['"Go home."', "3 stars from me", "Good, text"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", "1,A title,The text\n0,Other title,More text\n", "columns 2 and 3 hold sentences"),
+        ("a.tsv", "label\n1\n0\n", "holds numbers"),
+        ("a.tsv", "1\t2\n3\t4\n", "no column holds sentences"),
+        ("a.csv", "text,label\nFine,1\nGood, but long,1\n", "line 3, has 3 fields"),
+        ("a.csv", 'text,label\n"Fine,1\n', "is not a row of a table"),
+        ("a.tsv", "label\ttext\n1\tIt was good\n0\n", "line 3, has no column 2"),
+        ("a.txt", "(3 (2 It) (3 works))\n(1 (2 It) (1 fails))\n", "holds parse trees"),
+    ],
+)
+def test_an_unclear_table_is_refused(tmp_path, name, content, words):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ToolkitError, match=words):
+        read_prompts(tmp_path, words=3, held_out=0.2)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from toolkit import ToolkitError
-from toolkit.experiments.dialog_lm.dialogues import PASSAGE_TURNS, Dialogue, read_dialogues
+from toolkit.experiments.dialog_lm.dialogues import read_dialogues
+from toolkit.experiments.dialog_lm.transcripts import PASSAGE_TURNS, Dialogue
 
 
 class Split:

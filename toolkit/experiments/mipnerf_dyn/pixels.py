@@ -37,7 +37,7 @@ class Pixels(Dataset[PixelBatch]):
         split = self._split
         flat = torch.as_tensor(indices)
         frames, pixels = flat // split.camera.pixel_count, flat % split.camera.pixel_count
-        rays = split.camera.rays(split.poses[frames], pixels)
+        rays = split.camera.rays(split.poses[frames], pixels, frames)
         return PixelBatch(rays.cast(self._dtype), split.times[frames, None].to(self._dtype), self._rgba[frames, pixels])
 
 

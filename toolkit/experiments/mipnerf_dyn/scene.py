@@ -1,4 +1,4 @@
-"""A NeRF-synthetic or D-NeRF folder as cameras, times and images."""
+"""A scene's folder as cameras, times and images."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from toolkit import ToolkitError
+from toolkit.experiments.mipnerf_dyn.capture import split_capture
 from toolkit.experiments.mipnerf_dyn.transforms import Transforms, read_transforms
-from toolkit.experiments.nerf.cameras import Camera, focal_length, turn_about_z
+from toolkit.experiments.nerf.cameras import Camera, turn_about_z
 from toolkit.experiments.nerf.evaluation import Shot
 from toolkit.experiments.nerf.pictures import read_rgba
 
@@ -24,7 +25,7 @@ DEFAULT_NEAR, DEFAULT_FAR = 2.0, 6.0
 
 @dataclass(frozen=True)
 class Split:
-    """Frames that share a camera. Images stay on disk until they are asked for."""
+    """Frames of one size. Images stay on disk until they are asked for."""
 
     name: str
     camera: Camera
@@ -43,7 +44,7 @@ class Split:
         return read_rgba(self.image_paths[frame], self.downscale)
 
     def shot(self, frame: int) -> Shot:
-        return self._shot(self.poses[frame], float(self.times[frame]))
+        return self._shot(self.poses[frame], float(self.times[frame]), frame)
 
     def animation(self, frames: int, *, scene_moves: bool) -> Iterator[Shot]:
         """The first camera watches a moving scene from start to end, or circles a static one."""
@@ -53,8 +54,9 @@ class Split:
             else:
                 yield self._shot(turn_about_z(self.poses[0], math.tau * frame / frames), 0.0)
 
-    def _shot(self, pose: Tensor, time: float) -> Shot:
-        return Shot(self.camera.image_rays(pose), torch.tensor([[time]]), self.camera.height, self.camera.width)
+    def _shot(self, pose: Tensor, time: float, frame: int = 0) -> Shot:
+        rays = self.camera.image_rays(pose, frame)
+        return Shot(rays, torch.tensor([[time]]), self.camera.height, self.camera.width)
 
 
 class Scene:
@@ -62,10 +64,14 @@ class Scene:
 
     def __init__(self, root: Path, downscale: int = 1) -> None:
         if not root.is_dir():
-            raise ToolkitError(f"{root} is not a folder. Point data.root at a folder with a transforms_train.json.")
+            raise ToolkitError(f"{root} is not a folder. Point data.root at the one that holds the transforms files.")
         self._root = root
         self._downscale = downscale
-        self._train = read_transforms(self._path("train"), default_near=DEFAULT_NEAR, default_far=DEFAULT_FAR)
+        is_capture = (root / "transforms.json").exists() and not self._path("train").exists()
+        path = root / "transforms.json" if is_capture else self._path("train")
+        first = read_transforms(path, default_near=DEFAULT_NEAR, default_far=DEFAULT_FAR)
+        self._known = split_capture(first) if is_capture else {"train": first}
+        self._train = self._known["train"]
 
     @property
     def moves(self) -> bool:
@@ -73,19 +79,24 @@ class Scene:
 
     def read_splits(self, required: Collection[str]) -> dict[str, Split]:
         """The required splits, and any other that the folder has."""
-        return {name: self.read_split(name) for name in SPLITS if name in required or self._path(name).exists()}
+        names = [name for name in SPLITS if name in required or name in self._known or self._path(name).exists()]
+        return {name: self.read_split(name) for name in names}
 
     def read_split(self, name: str) -> Split:
         """Read a split, decoding each of its images once so that a broken one is found now."""
-        transforms = read_transforms(self._path(name), default_near=self._train.near, default_far=self._train.far)
+        transforms = self._known.get(name) or read_transforms(
+            self._path(name), default_near=self._train.near, default_far=self._train.far
+        )
         if self.moves and not transforms.has_times:
             raise ToolkitError(
                 f"{transforms.path} gives its frames no 'time', but {self._train.path.name} does. Add the times."
             )
         width, height = self._image_size(transforms)
         scale = (DEFAULT_FAR - DEFAULT_NEAR) / (self._train.far - self._train.near)
-        focal = focal_length(width, transforms.field_of_view)
-        camera = Camera(width, height, focal, transforms.near * scale, transforms.far * scale)
+        lenses = [frame.intrinsics.lens(width, height, self._downscale) for frame in transforms.frames]
+        camera = Camera(
+            width, height, torch.tensor(lenses, dtype=torch.float64), transforms.near * scale, transforms.far * scale
+        )
         poses = torch.from_numpy(np.stack([frame.pose for frame in transforms.frames]))
         poses[:, :3, 3] *= scale
         times = poses.new_tensor([frame.time or 0.0 for frame in transforms.frames])
@@ -103,6 +114,6 @@ class Scene:
                 factor = self._downscale
                 raise ToolkitError(
                     f"{path} is {other_width * factor}x{other_height * factor}, but {first} is "
-                    f"{width * factor}x{height * factor}. The images of a split share one camera: give them one size."
+                    f"{width * factor}x{height * factor}. Give the images of a split one size."
                 )
         return width, height

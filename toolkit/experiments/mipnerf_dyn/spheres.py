@@ -50,7 +50,7 @@ def sphere_centres(time: float) -> list[tuple[float, float, float]]:
 def photograph(pose: Tensor, time: float, size: int) -> Image.Image:
     """The scene as a square RGBA image."""
     side = size * SUPERSAMPLING
-    rays = Camera(side, side, focal_length(side, FIELD_OF_VIEW), near=0, far=math.inf).image_rays(pose)
+    rays = Camera.pinhole(side, side, focal_length(side, FIELD_OF_VIEW), near=0, far=math.inf).image_rays(pose)
     directions = torch.nn.functional.normalize(rays.directions, dim=-1)
     nearest = torch.full_like(directions[:, 0], math.inf)
     rgba = directions.new_zeros(len(directions), 4)

@@ -1,6 +1,5 @@
-"""Parse and check one `transforms_*.json` of a NeRF-synthetic or D-NeRF folder."""
+"""Parse and check one `transforms*.json`, as NeRF-synthetic, D-NeRF, instant-ngp and nerfstudio write it."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from toolkit import ToolkitError
+from toolkit.experiments.mipnerf_dyn.intrinsics import Intrinsics, read_intrinsics
 from toolkit.experiments.nerf.json_entries import Entry, read_json
+from toolkit.experiments.notices import notify
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,13 @@ class Frame:
     image: Path
     pose: NDArray[np.float64]
     time: float | None
+    intrinsics: Intrinsics
 
 
 @dataclass(frozen=True)
 class Transforms:
     path: Path
-    field_of_view: float
+    document: Entry
     near: float
     far: float
     frames: list[Frame]
@@ -35,13 +37,10 @@ class Transforms:
 def read_transforms(path: Path, *, default_near: float, default_far: float) -> Transforms:
     if not path.exists():
         raise ToolkitError(
-            f"{path} is missing. A scene needs transforms_train.json and transforms_val.json, and "
-            "transforms_test.json for its test split. Add the file, or point data.root at the folder that has it."
+            f"{path} is missing. A scene needs one transforms.json, or else transforms_train.json, transforms_val.json "
+            "and, for its test split, transforms_test.json. Add the file, or point data.root at the folder that has it."
         )
     document = read_json(path)
-    field_of_view = document.number("camera_angle_x")
-    if not 0 < field_of_view < math.pi:
-        raise document.refusal("camera_angle_x", "the horizontal field of view in radians, between 0 and pi")
     near, far = document.number("near", default_near), document.number("far", default_far)
     if not 0 <= near < far:
         raise ToolkitError(f"{path}: 'near' is {near} and 'far' is {far}, but 0 <= near < far must hold. Correct them.")
@@ -51,23 +50,35 @@ def read_transforms(path: Path, *, default_near: float, default_far: float) -> T
         raise document.refusal("frames", "a list of at least one frame")
     entries = [Entry(entry, f"{path}, frames[{index}]") for index, entry in enumerate(listed)]
     frames = [
-        Frame(_image(entry, path.parent), entry.rigid_motion("transform_matrix"), _time(entry)) for entry in entries
+        Frame(
+            _image(entry, path.parent),
+            entry.rigid_motion("transform_matrix"),
+            _time(entry),
+            read_intrinsics(entry, document),
+        )
+        for entry in entries
     ]
+    if any("mask_path" in entry.fields for entry in entries):
+        notify(f"The masks that {path} names are not used: every pixel is trained on.")
     untimed = [entry for entry in entries if "time" not in entry.fields]
     if 0 < len(untimed) < len(entries):
         raise ToolkitError(f"{untimed[0].place} has no 'time', but other frames do. Give every frame a time, or none.")
-    return Transforms(path, field_of_view, near, far, frames)
+    return Transforms(path, document, near, far, frames)
+
+
+def relative_path(written: str) -> Path:
+    return Path(os.path.normpath(written.replace("\\", "/")))
 
 
 def _image(entry: Entry, root: Path) -> Path:
     written = entry.value("file_path")
     if not isinstance(written, str) or not written:
         raise entry.refusal("file_path", "an image's path, such as './train/r_0'")
-    relative = Path(os.path.normpath(written.replace("\\", "/")))
+    relative = relative_path(written)
     if relative.is_absolute() or ".." in relative.parts:
         raise entry.refusal("file_path", "a relative path inside the scene's folder, since only that is hashed")
     # Not `with_suffix`: a name such as `frame.001` has no extension to replace.
-    candidates = (root / relative, root / f"{relative}.png")
+    candidates = [root / f"{relative}{suffix}" for suffix in ("", ".png", ".jpg", ".jpeg")]
     for candidate in candidates:
         if candidate.is_file():
             return candidate

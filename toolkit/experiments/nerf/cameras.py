@@ -1,14 +1,18 @@
-"""Pinhole cameras and the cones that their pixels see.
+"""Cameras and the cones that their pixels see.
 
 A pose is a 4x4 camera-to-world matrix in OpenGL's convention: x right, y up, looking along -z.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+_UNDISTORTION_STEPS = 30
+_Focal = TypeVar("_Focal", float, Tensor)
 
 
 class Rays(NamedTuple):
@@ -30,38 +34,75 @@ class Rays(NamedTuple):
         return [Rays(*parts) for parts in zip(*(part.split(size) for part in self), strict=True)]
 
 
+class Lens(NamedTuple):
+    """Focal lengths and the optical centre, in pixels from the image's corner, and OpenCV's distortion."""
+
+    fl_x: float
+    fl_y: float
+    cx: float
+    cy: float
+    k1: float = 0.0
+    k2: float = 0.0
+    k3: float = 0.0
+    p1: float = 0.0
+    p2: float = 0.0
+
+
 @dataclass(frozen=True)
 class Camera:
-    """A camera without its pose: image size and focal length in pixels, and the depths between which it sees."""
+    """A camera without its pose: the image's size, a lens for each frame, and the depths between which it sees."""
 
     width: int
     height: int
-    focal: float
+    lenses: Tensor  # [frames, the fields of a Lens], float64
     near: float
     far: float
+
+    @classmethod
+    def pinhole(cls, width: int, height: int, focal: float, near: float, far: float) -> "Camera":
+        lens = Lens(focal, focal, width / 2, height / 2)
+        return cls(width, height, torch.tensor([lens], dtype=torch.float64), near, far)
 
     @property
     def pixel_count(self) -> int:
         return self.width * self.height
 
-    def rays(self, poses: Tensor, pixels: Tensor) -> Rays:
-        """Cones through the centres of `pixels`, numbered row by row, from one pose or from a pose for each."""
-        column = (pixels % self.width).to(poses.dtype)
-        row = (pixels // self.width).to(poses.dtype)
-        right = (column + 0.5 - self.width / 2) / self.focal
-        up = -(row + 0.5 - self.height / 2) / self.focal
-        local = torch.stack([right, up, -torch.ones_like(up)], dim=-1)
+    def rays(self, poses: Tensor, pixels: Tensor, frames: Tensor | int = 0) -> Rays:
+        """Cones through the centres of `pixels`, numbered row by row, from one pose and frame or from one for each."""
+        fl_x, fl_y, cx, cy, *distortion = self.lenses[frames].to(poses).unbind(dim=-1)
+        right = ((pixels % self.width).to(poses.dtype) + 0.5 - cx) / fl_x
+        down = ((pixels // self.width).to(poses.dtype) + 0.5 - cy) / fl_y
+        if any(each.any() for each in distortion):
+            right, down = undistort(right, down, distortion)
+        local = torch.stack([right, -down, -torch.ones_like(down)], dim=-1)
         # Not a matmul, which autocast would round to half precision.
         directions = (poses[..., :3, :3] * local[:, None, :]).sum(dim=-1)
         ones = torch.ones_like(directions[:, :1])
-        radius = cone_radius(self.focal)
-        return Rays(ones * poses[..., :3, 3], directions, ones * radius, ones * self.near, ones * self.far)
+        radii = cone_radius((fl_x + fl_y)[..., None] / 2)
+        return Rays(ones * poses[..., :3, 3], directions, ones * radii, ones * self.near, ones * self.far)
 
-    def image_rays(self, pose: Tensor) -> Rays:
-        return self.rays(pose, torch.arange(self.pixel_count, device=pose.device))
+    def image_rays(self, pose: Tensor, frame: int = 0) -> Rays:
+        return self.rays(pose, torch.arange(self.pixel_count, device=pose.device), frame)
 
 
-def cone_radius(focal: float) -> float:
+def distort(x: Tensor, y: Tensor, distortion: Sequence[Tensor | float]) -> tuple[Tensor, Tensor]:
+    """Where a lens shows the point that a pinhole would show at `x` and `y`, in focal lengths and with y down."""
+    k1, k2, k3, p1, p2 = distortion
+    r2 = x * x + y * y
+    radial = 1 + r2 * (k1 + r2 * (k2 + r2 * k3))
+    return x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x), y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
+
+
+def undistort(seen_x: Tensor, seen_y: Tensor, distortion: Sequence[Tensor | float]) -> tuple[Tensor, Tensor]:
+    """The number of corrections is fixed, so that a ray does not depend on the others in its batch."""
+    x, y = seen_x, seen_y
+    for _ in range(_UNDISTORTION_STEPS):
+        shown_x, shown_y = distort(x, y, distortion)
+        x, y = x + (seen_x - shown_x), y + (seen_y - shown_y)
+    return x, y
+
+
+def cone_radius(focal: _Focal) -> _Focal:
     """At depth 1. A disc of this radius has the variance of a square pixel."""
     return 2 / (focal * math.sqrt(12))
 

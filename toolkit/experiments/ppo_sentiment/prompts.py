@@ -1,14 +1,12 @@
 """Prompts: the first words of sentences, split into those to train on and those held out."""
 
 import hashlib
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from toolkit import ToolkitError
+from toolkit.experiments.ppo_sentiment.sentences import read_sentences
 from toolkit.experiments.text_files import text_files
 
-_SUFFIXES = (".txt", ".tsv")
 _SUBJECTS = ("movie", "book", "hotel", "food", "phone", "service", "concert", "game", "camera", "ending")
 _OPENINGS = ("The {} was", "This {} is", "That {} felt", "Their {} seemed", "Overall the {}")
 BUILT_IN = [opening.format(subject) for subject in _SUBJECTS for opening in _OPENINGS]
@@ -16,7 +14,7 @@ BUILT_IN = [opening.format(subject) for subject in _SUBJECTS for opening in _OPE
 
 def read_prompts(root: Path | None, words: int, held_out: float) -> tuple[list[str], list[str]]:
     """The training prompts and the held-out ones. Each occurs once, whatever its case, so none is in both."""
-    sentences = BUILT_IN if root is None else (each for path in _files(root) for each in _sentences(path))
+    sentences = BUILT_IN if root is None else (each for path in _files(root) for each in read_sentences(path))
     distinct: dict[str, str] = {}
     for sentence in sentences:
         if prompt := " ".join(sentence.split()[:words]):
@@ -33,16 +31,4 @@ def read_prompts(root: Path | None, words: int, held_out: float) -> tuple[list[s
 
 
 def _files(root: Path) -> list[Path]:
-    return text_files(root, _SUFFIXES, "a .txt or .tsv file of sentences")
-
-
-def _sentences(path: Path) -> Iterator[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    except OSError as error:
-        raise ToolkitError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
-    # Not splitlines, which also breaks at characters that occur within real sentences.
-    for number, line in enumerate(text.split("\n"), 1):
-        if re.search("[\0\udc80-\udcff]", line):
-            raise ToolkitError(f"{path}, line {number}, is not UTF-8 text. Save the file as UTF-8.")
-        yield line.lstrip("\ufeff").partition("\t")[0]  # a label may follow the tab
+    return text_files(root, (".txt", ".tsv"), ".csv", "a .txt, .tsv or .csv file of sentences")
