@@ -60,7 +60,7 @@ def _as_json(results: Results, inputs: list[Difference]) -> dict[str, Any]:
         "first_differing_values": {"step": step, "values": values} if values else None,
         "checkpoint_step": results.checkpoint_step,
         "differing_tensors": results.tensors,
-        "differing_outputs": results.outputs,
+        "differing_outputs": results.outputs.unequal,
     }
 
 
@@ -124,20 +124,23 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
     if not results.differ:
         has_result = any(run.checkpoints or run.outputs or run.latest or run.step for run in (a, b))
         yield "The results are the same." if has_result else "Neither run has a result to compare."
-    elif (step is not None or results.outputs) and not has_cause:
+    elif (step is not None or results.outputs.unequal) and not has_cause:
         yield "Nothing in the records explains this. Look for an unseeded generator, a clock or an unrecorded file."
         if has_weights:
             yield f"To find the operation: toolkit verify {shlex.quote(str(b.path))} --locate"
 
 
 def _output_lines(results: Results, whole: bool) -> Iterator[str]:
-    in_a, in_b = results.a.outputs or {}, results.b.outputs or {}
-    if results.outputs:
-        yield f"{len(results.outputs)} of {len(in_a | in_b)} written files differ:"
-        states = [_file_state(name, in_a.get(name), in_b.get(name)) for name in results.outputs]
-        yield from (f"  {line}" for line in _first(states, _MOST_ENTRIES, whole))
-    elif in_a or in_b:
-        yield "The written files are equal" + ("." if in_a == in_b else ", but for those ignored.")
+    found = results.outputs
+    if unequal := found.unequal:
+        yield f"{len(unequal)} of {len(unequal) + len(found.equal)} written files differ:"
+        states = [f"{name} differs" for name in found.differing]
+        states += [f"{name} is only in A" for name in found.only_in_a]
+        states += [f"{name} is only in B" for name in found.only_in_b]
+        yield from (f"  {line}" for line in _first(sorted(states), _MOST_ENTRIES, whole))
+    elif found.equal or found.ignored:
+        yield "The written files are equal" + (", but for those ignored." if found.ignored else ".")
+    yield from found.remarks()
 
 
 def _file_state(name: str, in_a: str | None, in_b: str | None) -> str:

@@ -24,7 +24,7 @@ def add_commands(commands: Commands) -> None:
             action="append",
             default=[],
             metavar="PATTERN",
-            help="logged values, or a script's files, to pass over",
+            help="logged values, or a script's files and their entries, to pass over",
         )
     verify.add_argument(
         "--from",
@@ -59,7 +59,7 @@ def _replay(options: argparse.Namespace) -> int:
     from toolkit.record.folder import RunFolder
     from toolkit.replay import proof
     from toolkit.replay.image import replay_in_image
-    from toolkit.script import recording as script
+    from toolkit.script.replaying import replay_script
 
     original, verifies = find_run(options.run), options.command == "verify"
     if (
@@ -79,7 +79,7 @@ def _replay(options: argparse.Namespace) -> int:
         )
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
         folder = RunFolder(Path(scratch)) if verifies else proof.new_folder_for_copy(original, options.run_dir)
-        return not script.replay_script(original, folder, options.ignore, _say)
+        return not replay_script(original, folder, options.ignore, _say, keeps_files=not verifies)
 
 
 def _run(options: argparse.Namespace) -> int:

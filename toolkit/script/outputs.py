@@ -1,21 +1,15 @@
 """The files that an unmodified script wrote, which stand for its result."""
 
 import os
-import re
 import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from toolkit.record.diff.written import NO_RESULT, undated
 from toolkit.record.files import sha256_of
 from toolkit.record.folder import is_run_folder
 from toolkit.replay.sandbox.reach import listings
 from toolkit.replay.sandbox.stage import Stage
-
-# Logs hold times, so they differ between any two runs. Caches and hidden files are no result either.
-_NO_RESULT = re.compile(
-    r"(^|/)(\.[^/.][^/]*|__pycache__|wandb|torchinductor_\w+|events\.out\.tfevents[^/]*)(/|$)"
-    r"|\.(log|lock)$|^/(dev|proc|sys)/"
-)
 
 
 class Watch:
@@ -30,12 +24,15 @@ class Watch:
         """Files and links that are new or were written, and new folders."""
         return {path for path, stamp in self._stamps(first=False).items() if self._before.get(path) != stamp}
 
+    def existed(self, path: Path) -> bool:
+        return path in self._before
+
     def made(self, changed: set[Path], results: dict[str, Path]) -> list[str]:
         """What a replay must not find: the results, the project's logs, and the folders that were made for them."""
         around = {parent for path in results.values() for parent in path.parents}
         own = {path for path in changed if os.path.lexists(path) and (self._project in path.parents or path in around)}
         new = {path for path in own if not (path.is_dir() and path in self._before)}
-        return sorted({_name(path, self._project) for path in new} | results.keys())
+        return sorted({name_in(self._project, path) for path in new} | results.keys())
 
     def _stamps(self, first: bool) -> dict[Path, int]:
         """By the path that the script would use: through the project's link, where one leads there."""
@@ -45,7 +42,7 @@ class Watch:
                 self._followed.add(folder)
             # What lies behind a link that the script made was there before, and only looks new.
             is_new_link = folder not in self._followed and folder.is_symlink()
-            return not (is_new_link or _NO_RESULT.search(folder.name) or is_run_folder(folder))
+            return not (is_new_link or NO_RESULT.search(folder.name) or is_run_folder(folder))
 
         shown = {Path(os.path.realpath(path)): path for path in (*self._named, self._project)}
         stamps = {}
@@ -73,10 +70,10 @@ def name_outputs(written: Iterable[Path], project: Path) -> dict[str, Path]:
     redirects = {(info.st_dev, info.st_ino) for info in map(os.fstat, (1, 2))}
     named: dict[Path, Path] = {}
     for path in sorted(written, key=lambda path: (not path.is_relative_to(project), path)):
-        is_result = path.is_file() and not _NO_RESULT.search(_name(path, project))
+        is_result = path.is_file() and not NO_RESULT.search(name_in(project, path))
         if is_result and (path.stat().st_dev, path.stat().st_ino) not in redirects:
             named.setdefault(path.resolve(), path)
-    return {_name(path, project): path for path in named.values()}
+    return {name_in(project, path): path for path in named.values()}
 
 
 def name_replayed(
@@ -87,31 +84,23 @@ def name_replayed(
     A sandbox sees every write. The recording did not, and what it missed was written `during` its time.
     """
     names = {Path(os.path.realpath(project / name)): name for name in expected}
-    last_parts = {Path(name).name for name in expected}
+    last_parts = {undated(Path(name).name) for name in expected}
     found, unrecorded = {}, {}
     for path in written:
         real = layer.real(path)
-        name = names.get(real) or _name(real, project.resolve())
+        name = names.get(real) or name_in(project.resolve(), real)
         if real in names:
             found[name] = path
-        elif _NO_RESULT.search(name):
+        elif NO_RESULT.search(name):
             continue
         elif real.is_file() and during[0] <= real.stat().st_mtime <= during[1]:
             found[name], unrecorded[name] = path, sha256_of(real)
-        elif real.name in last_parts or not (Path(name).is_absolute() or _is_same(real, path)):
+        elif undated(real.name) in last_parts or not (Path(name).is_absolute() or _is_same(real, path)):
             found[name] = path
     return dict(sorted(found.items())), unrecorded
 
 
-def differing_outputs(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """A file that only moved to another folder is no difference: folders are often named after the time."""
-    gone, come = ({name: one[name] for name in one.keys() - other.keys()} for one, other in ((old, new), (new, old)))
-    moved = set.intersection(*({(Path(name).name, digest) for name, digest in each.items()} for each in (gone, come)))
-    unmatched = {name for name, digest in (gone | come).items() if (Path(name).name, digest) not in moved}
-    return sorted(unmatched | {name for name in old.keys() & new.keys() if old[name] != new[name]})
-
-
-def _name(path: Path, project: Path) -> str:
+def name_in(project: Path, path: Path) -> str:
     return str(path.relative_to(project) if path.is_relative_to(project) else path)
 
 

@@ -43,7 +43,7 @@ class _Inputs:
             str(PurePath(label, name)): entry["sha256"]
             for label, files in _read_or(folder.data_hashes, {}).items()
             for name, entry in files.items()
-        }
+        } | _read_or(folder.script_notes, {}).get("overwritten", {})
 
     def may_have_read(self, source_file: str) -> bool:
         path = PurePath(source_file)

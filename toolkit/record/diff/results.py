@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.diff.compare import differing_tensors, first_differing_values, first_divergent_step, tensor_digests
+from toolkit.record.diff.written import Comparison, Written, compare_written
 from toolkit.record.folder import RunFolder
 from toolkit.record.summary import Summary
 
@@ -24,11 +24,11 @@ class Results:
     checkpoint_step: int | None
     tensor_count: int
     tensors: list[str]
-    outputs: list[str]
+    outputs: Comparison
 
     @property
     def differ(self) -> bool:
-        found = self.first_differing_values or self.tensors or self.outputs
+        found = self.first_differing_values or self.tensors or self.outputs.unequal
         return bool(found) or self.first_divergent_step is not None or self.a.step != self.b.step
 
 
@@ -41,8 +41,6 @@ def compare_results(a: Summary, b: Summary, ignore: Sequence[str] = ()) -> Resul
     logged_step = values[0] if values else None
     step = first_divergent_step(a.folder, b.folder) if by_fingerprint else logged_step
     pair = _telling_checkpoints(a.folder, b.folder, sorted({*a.checkpoints} & {*b.checkpoints}), step)
-    in_a, in_b = a.outputs or {}, b.outputs or {}
-    outputs = sorted(name for name in in_a.keys() | in_b.keys() if in_a.get(name) != in_b.get(name))
     return Results(
         a,
         b,
@@ -52,7 +50,7 @@ def compare_results(a: Summary, b: Summary, ignore: Sequence[str] = ()) -> Resul
         checkpoint_step=pair[0].step if pair else None,
         tensor_count=len(tensor_digests(pair[0]) | tensor_digests(pair[1])) if pair else 0,
         tensors=differing_tensors(*pair) if pair else [],
-        outputs=[name for name in outputs if not any(fnmatchcase(name, pattern) for pattern in ignore)],
+        outputs=compare_written(Written.of(a.folder), Written.of(b.folder), ignore),
     )
 
 

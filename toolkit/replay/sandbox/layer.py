@@ -50,6 +50,9 @@ class _Filler:
             self._refuse_if_written(paths.fixed)
         for real, content in subject.sources():
             restore(layer.of(real.resolve()), content)
+        for real, copy in subject.overwritten.items():
+            layer.of(real).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(copy, layer.of(real))
         places = [subject.project, *paths.named, *(paths.fixed if is_overlay else [])]
         if paths.climbs and self._method == COPY and len(subject.project.parts) > 2:
             places += filter(self._is_searched, subject.project.parent.glob("[!.]*"))

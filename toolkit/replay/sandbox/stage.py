@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,11 +45,14 @@ class Subject:
     project: Path
     # What the run made, and a replay must not find.
     absent: set[Path]
+    # For each input that the run overwrote, a copy of it as it was.
+    overwritten: dict[Path, Path]
 
     @classmethod
     def of(cls, stage: Stage) -> "Subject":
-        folder, project, *absent = map(Path, read_json(_note(stage)))
-        return cls(RunFolder(folder), project, set(absent))
+        (folder, project, *absent), overwritten = read_json(_note(stage))
+        copies = {Path(real): Path(copy) for real, copy in overwritten.items()}
+        return cls(RunFolder(Path(folder)), Path(project), set(map(Path, absent)), copies)
 
     def sources(self) -> Iterator[tuple[Path, bytes]]:
         """The place and the recorded content of each source file."""
@@ -57,18 +60,25 @@ class Subject:
         for copy in filter(Path.is_file, copies.rglob("*")):
             # A file that held a secret which only the working file still knows is left to that file.
             with contextlib.suppress(ToolkitError):
-                if physical(real := self.project / copy.relative_to(copies)) not in self.absent:
+                if (
+                    physical(real := self.project / copy.relative_to(copies)) not in self.absent
+                    and physical(real) not in self.overwritten
+                ):
                     yield real, original(self.original, str(copy.relative_to(self.original.source)), real)
 
 
 @contextlib.contextmanager
-def staged(folder: RunFolder, project: Path, made: Iterable[Path] = ()) -> Iterator[Stage]:
+def staged(
+    folder: RunFolder, project: Path, made: Iterable[Path] = (), overwritten: Mapping[Path, Path] | None = None
+) -> Iterator[Stage]:
     """For reading: recorded files are copies, what the run `made` is absent, and all else links to the real thing."""
-    subject = Subject(RunFolder(folder.path.resolve()), project, set(map(physical, made)))
+    copies = {physical(real): copy for real, copy in (overwritten or {}).items()}
+    subject = Subject(RunFolder(folder.path.resolve()), project, set(map(physical, made)) - copies.keys(), copies)
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch:
         stage = Stage(Path(scratch).resolve() / "fs")
         stage.of(project).mkdir(parents=True)
-        write_json(_note(stage), [str(path) for path in (subject.original.path, project, *subject.absent)])
+        paths = [str(path) for path in (subject.original.path, project, *subject.absent)]
+        write_json(_note(stage), [paths, {str(real): str(copy) for real, copy in copies.items()}])
         for real, content in subject.sources():
             restore(stage.of(real), content)
         stage.link_the_rest(subject.absent)

@@ -1,0 +1,97 @@
+"""One run of an unmodified script, and what its record says of the files."""
+
+import json
+import tempfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from toolkit.commands.attempt import Ended, make_job
+from toolkit.commands.attempt_record import AttemptRecord, Start
+from toolkit.config.compose import Experiment
+from toolkit.launcher.console import Console
+from toolkit.launcher.placement import choose_device, rank_environment
+from toolkit.launcher.supervisor import Outcome, supervise
+from toolkit.protocol.events import Change
+from toolkit.protocol.job import SCRIPT, Replay
+from toolkit.record.diff.contents import ContentReader, Contents
+from toolkit.record.diff.written import span_of
+from toolkit.record.files import sha256_of, write_json
+from toolkit.record.folder import Manifest, RunFolder
+from toolkit.record.provenance import machine as provenance
+from toolkit.record.provenance.data import DataHashes
+from toolkit.replay.sandbox.stage import Stage
+from toolkit.script.ranks import script_environment, with_own_network
+
+
+@dataclass(frozen=True)
+class ScriptNotes:
+    """script.json. A file's name counts from the project, or is absolute."""
+
+    # What a replay must not find.
+    made: list[str]
+    versions: list[str] = field(default_factory=list)
+    # The inputs that it overwrote, with the hashes of their copies in the record.
+    overwritten: dict[str, str] = field(default_factory=dict)
+    # The files that it replaced and may have read first, of which there is no copy.
+    lost: list[str] = field(default_factory=list)
+    # What was there already of the numbered series that it added to. None in an older record.
+    beside: list[str] | None = None
+    # The names of the folders that it wrote in, where another run's may differ.
+    folders: list[str] = field(default_factory=list)
+    contents: dict[str, Contents | None] = field(default_factory=dict)
+
+
+class Execution:
+    """One run of the script. With a stage, it is a replay."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        manifest: Manifest,
+        experiment: Experiment,
+        stage: Stage | None = None,
+        recorded_environment: dict[str, str] | None = None,
+    ) -> None:
+        self._folder, self._manifest, self._experiment = folder, manifest, experiment
+        self._project = project = Path(manifest.project)
+        environment = rank_environment(experiment.config, recorded_environment)
+        self.environment = with_own_network(environment, experiment.config["nproc"])
+        machine = provenance.collect(project, choose_device({"device": "auto"}), self.environment)
+        start = Start(project, experiment.config["nproc"] or 1, self.environment, machine)
+        self._record = AttemptRecord(folder, manifest, experiment, start)
+        replay = Replay(rows="", stage=str(stage.root)) if stage else None
+        self.job = replace(make_job(SCRIPT, folder, manifest, experiment, start), replay=replay)
+        self._console = Console("plain", folder.logs / "launcher.log")
+        # What the script's processes reported, by kind.
+        self.noted: dict[str, set[str]] = {kind: set() for kind in ("read", "write", "overwrite", "switch", "version")}
+        self._outcome: Outcome
+
+    def run(self, lock: int, copies: Path | None = None) -> None:
+        config = self._experiment.config
+        self._console.say(f"Recording {self._manifest.name} in {self._folder.path}")
+        # A replay can really write to its own folder alone.
+        place = self._folder.path.absolute() if self.job.replay else None
+        with tempfile.NamedTemporaryFile(prefix=".toolkit-notes-", dir=place) as notes:
+            own = script_environment(config["seed"], config["nproc"], Path(notes.name), copies)
+            self._outcome = supervise(
+                self.job, self.environment | own, self._experiment.secrets, self._console, lock=lock
+            )
+            for kind, text in map(json.loads, notes.read().splitlines()):
+                self.noted[kind].add(text)
+
+    def end(self, files: dict[str, Path], notes: ScriptNotes, read: set[str], prefix: str = "") -> Ended:
+        """A sandbox put `prefix` before the absolute paths that the script saw."""
+        folder = self._folder
+        reader = ContentReader(notes.folders, span_of(self._manifest), prefix)
+        contents = {name: reader.read(path) for name, path in sorted(files.items())}
+        write_json(folder.outputs, {name: sha256_of(path) for name, path in sorted(files.items())})
+        write_json(
+            folder.script_notes, asdict(replace(notes, versions=sorted(self.noted["version"]), contents=contents))
+        )
+        named = [word.rpartition("=")[2] for word in self._manifest.argv]
+        DataHashes(folder, self._experiment.config, self._project).record_reads(read, named, [])
+        for setting in sorted(self.noted["switch"]):
+            self._console.say(f"The script set {setting}, so it may not repeat on a GPU.")
+            self._record.on_event(Change(f"the script set {setting}"))
+        self._record.end(self._outcome)
+        return Ended(folder, self._outcome)

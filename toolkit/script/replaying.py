@@ -1,0 +1,117 @@
+"""Run a recorded script again in a sandbox, and compare the files that it writes."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from toolkit.commands.recorded import outside_changes, working_folder
+from toolkit.config.compose import Experiment
+from toolkit.config.secrets.hiding import Secrets, reveal
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.launcher.placement import choose_device
+from toolkit.record.diff.written import Written, compare_written, own_folders, span_of
+from toolkit.record.files import read_json
+from toolkit.record.folder import FINISHED, RunFolder
+from toolkit.record.integrity import stored_problems
+from toolkit.record.provenance import machine as provenance
+from toolkit.record.provenance.data import DataHashes
+from toolkit.replay.replayer import begin_copy
+from toolkit.replay.sandbox.confinement import COPY
+from toolkit.replay.sandbox.paths import named_by
+from toolkit.replay.sandbox.sandbox import Sandbox
+from toolkit.replay.sandbox.stage import staged
+from toolkit.script import earlier, outputs
+from toolkit.script.execution import Execution, ScriptNotes
+
+
+def replay_script(
+    original: RunFolder, folder: RunFolder, ignored: list[str], say: Callable[[str], None], keeps_files: bool
+) -> bool:
+    """The replay's record goes into `folder`, and with `keeps_files` so do the files that it writes."""
+    manifest, expected = original.read_manifest(), Written.of(original)
+    if not compare_written(expected, expected, ignored).equal or manifest.attempts[-1].status != FINISHED:
+        raise ToolkitError(
+            f"The script of {original.path} did not finish, or wrote no file to compare. Have it save its result."
+        )
+    for word in manifest.argv:
+        reveal(os.fsencode(word))  # refuses now if a secret's variable is not set
+    problems = stored_problems(original)
+    for problem in problems:
+        say(f"Damaged: {problem}")
+    notes = ScriptNotes(**read_json(original.script_notes))
+    unrecorded = _run_again(original, notes, folder, say, keeps_files)
+    is_equal = unrecorded is not None and _compare(Written.of(original, unrecorded), Written.of(folder), ignored, say)
+    if notes.lost and not is_equal:
+        say(
+            f"The script replaced {abbreviate(notes.lost)}, and the record has no copy of what was there. If the "
+            "script read that first, its input is gone, and this run cannot be repeated."
+        )
+    return is_equal and not problems
+
+
+def _run_again(
+    original: RunFolder, notes: ScriptNotes, folder: RunFolder, say: Callable[[str], None], keeps_files: bool
+) -> dict[str, str] | None:
+    """The hashes of the original's files that its record turns out to lack. None if the replay did not finish."""
+    manifest, config = original.read_manifest(), original.read_config()
+    project, recorded = working_folder(manifest), read_json(original.provenance(1))
+    copies = earlier.sound_copies(original, notes.overwritten, project)
+    later = set() if notes.beside is None else earlier.alike_beside(notes.made, project) - {*notes.beside}
+    # Format 1 lists the temporary folder too, if the script opened a nameless file there.
+    absent = [project / name for name in (*notes.made, *later) if name != tempfile.gettempdir()]
+    with staged(original, project, absent, copies) as stage, folder.owned() as lock:
+        machine = provenance.collect(None, choose_device({"device": "auto"}), {})
+        for change in outside_changes(original, recorded, machine, DataHashes(original, config, stage.of(project))):
+            say(f"Not as recorded: {change}")
+        experiment = Experiment(manifest.name, config, Secrets.find({}))
+        execution = Execution(folder, begin_copy(original, folder), experiment, stage, recorded["environment"])
+        sandbox = Sandbox(stage, execution.job, execution.environment)
+        if sandbox.method == COPY:
+            _refuse_unguarded(notes.made, project, manifest.argv)
+        layer, before = sandbox.layer, outputs.layer_stamps(sandbox.layer)
+        execution.run(lock)
+        written = [path for path, stamp in outputs.layer_stamps(layer).items() if before.get(path) != stamp]
+        expected = read_json(original.outputs)
+        files, unrecorded = outputs.name_replayed(written, layer, project, expected, span_of(manifest))
+        read = {str(layer.real(Path(path))) for path in execution.noted["read"]}
+        read -= set(map(str, [*absent, *copies, *map(layer.real, written)]))
+        names = (outputs.name_in(project.resolve(), layer.real(path)) for path in written)
+        folders = sorted(own_folders([*files, *(name for name in names if not name.startswith("/"))], project))
+        ended = execution.end(files, replace(notes, folders=folders), read, str(layer.root))
+        for name, path in files.items() if keeps_files else []:
+            (kept := folder.output / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, kept)
+        if keeps_files and copies:
+            shutil.copytree(earlier.copies_in(original), earlier.copies_in(folder))
+    if (versions := sorted(execution.noted["version"])) != notes.versions:
+        say(f"Not as recorded: the script had {', '.join(notes.versions)}, and has {', '.join(versions)}")
+    if ended.outcome.status != FINISHED:
+        say(f"The replay did not finish. {ended.outcome.report or ''}".rstrip())
+        return None
+    return unrecorded
+
+
+def _compare(expected: Written, found: Written, ignored: list[str], say: Callable[[str], None]) -> bool:
+    comparison = compare_written(expected, found, ignored)
+    if changed := comparison.unequal:
+        say(f"These files differ: {abbreviate(changed, 20)}. If one only holds times or names, pass --ignore PATTERN.")
+    else:
+        what = "results" if comparison.passed_over else "bits"
+        say(f"Equal {what} in each file that the script wrote: {abbreviate(comparison.equal)}")
+    for remark in comparison.remarks():
+        say(remark)
+    return not changed
+
+
+def _refuse_unguarded(made: list[str], project: Path, argv: list[str]) -> None:
+    """Without the kernel's help, a path outside the project can be redirected only if the command names it."""
+    named = named_by(argv, project)
+    for path in map(Path, made):
+        if path.is_absolute() and path.is_file() and not any(str(path).startswith(str(each)) for each in named):
+            raise ToolkitError(
+                f"The script writes {path}, outside its project, and here a replay would overwrite that. "
+                "Move the file away first, or have the script take its output path as an argument."
+            )
