@@ -41,9 +41,11 @@ class Layout:
 
 
 class Replayer:
-    def __init__(self, original: RunFolder, overrides: list[str], stage: Stage, project: Path, scratch: Path) -> None:
-        self.stage, stand_in = stage, stage.of(project)
-        self.original, self.manifest, self._stand_in = original, original.read_manifest(), stand_in
+    def __init__(
+        self, original: RunFolder, overrides: list[str], sandbox_base: Stage, project: Path, scratch: Path
+    ) -> None:
+        self.sandbox_base, working = sandbox_base, sandbox_base.of(project)
+        self.original, self.manifest, self._project = original, original.read_manifest(), working
         last_attempt = self.manifest.attempts[-1]
         # An exact run replays on whatever this machine has; any other needs the rank count that it had.
         nproc = "auto" if guarantee_of(original.read_config()) == EXACT else last_attempt.nproc
@@ -57,7 +59,7 @@ class Replayer:
             )
         self._recorded = read_json(original.provenance(len(self.manifest.attempts)))
         self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
-        self._machine = provenance.collect(stand_in, place(self.experiment.config)[0], self._environment)
+        self._machine = provenance.collect(working, place(self.experiment.config)[0], self._environment)
         self.history = History(original, self.manifest)
         self.carries_variables = True
         # By a checkpoint's path: the outputs that a replay from it begins with, where the likeliest would not do.
@@ -68,7 +70,7 @@ class Replayer:
 
     def known_changes(self) -> list[str]:
         """What is known beforehand to differ from the original."""
-        data = DataHashes(self.original, self.experiment.config, self._stand_in)
+        data = DataHashes(self.original, self.experiment.config, self._project)
         later = [each for each in self.manifest.attempts if each.from_step]
         midway = [
             f"at step {each.from_step} the original changed {change}" for each in later for change in each.changes
@@ -96,14 +98,14 @@ class Replayer:
         extended = differences(config | self.history.lengths_after(max(0, first - 1)), config)
         rows = str(self.original.metrics.absolute())
         start = Start(
-            self._stand_in,
+            self._project,
             place(config)[1],
             self._environment,
             self._machine,
             after,
             extended={key: list(pair) for key, pair in extended.items()},
             allow_changes=True,  # whether a change matters is what the replay finds out
-            replay=Replay(rows, str(self.stage.root), until, traced, clock_origin, self.carries_variables),
+            replay=Replay(rows, str(self.sandbox_base.root), until, traced, clock_origin, self.carries_variables),
         )
         return run_attempt(folder, manifest, experiment, start, lock).outcome
 
@@ -111,8 +113,8 @@ class Replayer:
 @contextlib.contextmanager
 def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
     project = working_folder(original.read_manifest())
-    with staged(original, project) as stage, tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
-        yield Replayer(original, overrides, stage, project, Path(scratch))
+    with staged(original, project) as sandbox_base, tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
+        yield Replayer(original, overrides, sandbox_base, project, Path(scratch))
 
 
 def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:

@@ -136,7 +136,7 @@ class Judge:
         if measures_the_machine(name):
             return "as their names measure the machine"
         if isinstance(value, str) and any(
-            str(each.absolute()) in value for each in (trial.folder.path, self._replayer.stage.root)
+            str(each.absolute()) in value for each in (trial.folder.path, self._replayer.sandbox_base.root)
         ):
             return "as they hold the replay's own folder"
         return None

@@ -42,14 +42,14 @@ class ScriptNotes:
 
 
 class Execution:
-    """One run of the script. With a stage, it is a replay."""
+    """One run of the script. With a sandbox's base, it is a replay."""
 
     def __init__(
         self,
         folder: RunFolder,
         manifest: Manifest,
         experiment: Experiment,
-        stage: Stage | None = None,
+        sandbox_base: Stage | None = None,
         recorded_environment: dict[str, str] | None = None,
     ) -> None:
         self._folder, self._manifest, self._experiment = folder, manifest, experiment
@@ -59,7 +59,7 @@ class Execution:
         machine = provenance.collect(project, choose_device({"device": "auto"}), self.environment)
         start = Start(project, experiment.config["nproc"] or 1, self.environment, machine)
         self._record = AttemptRecord(folder, manifest, experiment, start)
-        replay = Replay(rows="", stage=str(stage.root)) if stage else None
+        replay = Replay(rows="", stage=str(sandbox_base.root)) if sandbox_base else None
         self.job = replace(make_job(SCRIPT, folder, manifest, experiment, start), replay=replay)
         self._console = Console("plain", folder.logs / "launcher.log")
         # What the script's processes reported, by kind.

@@ -62,13 +62,15 @@ def _run_again(
     later = set() if notes.beside is None else earlier.alike_beside(notes.made, project) - {*notes.beside}
     # Format 1 lists the temporary folder too, if the script opened a nameless file there.
     absent = [project / name for name in (*notes.made, *later) if name != tempfile.gettempdir()]
-    with staged(original, project, absent, copies) as stage, folder.owned() as lock:
+    with staged(original, project, absent, copies) as sandbox_base, folder.owned() as lock:
         machine = provenance.collect(None, choose_device({"device": "auto"}), {})
-        for change in outside_changes(original, recorded, machine, DataHashes(original, config, stage.of(project))):
+        for change in outside_changes(
+            original, recorded, machine, DataHashes(original, config, sandbox_base.of(project))
+        ):
             say(f"Not as recorded: {change}")
         experiment = Experiment(manifest.name, config, Secrets.find({}))
-        execution = Execution(folder, begin_copy(original, folder), experiment, stage, recorded["environment"])
-        sandbox = Sandbox(stage, execution.job, execution.environment)
+        execution = Execution(folder, begin_copy(original, folder), experiment, sandbox_base, recorded["environment"])
+        sandbox = Sandbox(sandbox_base, execution.job, execution.environment)
         if sandbox.method == COPY:
             _refuse_unguarded(notes.made, project, manifest.argv)
         layer, before = sandbox.layer, outputs.layer_stamps(sandbox.layer)

@@ -27,13 +27,15 @@ _NOTICES = {
 class Sandbox:
     """The launches into one run folder share their files. No other launch sees them."""
 
-    def __init__(self, stage: Stage, job: Job, environment: dict[str, str]) -> None:
-        subject = Subject.of(stage)
+    def __init__(self, sandbox_base: Stage, job: Job, environment: dict[str, str]) -> None:
+        subject = Subject.of(sandbox_base)
         self._job, self._environment, self._project = job, environment, subject.project.resolve()
         self._paths = KnownPaths.of(job, environment, subject)
-        self.method = _best_method(stage, self._project)
-        # Its path starts as the stage's does, by which `verify` knows a logged value that holds it.
-        self.layer = Stage(Path(f"{stage.root}-{hashlib.sha256(os.fsencode(job.run_dir)).hexdigest()[:8]}", "fs"))
+        self.method = _best_method(sandbox_base, self._project)
+        # Its path starts as the base's does, by which `verify` knows a logged value that holds it.
+        self.layer = Stage(
+            Path(f"{sandbox_base.root}-{hashlib.sha256(os.fsencode(job.run_dir)).hexdigest()[:8]}", "fs")
+        )
         if not self.layer.root.exists():
             fill_layer(self.layer, self.method, subject, self._paths)
 
@@ -91,10 +93,10 @@ class Sandbox:
 
 
 @cache
-def _best_method(stage: Stage, project: Path) -> str:
+def _best_method(sandbox_base: Stage, project: Path) -> str:
     """Tried out in a process of its own: versions and settings do not tell what a container or a policy forbids."""
     for method in (OVERLAY, LANDLOCK, COPY):
-        trial = Stage(stage.root.with_name(method) / "root")
+        trial = Stage(sandbox_base.root.with_name(method) / "root")
         trial.of(project).mkdir(parents=True)
         command = [sys.executable, "-I", "-S", confinement.__file__, method, str(trial.root), str(project)]
         if subprocess.run(command, capture_output=True).returncode == 0:

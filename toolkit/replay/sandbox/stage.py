@@ -39,7 +39,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Subject:
-    """What a stage stands in for. Its replays each get a sandbox that is built from this."""
+    """What a sandbox's base is made from. Its replays each get a sandbox that is built from this."""
 
     original: RunFolder
     project: Path
@@ -49,8 +49,8 @@ class Subject:
     overwritten: dict[Path, Path]
 
     @classmethod
-    def of(cls, stage: Stage) -> "Subject":
-        (folder, project, *absent), overwritten = read_json(_note(stage))
+    def of(cls, sandbox_base: Stage) -> "Subject":
+        (folder, project, *absent), overwritten = read_json(_note(sandbox_base))
         copies = {Path(real): Path(copy) for real, copy in overwritten.items()}
         return cls(RunFolder(Path(folder)), Path(project), set(map(Path, absent)), copies)
 
@@ -75,14 +75,14 @@ def staged(
     copies = {physical(real): copy for real, copy in (overwritten or {}).items()}
     subject = Subject(RunFolder(folder.path.resolve()), project, set(map(physical, made)) - copies.keys(), copies)
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch:
-        stage = Stage(Path(scratch).resolve() / "fs")
-        stage.of(project).mkdir(parents=True)
+        sandbox_base = Stage(Path(scratch).resolve() / "fs")
+        sandbox_base.of(project).mkdir(parents=True)
         paths = [str(path) for path in (subject.original.path, project, *subject.absent)]
-        write_json(_note(stage), [paths, {str(real): str(copy) for real, copy in copies.items()}])
+        write_json(_note(sandbox_base), [paths, {str(real): str(copy) for real, copy in copies.items()}])
         for real, content in subject.sources():
-            restore(stage.of(real), content)
-        stage.link_the_rest(subject.absent)
-        yield stage
+            restore(sandbox_base.of(real), content)
+        sandbox_base.link_the_rest(subject.absent)
+        yield sandbox_base
 
 
 def physical(path: Path) -> Path:
@@ -97,5 +97,5 @@ def restore(target: Path, content: bytes) -> None:
         target.chmod(0o700)
 
 
-def _note(stage: Stage) -> Path:
-    return stage.root.with_name("subject.json")
+def _note(sandbox_base: Stage) -> Path:
+    return sandbox_base.root.with_name("subject.json")
