@@ -8,6 +8,8 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 from torch.utils.checkpoint import checkpoint
 
+from toolkit.runtime.sharding import sharder
+
 WIDTH = 37
 
 
@@ -28,7 +30,7 @@ class Stack(nn.Module):
         self.call = call
         self.embedding, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 50)
         self.head.weight = self.embedding.weight
-        self.layers = nn.ModuleList(Layer() for _ in range(5))
+        self.layers = nn.ModuleList(Layer() for _ in range(4))
         self.layers[1].up.requires_grad_(False)
         self.register_buffer("table", torch.arange(WIDTH).cos(), persistent=False)
 
@@ -143,14 +145,15 @@ def generate(model, prompt):
 
 
 def main(run):
+    sharder.LEAST_SPARE = 0  # or blocks as small as these would never be freed
     data = torch.randint(50, (70, 9))
     cases = {name: CASES[name] for name in run.config.cases or CASES}
     learners = {name: run.learner(name, *case[:2], **case[3]) for name, case in cases.items()}
     edited = run.learner("edited", Stack(), adam)
     average = copy.deepcopy(edited.model).requires_grad_(False)
-    kept_view = edited.model.state_dict()["layers.4.up.weight"]
+    kept_view = edited.model.state_dict()["layers.3.up.weight"]
     run.track(average=average)
-    loader = run.loader(data, 14, 2)
+    loader = run.loader(data, 10, 2)
 
     def distil(model, tokens):
         return sum((model(tokens) - each.model(tokens)).square().mean() for each in list(learners.values())[:1])

@@ -1,5 +1,5 @@
 entry: awkward.main
-steps: 4
+steps: 2
 cases: null
-checkpoint: {every: 2, keep: all}
+checkpoint: {every: 1, keep: all}
 tensorboard: false

@@ -40,9 +40,9 @@ MAP = Work("run.map's function", "item", "Return the value, and use the list tha
 class SideEffects:
     """Make it before the work, and call `check` after it. All ranks must do both."""
 
-    def __init__(self, context: Context, work: Work, function: Callable[..., Any]) -> None:
+    def __init__(self, context: Context, work: Work, function: Callable[..., Any], partner: object = None) -> None:
         self._context, self._work, self._function = context, work, function
-        self._roots = context.modules | {"self": function}
+        self._roots = context.modules | {"self": function, "combine": partner}
         self._watch = self._look()
         context.buffers.adopt(self._watch.modules(), context.world)
 

@@ -72,8 +72,15 @@ class World:
         """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
         if self.size == 1:
             return [value]
-        self.meet()
-        purposes, values = zip(*self._exchange((purpose, value)), strict=True)
+        message = self.encode((purpose, value))
+        # Ranks that ask for weights make the others say this again each time, so a long message waits its turn.
+        held_back = self.encode((purpose, ...)) if self.serve and len(message) > _SHORT_MESSAGE else message
+        purposes, values = self._exchange(held_back)
+        while self.serve and None in purposes:
+            self.serve(_requests(purposes, values))
+            purposes, values = self._exchange(held_back)
+        if any(each is ... for each in values):
+            purposes, values = self._exchange(message)
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
                 raise ToolkitError(
@@ -83,13 +90,13 @@ class World:
         return list(values)
 
     def ask(self, request: T) -> list[T | None]:
-        """Every rank's request, and None for those that are waiting in `meet`. Each must then `serve` them."""
-        return self._exchange(request)
+        """Every rank's request, and None for those that wait in `gather`. Each rank must then `serve` them."""
+        return _requests(*self._exchange(self.encode((None, request))))
 
     def meet(self) -> None:
-        """Wait for all ranks, and meanwhile send them the sharded weights that they ask for."""
-        while self.serve and any(requests := self.ask(None)):
-            self.serve(requests)
+        """Before a collective of another kind, since a rank may still need weights from those that have come to it."""
+        if self.serve:
+            self.gather("a collective", None)
 
     def broadcast(self, tensors: list[Tensor], layouts: list[Layout]) -> list[Tensor]:
         """Rank 0's `tensors`, whose dtypes and shapes every rank knows as `layouts`."""
@@ -136,9 +143,10 @@ class World:
     def decode(self, content: bytes) -> Any:
         return pickle.loads(content)  # from this run's own ranks, never from a file
 
-    def _exchange(self, value: T) -> list[T]:
+    def _exchange(self, message: bytes) -> tuple[Any, Any]:
         gather_bytes = self.hub.gather if self.hub else self._gather_over_gloo
-        return list(map(self.decode, gather_bytes(self.encode(value))))
+        purposes, values = zip(*map(self.decode, gather_bytes(message)), strict=True)
+        return purposes, values
 
     def _on_wire(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.device == self._wire else torch.empty_like(tensor, device=self._wire)
@@ -152,10 +160,20 @@ class World:
         return [head[_LENGTH_BYTES:end] for head, end in zip(heads, ends, strict=True)]
 
     def _gather_padded(self, message: bytes, size: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
-        everyone = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(everyone, mine)
-        return [each.numpy().tobytes() for each in everyone]
+        """Bruck's all-gather takes log2 of the rank count in steps, where gloo's ring takes the count itself."""
+        rows = torch.empty(self.size, size, dtype=torch.uint8)
+        rows[0] = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
+        for distance in (2**power for power in range((self.size - 1).bit_length())):
+            count = min(distance, self.size - distance)
+            sending = dist.isend(rows[:count], (self.rank - distance) % self.size)
+            dist.recv(rows[distance : distance + count], (self.rank + distance) % self.size)
+            assert sending is not None
+            sending.wait()
+        return [each.tobytes() for each in rows.roll(self.rank, 0).numpy()]
+
+
+def _requests(purposes: tuple[str | None, ...], values: tuple[T, ...]) -> list[T | None]:
+    return [value if purpose is None else None for purpose, value in zip(purposes, values, strict=True)]
 
 
 def _wait(work: Any, incoming: Tensor, destination: Tensor) -> None:

@@ -9,14 +9,17 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.graph import leaves_of
 from toolkit.runtime.sharding.block import Block
 from toolkit.runtime.sharding.flat import Flat
 from toolkit.runtime.sharding.running_sum import RunningSum
 from toolkit.runtime.sharding.sharder import Sharder
+
+# Small gradients travel together, up to this many bytes.
+_LARGEST_JOINED = 2**22
 
 
 class Rounds:
@@ -51,7 +54,7 @@ class Rounds:
             self._finished, self._awaited = self._unsent, {}
             self._sharder.ask_until(lambda: not self._unsent)
             self._sharder.backward = None
-            self._sharder.settle()
+            self._sharder.forget_casts()
         self._receive()
 
     def totals(self) -> dict[Flat, tuple[Tensor, list[bool]]]:
@@ -85,14 +88,20 @@ class Rounds:
 
     def send(self, finished: int) -> None:
         self._unsent &= ~finished
-        for block in self._blocks:
-            for flat in block.flats if finished >> block.number & 1 else ():
-                if flat in self._sums:
-                    self._exchange(flat)
+        flats = [flat for block in self._blocks if finished >> block.number & 1 for flat in block.flats]
+        waiting: list[Flat] = []
+        for flat in (each for each in flats if each in self._sums):
+            size = sum(each.values.nbytes for each in (*waiting, flat)) * self._world.size
+            if waiting and (size > _LARGEST_JOINED or flat.values.dtype != waiting[0].values.dtype):
+                self._exchange(waiting)
+                waiting = []
+            waiting.append(flat)
+        if waiting:
+            self._exchange(waiting)
 
     def _expect_gradients_of(self, loss: Tensor) -> None:
         """A block that gets none is finished at once, and must not hold up the ranks on which it gets one."""
-        reached, is_reentrant = _leaves_of(loss)
+        reached, is_reentrant = leaves_of(loss)
         self.is_descending = True
         for block in self._blocks:
             # Reentrant checkpointing hides a part of the graph, and gives a gradient for each use.
@@ -103,17 +112,21 @@ class Rounds:
             if not self._awaited[block]:
                 self._finished |= 1 << block.number
 
-    def _exchange(self, flat: Flat) -> None:
+    def _exchange(self, flats: list[Flat]) -> None:
         self._receive()
-        world, length, senders = self._world, len(flat.values), self._senders
-        sent = self._take_gradients(flat) if world.rank < senders else flat.values[:0]
-        received = flat.values.new_empty(senders * length)
-        lengths = [length] * senders + [0] * (world.size - senders)
-        wait = world.start_all_to_all(received, sent, lengths, [len(sent) // world.size] * world.size)
+        world, senders, lengths = self._world, self._senders, [len(each.values) for each in flats]
+        sent = flats[0].values[:0]
+        if world.rank < senders:
+            wholes = [self._take_gradients(each).view(world.size, -1) for each in flats]
+            sent = (wholes[0] if len(wholes) == 1 else torch.cat(wholes, 1)).view(-1)
+        received = sent.new_empty(senders * sum(lengths))
+        counts = [sum(lengths)] * senders + [0] * (world.size - senders)
+        wait = world.start_all_to_all(received, sent, counts, [len(sent) // world.size] * world.size)
 
         def add_up() -> None:
             wait()
-            self._sums[flat].add(received.view(senders, length))
+            for flat, leaves in zip(flats, received.view(senders, -1).split(lengths, 1), strict=True):
+                self._sums[flat].add(leaves)
 
         self._arrival = add_up
 
@@ -136,15 +149,3 @@ class Rounds:
         if views:
             torch._foreach_copy_(views, gradients)
         return whole
-
-
-def _leaves_of(loss: Tensor) -> tuple[set[int], bool]:
-    """The tensors that the backward pass will reach, and whether it starts further backward passes."""
-    seen, waiting = {loss.grad_fn}, [loss.grad_fn]
-    while waiting:
-        for node, _ in getattr(waiting.pop(), "next_functions", ()):
-            if node not in seen:
-                seen.add(node)
-                waiting.append(node)
-    is_reentrant = any(isinstance(node, BackwardCFunction) and "Checkpoint" in type(node).__name__ for node in seen)
-    return {id(getattr(node, "variable", loss)) for node in seen}, is_reentrant

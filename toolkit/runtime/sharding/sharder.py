@@ -25,6 +25,9 @@ from toolkit.runtime.sharding.blocks import Part
 from toolkit.runtime.sharding.last_gradients import LastGradients
 from toolkit.runtime.sharding.saved import saving_places
 
+# This many bytes of idle blocks may always stay, since gathering small ones again costs more than they weigh.
+LEAST_SPARE = 2**23
+
 
 class Request(NamedTuple):
     """Blocks by their numbers."""
@@ -136,10 +139,13 @@ class Sharder:
         """Take in the experiment's edits, and free all that can be. All ranks must call it."""
         self._make_room([], spare=0)
         self._last_used = None
-        for block in self.blocks:
-            block.casts.forget()
+        self.forget_casts()
         while self._discarded:
             self._discarded.pop()()
+
+    def forget_casts(self) -> None:
+        for block in self.blocks:
+            block.casts.forget()
 
     def stop_refusing_edits(self) -> None:
         """Looking for them costs two passes over each block."""
@@ -227,7 +233,7 @@ class Sharder:
         return self._successors.get((is_descending, block.number)) if self._is_working else None
 
     def _fetch(self, block: Block, needed: list[Block], ahead: Block | None) -> None:
-        spare = max(each.nbytes for each in self.blocks) if self._is_working else 0
+        spare = max(LEAST_SPARE, *(each.nbytes for each in self.blocks)) if self._is_working else 0
         self._make_room([*needed, *filter(None, [ahead])], spare)
         early = ahead.number if ahead and ahead is not block and not ahead.wholes else None
         if block.wholes and early is not None:

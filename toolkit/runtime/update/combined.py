@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from toolkit.errors import ToolkitError
 from toolkit.runtime.distributed.parcels import Parcel, gather_parcels
 from toolkit.runtime.distributed.report import Reading
+from toolkit.runtime.graph import leaves_of
 from toolkit.runtime.tensors import map_tensors, tensors_in
 from toolkit.runtime.update.metrics import Metrics, as_metrics, weighted_means
 from toolkit.runtime.update.micro_batches import MicroBatches, copy_of
@@ -30,12 +31,13 @@ class CombinedMicroBatches(MicroBatches):
         parcels = gather_parcels(world, "the encodings of an update", own)
         encodings = [parcels[index].open() for index in range(self.count)]
         self._function, self._joined = function, _join(encodings)
-        leaves = map_tensors(lambda each: each.detach().requires_grad_(_is_inexact(each)), self._joined)
+        leaves = self._leaves()
         self._start_afresh()
         metrics = self._whole_loss(model, leaves)
-        self._whole_metrics = Metrics(world)
+        self._whole_metrics, self._first_loss = Metrics(world), metrics["loss"].detach().clone()
         self._whole_metrics.add(0, metrics)
         wanted = [each for each in tensors_in(leaves) if each.requires_grad]
+        self._uses_parameters = bool(leaves_of(metrics["loss"])[0] & set(map(id, model.parameters())))
         has_gradient = metrics["loss"].requires_grad and wanted
         found = torch.autograd.grad(metrics["loss"] * scale, wanted, allow_unused=True) if has_gradient else []
         gradients = dict(zip(map(id, wanted), found, strict=False))
@@ -63,17 +65,28 @@ class CombinedMicroBatches(MicroBatches):
         return {"loss": sum(terms, torch.zeros((), device=self._context.world.device))}
 
     def _run(self, index: int, factor: float, model: nn.Module) -> Tensor:
+        """Micro-batch 0 also runs the combining function, for the parameters and buffers that it uses itself."""
         loss = super()._run(index, factor, model)
-        if index == 0 and factor:  # for the parameters and buffers that the combining function uses itself
-            whole = self._whole_loss(model, map_tensors(Tensor.clone, self._joined))["loss"]
-            self._has_gradient |= whole.requires_grad
+        if index == 0 and factor and (self._uses_parameters or self._context.buffers):
+            whole = self._whole_loss(model, self._leaves())["loss"]
+            self._has_gradient |= self._uses_parameters
             return loss + _widened(whole) * factor
         return loss
+
+    def _again(self, model: nn.Module, index: int, inputs: Any) -> Tensor:
+        """The combining function runs more often on rank 0, so it too must give the same again."""
+        encoded = super()._again(model, index, inputs)
+        self._start_afresh()
+        whole = self._whole_loss(model, self._leaves())["loss"].detach()
+        return encoded if not whole.isfinite() or whole == self._first_loss else whole
 
     def _whole_loss(self, model: nn.Module, joined: Any) -> dict[str, Any]:
         self._context.streams.seed(*self._key, "combine")
         with self._context.precision.computing():
-            return as_metrics(self._function(model, joined))
+            return as_metrics(self._function(model, map_tensors(Tensor.clone, joined)))  # it may edit them
+
+    def _leaves(self) -> Any:
+        return map_tensors(lambda each: each.detach().requires_grad_(_is_inexact(each)), self._joined)
 
 
 def _check(encoding: Any) -> None:

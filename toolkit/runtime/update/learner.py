@@ -86,7 +86,7 @@ class Learner:
         watched, repeated = is_watched(self._calls) or context.is_last_step, is_repeated(self._calls)
         key = ("update", self.name, self.updates)
         shares = agree_on_shares(context, key, batch, weight, watched)
-        side_effects = SideEffects(context, LOSS, loss_fn) if watched else None
+        side_effects = SideEffects(context, LOSS, loss_fn, combine) if watched else None
         with context.apart(UPDATE):
             if combine:
                 micro_batches: MicroBatches = CombinedMicroBatches(

@@ -1,0 +1,112 @@
+"""Experiments that look at the sharded backend from inside, or that it must stop."""
+
+import gc
+import json
+import time
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from toolkit import ToolkitError
+
+LAYERS, WIDTH = 16, 1024
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters)
+
+
+def whole_matrices():
+    """How many tensors hold as much as a whole weight of the probed model, in any precision."""
+    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter) and not each.is_meta)
+    storages = (each.untyped_storage() for each in tensors if each.shape == (WIDTH, WIDTH))
+    return len({each.data_ptr() for each in storages if each.nbytes() >= WIDTH * WIDTH})
+
+
+def residency(run):
+    """The most whole weights, gradients and half-precision copies that a rank holds, at several moments."""
+    seen = {}
+
+    def build():
+        began = time.time()
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+        (run.output_dir / f"built-{began}").write_text(json.dumps([began, time.time()]))
+        return model
+
+    def note(moment):
+        seen[moment] = max(seen.get(moment, 0), whole_matrices())
+
+    def loss(model, x):
+        x.requires_grad_().register_hook(lambda _: note("backward"))
+        for number, layer in enumerate(model):
+            x = checkpoint(layer, x, use_reentrant=False) if number % 2 else layer(x)
+        note("forward")
+        return x.float().square().mean()
+
+    learner = run.learner("model", build, adam)
+    note("set-up")
+    for _ in run.steps(1):
+        learner.update(loss, [torch.ones(2, WIDTH), torch.ones(2, WIDTH)])
+    run.map(lambda x: (learner.model(x), note("map"))[0], [torch.ones(2, WIDTH)])
+    if run.is_main:
+        with torch.no_grad():
+            learner.model(torch.ones(2, WIDTH))
+        note("afterwards")
+        print("Held:", json.dumps(seen))
+
+
+class Normalised(torch.optim.SGD):
+    """Each step depends on the norm of all gradients."""
+
+    def step(self):
+        gradients = [each.grad for group in self.param_groups for each in group["params"] if each.grad is not None]
+        torch._foreach_div_(gradients, torch.nn.utils.get_total_norm(gradients))
+        super().step()
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for each in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
+            each.grad += torch.randn_like(each)
+        super().step()
+
+
+def small():
+    return nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+
+
+def refusals(run):
+    attempts = {
+        "normalised": (small, Normalised),
+        "noisy": (small, Noisy),
+        "closure": (small, torch.optim.LBFGS),
+        "compiled": (lambda: torch.compile(small()), adam),
+        "nothing": (lambda: None, adam),
+    }
+    messages = {}
+    for name, (build, optimizer) in attempts.items():
+        try:
+            run.learner(name, build() if name in ("compiled", "nothing") else build, optimizer)
+        except ToolkitError as error:
+            messages[name] = str(error)
+    return messages
+
+
+def train_small(run, loss=lambda model, x: model(x).sum(), after=lambda model: None):
+    learner = run.learner("model", small, adam)
+    for _ in run.steps(2):
+        learner.update(loss, [torch.ones(2, 3), torch.ones(2, 3)])
+        after(learner.model)
+
+
+def edit_in_forward(run):
+    def loss(model, x):
+        model[1].weight.data.clamp_(min=0)
+        return model(x).sum()
+
+    train_small(run, loss)
+
+
+def edit_on_one_rank(run):
+    train_small(run, after=lambda model: run.is_main and model[1].weight.data.zero_())

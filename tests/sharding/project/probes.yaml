@@ -1,0 +1,4 @@
+entry: ???
+backend: fsdp
+nproc: 2
+tensorboard: false

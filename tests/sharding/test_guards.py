@@ -1,0 +1,74 @@
+"""What a rank holds under backend=fsdp, and what the backend refuses."""
+
+import json
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from toolkit.runtime.distributed.tree import fold
+from toolkit.runtime.sharding.blocks import find_parts
+from toolkit.runtime.sharding.running_sum import RunningSum
+
+from harness import toolkit
+
+
+def test_no_rank_holds_the_whole_model_and_they_build_it_in_turns(programs):
+    command = ("train", "probes.yaml", "entry=probes.residency", "precision=bf16", "run_dir=held")
+    held = json.loads(re.search("Held: (.*)", toolkit(*command, cwd=programs).output)[1])
+    assert held.keys() == {"set-up", "forward", "backward", "map", "afterwards"}
+    assert max(held.values()) <= 8, held  # of 16 weights, each with a gradient and a copy in bf16
+    first, second = sorted(json.loads(each.read_text()) for each in (programs / "held/output").glob("built-*"))
+    assert first[1] <= second[0]
+
+
+def test_what_cannot_be_exact_is_refused_before_the_first_step(programs):
+    toolkit("train", "probes.yaml", "entry=probes.refusals", "run_dir=refused", cwd=programs)
+    messages = json.loads((programs / "refused/result.json").read_text())
+    assert "depends on the others" in messages["normalised"]
+    assert "draws no random numbers" in messages["noisy"]
+    assert "closure" in messages["closure"]
+    assert "is compiled" in messages["compiled"]
+    assert "is NoneType" in messages["nothing"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["entry=probes.edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
+        (["entry=probes.edit_on_one_rank"], "an edit of the sharded weights of 'model.1'"),
+        pytest.param(["entry=probes.train_small", "fsdp_blocks=[Liner]"], "Linear", marks=pytest.mark.long),
+    ],
+)
+def test_an_edit_is_never_lost_in_silence(programs, overrides, message):
+    output = toolkit("train", "probes.yaml", *overrides, cwd=programs, code=2).output
+    assert message in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize("count", range(1, 14))
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_leaves_that_arrive_in_rounds_are_summed_in_the_tree(count, ranks):
+    leaves, total = torch.randn(count, 64, generator=torch.Generator().manual_seed(0)), RunningSum(count)
+    expected = fold((0, count), (), lambda leaf: leaves[leaf[0]], torch.add)
+    for round_ in leaves.split(ranks):
+        total.add(round_.clone())
+    assert torch.equal(total.result(), expected)
+
+
+def test_repeated_blocks_are_found_and_the_config_overrides_them():
+    layer = nn.TransformerEncoderLayer(8, 2, 16)
+    model = nn.Sequential(nn.Embedding(5, 8), nn.TransformerEncoder(layer, 4, enable_nested_tensor=False))
+    names = [part.name for part in find_parts("m", model, None)]
+    assert names == ["m.0", *(f"m.1.layers.{number}" for number in range(4))]
+    assert "m.1.layers.3.linear1" in [part.name for part in find_parts("m", model, ["Linear"])]
+
+
+@pytest.mark.long
+def test_the_blocks_of_a_hugging_face_model_are_found():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2)
+    names = [part.name for part in find_parts("m", LlamaForCausalLM(config), None)]
+    assert names == ["m.model.embed_tokens", "m.model.layers.0", "m.model.layers.1", "m.model.norm", "m.lm_head"]

@@ -1,0 +1,10 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    project, ignored = Path(__file__).with_name("project"), shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(project, tmp_path_factory.mktemp("updates") / "project", ignore=ignored)

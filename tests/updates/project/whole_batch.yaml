@@ -1,0 +1,3 @@
+entry: whole_batch.main
+precision: fp64
+tensorboard: false
