@@ -132,7 +132,7 @@ def test_bad_arguments(arguments, message):
         ("a.yaml", BASE + "defaults: [a]\n", "leads back"),
         ("a.yaml", BASE + "name:\xa0x\n", "no-break space"),
         ("a.yaml", "- 1\n", "'key: value' pairs"),
-        ("a.yaml", BASE + "checkpoint: last.pt\n", "'checkpoint' is \"last.pt\", but must be a section"),
+        ("a.yaml", BASE + "determinism: full\n", "'determinism' is \"full\", but must be a section"),
         ("a.json", '{"entry": "a.b",}', "line 1"),
         ("a.json", '{"lr": 1, "lr": 2}', "duplicate key lr"),
     ],

@@ -1,13 +1,18 @@
 """Config trees that were written for @hydra.main."""
 
+import json
 import sys
 
 import pytest
 
 from toolkit import ToolkitError
+from toolkit.commands.train import train
+from toolkit.config.clashes import with_own_values
 from toolkit.config.compose import compose
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
+
+from harness import assert_same_run, copy_as_if_killed, rows, toolkit
 
 TREE = {
     "conf/train.yaml": """\
@@ -94,7 +99,7 @@ def test_folders_and_the_command_line_are_no_part_of_the_identity(write, monkeyp
     text = """\
 out: ${hydra:runtime.output_dir}
 best: ${out}/${oc.env:PART}/\\${kept}
-name: ${hydra:job.override_dirname}
+name: ${hydra:job.override_dirname}-${now:%f}
 data: {root: '${hydra:runtime.cwd}/data'}
 cache: ${oc.env:PART,${hydra:runtime.cwd}}
 """
@@ -200,3 +205,73 @@ def test_a_value_that_does_not_fit_our_key_gets_the_remedy(write, text, remedy):
 def test_other_spellings_of_our_values(write):
     config = flat(write, "device: cuda:0\ntags: null\nprecision: null").config
     assert (config["device"], config["tags"], config["precision"]) == ("cuda", [], "fp32")
+
+
+def test_a_section_of_another_form_is_the_experiments_own(write):
+    text = "checkpoint: last.pt\nwandb: {project: p, entity: null, name: '${now:%f}'}"
+    config = flat(write, text, "wandb.mode=offline").config
+    assert (config["checkpoint"]["keep"], config["wandb"]["project"], config["wandb"]["mode"]) == (3, "p", "offline")
+    seen = with_own_values(config)
+    assert (seen["checkpoint"], seen["wandb"]) == ("last.pt", {"project": "p", "entity": None, "name": "${now:%f}"})
+    write({"old/hparams.json": json.dumps(config), "app.py": "def main(run): pass"})
+    assert compose("old/hparams.json").config == config
+    with pytest.raises(ToolkitError, match="Did you mean 'project'"):
+        flat(write, "wandb: {projet: p, name: n}")
+    with pytest.raises(ToolkitError, match="must be a section with only the keys every, minutes"):
+        train(flat(write, "checkpoint: {interval: 5}"))
+
+
+APP = """\
+import os, random
+import hydra, torch
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+OmegaConf.register_new_resolver("draw", random.SystemRandom().random)
+OmegaConf.register_new_resolver("pair", lambda *items: items)
+
+def main(run):
+    config, job = run.config, HydraConfig.get()
+    assert config.out == job.runtime.output_dir == str(run.output_dir)
+    assert os.path.samefile(config.here, ".") and config.here == hydra.utils.get_original_cwd()
+    assert (job.job.name, job.runtime.choices.net, config.shape) == ("app", "small.yaml", (4, config.width))
+    assert dict(config.wandb) == {"name": config.label}
+    net = hydra.utils.instantiate(config.net, out_features=1)
+    learner = run.learner("model", net, lambda parameters: torch.optim.SGD(parameters, lr=config.lr / 10))
+    data = run.loader(torch.randn(8, config.width), batch_size=4, micro_batch_size=2)
+    for _ in run.steps(4):
+        run.log(learner.update(lambda model, x: model(x).square().mean(), next(data)), label=config.label)
+"""
+APPS_KEYS = """\
+out: ${hydra:runtime.output_dir}
+here: ${hydra:runtime.cwd}
+label: ${now:%M %f}/${hydra:job.override_dirname}
+wandb: {name: '${label}'}
+lr: ${draw:}
+shape: ${pair:4,${width}}
+checkpoint: {every: 2}
+device: cpu
+"""
+
+
+@pytest.fixture
+def trained(write, tmp_path):
+    write({"app.py": APP, "conf/train.yaml": TREE["conf/train.yaml"] + APPS_KEYS})
+    said = toolkit("train", "conf/train.yaml", "width=2", "hydra.run.dir=first", cwd=tmp_path).stderr
+    assert "does not use hydra/job_logging=colorlog" in said
+    return tmp_path / "first"
+
+
+def test_a_tree_trains_and_resumes_in_another_folder(trained, tmp_path):
+    assert rows(trained)[0]["label"].endswith("/width=2")
+    toolkit("resume", copy_as_if_killed(trained, tmp_path / "moved"), cwd=tmp_path)
+    assert_same_run(tmp_path / "moved", trained)
+
+
+@pytest.mark.long
+def test_a_trees_run_is_verified_reproduced_evaluated_and_swept(trained, tmp_path):
+    for command in ("verify", "reproduce", "eval"):
+        toolkit(command, trained, "nproc=2", cwd=tmp_path)
+    for _ in range(2):
+        toolkit("train", "conf/train.yaml", "-m", "width=2,3", "lr=0.1", "run_dir=sweep", cwd=tmp_path)
+    assert len(list(tmp_path.glob("sweep/*"))) == 2

@@ -1,5 +1,6 @@
 """Start a run, or go on with the one that its folder already holds."""
 
+import json
 import os
 import secrets
 import shutil
@@ -13,6 +14,7 @@ from toolkit.commands.attempt_record import AttemptRecord, Start
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.recorded import describe_differences
 from toolkit.commands.resume import raised_lengths, restart_after_failures, resume_owned
+from toolkit.config.clashes import OWN_VALUES
 from toolkit.config.compose import HPARAMS, Experiment
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.guarantee import guarantee_of
@@ -131,8 +133,17 @@ def _has_config(folder: RunFolder, experiment: Experiment) -> bool:
 
 def _refuse_mistyped_keys(experiment: Experiment) -> None:
     """A past run's config no longer shows its interpolations, so it is taken as it is."""
-    meant = {} if HPARAMS in experiment.files else near_misses(experiment.config, experiment.spelling)
-    if meant and (unread := unread_keys(meant, experiment.config, Path.cwd(), experiment.given_class)):
+    if HPARAMS in experiment.files:
+        return
+    config = experiment.config
+    meant, own = near_misses(config, experiment.spelling), config.get(OWN_VALUES, {})
+    unread = unread_keys([*meant, *own], config, Path.cwd(), experiment.given_class) if meant or own else []
+    for key in (key for key in unread if key in own):
+        raise ToolkitError(
+            f"'{key}' is {json.dumps(own[key])}, but must be a section with only the keys {', '.join(config[key])}. "
+            "Correct or remove it. If it is your own key, read it by its name in your code."
+        )
+    if unread:
         slips = "".join(f"Nothing reads the key '{key}'. Did you mean '{meant[key]}'? " for key in unread)
         raise ToolkitError(f"{slips}Correct or remove it. If it is your own key, read it by its name in your code.")
 

@@ -1,9 +1,14 @@
 """Another project's config may have keys that are named like ours, and mean the same or something else."""
 
 import re
+from difflib import get_close_matches
+from typing import Any
 
 from toolkit.config.keys import Config
 
+# Where the record keeps the experiment's own values for the sections below.
+OWN_VALUES = "own_values"
+SHARED_SECTIONS = ("checkpoint", "wandb")
 # For these, null means "whatever is usual". A section cannot take its place: `if config.wandb:` would turn true.
 _NULL_IS_DEFAULT = ("seed", "device", "precision", "tags")
 _HINTS = {
@@ -13,6 +18,20 @@ _HINTS = {
     "wandb": " To log to W&B, set wandb.mode=online.",
     "deepspeed": " Choose a file with backend=deepspeed deepspeed.config=FILE.",
 }
+
+
+def is_foreign(stated: Any, ours: Config) -> bool:
+    """Whether a file's value for one of our sections was written for other code. A slip of the pen is not."""
+    if not isinstance(stated, dict):
+        return True
+    unknown = [str(key) for key in stated if key not in ours]
+    return bool(unknown) and not any(get_close_matches(key, ours, 1, 0.8) for key in unknown)
+
+
+def with_own_values(config: Config) -> Config:
+    """The config as the experiment sees it."""
+    own = config.get(OWN_VALUES)
+    return {key: value for key, value in config.items() if key != OWN_VALUES} | own if isinstance(own, dict) else config
 
 
 def fill_nulls(config: Config, defaults: Config) -> list[str]:

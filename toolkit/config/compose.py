@@ -8,7 +8,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig
 
 from toolkit.config.clashes import fill_nulls, with_advice
-from toolkit.config.files import BUILT_IN, DEFAULTS, HPARAMS, SUFFIXES, config_names, find_config, read_config
+from toolkit.config.files import BUILT_IN, HPARAMS, SUFFIXES, config_names, find_config, read_defaults
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import Config, flatten
 from toolkit.config.overrides import parse_override
@@ -55,7 +55,7 @@ def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
 def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> Experiment:
     """A config that a script made itself, with our keys filled in where it has none."""
     setup_globals()
-    config, resolver = _defaults(), Resolver(given, "the config")
+    config, resolver = read_defaults(), Resolver(given, "the config")
     for key in as_written(given):
         value = resolver.resolve(key)
         # argparse gives None for an option that was left out, and each rank is told its own local_rank.
@@ -65,12 +65,8 @@ def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> 
     return _finish(name, Reading(config | {"entry": entry}, as_written(given), job))
 
 
-def _defaults() -> Config:
-    return as_written(read_config(BUILT_IN / f"{DEFAULTS}.yaml")[0])
-
-
 def _finish(name: str, reading: Reading) -> Experiment:
-    config, written, defaults = reading.config, reading.written, _defaults()
+    config, written, defaults = reading.config, reading.written, read_defaults()
     spelling = {key: repr(value) for key, value in flatten(written).items() if key != "local_rank"}
     notices = reading.notices + fill_nulls(config, defaults)
     engine = config.get("deepspeed")

@@ -3,12 +3,13 @@
 import json
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from toolkit.config.keys import Config
 from toolkit.config.limits import MOST_CHARACTERS, MOST_LEVELS, Budget
 from toolkit.errors import ToolkitError
 
@@ -62,6 +63,10 @@ def read_config(path: Path) -> tuple[DictConfig, str]:
     if not isinstance(content, DictConfig):
         raise ToolkitError(f"{path} must hold 'key: value' pairs at its top level.")
     return content, text
+
+
+def read_defaults() -> Config:
+    return cast(Config, OmegaConf.to_container(read_config(BUILT_IN / f"{DEFAULTS}.yaml")[0]))
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

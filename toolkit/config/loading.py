@@ -16,6 +16,8 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from toolkit.config.clashes import SHARED_SECTIONS
+from toolkit.config.files import DEFAULTS
 from toolkit.config.keys import Config, flatten
 from toolkit.config.limits import MOST_CONFIGS, Budget
 from toolkit.config.resolving import NeedsEntry, as_written
@@ -29,6 +31,8 @@ class Loaded:
 
     config: DictConfig
     choices: dict[str, Any]
+    # What the user's files say under the sections that they may share with us.
+    stated: Config
 
 
 class _CountingRepository(CachingConfigRepository):
@@ -78,10 +82,20 @@ def _merge(source: ConfigFolders, overrides: list[Override]) -> Loaded:
     repository = CachingConfigRepository(counting.delegate)
     repository.cache = counting.cache
     _refuse_too_much([str(each.config_path) for each in defaults], repository)
+    stated: Config = {}
+    for default in (each for each in defaults if each.config_path != DEFAULTS):
+        _note_shared_sections(loader._load_single_config(default, repository).config, stated)
     config = loader._compose_config_from_defaults_list(defaults, repository)
     OmegaConf.set_struct(config, True)
     loader._apply_overrides_to_config(listed.config_overrides, config)
-    return Loaded(config, dict(listed.overrides.known_choices))
+    return Loaded(config, dict(listed.overrides.known_choices), stated)
+
+
+def _note_shared_sections(config: Any, stated: Config) -> None:
+    shared = as_written(OmegaConf.masked_copy(config, list(SHARED_SECTIONS))) if OmegaConf.is_dict(config) else {}
+    for key, value in shared.items():
+        is_merged = isinstance(value, dict) and isinstance(stated.get(key), dict)
+        stated[key] = stated[key] | value if is_merged else value
 
 
 def _refuse_too_much(paths: list[str], repository: IConfigRepository) -> None:

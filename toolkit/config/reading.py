@@ -11,8 +11,9 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from toolkit.config.clashes import OWN_VALUES, is_foreign
 from toolkit.config.entry_process import call_after_import
-from toolkit.config.files import BUILT_IN, DEFAULTS, HPARAMS, read_config
+from toolkit.config.files import HPARAMS, read_config, read_defaults
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.hydra_settings import override_dirname, take_settings
 from toolkit.config.keys import Config, flatten, split_entry
@@ -79,10 +80,14 @@ def _read(primary: Path, folders: list[Path], overrides: list[str], entries: lis
     past = texts(as_written(read_config(primary)[0])) if primary.name == HPARAMS else ()
     recorded = {text for _, text in past if _WAS_DEFERRED.search(text)}
     resolver = Resolver(config, str(primary), datetime.fromisoformat(job.started), recorded)
-    resolved, name = _resolve(resolver, written, job)
+    resolved, name = _resolve(resolver, written, job, loaded.stated)
     check_override_types(source, parsed, loaded.choices)
     if numbers := sorted(resolver.hydra_keys & {"job.num", "job.id"}):
         notices.append(f"${{hydra:{numbers[0]}}} is 0 in every run, also in a sweep. To vary a key, sweep over it.")
+    for key in resolved.get(OWN_VALUES, ()) if OWN_VALUES not in written else ():
+        notices.append(
+            f"'{key}' is the experiment's own. toolkit takes from it only the keys that are named like its own."
+        )
     return Reading(resolved, written, replace(job, name=name), files, notices)
 
 
@@ -113,14 +118,30 @@ def _add_hydra_section(config: DictConfig, settings: Config, job: HydraJob) -> N
         config["hydra"] = OmegaConf.create(facts)
 
 
-def _resolve(resolver: Resolver, written: Config, job: HydraJob) -> tuple[Config, str]:
+def _resolve(resolver: Resolver, written: Config, job: HydraJob, stated: Config) -> tuple[Config, str]:
     """The launcher reads our keys, so they get their final values. Also returns the job's name."""
     known = {_CWD: str(Path.cwd()), _DIRNAME: job.override_dirname}
-    ours = [*read_config(BUILT_IN / f"{DEFAULTS}.yaml")[0], "steps", "epochs"]
+    defaults = read_defaults()
+    stated = {
+        key: resolver.resolve(key) if isinstance(value, str) and "${" in value else value
+        for key, value in stated.items()
+        if key in written
+    }
+    # An override may have changed a section's kind.
+    shared = [key for key in stated if is_foreign(stated[key], defaults[key])]
+    shared = [key for key in shared if isinstance(stated[key], dict) == isinstance(written[key], dict)]
+    ours = {*defaults, "steps", "epochs"} - {*shared}
     final = {key: resolver.resolve(key, known) for key in written if key in ours}
+    own = {key: resolver.resolve(key) for key in shared}
+    for key, value in own.items():
+        names = [name for name in defaults[key] if isinstance(value, dict) and name in value]
+        final[key] = defaults[key] | {name: resolver.resolve(f"{key}.{name}", known) for name in names}
+        if isinstance(stated[key], dict):  # without our defaults, so that `wandb.init(**config.wandb)` works
+            own[key] = {name: item for name, item in value.items() if name in stated[key] or name not in names}
     if _OUTPUT_DIR in (run_dir := str(final.get("run_dir"))):
         final["run_dir"] = run_dir.replace(_OUTPUT_DIR, str(resolver.resolve("hydra.run_dir", known)))
     config = {key: final[key] if key in final else resolver.resolve(key) for key in written}
+    config |= {OWN_VALUES: own} if own else {}
     data = config.get("data")
     if isinstance(data, dict) and DEFERRED in str(data.get("root")):
         # A relative path, so that the working folder does not define the experiment.

@@ -12,6 +12,7 @@ from datetime import datetime
 from enum import Enum
 from typing import Any, cast
 
+from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import MISSING, Container, DictConfig, Node, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -59,6 +60,7 @@ class Resolver:
         self._sections: dict[int, tuple[Node, Any, bool]] = {}
         self._level = 0
         self._known: dict[str, str] | None = None
+        self._times: dict[str, str] = {}
         self.hydra_keys: set[str] = set()
 
     def resolve(self, key: Any, known: dict[str, str] | None = None) -> Any:
@@ -166,6 +168,15 @@ class Resolver:
         if name == "oc.create" and arguments and isinstance(arguments[0], str):
             with contextlib.suppress(YAMLError):
                 self._budget.add_yaml(arguments[0])
+        if self._started and name == "now":
+            (pattern,) = arguments
+            spelt = (
+                pattern
+                if re.fullmatch(r"[\w./-]*%[\w%.:/-]+", pattern)
+                else QuotedString(pattern, Quote.single).with_quotes()
+            )
+            self._times[mark := deferred(f"${{now:{spelt}}}")] = self._started.strftime(pattern)
+            return mark
         if self._started and name == "hydra":
             (key,) = arguments
             self.hydra_keys.add(key)
@@ -182,7 +193,7 @@ class Resolver:
         return usual(container, **call)
 
     def _filled(self, text: str) -> str:
-        for mark, value in (self._known or {}).items() if DEFERRED in text else ():
+        for mark, value in ((self._known or {}) | self._times).items() if DEFERRED in text else ():
             text = text.replace(mark, value)
         return text
 

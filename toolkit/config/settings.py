@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from omegaconf import OmegaConf
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
+from toolkit.config.clashes import with_own_values
 from toolkit.config.keys import Config
 from toolkit.config.refusals import Refusal, Schema, explain, likeliest, place, schema_of
 from toolkit.config.schema import ToolkitKeys
@@ -21,7 +22,7 @@ _CONVERTED = ("int_type", "float_type", "bool_type")
 
 def read_settings(declared: type[T], stored: Config) -> T:
     """Messages quote `stored`, the record's form of the config, in which a secret is only its variable's name."""
-    adapter, schema = _describe(declared)
+    (adapter, schema), stored = _describe(declared), with_own_values(stored)
     config = cast(Config, OmegaConf.to_container(OmegaConf.create(stored), resolve=True))
     if schema.get("additionalProperties") is False:
         ours = ToolkitKeys.model_fields.keys() - schema["properties"].keys()

@@ -21,6 +21,7 @@ from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import set_switches
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.hydra_config import set_hydra_config
 from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.kernels.refusals import explain_refusal
 from toolkit.runtime.run import Run
@@ -60,7 +61,9 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     events.alive()
     with context.tracer.installed() if context.tracer else nullcontext():
         context.streams.seed("import")
-        Run(context, watch)._execute(partial(_call, load_entry(job.config["entry"])))
+        run, entry = Run(context, watch), load_entry(job.config["entry"])
+        set_hydra_config(job)
+        run._execute(partial(_call, entry))
     world.leave()
 
 

@@ -13,6 +13,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
+from toolkit.config.clashes import with_own_values
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
@@ -38,7 +39,7 @@ class Run:
 
     def __init__(self, context: Context, data_watch: DataWatch | None) -> None:
         job, world = context.job, context.world
-        self.config: DictConfig = OmegaConf.create(job.config)
+        self.config: DictConfig = OmegaConf.create(with_own_values(job.config))
         OmegaConf.set_struct(self.config, True)
         OmegaConf.set_readonly(self.config, True)
         self.dir = Path(job.run_dir)
