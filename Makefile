@@ -23,7 +23,8 @@ BIN := .venv/bin
 LAUNCHER := .venv/.launcher
 READY := .venv/.ready
 UV := build/uv/bin/uv
-WORKERS := -n auto --maxprocesses 8
+# By default xdist would leave the files with the fewest tests for last, and those are the slowest.
+WORKERS := -n auto --maxprocesses 8 --no-loadscope-reorder
 GPU_TESTS := tests/gpu --device=cuda --basetemp=build/gpu-records
 
 quote = '$(subst ','\'',$(1))'

@@ -2,6 +2,7 @@ import compileall
 import fcntl
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -9,6 +10,7 @@ from toolkit.record.provenance.hardware import usable_cores
 
 pytest.register_assert_rewrite("harness")
 
+import preloaded  # noqa: E402
 from harness import ROOT, copy_project, toolkit  # noqa: E402
 
 
@@ -50,10 +52,26 @@ def once(tmp_path_factory):
     return filled
 
 
+def tricky_run(once, steps):
+    def train(folder):
+        toolkit("train", "tricky", "nproc=1", f"steps={steps}", "run_dir=run", cwd=copy_project(folder))
+
+    return next(once(f"tricky-{steps}", train).glob("*/run"))
+
+
 @pytest.fixture(scope="session")
 def reference(once):
     """The folder of `tricky`, trained straight through on one rank. Copy it before changing it."""
-    folder = once(
-        "tricky", lambda folder: toolkit("train", "tricky", "nproc=1", "run_dir=run", cwd=copy_project(folder))
-    )
-    return next(folder.glob("*/run"))
+    return tricky_run(once, 100)
+
+
+@pytest.fixture(scope="session")
+def short_reference(once):
+    """The same with steps=40."""
+    return tricky_run(once, 40)
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """For a test that calls the launcher's code itself: its ranks start as quickly as those of `toolkit()`."""
+    monkeypatch.setattr(subprocess, "Popen", preloaded.Popen)

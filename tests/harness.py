@@ -29,6 +29,11 @@ needs_mount_namespaces = pytest.mark.skipif(
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
 
 
+def long(*values):
+    """One case of a parametrised test, left to `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def toolkit(*arguments, cwd, env=None, code=0, timeout=300, input=None, **options):
     """Run the command to its end and check its exit code. `.output` is stdout and stderr together."""
     options = {"stderr": subprocess.PIPE} | ({} if input is None else {"stdin": subprocess.PIPE}) | options

@@ -6,7 +6,9 @@ environment differs from the server's in what Python or torch reads as it starts
 """
 
 import atexit
+import contextlib
 import ctypes
+import fcntl
 import functools
 import gc
 import inspect
@@ -39,6 +41,7 @@ _MODULES = [
     *("toolkit.runtime.rank", "toolkit.trackers.tensorboard", "torch._dynamo", "torch._inductor.config"),
 ]
 _READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH_(?!EXTENSIONS_DIR)|DS_|LC_|LANG|HOME|XDG|CUDA|LD_).*")
+_CHOOSES_KERNELS = re.compile(rf"{AFFECTS_BITS.pattern}|\w+_NUM_THREADS")
 _USUAL_ENVIRONMENT = dict(os.environ)
 _SERVERS_ENVIRONMENT = rank_environment({"threads": 1}) | {"DS_ACCELERATOR": "cpu"}
 _ROOM_FOR_A_COMMAND = 2**10
@@ -51,8 +54,8 @@ class _Process:
     command: list[str]
     cwd: str
     env: dict[str, str]
-    streams: list[int]
-    pass_fds: tuple[int, ...]
+    # Each number that the process has open, and the descriptor that it is a copy of.
+    descriptors: dict[int, int]
     process_group: int
     preexec_fn: Without | None
 
@@ -68,38 +71,46 @@ class _ForkingPopen(_UsualPopen):
             list(map(str, given["args"])),
             str(Path(given["cwd"] or ".").absolute()),
             {name: os.fspath(value) for name, value in (os.environ if given["env"] is None else given["env"]).items()},
-            [number if descriptor == -1 else descriptor for number, descriptor in enumerate(streams)],
-            *(given[name] for name in ("pass_fds", "process_group", "preexec_fn")),
+            {number: number if descriptor == -1 else descriptor for number, descriptor in enumerate(streams)}
+            | {number: number for number in given["pass_fds"]},
+            given["process_group"],
+            given["preexec_fn"],
         )
         if not (process and process.command[:3] == _PYTHON and self.suits(process)):
             return super()._execute_child(*arguments)
         self.pid, self._child_created = self.fork(process), True
+        if process.process_group == 0:  # the child does so too, but perhaps too late for our first signal
+            with contextlib.suppress(ProcessLookupError):
+                os.setpgid(self.pid, self.pid)
         pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
         return self._close_pipe_fds(*(given[name] for name in pipes))
 
 
 class Popen(_ForkingPopen):
-    """Starts the launcher. `preload` names more modules to import, in a server of their own."""
+    """Starts a launcher, or the ranks of a test that is their launcher.
+
+    `preload` names more modules to import, in a server of their own.
+    """
 
     def __init__(self, command, *, preload=(), **options):
         self._preload = tuple(preload)
         super().__init__(command, **options)
 
     def suits(self, process):
-        return (
-            not (process.env.get(FRESH) or process.pass_fds or hardware.gpus())
-            and isinstance(process.preexec_fn, Without | None)
-            and _agree(process.env, _USUAL_ENVIRONMENT, _READ_AT_THE_START)
-        )
+        if process.env.get(FRESH) or hardware.gpus() or not isinstance(process.preexec_fn, Without | None):
+            return False
+        if process.command[3] == "toolkit":
+            return _agree(process.env, _USUAL_ENVIRONMENT, _READ_AT_THE_START)
+        return _is_a_helper_that_suits(process)
 
     def fork(self, process):
         prctl = ctypes.CDLL(None).prctl
         with _one_at_a_time:
             server = _server(self._preload)
-            # The launcher is born an orphan, and so becomes our child.
+            # The process is born an orphan, and so becomes our child.
             prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
             try:
-                socket.send_fds(server, [pickle.dumps(process)], process.streams)
+                socket.send_fds(server, [pickle.dumps(process)], process.descriptors.values())
                 answer = server.recv(32)
             finally:
                 prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
@@ -111,21 +122,21 @@ class _LaunchersPopen(_ForkingPopen):
     """Starts the ranks' parent and the mirror to TensorBoard."""
 
     def suits(self, process):
-        if process.command[3] == "toolkit.launcher.parent":
-            chooses_kernels = re.compile(rf"{AFFECTS_BITS.pattern}|\w+_NUM_THREADS")
-            return _agree(process.env, _SERVERS_ENVIRONMENT, chooses_kernels)
-        return process.command[3:5] == ["toolkit.trackers.worker", "tensorboard"]
+        return _is_a_helper_that_suits(process)
 
     def fork(self, process):
         # Until the child has handlers of its own, the launcher's would swallow a signal.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if not (pid := os.fork()):
-            subprocess.Popen = _UsualPopen
             _become(process)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if process.process_group == 0:
-            os.setpgid(pid, pid)
         return pid
+
+
+def _is_a_helper_that_suits(process):
+    if process.command[3] == "toolkit.launcher.parent":
+        return _agree(process.env, _SERVERS_ENVIRONMENT, _CHOOSES_KERNELS)
+    return process.command[3:5] == ["toolkit.trackers.worker", "tensorboard"]
 
 
 def is_a_server(command):
@@ -157,23 +168,22 @@ def serve(modules):
     _warm_up_hydra()
     tests = socket.socket(fileno=os.dup(0))
     tests.send(b"ready")
-    while (received := socket.recv_fds(tests, 2**20, 3))[0]:
+    while (received := socket.recv_fds(tests, 2**20, 253))[0]:
         process = pickle.loads(received[0])
-        process.streams = received[1]
+        process.descriptors = dict(zip(process.descriptors, received[1], strict=True))
         if "deepspeed" in " ".join(process.command) and find_spec("deepspeed"):
             _warm_up_deepspeed()
         gc.freeze()  # or each collection in a fork would copy every page
         answer, answering = os.pipe()
         if not os.fork():
-            if not (launcher := os.fork()):
+            if not (pid := os.fork()):
                 gc.enable()
-                subprocess.Popen = _LaunchersPopen
                 _become(process)
-            os.write(answering, b"%d" % launcher)
+            os.write(answering, b"%d" % pid)
             os._exit(0)
         os.wait()
         tests.send(os.read(answer, 32))
-        for descriptor in (answer, answering, *process.streams):
+        for descriptor in (answer, answering, *received[1]):
             os.close(descriptor)
     os._exit(0)
 
@@ -198,11 +208,12 @@ def _become(process):
     """What exec does, and then what `python -m` does. It never returns."""
     code = 1
     try:
-        _take_descriptors(process)
+        _take(process.descriptors)
         _show_as(process.command)
         os.chdir(process.cwd)
         os.environ.clear()
         os.environ.update(process.env)
+        subprocess.Popen = _LaunchersPopen if process.command[3] == "toolkit" else _UsualPopen
         tempfile.tempdir, sys.argv = None, process.command[3:]
         if process.process_group != -1:
             os.setpgid(0, process.process_group)
@@ -225,15 +236,15 @@ def _become(process):
         os._exit(code)
 
 
-def _take_descriptors(process):
-    for number, descriptor in enumerate(process.streams):
+def _take(descriptors):
+    aside = {number: fcntl.fcntl(each, fcntl.F_DUPFD, max(descriptors) + 1) for number, each in descriptors.items()}
+    for number, descriptor in aside.items():
         os.dup2(descriptor, number)
-    # Covered and not closed, since objects that came along still know these numbers.
+        os.close(descriptor)
+    # The others are covered and not closed, since objects that came along still know their numbers.
     nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, nothing, *process.pass_fds}:  # noqa: PTH208
-        os.dup2(nothing, descriptor, inheritable=False)
-    for descriptor in process.pass_fds:
-        os.set_inheritable(descriptor, True)
+    for number in {*map(int, os.listdir("/proc/self/fd"))} - {nothing, *descriptors}:  # noqa: PTH208
+        os.dup2(nothing, number, inheritable=False)
 
 
 def _show_as(command):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import rows, show, toolkit
+from harness import long, rows, show, toolkit
 
 # The largest gap in any weight after 20 steps, as docs/backends.md states it.
 TOLERANCE = 1e-5
@@ -37,12 +37,12 @@ STAGE_ONE_OFFLOAD = "deepspeed.config={zero_optimization:{stage:1,offload_optimi
     [
         ("backend=exact", False, False),
         ("backend=ddp nproc=5", False, False),  # rank 2's one micro-batch has no weight
-        ("backend=deepspeed deepspeed.config=zero0", False, False),
+        long("backend=deepspeed deepspeed.config=zero0", False, False),
         ("backend=deepspeed deepspeed.stage=1", True, False),
         (f"backend=deepspeed {STAGE_ONE_OFFLOAD}", True, False),
-        ("backend=deepspeed deepspeed.stage=2", True, False),
+        long("backend=deepspeed deepspeed.stage=2", True, False),
         ("backend=deepspeed deepspeed.config=zero2_offload", True, False),
-        ("backend=deepspeed deepspeed.config=zero3", True, True),
+        long("backend=deepspeed deepspeed.config=zero3", True, True),
         ("backend=deepspeed deepspeed.config=for_trainer.json", True, True),
     ],
 )

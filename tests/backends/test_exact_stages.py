@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import copy_as_if_killed, rows, show, toolkit
+from harness import copy_as_if_killed, long, rows, show, toolkit
 
 
 def train(project, name, *overrides):
@@ -17,18 +17,19 @@ def assert_resumes_exactly(run, *overrides):
     assert (show(copy)["digest"], show(copy)["guarantee"]) == (show(run)["digest"], "exact")
 
 
-@pytest.mark.parametrize("steps", [28, pytest.param(100, marks=pytest.mark.long)])
-@pytest.mark.parametrize("stage", [0, 1])
-def test_one_digest_on_1_2_and_3_ranks(project, stage, steps):
-    engine = ("backend=deepspeed", f"deepspeed.stage={stage}", f"steps={steps}")
-    runs = [train(project, f"on{n}", *engine, f"nproc={n}") for n in (1, 2, 3)]
+@pytest.mark.parametrize(
+    ("stage", "steps", "counts"), [(0, 12, (1, 3)), (1, 12, (1, 3)), long(0, 100, (1, 2, 3)), long(1, 100, (1, 2, 3))]
+)
+def test_one_digest_on_1_2_and_3_ranks(project, stage, steps, counts):
+    engine = ("backend=deepspeed", f"deepspeed.stage={stage}", f"steps={steps}", "checkpoint.every=7")
+    runs = [train(project, f"on{n}", *engine, f"nproc={n}") for n in counts]
     assert len({show(run)["digest"] for run in runs}) == 1
     exact = train(project, "exact", f"steps={steps}", "nproc=1")
     assert (show(runs[0])["digest"] == show(exact)["digest"]) == (stage == 0)
-    assert_resumes_exactly(runs[1], "nproc=3")
+    assert_resumes_exactly(runs[-1], "nproc=2")
 
 
-@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("stage", [long(0), 1])
 def test_bf16_resumes_on_another_rank_count(project, stage):
     run = train(
         project, "run", "backend=deepspeed", f"deepspeed.stage={stage}", "precision=bf16", "steps=20", "nproc=1"

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness import copy_as_if_killed, refused, rows, show, toolkit
+from harness import copy_as_if_killed, long, refused, rows, show, toolkit
 
 BACKENDS = {"ddp": ["backend=ddp"]} | {
     f"zero{stage}": ["backend=deepspeed", f"deepspeed.config=zero{stage}", "branching=0"] for stage in (2, 3)
@@ -18,7 +18,11 @@ def train(project, backend, *overrides):
 
 @pytest.mark.parametrize(
     ("backend", "precision"),
-    [(backend, precision) for backend in BACKENDS for precision in ("fp32", "bf16", "fp16")],
+    [
+        *(("ddp", "fp32"), long("ddp", "bf16"), long("ddp", "fp16")),
+        *(long("zero2", "fp32"), long("zero2", "bf16"), ("zero2", "fp16")),
+        *(long("zero3", "fp32"), ("zero3", "bf16"), long("zero3", "fp16")),
+    ],
 )
 def test_a_resume_is_exact(project, backend, precision):
     run = train(project, backend, f"precision={precision}", f"nproc={3 if precision == 'fp32' else 2}")

@@ -4,13 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import needs_mount_namespaces
+from harness import long, needs_mount_namespaces
 
 
 @needs_mount_namespaces
-@pytest.mark.parametrize(
-    "starts", [[], pytest.param(["--fresh-interpreters"], marks=pytest.mark.long)], ids=["forked", "fresh"]
-)
+@pytest.mark.parametrize("starts", [[], long(["--fresh-interpreters"])], ids=["forked", "fresh"])
 def test_a_short_campaign(starts):
     command = [
         sys.executable,

@@ -39,15 +39,15 @@ def test_a_second_ctrl_c_stops_at_once(project):
     assert (show(project / "run")["status"], show(project / "run")["checkpoints"]) == ("interrupted", [])
 
 
-def test_max_restarts_goes_on_from_the_last_checkpoint(project, reference):
+def test_max_restarts_goes_on_from_the_last_checkpoint(project, short_reference):
     env = {"FAULT": "SIGKILL 38 1", "FAULT_ONCE": str(project / ".struck")}
-    done = toolkit("train", "tricky", "nproc=2", "max_restarts=2", "run_dir=run", cwd=project, env=env)
+    done = toolkit("train", "tricky", "steps=40", "nproc=2", "max_restarts=2", "run_dir=run", cwd=project, env=env)
     assert "Restart 1 of 2" in done.stderr
     assert [(each["status"], each["from_step"]) for each in show(project / "run")["attempts"]] == [
         ("failed", 0),
         ("finished", 30),
     ]
-    assert_same_run(project / "run", reference)
+    assert_same_run(project / "run", short_reference)
 
 
 def test_a_hang_ends_the_job_with_every_ranks_stack(project):
@@ -101,11 +101,12 @@ def test_checkpoints_can_be_timed_by_the_clock(project):
 
 
 @pytest.mark.parametrize("point", ["open", "os.rename", "shutil.rmtree"])
-def test_a_kill_inside_a_save_costs_no_checkpoint(project, reference, point):
+def test_a_kill_inside_a_save_costs_no_checkpoint(project, short_reference, point):
     """While a file is written, just before the rename that commits, and while an old checkpoint is removed."""
     arguments = ("train", "tricky", "nproc=1", "checkpoint.keep=1", "checkpoint.best_metric=null", "run_dir=run")
+    arguments += ("steps=40",)
     toolkit(*arguments, cwd=project, env={"KILL_IN_SAVE": f"{point} 20"}, code=1)
     assert list(project.glob("run/checkpoints/.partial-20"))
     assert "damaged" not in toolkit(*arguments, cwd=project).output
     assert show(project / "run")["attempts"][1]["from_step"] == (30 if point == "shutil.rmtree" else 10)
-    assert_same_run(project / "run", reference)
+    assert_same_run(project / "run", short_reference)

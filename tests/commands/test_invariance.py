@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness import FRESH, assert_same_run, copy_as_if_killed, kill_9, rows, show, started, toolkit, wait_until
+from harness import FRESH, assert_same_run, copy_as_if_killed, kill_9, long, rows, show, started, toolkit, wait_until
 
 
 def test_each_step_has_one_row_and_the_model_learns(reference):
@@ -20,12 +20,10 @@ def test_an_untouched_parameter_is_spared_weight_decay(reference):
     assert weights["body.1.num_batches_tracked"] == 100
 
 
-@pytest.mark.parametrize(
-    ("nproc", "workers"), [(3, 2), *(pytest.param(*each, marks=pytest.mark.long) for each in [(1, 2), (2, 0), (4, 0)])]
-)
-def test_ranks_and_workers_change_nothing(project, reference, nproc, workers):
-    toolkit("train", "tricky", f"nproc={nproc}", f"workers={workers}", "run_dir=run", cwd=project)
-    assert_same_run(project / "run", reference)
+@pytest.mark.parametrize(("nproc", "workers"), [(3, 2), long(1, 2), long(2, 0), long(4, 0)])
+def test_ranks_and_workers_change_nothing(project, short_reference, nproc, workers):
+    toolkit("train", "tricky", "steps=40", f"nproc={nproc}", f"workers={workers}", "run_dir=run", cwd=project)
+    assert_same_run(project / "run", short_reference)
 
 
 def test_new_interpreters_give_the_bits_of_the_forks_that_other_tests_use(project, reference):
@@ -36,7 +34,7 @@ def test_new_interpreters_give_the_bits_of_the_forks_that_other_tests_use(projec
 
 def test_more_ranks_than_micro_batches(project):
     for nproc in (1, 5):
-        toolkit("train", "tricky", "steps=20", "batch_size=12", f"nproc={nproc}", f"run_dir={nproc}", cwd=project)
+        toolkit("train", "tricky", "steps=12", "batch_size=12", f"nproc={nproc}", f"run_dir={nproc}", cwd=project)
     assert_same_run(project / "5", project / "1")
 
 

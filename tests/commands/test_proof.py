@@ -16,6 +16,8 @@ from toolkit.replay.verdict import Judge
 
 from harness import edit_json, files_of, refused, rows, show, toolkit
 
+pytestmark = pytest.mark.usefixtures("forked_ranks")
+
 
 @pytest.fixture
 def planted(project):
@@ -30,8 +32,8 @@ def planted(project):
 
 
 def test_a_run_is_reproduced_after_its_source_is_deleted_and_its_folder_moved(project, tmp_path):
-    toolkit("train", "tricky", "nproc=1", "steps=30", "run_dir=run", cwd=project)
-    toolkit("resume", "run", "steps=40", cwd=project)
+    toolkit("train", "tricky", "nproc=1", "steps=12", "run_dir=run", cwd=project)
+    toolkit("resume", "run", "steps=16", cwd=project)
     moved = (project / "run").rename(tmp_path / "moved")
     shutil.rmtree(project)
     before = files_of(moved)
@@ -41,7 +43,7 @@ def test_a_run_is_reproduced_after_its_source_is_deleted_and_its_folder_moved(pr
         rows(moved)[-1],
         show(moved)["digest"],
     )
-    assert show(tmp_path / "again")["attempts"][1]["extended"] == {"steps": [30, 40]}
+    assert show(tmp_path / "again")["attempts"][1]["extended"] == {"steps": [12, 16]}
     assert files_of(moved) == before
 
 

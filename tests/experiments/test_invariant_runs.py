@@ -3,7 +3,7 @@
 import pytest
 from experiments.tiny import DIALOG, DYN, NARF, SNARF, sentiment
 
-from harness import assert_same_run, files_of, kill_9, show, started, wait_for_step
+from harness import assert_same_run, files_of, kill_9, long, show, started, wait_for_step
 
 EXPERIMENTS = {each.name: each for each in (DYN, SNARF, NARF, DIALOG)}
 
@@ -17,7 +17,7 @@ def tiny(request, once):
     ("before", "after"),
     [
         ("nproc=2 workers=1", "nproc=3 workers=0"),
-        pytest.param("nproc=4 workers=0", "nproc=2 workers=2", marks=pytest.mark.long),
+        long("nproc=4 workers=0", "nproc=2 workers=2"),
     ],
 )
 def test_a_kill_and_a_resume_on_other_ranks_change_nothing(tiny, once, tmp_path, before, after):

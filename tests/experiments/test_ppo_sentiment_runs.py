@@ -18,7 +18,7 @@ from toolkit.experiments.ppo_sentiment.pretrained import load_frozen
 from toolkit.experiments.ppo_sentiment.reward import Reward
 from toolkit.experiments.ppo_sentiment.rollouts import Sampler
 
-from harness import rows
+from harness import long, rows
 
 
 @pytest.fixture
@@ -54,9 +54,11 @@ def test_some_steps_stop_their_updates_early_and_some_do_not(reference):
     assert {2, 3} <= {row["updates"] for row in rows(reference)[1:]}
 
 
-@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
-def test_cloning_learns_too_and_with_sharded_weights(once, tmp_path):
-    sentiment(once, "bc").train("steps=16", "backend=deepspeed", "deepspeed.stage=3", "nproc=1", cwd=tmp_path)
+@pytest.mark.parametrize("backend", ["backend=exact", long("backend=deepspeed deepspeed.stage=3")])
+def test_cloning_learns_too(once, tmp_path, backend):
+    if "deepspeed" in backend and not find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    sentiment(once, "bc").train("steps=16", *backend.split(), "nproc=1", cwd=tmp_path)
     assert rows(tmp_path / "run")[-1]["val/reward_gain"] > 0.15
     assert saved_parts(tmp_path / "run") == {"blocks.0", "norm"}
 

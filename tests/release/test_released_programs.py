@@ -1,7 +1,4 @@
-"""The built-in experiments and the released manual's programs end on the same bits with the release and today.
-
-This takes minutes, so `make test` leaves it out. Run it with: make test ARGS=tests/release/compare_programs.py
-"""
+"""The built-in experiments and the released manual's programs end on the same bits with the release and today."""
 
 import os
 import shutil
@@ -11,6 +8,8 @@ import sys
 import pytest
 
 from harness import TOOLKIT, code_block, rows, show
+
+pytestmark = pytest.mark.long
 
 # Each at its default size, so that the shipped configs are compared too.
 BUILT_IN = {
