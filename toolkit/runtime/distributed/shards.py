@@ -39,11 +39,24 @@ def owners_of(shards: Sequence[Shard], size: int) -> list[int]:
     return owners
 
 
-def to_owners(world: World, shards: Sequence[Shard], owners: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+def to_owners(
+    world: World, shards: Sequence[Shard], owners: Sequence[int], reuse: bool = False
+) -> Iterator[tuple[int, Tensor]]:
     """The number and the whole of each tensor that this rank owns. All ranks must go through it to its end.
 
-    One tensor arrives at a time. One that this rank had all of is a view of its `values`.
+    One tensor arrives at a time. One that this rank had all of is a view of its `values`. With `reuse`, each
+    overwrites the one before it: malloc would keep the memory of all of them, although they are freed in turn.
     """
+    rooms: dict[str, Tensor] = {}
+
+    def room(purpose: str, size: int) -> Tensor:
+        if purpose in rooms and len(rooms[purpose]) >= size:
+            return rooms[purpose][:size]
+        made = torch.empty(size, dtype=torch.uint8, device=world.device)
+        if reuse:
+            rooms[purpose] = made
+        return made
+
     for number, (shard, owner) in enumerate(zip(shards, owners, strict=True)):
         if owner == world.rank and shard.lengths[owner] == shard.cuts[-1]:
             yield number, _shaped(shard.values, shard)
@@ -51,9 +64,10 @@ def to_owners(world: World, shards: Sequence[Shard], owners: Sequence[int]) -> I
         sent = [_bytes(shards[turn[rank]].values) if rank in turn else None for rank in range(world.size)]
         own = shards[turn[world.rank]] if world.rank in turn else None
         lengths = [length * own.like.element_size() for length in own.lengths] if own else [0] * world.size
-        received = torch.empty(sum(lengths), dtype=torch.uint8, device=world.device)
-        joined = torch.cat([each.to(world.device) for each in sent if each is not None])
-        world.all_to_all(received, joined, lengths, [0 if each is None else len(each) for each in sent])
+        sizes = [0 if each is None else len(each) for each in sent]
+        received, joined = room("received", sum(lengths)), room("sent", sum(sizes))
+        torch.cat([each.to(world.device) for each in sent if each is not None], out=joined)
+        world.all_to_all(received, joined, lengths, sizes)
         del joined
         if own:
             yield turn[world.rank], _shaped(received.view(own.like.dtype), own)
