@@ -60,13 +60,13 @@ def test_staging_memory_is_used_again_and_never_by_two_at_once():
     staging, first, second = Staging(), torch.randn(600, 500).T, torch.randn(500, 600)
     for _ in range(2):
         staging.begin(first.nbytes + second.nbytes)
-        copies = [staging.copy(first), staging.copy(second)]
+        copies = staging.copy([first, second])
         stored = safetensors.torch.load(safetensors.torch.save(dict(zip("ab", copies, strict=True))))
         assert torch.equal(stored["a"], first)
         assert torch.equal(stored["b"], second)
         staging.release()
     staging.begin(first.nbytes + second.nbytes)
-    assert staging.copy(first).data_ptr() in {each.data_ptr() for each in copies}
+    assert staging.copy([first])[0].data_ptr() in {each.data_ptr() for each in copies}
 
 
 def test_a_tracked_dict_is_refilled_under_all_its_names():

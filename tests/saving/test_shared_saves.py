@@ -59,6 +59,17 @@ def test_one_rank_s_full_disk_stops_the_run_and_a_plain_backend_goes_on(project,
 
 
 @pytest.mark.long
+def test_from_pretrained_reads_a_checkpoint_in_several_files(project):
+    import transformers
+
+    toolkit("train", "cut.yaml", "entry=cut.language_model", "nproc=2", "run_dir=gpt", cwd=project)
+    (folder,) = project.glob("gpt/checkpoints/*")
+    assert len(list(folder.glob("model-*"))) == 2
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(dict(model.state_dict()), open_run(project / "gpt").weights(), rtol=0, atol=0)
+
+
+@pytest.mark.long
 def test_ranks_of_the_default_backend_share_a_large_optimizer_and_keep_one_file_of_weights(project):
     large = ("train", "cut.yaml", "width=2200000", "unfreeze_at=1", "steps=2")
     toolkit(*large, "run_dir=large-1", cwd=project)

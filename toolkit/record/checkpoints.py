@@ -49,6 +49,11 @@ class Checkpoint:
         return index if index.pop("checksum", None) == _checksum(index) and index["step"] == self.step else {}
 
     @property
+    def own_row(self) -> Row:
+        """The metrics of these very weights. `row` may go on with those of the best ones, logged after the loop."""
+        return dict(self.index.get("own_row", self.index.get("row", {})))
+
+    @property
     def has_variables(self) -> bool:
         """One that the first release wrote has none."""
         return (self.path / f"{LOOP_VARIABLES}.json").exists()
@@ -72,9 +77,9 @@ class Checkpoint:
             None if sha256_of(self.path / name) == self.index["files"][name] else f"{name} does not match its checksum"
         )
 
-    def amend(self, row: Row, latest: Row) -> None:
+    def amend(self, row: Row, latest: Row, own_row: Row | None = None) -> None:
         """Add what was logged after the save, so that a last evaluation counts toward the best checkpoint."""
-        self.index.update(row=row, latest=latest)
+        self.index.update(row=row, latest=latest, **({} if own_row is None else {"own_row": own_row}))
         _write_index(self.path, self.index)
 
 
@@ -96,7 +101,7 @@ class Checkpoints:
 
     def best_first(self, settings: Config) -> list[Checkpoint]:
         """Those whose step logged `checkpoint.best_metric`. The earlier step wins a tie."""
-        costs = [(cost(each.index.get("row", {}), settings), each.step, each) for each in self.newest_first()]
+        costs = [(cost(each.own_row, settings), each.step, each) for each in self.newest_first()]
         return [each for _, _, each in sorted(entry for entry in costs if entry[0] is not None)]
 
     def choose(self, which: str, settings: Config, notify: Callable[[str], None]) -> Checkpoint:

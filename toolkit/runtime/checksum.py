@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
-from toolkit.runtime.tensors import as_bytes
+from toolkit.runtime.tensors import as_bytes, inner_tensors
 
 MODULUS = 2**32
 # Odd, and of the greatest order, so that two positions less than 2**30 apart never share a factor.
@@ -27,7 +27,7 @@ def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
     The checksums of the parts of a model, each with its own `start`, add up to that of the whole.
     """
     sums, starts = [], []
-    for chunk in _chunks(tensors):
+    for chunk in _chunks(_unwrapped(tensors)):
         # A flipped sign bit would cancel every other one, unless it reached the lower bits too.
         mixed = (chunk >> 16).add_(chunk)
         sums.append(mixed.mul_(_powers(chunk.device)[: len(chunk)]).sum(dtype=torch.int32))
@@ -44,7 +44,12 @@ def words_in(count: int, dtype: torch.dtype) -> int:
 
 def format_1_checksums(tensors: Iterable[Tensor]) -> list[int]:
     """Each tensor's plain sum. A run of format 1 keeps these, so that its recorded fingerprints can be compared."""
-    return _read([_words(tensor).sum(dtype=torch.int32) for tensor in tensors])
+    return _read([_words(tensor).sum(dtype=torch.int32) for tensor in _unwrapped(tensors)])
+
+
+def _unwrapped(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        yield from inner_tensors("", tensor).values()
 
 
 def _words(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import TRAIN, Job
-from toolkit.record.checkpoints import Checkpoint, cost
+from toolkit.record.checkpoints import Checkpoint, Checkpoints, cost
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import FolderLost, RunFolder
 from toolkit.record.metrics import MetricsWriter, Row, replay_mismatch, rows_from
@@ -29,13 +29,15 @@ class Recorder:
         self._secrets = Secrets.named_by(job.config)
         checkpoint = Checkpoint.in_folder(Path(job.checkpoint)) if self._training and job.checkpoint else None
         restored = checkpoint.index if checkpoint else {}
+        # A replay that begins at a checkpoint of the original has not made the earlier ones itself.
+        self._start_of_replay = checkpoint if job.replay else None
         self._replayed = rows_from(Path(job.replay.rows), restored.get("step", 0) + 1) if job.replay else None
         path = self._folder.metrics if self._training else self._watch.anchor.path / "metrics.jsonl"
         self._metrics = MetricsWriter(path, restored.get("row"))
         self._row: Row = restored.get("row", {})
         self._latest: Row = restored.get("latest", {})
         best = [each for each in self._folder.checkpoints.best_first(self._settings)[:1] if self._training]
-        self._best_cost = cost(best[0].index["row"], self._settings) if best else None
+        self._best_cost = cost(best[0].own_row, self._settings) if best else None
         self._last_save = time.monotonic()
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
@@ -95,6 +97,21 @@ class Recorder:
         if self._training and last.index and last.index["row"] != self._row:
             last.amend(self._row, self._latest)
             self._folder.checkpoints.prune(self._settings)
+
+    def turn_to_best(self) -> Checkpoint | None:
+        """The best checkpoint, or None if it is the last. What is logged from now on does not rate the last."""
+        self.wait()
+        self._check_folder()
+        last = self._folder.checkpoints.at(self._row.get("step", 0))
+        if last.index and "own_row" not in last.index:
+            last.amend(self._row, self._latest, own_row=self._row)
+        stored = RunFolder(Path(self._run_dir)).checkpoints.best_first(self._settings)
+        if start := self._start_of_replay:
+            stored += [
+                each for each in Checkpoints(start.path.parent).best_first(self._settings) if each.step <= start.step
+            ]
+        best = min(stored, key=lambda each: (cost(each.own_row, self._settings), each.step), default=last)
+        return None if best.step == last.step else best
 
     def _keep(self, result: object) -> None:
         try:

@@ -57,6 +57,20 @@ def unmapped(value: Any, device: torch.device) -> Any:
     return map_tensors(own, value)
 
 
+def inner_tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """The tensor, or those that it wraps, as a quantized weight of torchao wraps its integers and scales."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {name: tensor}
+    parts = (inner_tensors(f"{name}.{key}", getattr(tensor, key)) for key in tensor.__tensor_flatten__()[0])
+    return {key: inner for part in parts for key, inner in part.items()}
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.detach().permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
+
+
 def span_of(tensor: Tensor) -> int:
     """How many elements of memory lie from its first to its last."""
     reaches = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -43,9 +43,9 @@ class CutBackend(ExactBackend):
         if not self._depth:
             self._put_away()
 
-    def checksums(self, *arguments):
+    def checksums(self):
         with self.whole():
-            return super().checksums(*arguments)
+            return super().checksums()
 
     def weight_shards(self):
         return self._shards
@@ -122,6 +122,8 @@ def main(run):
     if "CUT" in os.environ:
         learner.backend = CutBackend(Parts(context, "model", model, learner.optimizer, None))
     run.track(average=average)
+    if config.head:
+        run.track(head=nn.ModuleList([model.base]))
     data = run.loader(torch.randn(24, 2, 2, 2), 12, 4)
     for step in run.steps(config.steps):
         run.log(learner.update(lambda model, pictures: model(pictures).square().mean(), next(data)))
@@ -133,3 +135,13 @@ def main(run):
                 model.base.weight.data[-1, -1].neg_()
         if step == config.unfreeze_at:
             model.base.requires_grad_(True)
+
+
+def language_model(run):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_positions=4, n_embd=8, n_layer=1, n_head=2))
+    learner = run.learner("model", model, torch.optim.Adam)
+    learner.backend = CutBackend(Parts(run._context, "model", model, learner.optimizer, None))
+    for _ in run.steps(1):
+        learner.update(lambda model, tokens: model(tokens, labels=tokens).loss, [torch.arange(4)[None]])

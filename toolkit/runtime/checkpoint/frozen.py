@@ -1,6 +1,5 @@
 """Weights that do not change lie in files of their own, which each checkpoint takes over from the one before it."""
 
-import hashlib
 import json
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,12 +11,12 @@ from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.checkpoints import FROZEN, TENSOR_DIGESTS, Checkpoint
+from toolkit.record.files import sha256_of
 from toolkit.runtime.checkpoint.layout import File, Source, bytes_in, identity
-from toolkit.runtime.checkpoint.saved_module import inner_tensors
 from toolkit.runtime.checkpoint.tensor_files import is_storable
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.distributed.world import World
-from toolkit.runtime.tensors import as_bytes
+from toolkit.runtime.tensors import as_bytes, in_memory_order, inner_tensors
 
 # Fewer bytes of a module are not worth a second file.
 WORTH_KEEPING = 8 * 2**20
@@ -36,14 +35,8 @@ class FrozenWeights:
     def look(self, shards: dict[int, Shard]) -> dict[Hashable, str]:
         """By identity, the signature of each that is as it was at the last look. All ranks must call this."""
         sources = self._sources(shards)
-        sums = [_sum_of(each, self._world.rank) for each in sources.values()]
-        mine = dict(
-            zip(
-                sources,
-                torch.stack([each.to(self._world.device) for each in sums]).tolist() if sums else [],
-                strict=True,
-            )
-        )
+        sums = [_sum_of(each, self._world.rank).to(self._world.device) for each in sources.values()]
+        mine = dict(zip(sources, torch.stack(sums).tolist() if sums else [], strict=True))
         by_rank = self._world.gather("a look at the frozen weights", mine)
         whole = [name for name, source in sources.items() if not isinstance(source, Shard)]
         if differing := [name for name in whole if any(each.get(name) != mine[name] for each in by_rank)]:
@@ -53,11 +46,8 @@ class FrozenWeights:
             )
         earlier, self._signatures = self._signatures, {}
         for name, source in sources.items():
-            like, total = (
-                (source.like, sum(each[name] for each in by_rank))
-                if isinstance(source, Shard)
-                else (source, mine[name])
-            )
+            like = source.like if isinstance(source, Shard) else source
+            total = sum(each[name] for each in by_rank) if isinstance(source, Shard) else mine[name]
             self._signatures[name] = f"{like.dtype} {list(like.shape)} {list(like.stride())} {total % _MODULUS:016x}"
         return {identity(sources[name]): now for name, now in self._signatures.items() if earlier.get(name) == now}
 
@@ -84,20 +74,19 @@ class Earlier:
 
     @classmethod
     def in_checkpoint(cls, checkpoint: Checkpoint) -> "Earlier":
-        def read(name: str) -> Any:
-            content = (checkpoint.path / name).read_bytes()
-            if hashlib.sha256(content).hexdigest() != checkpoint.index["files"][name]:
-                raise LookupError
-            return json.loads(content)
+        def is_sound(name: str) -> bool:
+            return bool(sha256_of(checkpoint.path / name) == checkpoint.index["files"][name])
+
+        def time_of(name: str) -> int:
+            return (checkpoint.path / name).stat().st_mtime_ns
 
         try:
-            noted = (checkpoint.path / FROZEN).stat().st_mtime_ns
-            files = {
-                name: each
-                for name, each in read(FROZEN).items()
-                if (checkpoint.path / name).stat().st_mtime_ns <= noted
-            }
-            return cls(checkpoint, files, read(TENSOR_DIGESTS))
+            if not (is_sound(FROZEN) and is_sound(TENSOR_DIGESTS)):
+                return cls()
+            listed, digests = (json.loads((checkpoint.path / name).read_bytes()) for name in (FROZEN, TENSOR_DIGESTS))
+            # A large file is read only if something has touched it since.
+            files = {name: each for name, each in listed.items() if time_of(name) <= time_of(FROZEN) or is_sound(name)}
+            return cls(checkpoint, files, digests)
         except (OSError, LookupError):  # the weights are then stored anew
             return cls()
 
@@ -114,10 +103,7 @@ def _sum_of(source: Source, rank: int) -> Tensor:
 
     It is made on the weights' device, and has 64 bits, since a change that it missed would be lost for good.
     """
-    if isinstance(source, Shard):
-        values, first = source.values, source.cuts[rank]
-    else:
-        values, first = source.detach().permute(sorted(range(source.dim()), key=lambda axis: -source.stride()[axis])), 0
+    values, first = (source.values, source.cuts[rank]) if isinstance(source, Shard) else (in_memory_order(source), 0)
     words = as_bytes(values).view(_INTEGER_OF_WIDTH.get(values.element_size(), torch.int32))
     start, powers = first * max(1, values.element_size() // 4), _powers(words.device)
     total = torch.zeros((), dtype=torch.int64, device=words.device)

@@ -51,13 +51,10 @@ class Restore:
             )
         set_up_may_differ = self._merge is not None or not self._training
         put_variables_back = state.variables.find(self._found.variables, self._tensors, set_up_may_differ)
-        shards = state.weight_shards()
-        for name, module in state.modules.items():
-            self._module(name, module, shards)
-        for learner in state.learners.values():
-            learner.backend.shards_changed()
+        shards = self._modules()
         if self._training:
             state.frozen.look(shards)
+            state.fingerprints.readings = self._found.frozen_readings
             for name, learner in state.learners.items():
                 self._learner(name, learner, is_extended=total != self.progress.total)
             notes = unpack(self._found.loaders, self._tensors, self._context.world.device)
@@ -68,10 +65,27 @@ class Restore:
         for name, thing in state.tracked.items():
             self._tracked(name, thing)
         put_variables_back()
+        if self._training:
+            state.prepare_to_save()
         # The loop's own counter is no news.
         carried = [each["name"] for each in self._found.variables if each.get("value") != self.progress.step]
         if carried:
             self._context.notify(f"Restored the loop's variables: {abbreviate(dict.fromkeys(carried), 8)}")
+
+    def weights_alone(self) -> None:
+        """For the code after the loop, which may have put the models in eval mode."""
+        self._merge = None
+        for name, module in self._state.modules.items():
+            self._saved["modules"][name] |= {"training": modes_of(module), "requires_grad": []}
+        self._modules()
+
+    def _modules(self) -> dict[int, Shard]:
+        shards = self._state.weight_shards()
+        for name, module in self._state.modules.items():
+            self._module(name, module, shards)
+        for learner in self._state.learners.values():
+            learner.backend.shards_changed()
+        return shards
 
     def _module(self, name: str, module: nn.Module, shards: dict[int, Shard]) -> None:
         weights, rest = read_tensors(self._checkpoint.tensor_files(name)), self._saved["modules"][name]

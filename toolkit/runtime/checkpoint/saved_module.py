@@ -1,7 +1,8 @@
 """A learner's model or a tracked module, as a checkpoint holds it."""
 
+import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.runtime.checkpoint.layout import Source
 from toolkit.runtime.checkpoint.tensor_files import is_storable
 from toolkit.runtime.distributed.shards import Shard
+from toolkit.runtime.tensors import inner_tensors
 from toolkit.runtime.update.buffers import persistent_buffers
 
 
@@ -32,12 +34,13 @@ def split_state(module: nn.Module, shards: dict[int, Shard]) -> tuple[dict[str, 
     }
 
 
-def inner_tensors(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """The tensor, or those that it wraps, as a quantized weight of torchao wraps its integers and scales."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return {name: tensor}
-    parts = (inner_tensors(f"{name}.{key}", getattr(tensor, key)) for key in tensor.__tensor_flatten__()[0])
-    return {key: inner for part in parts for key, inner in part.items()}
+def transformers_config(module: nn.Module | None) -> Any:
+    """The JSON that `from_pretrained` needs beside the weights, if this is a model that it can load."""
+    config: Any = getattr(module, "config", None)
+    if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+        with suppress(TypeError):  # the experiment has put an object in it
+            return json.loads(config.to_json_string())
+    return None
 
 
 def modes_of(module: nn.Module) -> list[bool]:

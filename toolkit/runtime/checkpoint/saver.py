@@ -40,9 +40,15 @@ class Saver:
     def __init__(self, context: Context) -> None:
         self._context, self._world = context, context.world
         self._secrets = Secrets.named_by(context.job.config)
-        self.staging = Staging()
+        self._staging = Staging()
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[Any] | None = None
+
+    def prepare(self, weights: int, moments: int) -> None:
+        """A guess at the bytes of both, where each rank has all of them. A wrong one only costs time."""
+        size, rank = self._world.size, self._world.rank
+        first = max(weights, (weights + moments) // size) if moments >= _WORTH_SHARING else weights + moments
+        self._staging.prepare((weights + moments - first) // (size - 1) if rank else first)
 
     def capture(self, step: int, shards: list[Shard], equal: list[Tensor], contents: Contents) -> Captured | None:
         """Every rank calls this with its `shards`, and with tensors that are `equal` on all ranks that have them.
@@ -63,7 +69,7 @@ class Saver:
             return None
         files: list[File] = plan[0]
         own = [file for file in files if file.rank == world.rank and not file.earlier_name]
-        share = Share(step, own, self._copy(sources, files), self.staging, self._folder, group)
+        share = Share(step, own, self._copy(sources, files), self._staging, self._folder, group)
         if world.rank:
             self._pending = self._writer.submit(share.write)
             return None
@@ -80,7 +86,8 @@ class Saver:
 
     def _earlier(self) -> Earlier:
         stored = self._folder.checkpoints.newest_first()
-        return Earlier.in_checkpoint(stored[0]) if stored else Earlier()
+        with self._context.events.patient():
+            return Earlier.in_checkpoint(stored[0]) if stored else Earlier()
 
     def _plan(self, sources: list[Source], contents: Contents, earlier: Earlier) -> list[File]:
         """Adds to `sources` what only rank 0 has."""
@@ -114,12 +121,13 @@ class Saver:
         world = self._world
         writers = {number: file.rank for file in files for number in file.numbers.values()}
         own = {number: sources[number] for number, rank in writers.items() if rank == world.rank}
-        self.staging.begin(sum(map(bytes_in, own.values())))
-        copies = {number: self.staging.copy(each) for number, each in own.items() if isinstance(each, Tensor)}
+        self._staging.begin(sum(map(bytes_in, own.values())))
+        whole = {number: each for number, each in own.items() if isinstance(each, Tensor)}
+        copies = dict(zip(whole, self._staging.copy(list(whole.values())), strict=True))
         shards = {number: each for number, each in enumerate(sources) if isinstance(each, Shard) and number in writers}
-        numbers = list(shards)
-        for place, whole in to_owners(world, list(shards.values()), [writers[number] for number in numbers]):
-            copies[numbers[place]] = self.staging.copy(whole)
+        numbers, owners = list(shards), [writers[number] for number in shards]
+        for place, arrived in to_owners(world, list(shards.values()), owners, reuse=True):
+            [copies[numbers[place]]] = self._staging.copy([arrived])
             self._context.events.alive()
-        self.staging.end()
+        self._staging.end()
         return copies

@@ -2,12 +2,17 @@
 
 import contextlib
 import mmap
+from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _LARGE = 2**20
 _ALIGNMENT = 64
+# One core cannot use all of the memory's bandwidth.
+_COPYING_THREADS = 4
 # Linux's numbers, since conda-forge's Python lacks the names.
 _MADV_FREE, _MADV_HUGEPAGE, _MADV_WIPEONFORK = 8, 14, 18
 
@@ -18,28 +23,49 @@ class Staging:
     def __init__(self) -> None:
         self._block: mmap.mmap | None = None
         self._used = 0
+        self._preparing: Thread | None = None
         self._gpu: torch.device | None = None
         self._copied: torch.Event | None = None
 
+    def prepare(self, size: int) -> None:
+        """Fault in about what the first checkpoint will take, while the first steps run."""
+
+        def touch(block: mmap.mmap) -> None:
+            np.frombuffer(block, np.uint8)[:: mmap.PAGESIZE] = 0
+            self.release()
+
+        if size >= _LARGE:
+            self._block = _new_block(size)
+            self._preparing = Thread(target=touch, args=[self._block], daemon=True)
+            self._preparing.start()
+
     def begin(self, size: int) -> None:
         """Copies of `size` bytes in all are to come."""
+        if self._preparing:
+            self._preparing.join()
         size += size // _LARGE * _ALIGNMENT
-        if size >= _LARGE and (self._block is None or not size <= len(self._block) <= 2 * size):
-            self._block = _new_block(size + size // 8)
+        if self._block:
+            self._block.resize(max(size, _LARGE))  # it keeps the pages that it has
+        elif size >= _LARGE:
+            self._block = _new_block(size)
         self._used = 0
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy on the CPU, valid from `wait` until `release`."""
-        tensor = tensor.detach()
-        if tensor.is_cuda:
-            self._gpu = tensor.device
-        if tensor.is_cuda or tensor.nbytes < _LARGE:
-            # From a GPU this goes to pinned memory, which torch keeps for the next time, and the host does not wait.
-            return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True, memory_format=torch.contiguous_format)
-        assert self._block
-        place = torch.frombuffer(self._block, dtype=tensor.dtype, count=tensor.numel(), offset=self._used)
-        self._used += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        return place.view(tensor.shape).copy_(tensor)
+    def copy(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Contiguous copies on the CPU, valid from `wait` until `release`."""
+        copies, large = [], []
+        for tensor in (each.detach() for each in tensors):
+            if tensor.is_cuda:
+                # torch pins this memory, and keeps it for the next time. The host does not wait.
+                copies.append(tensor.to("cpu", non_blocking=True, memory_format=torch.contiguous_format))
+                self._gpu = tensor.device
+            elif tensor.nbytes < _LARGE:
+                copies.append(tensor.clone(memory_format=torch.contiguous_format))
+            else:
+                copies.append(self._room_for(tensor))
+                large.append((copies[-1], tensor))
+        with ThreadPoolExecutor(_COPYING_THREADS) as threads:
+            list(threads.map(lambda pair: Tensor.copy_(*pair), large))
+        return copies
 
     def end(self) -> None:
         self._copied = torch.cuda.current_stream(self._gpu).record_event() if self._gpu else None
@@ -52,6 +78,12 @@ class Staging:
     def release(self) -> None:
         if self._block:
             _advise(self._block, _MADV_FREE)  # the kernel may take the pages back whenever it is short of memory
+
+    def _room_for(self, tensor: Tensor) -> Tensor:
+        assert self._block
+        room = torch.frombuffer(self._block, dtype=tensor.dtype, count=tensor.numel(), offset=self._used)
+        self._used += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        return room.view(tensor.shape)
 
 
 def _new_block(size: int) -> mmap.mmap:

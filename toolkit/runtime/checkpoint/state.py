@@ -1,6 +1,5 @@
 """Everything that a checkpoint holds: note it, check it, and capture it."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from toolkit.protocol.job import TRAIN
 from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE
 from toolkit.runtime.checkpoint.captured import Captured, is_finite
 from toolkit.runtime.checkpoint.changed_settings import outline
+from toolkit.runtime.checkpoint.fingerprint import Fingerprint
 from toolkit.runtime.checkpoint.frozen import FrozenWeights
 from toolkit.runtime.checkpoint.layout import Source
 from toolkit.runtime.checkpoint.packing import pack
@@ -21,6 +21,7 @@ from toolkit.runtime.checkpoint.saved_module import (
     buffers_of,
     modes_of,
     split_state,
+    transformers_config,
 )
 from toolkit.runtime.checkpoint.saver import Contents, Saver
 from toolkit.runtime.context import Context
@@ -59,6 +60,7 @@ class Findings:
     groups: dict[str, Any] = field(default_factory=dict)
     buffers: dict[str, list[str]] = field(default_factory=dict)
     loaders: list[Any] = field(default_factory=list)
+    frozen_readings: dict[str, Any] = field(default_factory=dict)
 
 
 class RunState:
@@ -69,6 +71,7 @@ class RunState:
         self._saver = Saver(context)
         self.frozen = FrozenWeights(context.world, context.modules)
         self.learners: dict[str, Learner] = {}
+        self.fingerprints = Fingerprint(context, self.learners, self._readable)
         self.loaders: list[Loader] = []
         self.modules = context.modules
         self.tracked: dict[str, Any] = {}
@@ -107,6 +110,7 @@ class RunState:
             self._finite = self._finite_now(shards)
             if job.checkpoint is None:
                 self.frozen.look(shards)
+                self.prepare_to_save()
         if self._context.world.rank:
             return
         self._architectures = [Architecture(name, each, name in self.learners) for name, each in self.modules.items()]
@@ -118,6 +122,20 @@ class RunState:
             modes={name: modes_of(module) for name, module in self.modules.items()},
         )
 
+    def prepare_to_save(self) -> None:
+        """Not where weights are sharded: memory is short there, and each rank copies little."""
+        if self._context.world.device.type != "cpu" or self._context.job.config["backend"] not in ("exact", "ddp"):
+            return
+        weights = {each for module in self.modules.values() for each in module.parameters()}
+        moments = sum(
+            each.nbytes * (2 if "betas" in group else bool(group.get("momentum")))
+            for learner in self.learners.values()
+            for group in learner.optimizer.param_groups
+            for each in group["params"]
+            if each.requires_grad
+        )
+        self._saver.prepare(sum(each.nbytes for each in weights if each.requires_grad), moments)
+
     def check(self, step: int) -> None:
         """Stop now for what would spoil a later checkpoint."""
         for architecture in self._architectures:
@@ -125,12 +143,7 @@ class RunState:
         self.variables.check()
 
     def fingerprint(self) -> str | None:
-        """Of the weights of the learners and the tracked modules; None if there are none."""
-        tracked = [module for name, module in self.modules.items() if name not in self.learners]
-        sums = [each.backend.checksums() for each in self.learners.values()] + [
-            self._context.checksums(each.parameters()) for each in tracked
-        ]
-        return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest() if sums else None
+        return self.fingerprints.take()
 
     def capture(self, progress: Progress) -> Captured | None:
         """Every rank must call this. Only rank 0 gets the copy."""
@@ -138,15 +151,11 @@ class RunState:
             architecture.check(progress.step)
         tensors: dict[str, Source] = {}
         learners = pack({name: learner.state_dict() for name, learner in self.learners.items()}, "learners", tensors)
-        by_learner = {learner: learner.backend.weight_shards() for learner in self.learners.values()}
-        shards = {key: shard for own in by_learner.values() for key, shard in own.items()}
-        weights = {id(each): None for module in self.modules.values() for each in module.parameters()}
-        sharded = [shards[key] for key in weights if key in shards]
-        sharded += [each for each in tensors.values() if isinstance(each, Shard)]
         equal = [each for each in tensors.values() if isinstance(each, Tensor) and each.dim()]
-        with ExitStack() as stack:
-            for learner in (learner for learner, own in by_learner.items() if not own):
-                stack.enter_context(learner.backend.whole())
+        with self._readable() as shards:
+            weights = {id(each): None for module in self.modules.values() for each in module.parameters()}
+            sharded = [shards[key] for key in weights if key in shards]
+            sharded += [each for each in tensors.values() if isinstance(each, Shard)]
             unchanged = self.frozen.look(shards)
             # A hook of `state_dict` that reads a sharded weight needs all ranks.
             is_needed = shards or self._context.world.rank == 0
@@ -167,6 +176,17 @@ class RunState:
             for learner in self.learners.values():
                 stack.enter_context(learner.backend.whole())
             yield
+
+    @contextmanager
+    def _readable(self) -> Iterator[dict[int, Shard]]:
+        """Each weight is then whole, or among the shards that this gives."""
+        with ExitStack() as stack:
+            shards: dict[int, Shard] = {}
+            for learner in self.learners.values():
+                shards |= (own := learner.backend.weight_shards())
+                if not own:
+                    stack.enter_context(learner.backend.whole())
+            yield shards
 
     def _registered(self) -> Registered:
         optimizers = {f"{name}.optimizer": learner.optimizer for name, learner in self.learners.items()}
@@ -219,9 +239,12 @@ class RunState:
             groups={name: learner.group_members() for name, learner in self.learners.items()},
             buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},
             loaders=pack([loader.notes() for loader in self.loaders], "loaders", files[LOOP_VARIABLES]),
+            frozen_readings=dict(self.fingerprints.readings),
         )
         contents.structures[TRAINING_STATE] = {"progress": vars(progress), "learners": learners, **structure}
         contents.structures[LOOP_VARIABLES] = {"set_up": vars(self._set_up), **vars(found)}
+        if config := transformers_config(self.modules.get("model")):
+            contents.structures["config"] = config
 
 
 def state_of(thing: Any) -> Any:

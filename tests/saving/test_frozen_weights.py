@@ -1,0 +1,105 @@
+"""Frozen weights are stored once and seldom read, and no change to them is lost."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from toolkit import open_run
+from toolkit.record.checkpoints import Checkpoints, link_or_copy
+from toolkit.runtime.checkpoint import fingerprint
+from toolkit.runtime.checkpoint.frozen import WORTH_KEEPING, Earlier
+
+from harness import assert_same_run, copy_as_if_killed, toolkit
+
+# The layer has 9.6 MB. Step 5 edits it through `.data`, and step 9 unfreezes it.
+TRAIN = ("train", "cut.yaml", "width=600000", "head=true", "edit_at=5", "unfreeze_at=9", "steps=10")
+
+
+@pytest.fixture(scope="module")
+def straight(project):
+    toolkit(*TRAIN, "run_dir=straight", cwd=project)
+    return project / "straight"
+
+
+def large_files(run, step, stem="model"):
+    files = Checkpoints(run / "checkpoints").at(step).tensor_files(stem)
+    return {each.stat().st_ino for each in files if each.stat().st_size > 10**6}
+
+
+def test_they_are_stored_once_until_they_change(straight):
+    assert large_files(straight, 2) == large_files(straight, 4) != large_files(straight, 6)
+    assert large_files(straight, 2, "head") == large_files(straight, 4, "head")
+    before, edited, later, trained = (open_run(straight).weights(checkpoint=k)["base.weight"] for k in (4, 6, 8, 10))
+    assert (before != edited).nonzero().tolist() == [[599_999, 2]]
+    assert torch.equal(edited, later)
+    assert not torch.equal(later, trained)
+
+
+def test_an_average_keeps_its_one_file_and_every_change(straight):
+    assert [each.name for each in straight.glob("checkpoints/*2/average*")] == ["average.safetensors"]
+    second, fourth = (open_run(straight).weights("average", step)["base.bias"] for step in (2, 4))
+    assert not torch.equal(second, fourth)
+
+
+def test_a_file_that_was_written_to_is_not_linked_again(straight, tmp_path):
+    shutil.copytree(straight / "checkpoints" / "step-00000002", tmp_path / "step-00000002")
+    checkpoint = Checkpoints(tmp_path).at(2)
+    before = Earlier.in_checkpoint(checkpoint).files.keys()
+    with (checkpoint.path / "head.safetensors").open("r+b") as file:
+        file.write(b"damage")
+    assert before - Earlier.in_checkpoint(checkpoint).files.keys() == {"head.safetensors"}
+
+
+def test_a_resume_after_an_edit_gives_the_same_fingerprints(project, straight):
+    run = copy_as_if_killed(straight, project / "resumed")
+    shutil.rmtree(run / "checkpoints" / "step-00000008")
+    toolkit("resume", run, cwd=project)
+    assert_same_run(run, straight)
+
+
+@pytest.mark.long
+def test_sharded_ones_are_stored_once_too_and_across_backends(project, straight):
+    run = project / "sharded"
+    toolkit(*TRAIN, "nproc=3", f"run_dir={run}", cwd=project, env={"CUT": "1", "FAULT": "kill 4 1"}, code=1)
+    toolkit("resume", run, "nproc=2", cwd=project, env={"CUT": "1", "FAULT": "kill 8 1"}, code=1)
+    toolkit("resume", run, "nproc=1", cwd=project)
+    assert large_files(run, 2) == large_files(run, 4)
+    assert_same_run(run, straight)
+
+
+@pytest.mark.long
+def test_fsdp_stores_them_once_and_gives_the_same_fingerprints(project, straight):
+    run = project / "fsdp"
+    toolkit(*TRAIN, "backend=fsdp", "nproc=2", f"run_dir={run}", cwd=project)
+    assert large_files(run, 2) == large_files(run, 4) != large_files(run, 6)
+    assert_same_run(run, straight)
+
+
+def test_steps_read_them_seldom_unless_they_change(monkeypatch):
+    module, read = nn.Linear(WORTH_KEEPING // 4, 1, bias=False).requires_grad_(False), set()
+    context = SimpleNamespace(modules={"teacher": module}, job=SimpleNamespace(format_version=2), world=None)
+
+    def noting(tensors, checksum=fingerprint.checksum):
+        tensors = list(tensors)
+        read.update([context.step] if tensors else [])
+        return checksum(tensors)
+
+    monkeypatch.setattr(fingerprint, "checksum", noting)
+    fingerprints = fingerprint.Fingerprint(context, {}, lambda: contextlib.nullcontext({}))
+    for context.step in range(1, 70):
+        module.weight.data[0, 0] += context.step == 10
+        fingerprints.take()
+    assert read == {1, 2, 4, 8, *range(16, 33), 64}
+
+
+def test_a_file_is_copied_where_it_cannot_be_linked(tmp_path):
+    (tmp_path / "weights").write_bytes(b"weights")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other_disk:
+        link_or_copy(tmp_path / "weights", Path(other_disk, "weights"))
+        assert Path(other_disk, "weights").read_bytes() == b"weights"
