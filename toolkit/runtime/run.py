@@ -19,8 +19,9 @@ from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN
 from toolkit.record.metrics import storable
+from toolkit.runtime.checkpoint.best import load_best
 from toolkit.runtime.checkpoint.state import RunState
-from toolkit.runtime.clock import BEFORE, Clock
+from toolkit.runtime.clock import AFTER, BEFORE, Clock
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader, is_indexed
 from toolkit.runtime.data.loader import Collate, Loader
@@ -188,6 +189,13 @@ class Run:
             line = self._clock.phase + self._context.own_code.here()
             self._maps[line] += 1
             return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate, self._maps[line])
+
+    def load_best(self) -> int:
+        """After the loop, give the models and tracked modules the best checkpoint's weights. Returns its step."""
+        self._context.require_all_ranks("run.load_best")
+        if self._clock.phase != AFTER:
+            raise ToolkitError("run.load_best came before the end of run.steps. Call it after the loop.")
+        return load_best(self._context, self._state, self._clock._recorder, self.step)
 
     def whole_weights(self) -> AbstractContextManager[None]:
         """Read or edit weights within the loop, on all ranks. Only ZeRO stage 3 needs it; elsewhere it is free."""
