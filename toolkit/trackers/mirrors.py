@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,8 @@ _USUAL_WAIT = 60
 # A run that was told to stop is about to be killed, and its resume catches up.
 _LONGEST_WAIT_UNLESS_FINISHED = 15
 _SECONDS_BEFORE_RETRY = 60
+# How W&B's client names what it is working on while a run finishes.
+_UPLOADING = re.compile(r"wandb: .*\buploading ")
 # The only secrets that a tracker gets, and only to reach W&B.
 _NEEDED_ONLINE = {"WANDB_API_KEY", "HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"}
 
@@ -119,6 +122,7 @@ class _Worker(threading.Thread):
         self._ending, self._killed = threading.Event(), False
         self._last_sign_of_life = time.monotonic()
         self._reported: set[str] = set()
+        self._uploads: set[str] = set()
         self.complete = False
 
     def run(self) -> None:
@@ -213,6 +217,9 @@ class _Worker(threading.Thread):
         elif kind == FAILURE:
             self._report_failure(text)
         elif line:
+            if _UPLOADING.match(line) and line not in self._uploads:  # a retry says the same again
+                self._uploads.add(line)
+                self._last_sign_of_life = time.monotonic()
             self._console.log(f"{TITLES[self.name]}: {line}")
 
     def _report_failure(self, reason: str) -> None:

@@ -2,24 +2,20 @@
 
 import io
 import math
-import os
 import re
 import struct
 import time
-from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row
 from toolkit.record.values import as_number
+from toolkit.trackers.tensorboard_log import cut_and_read_end
 
 _OUR_FILE = re.compile(r"events\.out\.tfevents\.\d+\.attempt-(\d+)")
-# A record is its length and that length's checksum, the event, and the event's checksum.
-_HEADER, _FOOTER = struct.Struct("<QI"), 4
 _FLOAT32 = struct.Struct("f")
 
 
@@ -35,7 +31,7 @@ class EventFiles:
         for attempt, name in sorted((int(name[1]), name[0]) for name in names):
             # Later attempts ran the steps after their checkpoints again, or never reached them.
             last_valid = min((later.from_step for later in attempts[attempt:]), default=math.inf)
-            self._cut(folder.summaries / name, last_valid)
+            self._note_as_held(cut_and_read_end(folder.summaries / name, last_valid))
 
     def keeps(self, row: Row) -> Row:
         numbers = ((name, as_number(value)) for name, value in row.items() if name != "step")
@@ -72,27 +68,8 @@ class EventFiles:
         restart = Event(wall_time=time.time(), step=first_new, session_log=SessionLog(status=SessionLog.START))
         self._writer.write(restart.SerializeToString())
 
-    def _cut(self, path: Path, last_valid: float) -> None:
-        """Drop the file's events after `last_valid`, and one that a kill tore. Notes the last row that stays."""
-        end, size = 0, path.stat().st_size
-        last: list[Any] = []
-        with path.open("rb") as file:
-            while len(header := file.read(_HEADER.size)) == _HEADER.size:
-                length = _HEADER.unpack(header)[0]
-                if not 0 < length <= size - file.tell() - _FOOTER:
-                    break
-                try:
-                    event = Event.FromString(file.read(length + _FOOTER)[:length])
-                except DecodeError:
-                    break
-                if event.step > last_valid:
-                    break
-                if event.HasField("summary"):
-                    last = [*last, event] if last and last[0].step == event.step else [event]
-                end = file.tell()
-        if end < size:
-            os.truncate(path, end)
-        for event in last:
+    def _note_as_held(self, events: list[Any]) -> None:
+        for event in events:
             values = {each.tag: each.simple_value for each in event.summary.value if each.HasField("simple_value")}
             earlier = self.held if self.held and self.held["step"] == event.step else {}
             self.held = earlier | values | {"step": event.step}

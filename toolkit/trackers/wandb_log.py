@@ -1,4 +1,8 @@
-"""Read and mend the end of the log that W&B's client writes offline. Its own reader can do neither."""
+"""Read and mend the end of the log that W&B's client writes offline. Its own reader can do neither.
+
+Offline, W&B has no way to resume. A cursor of our own would run ahead of the log, which the client writes later and
+without telling us, so a kill would leave a gap. Online, the server says how far it got, and none of this is used.
+"""
 
 import json
 import os

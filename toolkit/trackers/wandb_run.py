@@ -22,7 +22,9 @@ _NOT_OURS = ("SERVICE", "RUN_ID", "RESUME", "RESUME_FROM", "FORK_FROM", "SWEEP_I
 # W&B gets what we send it and nothing that it would gather itself, where a secret could lie.
 _SETTINGS: dict[str, Any] = {
     "console": "off",
-    "silent": True,
+    # What the client prints goes to the log. While it finishes, that is its only public sign of progress.
+    "silent": False,
+    "quiet": True,
     "symlink": False,
     "save_code": False,
     "disable_code": True,
