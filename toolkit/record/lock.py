@@ -7,6 +7,7 @@ file, and a writer stops once the file that it holds has left its place.
 
 import fcntl
 import os
+import signal
 import socket
 import sys
 import threading
@@ -59,6 +60,8 @@ def beating(descriptor: int) -> Iterator[None]:
     done = threading.Event()
 
     def beat() -> None:
+        # A signal that came to this thread would not wake the main one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while not done.is_set():
             with suppress(OSError):
                 os.utime(descriptor)
