@@ -8,6 +8,7 @@ import time
 
 import pytest
 from cluster.worlds import needs_slurm
+from manual.lines import follow, pages_that_need
 
 from harness import TOOLKIT, assert_same_run, show, toolkit, wait_until
 
@@ -82,3 +83,9 @@ def test_a_submitted_job_is_signalled_requeued_and_returns_on_fewer_tasks(projec
     assert state(job) == "COMPLETED", slurm("scontrol", "show", "job", job)
     assert [each["nproc"] for each in show(run)["attempts"][1:]] == [3, 2], (run / "logs" / "slurm.log").read_text()
     assert_same_run(run, reference)
+
+
+@pytest.mark.parametrize("name", pages_that_need("slurm"))
+def test_the_manuals_lines_run_and_their_jobs_finish(name, project, once):
+    follow(name, "slurm", project, once)
+    assert {show(path.parent)["status"] for path in project.glob("runs/*/manifest.json")} == {"finished"}
