@@ -20,6 +20,8 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LOCK = ".toolkit.lock"
 RUNNING, FINISHED, INTERRUPTED, FAILED = "running", "finished", "interrupted", "failed"
+# How a run comes from another: it goes on with all of that one's state, or starts from its weights.
+BRANCH, INIT_FROM = "branch", "init_from"
 
 
 @dataclass
@@ -42,6 +44,28 @@ class Attempt:
     changes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Parent:
+    """The checkpoint of another run that a run starts from. That run may be gone by now."""
+
+    kind: str
+    id: str
+    name: str
+    step: int
+    digest: str
+    # The settings that a branch changed, each as "key: was 1, is 2".
+    changes: list[str] = field(default_factory=list)
+    parent: "Parent | None" = None
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any] | None) -> "Parent | None":
+        return cls(**{**content, "parent": cls.from_json(content["parent"])}) if content else None
+
+    def lineage(self) -> "list[Parent]":
+        """This one, its own parent, and so on."""
+        return [self, *(self.parent.lineage() if self.parent else [])]
+
+
 @dataclass
 class Manifest:
     id: str
@@ -58,6 +82,7 @@ class Manifest:
     launch_id: str | None = None
     # The id of the run that this one replays.
     reproduces: str | None = None
+    parent: Parent | None = None
     attempts: list[Attempt] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
@@ -218,12 +243,16 @@ class RunFolder:
                     f"{self.path} has format version {content['format_version']}, and this toolkit reads up to "
                     f"{FORMAT_VERSION}. Upgrade toolkit."
                 )
-            return Manifest(**{**content, "attempts": [Attempt(**attempt) for attempt in content["attempts"]]})
+            attempts = [Attempt(**attempt) for attempt in content["attempts"]]
+            return Manifest(**{**content, "attempts": attempts, "parent": Parent.from_json(content.get("parent"))})
         except (KeyError, TypeError) as error:
             raise ToolkitError(f"{path} is damaged ({error!r}). Restore it from a copy of the run.") from None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_json(self.part(MANIFEST), asdict(manifest))
+        content = asdict(manifest)
+        if manifest.parent is None:  # the first release refuses a key that it does not know
+            del content["parent"]
+        write_json(self.part(MANIFEST), content)
 
     def status(self, manifest: Manifest) -> str:
         last = manifest.attempts[-1]
