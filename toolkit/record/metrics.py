@@ -9,6 +9,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -90,6 +91,22 @@ def latest_metrics(path: Path, at_checkpoint: Row) -> Row:
         if first and first["step"] <= first_step:
             break
     return at_checkpoint | found
+
+
+def lowest_row(path: Path, name: str, sign: int, first_step: int) -> Row:
+    """The earliest row from `first_step` on in which `sign` times the metric is lowest. Empty if it is no number."""
+    # A search of the bytes is many times as quick as parsing. Within a text, these quotes would be escaped.
+    logged = re.compile(re.escape(f" {json.dumps(name)}: ".encode()) + rb"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+    lowest: Row = {}
+    with _open(path) as file:
+        _seek_line(file, offset_before(path, first_step))
+        while block := file.read(_BLOCK) + file.readline():
+            for match in sorted(logged.finditer(block), key=lambda match: sign * float(match[1])):
+                row = _parse(block[block.rfind(b"\n", 0, match.start()) + 1 : block.find(b"\n", match.end()) + 1])
+                if row and row["step"] >= first_step:
+                    lowest = row if not lowest or sign * row[name] < sign * lowest[name] else lowest
+                    break
+    return lowest
 
 
 def unequal_rows(a: Path, b: Path, trust_fingerprints: bool = False) -> Iterator[tuple[Row, Row]]:

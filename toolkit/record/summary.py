@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from toolkit.config.keys import Config
 from toolkit.errors import ToolkitError
+from toolkit.record.best import Best, find_best
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import read_json, sha256_of
 from toolkit.record.folder import Attempt, RunFolder
@@ -87,6 +88,15 @@ class Summary:
         return best[0].step if best else None
 
     @cached_property
+    def best(self) -> Best | None:
+        """Of the main metric. None if the run has no such metric, or no finite value of it."""
+        if "checkpoint" not in self.config:
+            return None
+        with reading(self.folder):
+            latest = self.latest_as_stored | {"step": self.step}
+            return find_best(self.folder, self.config["checkpoint"], self._newest_first, latest)
+
+    @cached_property
     def outputs(self) -> dict[str, str] | None:
         """The SHA-256 of each file that an unmodified script wrote. None for other runs."""
         with reading(self.folder):
@@ -106,7 +116,8 @@ class Summary:
         """What `ls --json` and `show --json` share."""
         names = ("id", "name", "path", "created", "status", "step", "fingerprint", "digest", "guarantee", "tags")
         fields = {name: getattr(self, name) for name in names}
-        return fields | {"path": str(self.path), "metrics": self.latest_as_stored}
+        best = asdict(self.best) if self.best else None
+        return fields | {"path": str(self.path), "metrics": self.latest_as_stored, "best": best}
 
     def full_json(self) -> dict[str, Any]:
         return self.brief_json() | {
