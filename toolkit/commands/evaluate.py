@@ -7,10 +7,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.commands.attempt import Ended, make_job
-from toolkit.commands.attempt_record import Start
+from toolkit.attempts.attempt import Ended, make_job
+from toolkit.attempts.attempt_record import Start
+from toolkit.attempts.recorded import outside_changes, recorded_experiment, working_folder
 from toolkit.commands.rank_zero import on_rank_zero
-from toolkit.commands.recorded import outside_changes, recorded_experiment, working_folder
 from toolkit.commands.resume import mention_edits
 from toolkit.config.compose import Experiment
 from toolkit.launcher.cluster import joined

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from toolkit.commands.attempt import Ended
+from toolkit.attempts.attempt import Ended
 from toolkit.config.compose import Experiment
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster import joined

@@ -3,16 +3,16 @@
 import sys
 from pathlib import Path
 
-from toolkit.commands.attempt import Ended, run_attempt
-from toolkit.commands.attempt_record import Start
-from toolkit.commands.rank_zero import on_rank_zero
-from toolkit.commands.recorded import (
+from toolkit.attempts.attempt import Ended, run_attempt
+from toolkit.attempts.attempt_record import Start
+from toolkit.attempts.recorded import (
     Differences,
     describe_differences,
     outside_changes,
     recorded_experiment,
     working_folder,
 )
+from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED, REPEATABLE
 from toolkit.config.keys import differences

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
-from toolkit.commands.attempt import Ended
+from toolkit.attempts.attempt import Ended
 from toolkit.commands.rank_zero import is_rank_zero, on_rank_zero
 from toolkit.commands.resume import describe_outdated, outdated
 from toolkit.commands.train import given_folder, train

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from toolkit.commands.attempt import Ended, run_attempt
-from toolkit.commands.attempt_record import AttemptRecord, Start
+from toolkit.attempts.attempt import Ended, run_attempt
+from toolkit.attempts.attempt_record import AttemptRecord, Start
+from toolkit.attempts.recorded import describe_differences
 from toolkit.commands.rank_zero import on_rank_zero
-from toolkit.commands.recorded import describe_differences
 from toolkit.commands.resume import raised_lengths, restart_after_failures, resume_owned
 from toolkit.config.clashes import OWN_VALUES
 from toolkit.config.compose import HPARAMS, Experiment

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from toolkit.commands.attempt import run_attempt
-from toolkit.commands.attempt_record import Start
-from toolkit.commands.recorded import describe_differences, outside_changes, recorded_experiment, working_folder
+from toolkit.attempts.attempt import run_attempt
+from toolkit.attempts.attempt_record import Start
+from toolkit.attempts.recorded import describe_differences, outside_changes, recorded_experiment, working_folder
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.config.keys import Config, differences
 from toolkit.config.overrides import parse_override

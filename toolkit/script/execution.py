@@ -5,8 +5,8 @@ import tempfile
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from toolkit.commands.attempt import Ended, make_job
-from toolkit.commands.attempt_record import AttemptRecord, Start
+from toolkit.attempts.attempt import Ended, make_job
+from toolkit.attempts.attempt_record import AttemptRecord, Start
 from toolkit.config.compose import Experiment
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import choose_device, rank_environment

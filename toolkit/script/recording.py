@@ -5,7 +5,7 @@ import secrets
 import shutil
 from pathlib import Path
 
-from toolkit.commands.attempt import Ended
+from toolkit.attempts.attempt import Ended
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED
 from toolkit.config.keys import identity

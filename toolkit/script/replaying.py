@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.commands.recorded import outside_changes, working_folder
+from toolkit.attempts.recorded import outside_changes, working_folder
 from toolkit.config.compose import Experiment
 from toolkit.config.secrets.hiding import Secrets, reveal
 from toolkit.errors import ToolkitError, abbreviate

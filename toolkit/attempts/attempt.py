@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.commands.attempt_record import AttemptRecord, Start
+from toolkit.attempts.attempt_record import AttemptRecord, Start
 from toolkit.config.compose import Experiment
 from toolkit.launcher import shared_memory
 from toolkit.launcher.cluster.joined import launch_job
