@@ -8,11 +8,12 @@ from harness import ROOT
 
 @pytest.fixture(scope="module")
 def refusals():
-    """The stand-ins for CUDA are on the CPU's key. Counts the refusals, by operation."""
+    """The stand-ins for CUDA are on the CPU's key. Gives the names of the operations refused so far."""
     spec = importlib.util.spec_from_file_location("like_cuda", ROOT / "tests/gpu/project/like_cuda.py")
     spec.loader.exec_module(like_cuda := importlib.util.module_from_spec(spec))
-    with like_cuda.refusing():
-        yield like_cuda.refusals
+    refused = set()
+    with like_cuda.refusing(refused.add):
+        yield refused
 
 
 @pytest.fixture(autouse=True)

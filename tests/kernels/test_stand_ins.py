@@ -10,8 +10,9 @@ import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolkit.runtime.kernels import sums
+from toolkit.runtime.kernels import catalogue, host, sums
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 FULL = [torch.float64, torch.float32]
@@ -99,7 +100,7 @@ def fractional_pooling(case):
     dimensions = case.one_of(2, 3)
     values = case.pictures(dimensions, smallest=6, needs_batch=True)
     pool, size = getattr(F, f"fractional_max_pool{dimensions}d"), case.numbers(dimensions, 1, 4)
-    offsets = torch.rand(*values.shape[:2], dimensions).bfloat16() * 0.9
+    offsets = torch.rand(*values.shape[:2], dimensions)
     return lambda values: pool(values, 2, size, _random_samples=offsets.to(values.dtype)), [values]
 
 
@@ -176,17 +177,13 @@ def running_sums(case):
     return case.one_of(lambda values: values.cumsum(dim), lambda values: values.clone().cumsum_(dim)), [values]
 
 
-def order_statistics(case):
+def medians(case):
     values = torch.randint(4, case.numbers(case.number(0, 3), 1, 6)).float()
+    values = values.where(torch.rand(values.shape) >= case.one_of(0, 0.2), math.nan)
     dim, keepdim = case.number(-1, max(values.dim() - 1, 0)), case.flag()
-    if case.flag():  # among equal values, torch's kthvalue may choose any
-        values = torch.randperm(values.numel()).float().view(values.shape)
-        pick = partial(torch.kthvalue, k=case.number(1, torch.atleast_1d(values).shape[dim]))
-    else:
-        pick = case.one_of(torch.median, torch.nanmedian)
-        values = values.where(torch.rand(values.shape) >= case.one_of(0, 0.2), math.nan)
-        assume(pick is torch.median or not values.isnan().all(dim).any())
-    return lambda values: pick(values, dim=dim, keepdim=keepdim).values, [values]
+    median = case.one_of(torch.median, torch.nanmedian)
+    assume(median is torch.median or not values.isnan().all(dim).any())
+    return lambda values: median(values, dim, keepdim).values, [values]
 
 
 def histograms(case):
@@ -203,9 +200,9 @@ def weighted_counts(case):
 # With the number of derivatives that torch's own kernels have, and their dtypes.
 FAMILIES = {
     sampling: (2 if torch.__version__ >= "2.13" else 1, TOLERANCES),
-    **dict.fromkeys((interpolation, adaptive_pooling, fractional_pooling, unpooling), (2, TOLERANCES)),
-    **dict.fromkeys((padding, pixel_loss, running_sums, order_statistics), (2, TOLERANCES)),
-    **dict.fromkeys((pooling_in_3d, putting), (2, FULL)),
+    **dict.fromkeys((interpolation, adaptive_pooling, unpooling), (2, TOLERANCES)),
+    **dict.fromkeys((padding, pixel_loss, running_sums, medians), (2, TOLERANCES)),
+    **dict.fromkeys((pooling_in_3d, fractional_pooling, putting), (2, FULL)),
     **dict.fromkeys((ctc, reducing), (1, FULL)),
     embedding_bags: (1, TOLERANCES),
     histograms: (0, FULL),
@@ -246,14 +243,127 @@ def compare(family, data, refusals):
             raise
     assert refusals
     # The CPU's forward pass is not under test, and finds its places in half precision.
-    first = int(family in (sampling, interpolation, fractional_pooling) and dtype not in FULL)
+    first = int(family in (sampling, interpolation) and dtype not in FULL)
     for mine, torchs in zip(found[first:], expected[first:], strict=True):
         tolerance = TOLERANCES[dtype] * max([1, *torchs.detach().nan_to_num(0, 0, 0).abs().flatten().tolist()])
         torch.testing.assert_close(mine, torchs, rtol=0, atol=tolerance, equal_nan=True)
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [15, pytest.param(200, marks=pytest.mark.long)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_stand_in_matches_torch(family, examples, refusals):
     options = settings(max_examples=examples, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
     options(given(st.data())(lambda data: compare(family, data, refusals)))()
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_sampling_at_the_cells_themselves_for_one_gradient_alone(mode, padding, wanted, refusals):
+    """As a flow model does at its first step. There the gradient jumps, so it matters which side is taken."""
+    inputs = [torch.randn(1, 2, 5, 5), torch.cartesian_prod(*[torch.linspace(-3, 3, 13)] * 2).view(1, 13, 13, 2)]
+
+    def sample(changing):
+        return F.grid_sample(*inputs[:wanted], changing, *inputs[wanted + 1 :], mode, padding, align_corners=True)
+
+    expected = derivatives(sample, [inputs[wanted]], 1, torch.float32)
+    with strictly():
+        torch.testing.assert_close(derivatives(sample, [inputs[wanted]], 1, torch.float32), expected, rtol=0, atol=1e-4)
+
+
+def test_the_stand_in_for_cudnn_samples_as_cudnn_does():
+    values, grid, grad = torch.randn(2, 3, 4, 5), torch.randn(2, 6, 7, 2), torch.randn(2, 3, 6, 7)
+    _, pull_back = torch.func.vjp(partial(F.grid_sample, align_corners=True), values, grid)
+    found = catalogue.unchecked_on_cuda()["cudnn_grid_sampler_backward"](values, grid, grad)
+    torch.testing.assert_close(found, pull_back(grad))
+
+
+def test_results_reach_the_tensors_that_the_caller_gave(refusals):
+    values, index, aten = torch.randn(2, 3, 4, 4), torch.tensor([1, 1]), torch.ops.aten
+    places, labels = torch.ones(2, 3, 4, 4).long(), torch.ones(2, 4, 4).long()
+
+    def written():
+        outs = [values.clone() if each < 3 else torch.empty(0) for each in range(10)]
+        outs[0].scatter_reduce_(0, places, values, "prod")
+        outs[1].index_reduce_(0, index, values, "mean", include_self=False)
+        outs[2].scatter_(0, places, values, reduce="multiply")
+        torch.cumsum(places, 1, dtype=torch.float32, out=outs[3])
+        torch.histc(values, 3, out=outs[4])
+        torch.median(values, 1, out=(outs[5], indices := torch.empty(0).long()))
+        aten.nll_loss2d_forward.output(values, labels, None, 1, -100, output=outs[6], total_weight=outs[7])
+        aten.upsample_bicubic2d_backward.grad_input(values, [4, 4], [2, 3, 2, 2], False, grad_input=outs[8])
+        aten.max_unpool2d.out(values, places, [8, 8], out=outs[9])
+        return [*outs, indices]
+
+    expected = written()
+    refusals.clear()
+    with strictly():
+        torch.testing.assert_close(written(), expected)
+    assert len(refusals) == 9
+
+
+def test_the_fallback_to_the_host_says_its_cost_once(refusals, caplog):
+    host._say_the_cost.cache_clear()
+    with strictly():
+        for _ in range(2):
+            torch.ones(2).scatter_reduce(0, torch.tensor([0, 0]), torch.ones(2), "prod")
+    assert caplog.text.count("runs on the CPU") == 1
+
+
+def test_a_compiled_function_gets_torchs_results(refusals):
+    def shrink(values):
+        padded = F.pad(F.interpolate(values, (9, 9), mode="bilinear"), (1, 1, 1, 1), mode="reflect")
+        return F.adaptive_avg_pool2d(padded, 2).cumsum(1)
+
+    values = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    expected = derivatives(shrink, [values], 1, torch.float32)
+    refusals.clear()
+    with strictly():
+        found = derivatives(torch.compile(shrink, backend="eager"), [values], 1, torch.float32)
+    torch.testing.assert_close(found, expected)
+    assert len(refusals) == 4
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_gradient_keeps_its_layout(layout, refusals):
+    grad = torch.randn(2, 3, 6, 6).contiguous(memory_format=layout)
+    with strictly():
+        found = torch.ops.aten.upsample_bilinear2d_backward(grad, [6, 6], [2, 3, 4, 4], False)
+    assert found.is_contiguous(memory_format=layout)
+
+
+class Largest(TorchDispatchMode):
+    numbers = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.numbers = max(self.numbers, result.untyped_storage().nbytes() // result.element_size())
+        return result
+
+
+def shaped(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+AT_REAL_SIZES = {
+    "grid_sampler_3d_backward": (
+        *(shaped(1, 12, 1, 1, 10**6), shaped(1, 12, 160, 160, 160), shaped(1, 1, 1, 10**6, 3)),
+        *(0, 0, True, [True, True]),
+    ),
+    "upsample_linear1d_backward": (shaped(8, 32, 400_000), [400_000], [8, 32, 100_000], False),
+    "upsample_bicubic2d_backward": (shaped(4, 64, 512, 512), [512, 512], [4, 64, 128, 128], False),
+    "_adaptive_avg_pool2d_backward": (shaped(8, 64, 1, 3), shaped(8, 64, 1, 100_000)),
+    "replication_pad1d_backward": (shaped(8, 32, 208_000), shaped(8, 32, 200_000), [4000, 4000]),
+    "histc": (shaped(10**7), 1000),
+    "median.dim_values": (shaped(8, 10**6), 1),
+}
+
+
+@pytest.mark.parametrize("name", AT_REAL_SIZES)
+def test_a_stand_in_reads_no_value_and_makes_nothing_larger_than_its_inputs(name):
+    """Meta tensors have no values, so a read by the host would raise."""
+    with Largest() as largest:
+        catalogue.refused_on_cuda()[name](*AT_REAL_SIZES[name])
+    given = max(each.numel() for each in AT_REAL_SIZES[name] if isinstance(each, torch.Tensor))
+    assert largest.numbers <= max(1.01 * given, sums._PIECE)

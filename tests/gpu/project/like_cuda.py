@@ -2,15 +2,12 @@
 
 import contextlib
 import warnings
-from collections import Counter
 
 import torch
 
 from toolkit.runtime.kernels import catalogue, dispatch
 
-# How often each operation was refused.
-refusals = Counter()
-_ALWAYS = lambda *args, **kwargs: True  # noqa: E731
+# The others are refused whatever their arguments.
 _WHEN = {
     "nll_loss2d_forward": lambda *args, **kwargs: args[3] != 0,
     "bincount": lambda *args, **kwargs: len(args) > 1 and args[1] is not None,
@@ -22,13 +19,15 @@ _on_the_host = []
 
 
 @contextlib.contextmanager
-def refusing():
+def refusing(note=lambda name: None):
     """In strict mode, every operation in the catalogue for CUDA is refused on the CPU, and has its stand-in."""
-    stand_ins, library = catalogue.refused_on_cuda(), torch.library.Library("aten", "IMPL")
+    stand_ins = catalogue.refused_on_cuda() | catalogue.unchecked_on_cuda()
+    del stand_ins["cudnn_grid_sampler_backward"]
+    library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for name in stand_ins:
             op = dispatch.operation(name)
-            library.impl(op, _refuser(name, torch.library.get_kernel(op, "CPU")), "CPU", with_keyset=True)
+            library.impl(op, _refuser(name, torch.library.get_kernel(op, "CPU"), note), "CPU", with_keyset=True)
     dispatch.install("CPU", {name: _as_host(each) if "scatter" in name else each for name, each in stand_ins.items()})
     installed = dispatch._libraries.pop()
     try:
@@ -38,12 +37,12 @@ def refusing():
         library._destroy()
 
 
-def _refuser(name, original):
-    when = _WHEN.get(name.partition(".")[0].rstrip("_"), _ALWAYS)
+def _refuser(name, original, note):
+    when = _WHEN.get(name.partition(".")[0].rstrip("_"), lambda *args, **kwargs: True)
 
     def kernel(keys, *args, **kwargs):
         if dispatch.is_strict() and not _on_the_host and when(*args, **kwargs):
-            refusals[name] += 1
+            note(name)
             raise RuntimeError(f"{name} does not have a deterministic implementation, but you set ...")
         return original.call_boxed(keys, *args, **kwargs)
 

@@ -31,7 +31,7 @@ def refused_on_cuda() -> dict[str, StandIn]:
         "avg_pool3d_backward": resampling.average_pool_backward,
         **{f"reflection_pad{n}d_backward": partial(resampling.pad_backward, resampling.reflected) for n in (1, 2, 3)},
         **{f"replication_pad{n}d_backward": partial(resampling.pad_backward, resampling.replicated) for n in (1, 2, 3)},
-        **{f"adaptive_max_pool{n}d_backward": partial(indexing.max_pool_backward, n) for n in (2, 3)},
+        "adaptive_max_pool2d_backward": partial(indexing.max_pool_backward, 2),
         **{f"fractional_max_pool{n}d_backward": partial(indexing.max_pool_backward, n) for n in (2, 3)},
         "max_pool3d_with_indices_backward": partial(indexing.max_pool_backward, 3),
     }
@@ -48,10 +48,8 @@ def refused_on_cuda() -> dict[str, StandIn]:
         "bincount": statistics.bincount,
         "median.dim_values": statistics.median,
         "nanmedian.dim_values": statistics.nanmedian,
-        "kthvalue.values": statistics.kthvalue,
         "scatter_reduce.two scatter_reduce_.two scatter_reduce.two_out": on_the_host("scatter_reduce.two"),
         "scatter.reduce scatter_.reduce scatter.reduce_out": on_the_host("scatter.reduce"),
-        "scatter.value_reduce scatter_.value_reduce scatter.value_reduce_out": on_the_host("scatter.value_reduce"),
     }
     return {
         **refused_on_cpus(),
@@ -62,8 +60,13 @@ def refused_on_cuda() -> dict[str, StandIn]:
 
 
 def unchecked_on_cuda() -> dict[str, StandIn]:
-    """`grid_sample` with `align_corners=True` goes to cuDNN, which adds in any order. torch 2.11 lets that pass."""
-    return {"cudnn_grid_sampler_backward": grid_sample.cudnn_backward}
+    """These add in any order too, but not every release of torch refuses them."""
+    pooling, unpool = "adaptive_max_pool3d_backward", partial(indexing.max_pool_backward, 3)
+    return {
+        "cudnn_grid_sampler_backward": grid_sample.cudnn_backward,  # reached by `align_corners=True`
+        pooling: _with_torchs_strides(pooling, unpool),
+        f"{pooling}.grad_input": unpool,
+    }
 
 
 def _by_name(variants: dict[str, StandIn]) -> dict[str, StandIn]:

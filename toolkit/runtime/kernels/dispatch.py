@@ -44,7 +44,9 @@ def _register(key: str, stand_ins: Mapping[str, StandIn], choose: Callable[[Any,
             op = operation(name)
             kernel = choose(torch.library.get_kernel(op, key), _as_a_kernel(op, stand_in, key.lower()))
             # Called from within a compiled function, a kernel must not be compiled in its turn.
-            library.impl(op, torch.compiler.disable(kernel), key, with_keyset=True)
+            kernel = torch.compiler.disable(kernel)
+            # In torch 2.11, `library.impl` would forbid anyone else to register a kernel for the same operation.
+            library.m.impl(op.name(), key, kernel, True)  # type: ignore[union-attr]
 
 
 def _after_a_refusal(original: Any, stand_in: StandIn) -> StandIn:

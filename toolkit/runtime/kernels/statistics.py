@@ -1,4 +1,4 @@
-"""Running sums, histograms and order statistics. The arguments have torch's names, since callers may use those."""
+"""Running sums, histograms and medians."""
 
 import math
 
@@ -38,12 +38,6 @@ def bincount(places: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
     dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64
     sums = torch.zeros_like(places.bincount(minlength=minlength), dtype=dtype)
     return sums.index_add_(0, places.long(), weights.to(dtype))
-
-
-def kthvalue(values: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    if not 1 <= k <= (count := torch.atleast_1d(values).shape[dim]):
-        raise RuntimeError(f"kthvalue got k={k} for a dimension of size {count}")
-    return _ranked(values, torch.full_like(_count_numbers(values, dim), k - 1), dim, keepdim)
 
 
 def median(values: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+entry: unpooling.main
