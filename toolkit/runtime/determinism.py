@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from toolkit.config.validate import whole
+from toolkit.runtime.compiling import make_compilation_repeatable
 from toolkit.runtime.kernels import make_repeatable
 from toolkit.runtime.kernels.dispatch import is_strict
-
-DETERMINISTIC = {"kernels": True, "tf32": False, "cudnn_benchmark": False}
 
 
 def seed_everything(seed: int) -> None:
@@ -23,10 +22,17 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-    set_switches(**DETERMINISTIC)
+    _choose_kernels(kernels=True, tf32=False, cudnn_benchmark=False)
 
 
 def set_switches(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
+    """For a rank, whose bits must not depend on which part of the run it has computed."""
+    _choose_kernels(kernels, tf32, cudnn_benchmark)
+    if kernels:
+        make_compilation_repeatable()
+
+
+def _choose_kernels(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
     torch.use_deterministic_algorithms(kernels)
     # That switch also fills each new tensor with NaN, which costs a pass over memory and changes no sound result.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
