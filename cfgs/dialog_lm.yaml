@@ -6,6 +6,8 @@ defaults:
 
 entry: toolkit.experiments.dialog_lm.main
 
+compile: false  # true trains with torch.compile; see docs/gpu.md
+
 steps: null  # null trains for `epochs`
 
 data:

@@ -6,6 +6,8 @@ defaults:
 
 entry: toolkit.experiments.mipnerf_dyn.main
 
+compile: false  # true trains with torch.compile; see docs/gpu.md
+
 data:
   root: null  # a NeRF-synthetic or D-NeRF folder; null generates a scene
   downscale: 1

@@ -6,6 +6,8 @@ defaults:
 
 entry: toolkit.experiments.mipnerf_pose.main
 
+compile: false  # true trains with torch.compile; see docs/gpu.md
+
 pos_enc: snarf  # snarf, narf or blind
 
 data:

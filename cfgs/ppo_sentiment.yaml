@@ -7,6 +7,8 @@ defaults:
 
 entry: toolkit.experiments.ppo_sentiment.main
 
+compile: false  # true trains with torch.compile; see docs/gpu.md
+
 data:
   root: null  # a text file with a sentence on each line, or a folder of them; null uses the built-in prompts
   prompt_words: 3

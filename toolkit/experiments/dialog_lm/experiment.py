@@ -3,21 +3,26 @@
 from functools import partial
 
 import toolkit
+from toolkit.experiments.compiling import compile_for_training
 from toolkit.experiments.dialog_lm.corpus import prepare_corpus
 from toolkit.experiments.dialog_lm.evaluation import Evaluator
 from toolkit.experiments.dialog_lm.model import DialogueModel
 from toolkit.experiments.dialog_lm.settings import Settings
-from toolkit.experiments.dialog_lm.training import make_optimizer, make_schedule, token_loss
+from toolkit.experiments.dialog_lm.training import collate_to_few_lengths, make_optimizer, make_schedule, token_loss
 from toolkit.experiments.dialog_lm.windows import collate, count_tokens
 
 
 def main(run: toolkit.Run) -> None:
     settings = run.settings(Settings)
     corpus = prepare_corpus(run, settings)
-    data = run.loader(corpus.train, settings.batch_size, settings.micro_batch_size, collate=collate)
+    join = collate_to_few_lengths if settings.compile else collate
+    data = run.loader(corpus.train, settings.batch_size, settings.micro_batch_size, collate=join)
     steps = data.steps_for(settings.epochs) if settings.steps is None else settings.steps
 
     model = DialogueModel(corpus.tokenizer.size, settings.model)
+    if settings.compile:  # the blocks share their kernels
+        for block in model.blocks:
+            compile_for_training(block)
     learner = run.learner(
         "model",
         model,

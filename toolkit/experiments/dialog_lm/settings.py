@@ -57,3 +57,4 @@ class Settings:
     optimizer: OptimizerSettings
     evaluation: EvaluationSettings
     samples: SampleSettings
+    compile: bool = False

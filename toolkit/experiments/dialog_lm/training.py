@@ -8,7 +8,16 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from toolkit.experiments.dialog_lm.settings import OptimizerSettings
-from toolkit.experiments.dialog_lm.windows import PADDING, TokenBatch
+from toolkit.experiments.dialog_lm.windows import PADDING, TokenBatch, collate
+
+LENGTH_STEP = 64
+
+
+def collate_to_few_lengths(windows: list[list[int]]) -> TokenBatch:
+    """Each length is compiled anew."""
+    inputs, targets = collate(windows)
+    room = (0, -inputs.shape[1] % LENGTH_STEP)
+    return TokenBatch(functional.pad(inputs, room), functional.pad(targets, room, value=PADDING))
 
 
 def token_loss(model: nn.Module, batch: TokenBatch) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import toolkit
+from toolkit.experiments.compiling import compile_for_training
 from toolkit.experiments.mipnerf_dyn import spheres
 from toolkit.experiments.mipnerf_dyn.model import DynamicMipNerf
 from toolkit.experiments.mipnerf_dyn.pixels import Pixels, already_collated
@@ -24,6 +25,8 @@ def main(run: toolkit.Run) -> None:
     splits = scene.read_splits(required=("train", "val", reported))
 
     model = DynamicMipNerf(settings.model if scene.moves else replace(settings.model, warp=False))
+    if settings.compile:
+        compile_for_training(model)
     learner = run.learner(
         "model",
         model,

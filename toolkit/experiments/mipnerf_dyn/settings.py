@@ -39,3 +39,4 @@ class Settings:
     model: ModelShape
     optimizer: OptimizerSettings
     evaluation: EvaluationSettings
+    compile: bool = False

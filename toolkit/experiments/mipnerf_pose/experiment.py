@@ -3,6 +3,7 @@
 from functools import partial
 
 import toolkit
+from toolkit.experiments.compiling import compile_for_training
 from toolkit.experiments.mipnerf_pose import studio
 from toolkit.experiments.mipnerf_pose.model import PosedMipNerf
 from toolkit.experiments.mipnerf_pose.settings import Settings
@@ -22,6 +23,8 @@ def main(run: toolkit.Run) -> None:
     views = splits["train"].views
 
     model = PosedMipNerf(settings.model, settings.pos_enc, settings.snarf, bone_count=len(views[0].motion.rest_tails))
+    if settings.compile:  # around the trunk, the samples near the body decide what runs
+        compile_for_training(model.field.trunk, any_rows=True)
     learner = run.learner(
         "model",
         model,

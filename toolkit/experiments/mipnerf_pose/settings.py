@@ -61,6 +61,7 @@ class Settings:
     evaluation: EvaluationSettings
     backend: str
     deepspeed: DeepSpeedSettings
+    compile: bool = False
 
     def __post_init__(self) -> None:
         if self.pos_enc == "snarf" and self.backend == "deepspeed" and self.deepspeed.shards_weights:

@@ -5,6 +5,7 @@ from typing import Any
 from torch.optim import Adam
 
 import toolkit
+from toolkit.experiments.compiling import compile_for_training
 from toolkit.experiments.ppo_sentiment.cloning import Cloning
 from toolkit.experiments.ppo_sentiment.evaluation import Evaluator
 from toolkit.experiments.ppo_sentiment.policy import FrozenModel, Top
@@ -31,6 +32,8 @@ def main(run: toolkit.Run) -> None:
 
     algorithm = _make_algorithm(frozen, settings)
     policy = frozen.trainable_top(with_value_head=isinstance(algorithm, Ppo))
+    if settings.compile:
+        compile_for_training(policy)
     learner = run.learner("policy", policy, lambda _: _make_optimizer(policy, settings), clip=settings.optimizer.clip)
     run.track(algorithm=algorithm.state)
     data = run.loader(prompts, settings.batch_size, settings.micro_batch_size, collate=list)

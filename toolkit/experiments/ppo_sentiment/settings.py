@@ -91,3 +91,4 @@ class Settings:
     optimizer: OptimizerSettings
     evaluation: EvaluationSettings
     predict: PredictSettings
+    compile: bool = False
