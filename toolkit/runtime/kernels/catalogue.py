@@ -80,7 +80,10 @@ def _with_torchs_strides(name: str, stand_in: StandIn) -> StandIn:
         result: Tensor = stand_in(*args)
         if all(each.is_contiguous() for each in args if isinstance(each, Tensor)):
             return result.contiguous()
-        planned = operation(name)(*(each.to("meta") if isinstance(each, Tensor) else each for each in args))
+        try:
+            planned = operation(name)(*(each.to("meta") if isinstance(each, Tensor) else each for each in args))
+        except NotImplementedError:  # then nothing can count on them
+            return result.contiguous()
         return torch.empty_like(planned, device=result.device).copy_(result)
 
     return laid_out
