@@ -37,3 +37,13 @@ def test_it_does_not_depend_on_how_the_weights_are_cut(dtype):
     w = weights(200_003, dtype=dtype)
     assert checksum([w]) == checksum(w.split([1, 0, 70_000, 2, 130_000]))
     assert checksum([w]) == (checksum([w[:777]]) + checksum([w[777:]], words_in(777, dtype))) % MODULUS
+
+
+def test_it_is_a_polynomial_of_the_words():
+    """In chunks that grow and shrink."""
+    w = weights(150_003, dtype=torch.float32)
+    words = w.view(torch.int32).tolist()
+    expected = 0
+    for word in reversed(words):
+        expected = (expected * 0x9E3779B5 + word + (word >> 16)) % MODULUS
+    assert checksum(w.split([3, 140_000, 10_000]), start=5) == expected * 0x9E3779B5**5 % MODULUS

@@ -26,15 +26,21 @@ def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
 
     The checksums of the parts of a model, each with its own `start`, add up to that of the whole.
     """
-    sums, starts = [], []
+    # For each device, its chunks laid over one another, each times the factor of its first word.
+    columns: dict[torch.device, Tensor] = {}
     for chunk in _chunks(_unwrapped(tensors)):
         # A flipped sign bit would cancel every other one, unless it reached the lower bits too.
-        mixed = (chunk >> 16).add_(chunk)
-        sums.append(mixed.mul_(_powers(chunk.device)[: len(chunk)]).sum(dtype=torch.int32))
-        starts.append(start)
+        mixed, factor = (chunk >> 16).add_(chunk), _factor(start)
+        earlier = columns.get(chunk.device)
+        if earlier is not None and len(earlier) >= len(chunk):
+            (earlier if len(earlier) == len(chunk) else earlier[: len(chunk)]).add_(mixed, alpha=factor)
+        else:
+            columns[chunk.device] = mixed if factor == 1 else mixed.mul_(factor)
+            if earlier is not None:
+                mixed[: len(earlier)].add_(earlier)
         start += len(chunk)
-    pairs = zip(_read(sums), starts, strict=True)
-    return sum(value * pow(_BASE, position, MODULUS) for value, position in pairs) % MODULUS
+    sums = [each.mul_(_powers(device)[: len(each)]).sum(dtype=torch.int32) for device, each in columns.items()]
+    return sum(_read(sums)) % MODULUS
 
 
 def words_in(count: int, dtype: torch.dtype) -> int:
@@ -83,10 +89,16 @@ def _cut(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
 def _powers(device: torch.device) -> Tensor:
     powers = torch.ones(1, dtype=torch.int32, device=device)
     while len(powers) < _CHUNK.get(device.type, _GPU_CHUNK):
-        factor = pow(_BASE, len(powers), MODULUS)
-        powers = torch.cat([powers, powers * (factor - MODULUS * (factor >= MODULUS // 2))])
+        powers = torch.cat([powers, powers * _factor(len(powers))])
     return powers
 
 
+def _factor(position: int) -> int:
+    """As a signed 32-bit number."""
+    return (pow(_BASE, position, MODULUS) + MODULUS // 2) % MODULUS - MODULUS // 2
+
+
 def _read(sums: list[Tensor]) -> list[int]:
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    if len(sums) < 2:
+        return [int(each) for each in sums]
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist()

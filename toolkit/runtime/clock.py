@@ -22,6 +22,7 @@ from toolkit.runtime.checks.schedule import is_surveyed, is_watched
 from toolkit.runtime.checks.seam import Seam
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader
+from toolkit.runtime.host_memory import reuse_large_blocks
 from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.recorder import Recorder
 from toolkit.runtime.signals import Interrupted, deferring_stop_signals
@@ -58,6 +59,8 @@ class Clock:
         job = self._context.job
         self._total = min(total, DEBUG_STEPS) if job.debug else total
         done = self._begin()
+        if job.device == "cpu":  # only now, so that what the set-up and the restore have freed goes back to the system
+            reuse_large_blocks()
         try:
             with deferring_stop_signals(self._request_stop):
                 for self.step in range(self.step + 1, 1 + (self.step if done else self._total)):  # noqa: B020

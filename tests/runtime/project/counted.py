@@ -16,7 +16,7 @@ READS = {"item", "tolist", "numpy", "equal", "__float__", "__int__", "__index__"
 
 
 class Counts(Counter):
-    """What comes of the model's tensors counts as being on the device. So does all else, but for `host` tensors."""
+    """Every tensor counts as being on the device, but for the loader's and what is computed from them alone."""
 
     def __init__(self):
         super().__init__()
@@ -94,14 +94,14 @@ def make_optimizer(parameters):
 
 def by_hand(model, batches):
     optimizer, counts = make_optimizer(model.parameters()), Counts()
-    for _ in range(2):
-        counts.clear()
-        with Kernels(counts):
-            for batch in batches:
-                (loss_fn(model, batch)["loss"] / len(batches)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
+    loss_fn(model, batches[0])["loss"].backward()
+    optimizer.step()  # the first one makes the optimizer's state
+    optimizer.zero_grad()
+    with Kernels(counts):
+        for batch in batches:
+            (loss_fn(model, batch)["loss"] / len(batches)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True)
+        optimizer.step()
     return counts["kernels"]
 
 
@@ -118,10 +118,10 @@ def main(run):
     # The first 24 updates are watched, and so is the last step's.
     learner._calls = 24
     with ExitStack() as stack:
-        for step in run.steps(7):
+        for step in run.steps(6):
             stack.close()
             batch = next(data)
-            if step == 6:
+            if step == 5:
                 counts.put_on_host(tensors_of(batch.own))
                 stack.enter_context(counting(counts, world))
             run.log(metrics := learner.update(loss_fn, batch, weight))

@@ -30,7 +30,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.head, self.unused = nn.Linear(9, 1), nn.Linear(9, 9)  # not in their order of use
-        self.table, self.wide = nn.Embedding(5, 9, sparse=True), nn.Linear(9, 9).double()
+        self.table, self.wide = nn.Embedding(2000, 9, sparse=True), nn.Linear(9, 9).double()
         self.first, self.shared, self.sometimes = (nn.Linear(9, 9) for _ in range(3))
         self.shift, self.empty = nn.Parameter(torch.zeros(9)), nn.Parameter(torch.zeros(0))
 

@@ -12,6 +12,7 @@ Gradients = list[Tensor | None]
 Allocate = Callable[[int, torch.dtype], Tensor]
 # Each gradient starts at a multiple of this many elements, as a tensor of its own would: kernels see no difference.
 _ALIGNMENT = 32
+_LARGE = 2**14
 
 
 class Bucket:
@@ -37,10 +38,16 @@ class Bucket:
         if not all(by_place):
             # Adding -0.0 changes no bit of any number, just as a skipped addition does. +0.0 would.
             self.rows[row].fill_(complex(-0.0, -0.0) if self.rows.is_complex() else -0.0)
+        views = self._views[row]
+        if self.rows.is_cpu:  # a kernel costs little here, and a pass over memory costs much
+            for view, own in zip(views, by_place, strict=True):
+                if len(own) > 1 and view.numel() >= _LARGE:
+                    own[:2] = [torch.add(own[0], own[1], out=view)]
         for depth in range(max(map(len, by_place))):
-            views = [view for view, own in zip(self._views[row], by_place, strict=True) if len(own) > depth]
-            gradients = [own[depth] for own in by_place if len(own) > depth]
-            (torch._foreach_add_ if depth else torch._foreach_copy_)(views, gradients)
+            pairs = [(view, own[depth]) for view, own in zip(views, by_place, strict=True) if len(own) > depth]
+            if pairs := [pair for pair in pairs if pair[0] is not pair[1]]:
+                targets, sources = zip(*pairs, strict=True)
+                (torch._foreach_add_ if depth else torch._foreach_copy_)(targets, sources)
 
 
 def group(parameters: list[nn.Parameter], order: Iterable[int], least_bytes: int) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """The ranks that one launcher started talk over Unix sockets and share memory. Both are far quicker than gloo's TCP."""
 
 import contextlib
+import marshal
 import mmap
 import os
 import socket
@@ -25,11 +26,11 @@ class Hub:
     def gather(self, message: bytes) -> list[bytes]:
         if self._rank:
             self._links[0].send_bytes(message)
-            everyone: list[bytes] = self._links[0].recv()
+            everyone: list[bytes] = marshal.loads(self._links[0].recv_bytes())
             return everyone
         everyone = [message, *(link.recv_bytes() for link in self._links)]
         for link in self._links:
-            link.send(everyone)
+            link.send_bytes(marshal.dumps(everyone))
         return everyone
 
     def barrier(self) -> None:

@@ -35,7 +35,7 @@ class Network:
     def __init__(self, world: World, nodes: list[list[Node]]) -> None:
         self._world, self._nodes = world, nodes
         self._arriving: tuple[Tensor, list[Tensor], Wait] | None = None
-        self._gathering: list[Wait] = []
+        self._gathering: Wait | None = None
 
     def allocate(self, width: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(max(1, len(self._nodes[self._world.rank])), width, dtype=dtype, device=self._world.device)
@@ -46,8 +46,7 @@ class Network:
     def finish(self, rows: Tensor, envelope: Tensor) -> Tensor:
         envelopes = self._scatter(rows, envelope)
         self._add_up_and_share()
-        while self._gathering:
-            self._gathering.pop(0)()
+        self._end_gathering()
         return torch.stack(envelopes)
 
     def _scatter(self, rows: Tensor, envelope: Tensor) -> list[Tensor]:
@@ -71,7 +70,13 @@ class Network:
             (rows, shards, wait), self._arriving = self._arriving, None
             wait()
             total = _total(self._nodes, shards)
-            self._gathering.append(self._world.start_all_gather(rows[0].view(torch.uint8), total.view(torch.uint8)))
+            self._end_gathering()  # so that only a few buckets' messages are held at a time
+            self._gathering = self._world.start_all_gather(rows[0].view(torch.uint8), total.view(torch.uint8))
+
+    def _end_gathering(self) -> None:
+        if self._gathering:
+            self._gathering()
+        self._gathering = None
 
 
 class SharedMemory:

@@ -81,7 +81,7 @@ class Buffers:
 
     def of_rank_zero(self, values: list[Tensor | None], digests: list[int], world: World) -> list[Tensor | None]:
         """Rank 0's `values`, in one broadcast. `digests` has each rank's `layouts_digest` of its own."""
-        if world.size == 1:
+        if world.size == 1 or not any(digests):
             return values
         layouts = _layouts(values)
         if len({*digests}) > 1:
@@ -92,7 +92,8 @@ class Buffers:
 
 
 def layouts_digest(values: list[Tensor | None]) -> int:
-    return zlib.crc32(repr(_layouts(values)).encode())
+    """It is 0 only where there are no buffers."""
+    return 1 + zlib.crc32(repr(_layouts(values)).encode()) if values else 0
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:
