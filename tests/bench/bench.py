@@ -1,7 +1,7 @@
-"""Measure toolkit beside hand-written DDP, Accelerate and Lightning: `make bench`."""
+"""Measure toolkit beside a plain loop, hand-written DDP, Accelerate and Lightning: `make bench`."""
 
 import argparse
-import contextlib
+import itertools
 import json
 import statistics
 import tempfile
@@ -11,21 +11,29 @@ from toolkit.record.provenance import hardware
 
 import checks_cost
 import costs
-from starting import PEERS, player, train
+import starting
+from starting import OURS, PEERS, TOOLS, train
 
-MODELS = ("mlp", "mipnerf_dyn", "transformer")
+MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
+TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
+TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
 PARTS = ("steps", "bits", "costs", "checks")
-SECONDS_A_TURN = 0.25
+SECONDS_A_TURN = 0.2
+# Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
+OUR_FIRST_STEPS = 24
 
 
-def step_times(model, ranks, peers, rounds, scratch):
+def step_times(model, ranks, options, scratch):
     """The contenders take turns, in rotating order, so that a change in the machine's speed meets them all."""
+    unsuited = {"over_gloo"} if ranks == 1 else {"one_piece", "over_gloo"} if options.size == "gpu" else {"one_piece"}
+    peers = [peer for peer in options.peers if peer not in unsuited]
     tools = ["toolkit", *peers]
-    with contextlib.ExitStack() as stack:
-        players = {tool: stack.enter_context(player(tool, model, ranks, scratch)) for tool in tools}
-        warm = [(each.seconds_a_step(2), each.seconds_a_step(2))[1] for each in players.values()]
+    with starting.players(tools, model, ranks, scratch, size=options.size, clock=options.clock) as players:
+        for tool in set(OURS).intersection(tools):
+            players[tool].seconds_a_step(OUR_FIRST_STEPS)
+        warm = [(each.seconds_a_step(2), each.seconds_a_step(1))[1] for each in players.values()]
         steps, seconds = max(1, round(SECONDS_A_TURN / min(warm))), {tool: [] for tool in tools}
-        for turn in range(rounds):
+        for turn in range(options.rounds):
             for tool in tools[turn % len(tools) :] + tools[: turn % len(tools)]:
                 seconds[tool].append(players[tool].seconds_a_step(steps))
     for peer in peers:
@@ -61,9 +69,12 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2, 4], default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=10)
+    gpus = len(hardware.gpus()) if hardware.torch_build()["cuda"] else 0
+    parser.add_argument("--size", choices=["cpu", "gpu"], default="gpu" if gpus else "cpu", help="of the models")
+    parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="cpu suits a busy machine")
     options = parser.parse_args()
-    most_ranks = (hardware.torch_build()["cuda"] and len(hardware.gpus())) or max(2, *options.ranks)
+    most_ranks = gpus or max(2, *options.ranks)
     print(
         f"On {', '.join(hardware.gpus()) or hardware.describe()['cpu']}, with torch {hardware.torch_build()['torch']}"
     )
@@ -72,7 +83,7 @@ def main():
             print_step_times(options, [ranks for ranks in options.ranks if ranks <= most_ranks], scratch)
         if "bits" in options.parts and most_ranks > 1:
             print("\nEqual weights  after a resume  with other workers  on other ranks")
-            for tool in ("toolkit", *options.peers):
+            for tool in ("toolkit", *(peer for peer in options.peers if peer in TOOLS)):
                 print(
                     "{:13}  {:14}  {:18}  {}".format(
                         tool, *("yes" if each else "no" for each in equal_bits(tool, scratch).values())
@@ -94,19 +105,27 @@ def print_step_times(options, rank_counts, scratch):
 
     if "mipnerf_dyn" in options.models:
         ensure_scene(Path(scratch, "scene"))
-    print("\nmodel        ranks  peer        our time / theirs   ms, ours and theirs   peak MB, ours and theirs")
+    print("\nOur time over each peer's, with its quartiles\n")
+    print(table_row("Model", "Ranks", "Ours, ms", *(TITLES[peer] for peer in options.peers), "Peak MB: ours, DDP"))
+    print("|---" * (4 + len(options.peers)) + "|")
     rows = []
-    for model in options.models:
-        for ranks in rank_counts:
-            for row in step_times(model, ranks, options.peers, options.rounds, scratch):
-                rows.append(row)
-                line = "{model:12} {ranks:5}  {peer:10}  {ratio:.2f} ({quartiles[0]:.2f} to {quartiles[1]:.2f})"
-                print(
-                    (line + " {our_ms:9.2f} {their_ms:9.2f} {our_peak_mb:9.0f} {their_peak_mb:9.0f}").format(**row),
-                    flush=True,
-                )
+    for model, ranks in itertools.product(options.models, rank_counts):
+        if by_peer := {row["peer"]: row for row in step_times(model, ranks, options, scratch)}:
+            rows += by_peer.values()
+            ratios = (ratio_of(by_peer[peer]) if peer in by_peer else "" for peer in options.peers)
+            peaks = "{our_peak_mb:.0f}, {their_peak_mb:.0f}".format(**by_peer["ddp"]) if "ddp" in by_peer else ""
+            print(table_row(f"`{model}`", ranks, f"{rows[-1]['our_ms']:.3g}", *ratios, peaks), flush=True)
     if options.json:
         options.json.write_text(json.dumps(rows, indent=2) + "\n")
+
+
+def ratio_of(row):
+    return "{ratio:.2f} ({quartiles[0]:.2f}\N{EN DASH}{quartiles[1]:.2f})".format(**row)
+
+
+def table_row(*cells):
+    """As docs/performance.md has it."""
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 if __name__ == "__main__":

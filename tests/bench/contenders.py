@@ -1,6 +1,7 @@
 """One training loop for each tool, set up as well as its docs allow: `python contenders.py TASK_AS_JSON`.
 
-The peers log nothing and keep torch's default switches. Ours runs with all its defaults.
+The peers log nothing and keep torch's default switches. Ours runs with all its defaults. At the GPU's sizes
+all of them compute in bf16.
 """
 
 import contextlib
@@ -21,7 +22,10 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import toolkit
+from toolkit.runtime.distributed import transports
+from toolkit.runtime.tensors import map_tensors
 
+from starting import OURS
 from workloads import build, collated, make_optimizer
 
 
@@ -30,15 +34,16 @@ class Turns:
 
     def __init__(self, task):
         self.link, self.left, self.began = task.address and Client(task.address), 0, None
+        self.clock = time.process_time if task.clock == "cpu" else time.perf_counter
 
     def before_step(self):
         if self.link and not self.left:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             memory = torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            self.link.send((self.began and time.perf_counter() - self.began, memory))
+            self.link.send((self.began and self.clock() - self.began, memory))
             self.left = self.link.recv()
-            self.began = time.perf_counter()
+            self.began = self.clock()
         self.left -= 1
 
 
@@ -54,7 +59,9 @@ class WithLoss(torch.nn.Module):
 
 def with_toolkit(run):
     task = SimpleNamespace(**json.loads(os.environ["BENCH_TASK"]))
-    work, turns = build(task.workload, task.scratch, task.scale), Turns(task)
+    work, turns = build(task), Turns(task)
+    if task.tool == "over_gloo":
+        transports.SharedMemory = lambda world, hub, nodes: transports.Network(world, nodes)
     learner = run.learner("model", work.model, make_optimizer)
     data = run.loader(work.dataset, work.batch_size, work.micro_batch_size, collate=collated)
     for _ in run.steps(run.config.steps):
@@ -64,9 +71,42 @@ def with_toolkit(run):
         write_digest(task, work.model)
 
 
-def with_ddp(task, work, turns, device):
-    from toolkit.runtime.tensors import map_tensors
+def in_one_piece(task, work, turns, device):
+    """What a user with one device writes: no wrapper, and no micro-batches."""
+    net = WithLoss(work).to(device)
+    optimizer = make_optimizer(net.parameters())
+    loader = DataLoader(work.dataset, work.batch_size, shuffle=True, drop_last=True, **loader_options(task, device))
+    for batch in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), task.steps):
+        turns.before_step()
+        loss_of(net, batch, task, device).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
+
+def at_the_floor(task, work, turns, device):
+    """Only the passes and the optimizer, on batches that are loaded already. No tool can do with less."""
+    net, size = WithLoss(work).to(device), work.micro_batch_size
+    optimizer, accumulation = make_optimizer(net.parameters()), work.batch_size // size // task.ranks
+    samples = (torch.randint(len(work.dataset), (size,)).tolist() for _ in range(16 * accumulation))
+    batches = itertools.cycle(
+        [map_tensors(lambda tensor: tensor.to(device), work.dataset.__getitems__(each)) for each in samples]
+    )
+    for _ in range(task.steps):
+        turns.before_step()
+        for batch in itertools.islice(batches, accumulation):
+            (loss_of(net, batch, task, device) / accumulation).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def loss_of(net, batch, task, device):
+    if device.type == "cuda":
+        batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+    with torch.autocast(device.type, torch.bfloat16) if task.size == "gpu" else contextlib.nullcontext():
+        return net(batch)
+
+
+def with_ddp(task, work, turns, device):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     net = torch.nn.parallel.DistributedDataParallel(WithLoss(work).to(device), gradient_as_bucket_view=True)
     optimizer, accumulation = make_optimizer(net.parameters()), work.batch_size // work.micro_batch_size // ranks
@@ -85,11 +125,8 @@ def with_ddp(task, work, turns, device):
     for _ in range(first, task.steps):
         turns.before_step()
         for index in range(accumulation):
-            batch = next(batches)
-            if device.type == "cuda":
-                batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
             with net.no_sync() if index < accumulation - 1 else contextlib.nullcontext():
-                (net(batch) / accumulation).backward()
+                (loss_of(net, next(batches), task, device) / accumulation).backward()
         optimizer.step()
         optimizer.zero_grad()
     torch.save((task.steps, net.state_dict(), optimizer.state_dict(), torch.get_rng_state(), random.getstate()), saved)
@@ -102,6 +139,7 @@ def with_accelerate(task, work, turns, device):
     accumulation = work.batch_size // work.micro_batch_size // task.ranks
     accelerator = Accelerator(
         cpu=device.type == "cpu",
+        mixed_precision="bf16" if task.size == "gpu" else "no",
         gradient_accumulation_steps=accumulation,
         dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0, non_blocking=True),
         kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
@@ -155,6 +193,7 @@ def with_lightning(task, work, turns, device):
         devices=task.ranks,
         strategy=lightning.pytorch.strategies.DDPStrategy(gradient_as_bucket_view=True) if task.ranks > 1 else "auto",
         accumulate_grad_batches=accumulation,
+        precision="bf16-mixed" if task.size == "gpu" else "32-true",
         max_steps=task.steps,
         barebones=True,
     )
@@ -181,11 +220,10 @@ def write_digest(task, model):
 
 def main():
     task = SimpleNamespace(**json.loads(sys.argv[1]))
-    if task.tool == "toolkit":
+    if task.tool in OURS:
         os.environ["BENCH_TASK"] = sys.argv[1]
-        toolkit.launch(
-            with_toolkit, {"nproc": task.ranks, "workers": task.workers, "steps": task.steps, "run_dir": task.folder}
-        )
+        config = {"nproc": task.ranks, "workers": task.workers, "steps": task.steps, "run_dir": task.folder}
+        toolkit.launch(with_toolkit, config | {"precision": "bf16" if task.size == "gpu" else "fp32"})
         return
     rank, on_gpu = int(os.environ["RANK"]), torch.cuda.is_available()
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
@@ -195,10 +233,15 @@ def main():
         dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{task.store}", rank=rank, world_size=task.ranks)
     Path(task.folder).mkdir(exist_ok=True)
     torch.manual_seed(0)
-    work = build(task.workload, task.scratch, task.scale)
-    {"ddp": with_ddp, "accelerate": with_accelerate, "lightning": with_lightning}[task.tool](
-        task, work, Turns(task), device
-    )
+    work = build(task)
+    loops = {
+        "one_piece": in_one_piece,
+        "floor": at_the_floor,
+        "ddp": with_ddp,
+        "accelerate": with_accelerate,
+        "lightning": with_lightning,
+    }
+    loops[task.tool](task, work, Turns(task), device)
     if rank == 0:
         write_digest(task, work.model)
 

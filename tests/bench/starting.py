@@ -13,23 +13,28 @@ from pathlib import Path
 from toolkit.launcher.placement import rank_environment
 
 HERE = Path(__file__).parent
-PEERS = ("ddp", "accelerate", "lightning")
+TOOLS = ("ddp", "accelerate", "lightning")
+# Beside those: a plain loop over the whole batch; the micro-batches and the optimizer with nothing else, not even an
+# exchange; and toolkit with the exchange that GPUs use, in place of shared memory.
+PEERS = (*TOOLS, "one_piece", "floor", "over_gloo")
+OURS = ("toolkit", "over_gloo")
+_DEFAULTS = {"workers": 0, "address": None, "scale": 1, "size": "cpu", "clock": "wall"}
 
 
 @contextlib.contextmanager
-def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, workers=0, address=None, scale=1):
+def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, **options):
     """Yields its processes. Every tool gets our ranks' environment: one thread each, and the same malloc settings."""
     own = Path(tempfile.mkdtemp(dir=scratch))
-    task = {"tool": tool, "workload": workload, "ranks": ranks, "steps": steps, "workers": workers, "scale": scale}
+    task = {"tool": tool, "workload": workload, "ranks": ranks, "steps": steps} | _DEFAULTS | options
     task |= {
         "scratch": str(scratch),
         "folder": str(folder or own / "run"),
         "store": str(own / "store"),
-        "address": address,
     }
     world = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    seats = [{}] if tool == "toolkit" else [world | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
-    command, environment = [sys.executable, "contenders.py", json.dumps(task)], rank_environment({"threads": 1})
+    seats = [{}] if tool in OURS else [world | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
+    command = [sys.executable, "contenders.py", json.dumps(task)]
+    environment = rank_environment({"threads": 1}) | ({} if tool in OURS else {"MALLOC_MMAP_MAX_": "0"})
     with (own / "log").open("w") as log:
         processes = [
             subprocess.Popen(command, cwd=HERE, env=environment | seat, stdout=log, stderr=log) for seat in seats
@@ -66,8 +71,19 @@ class Player:
 
 
 @contextlib.contextmanager
-def player(tool, workload, ranks, scratch, **options):
-    address = str(Path(scratch, f"turns-{os.getpid()}-{time.monotonic_ns()}"))
-    with Listener(address) as listener, contender(tool, workload, ranks, scratch, address=address, **options):
-        listener._listener._socket.settimeout(300)  # a contender that failed never comes
-        yield Player([listener.accept() for _ in range(ranks)])
+def players(tools, workload, ranks, scratch, **options):
+    """One for each tool. They start side by side."""
+    with contextlib.ExitStack() as stack:
+        listeners = {}
+        for tool in tools:
+            address = str(Path(scratch, f"turns-{os.getpid()}-{time.monotonic_ns()}"))
+            listener = listeners[tool] = stack.enter_context(Listener(address, backlog=ranks))
+            listener._listener._socket.settimeout(600)  # a contender that failed never comes
+            stack.enter_context(contender(tool, workload, ranks, scratch, address=address, **options))
+        yield {tool: Player([listener.accept() for _ in range(ranks)]) for tool, listener in listeners.items()}
+
+
+@contextlib.contextmanager
+def player(tool, *arguments, **options):
+    with players([tool], *arguments, **options) as started:
+        yield started[tool]

@@ -1,4 +1,4 @@
-"""What every contender trains: the same model, data, loss, optimizer and micro-batches."""
+"""What every contender trains: the same model, data, loss, optimizer and batch."""
 
 import random
 from collections.abc import Callable
@@ -63,6 +63,53 @@ class Block(nn.Module):
         return x + self.feed(x)
 
 
+class Gpt(nn.Module):
+    def __init__(self, vocabulary, length, width, depth, tied):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Parameter(torch.zeros(length, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)), nn.LayerNorm(width))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        if tied:
+            self.tokens.weight = self.head.weight
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.tokens(tokens) + self.positions))
+
+
+def convolution(inputs, outputs, kernel, stride=1):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        self.body = nn.Sequential(
+            convolution(inputs, width, 1),
+            nn.ReLU(inplace=True),
+            convolution(width, width, 3, stride),
+            nn.ReLU(inplace=True),
+            convolution(width, 4 * width, 1),
+        )
+        self.shortcut = nn.Identity() if inputs == 4 * width else convolution(inputs, 4 * width, 1, stride)
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu_()
+
+
+class ResNet50(nn.Module):
+    def __init__(self, width, classes):
+        super().__init__()
+        layers, inputs = [convolution(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], width
+        for stage, blocks in enumerate((3, 4, 6, 3)):
+            for block in range(blocks):
+                layers.append(Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
+                inputs = 4 * width << stage
+        self.body, self.head = nn.Sequential(*layers), nn.Linear(inputs, classes)
+
+    def forward(self, pictures):
+        return self.head(self.body(pictures / 255).mean((2, 3)))
+
+
 def regression(width, samples, dropout, noise):
     model = nn.Sequential(
         nn.Linear(32, width), nn.GELU(), nn.Dropout(dropout), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1)
@@ -72,37 +119,49 @@ def regression(width, samples, dropout, noise):
     return Workload(model, dataset, lambda model, batch: mse_loss(model(batch[0]), batch[1]), 128, 32)
 
 
-def transformer():
-    """10.4 million parameters on short sequences, so that the gradient's traffic counts."""
-    model = nn.Sequential(
-        nn.Embedding(2000, 384), *(Block(384) for _ in range(5)), nn.LayerNorm(384), nn.Linear(384, 2000)
-    )
-    tokens = torch.randint(2000, (4096, 33))
+def transformer(size):
+    """On a GPU, GPT-2's 124 million parameters. On a CPU, 10 million and short sequences, so that traffic counts."""
+    on_gpu = size == "gpu"
+    vocabulary, length, width, depth = (50304, 1024, 768, 12) if on_gpu else (2000, 32, 384, 5)
+    tokens = torch.randint(vocabulary, (4096, length + 1))
 
     def loss(model, batch):
         return cross_entropy(model(batch[0][:, :-1]).flatten(0, 1), batch[0][:, 1:].flatten())
 
-    return Workload(model, Rows(tokens), loss, 8, 2)
+    return Workload(Gpt(vocabulary, length, width, depth, on_gpu), Rows(tokens), loss, *((32, 8) if on_gpu else (8, 2)))
 
 
-def mipnerf_dyn(scratch):
+def resnet(size):
+    """On a CPU it has a quarter of the channels and small pictures, and still all 53 BatchNorm layers."""
+    width, classes, side, batch_size = (64, 1000, 224, 256) if size == "gpu" else (16, 10, 64, 32)
+    dataset = Rows(torch.randint(256, (2048, 3, side, side), dtype=torch.uint8), torch.randint(classes, (2048,)))
+
+    def loss(model, batch):
+        return cross_entropy(model(batch[0]), batch[1])
+
+    return Workload(ResNet50(width, classes), dataset, loss, batch_size, batch_size // 4)
+
+
+def mipnerf_dyn(scratch, size):
     from toolkit.config.compose import compose
     from toolkit.config.settings import read_settings
     from toolkit.experiments.mipnerf_dyn import model, pixels, scene, settings, training
 
-    chosen = read_settings(settings.Settings, compose("mipnerf_dyn").config)
+    chosen = read_settings(settings.Settings, compose("mipnerf_dyn", ["size=paper"] if size == "gpu" else []).config)
     split = scene.Scene(Path(scratch, "scene"), 1).read_splits(required=("train",))["train"]
-    loss = partial(training.pixel_loss, random_background=True)
+    loss = partial(training.pixel_loss, random_background=chosen.background == "random")
     return Workload(
         model.DynamicMipNerf(chosen.model), pixels.Pixels(split), loss, chosen.batch_size, chosen.micro_batch_size
     )
 
 
-def build(name, scratch, scale=1):
+def build(task):
+    scale, size = task.scale, task.size
     return {
         "mlp": lambda: regression(64, 65536 * scale, 0.0, 0.0),
         "wide_mlp": lambda: regression(round(1000 * scale**0.5), 4096, 0.0, 0.0),
         "augmented": lambda: regression(64, 1024, 0.1, 0.1),
-        "transformer": transformer,
-        "mipnerf_dyn": lambda: mipnerf_dyn(scratch),
-    }[name]()
+        "transformer": lambda: transformer(size),
+        "resnet": lambda: resnet(size),
+        "mipnerf_dyn": lambda: mipnerf_dyn(task.scratch, size),
+    }[task.workload]()
