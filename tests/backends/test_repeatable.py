@@ -16,6 +16,11 @@ def train(project, backend, *overrides):
     return project / "run"
 
 
+def tensors_of(checkpoint, stem):
+    parts = map(safetensors.torch.load_file, checkpoint.glob(f"{stem}*.safetensors"))
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
 @pytest.mark.parametrize(
     ("backend", "precision"),
     [
@@ -42,9 +47,7 @@ def test_another_rank_count_goes_on_and_is_recorded(project, backend, nproc):
     # The first step after the resume starts from equal weights; the rest need equal moments too.
     assert rows(copy)[21]["loss"] == rows(run)[21]["loss"]
     for file in ("model", "training-state"):
-        ours, theirs = (
-            safetensors.torch.load_file(each / f"checkpoints/step-00000025/{file}.safetensors") for each in (copy, run)
-        )
+        ours, theirs = (tensors_of(each / "checkpoints" / "step-00000025", file) for each in (copy, run))
         # Before BatchNorm a bias has no gradient but rounding noise, which Adam then follows.
         noisy = ("body.0.bias", "body.1.running_mean", "state/1/")
         kept = [name for name in ours if not any(part in name for part in noisy)]

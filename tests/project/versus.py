@@ -58,7 +58,8 @@ def main(run):
             if clips[name]:
                 run.log(plain_grad_norm=nn.utils.clip_grad_norm_(plain[name].parameters(), clips[name]))
             optimizers[name].step()
-        held = sum(each.numel() for each in ours["writer"].parameters())
+        # A parameter that is spread over the ranks is of another class, until it is used.
+        held = sum(each.numel() for each in ours["writer"].parameters() if type(each) is nn.Parameter)
         moments = [state["exp_avg"].numel() for state in learners["writer"].optimizer.state.values()]
         run.log(weights_held=held, moments_held=sum(moments), computed_in=ours["writer"].computed_in)
         with torch.no_grad(), run.whole_weights():

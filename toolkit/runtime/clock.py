@@ -4,13 +4,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from toolkit.config.guarantee import RECORDED, guarantee_of
-from toolkit.config.keys import deepspeed_stage
-from toolkit.deepspeed.backend.sharded_reads import ShardedReads
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
@@ -18,7 +14,7 @@ from toolkit.runtime.checkpoint.restore import Restore
 from toolkit.runtime.checkpoint.state import Progress, RunState
 from toolkit.runtime.checks.agreement import Wishes, agree, refuse_unequal_data
 from toolkit.runtime.checks.overtime import Overtime, exit_as_interrupted
-from toolkit.runtime.checks.schedule import is_surveyed, is_watched
+from toolkit.runtime.checks.schedule import is_surveyed
 from toolkit.runtime.checks.seam import Seam
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader
@@ -69,8 +65,7 @@ class Clock:
                     self._context.is_last_step = self.step == self._total
                     self._steps_taken += 1
                     self._trace(f"step {self.step}" if self.step == self._until else None)
-                    with self._guarding_shards():
-                        yield self.step
+                    yield self.step
                     self._trace(None)
                     self._end_step()
                 if self._recorder:
@@ -196,12 +191,6 @@ class Clock:
     def _proves_resumes(self) -> bool:
         job = self._context.job
         return self._training and not (job.replay or job.debug) and guarantee_of(job.config) != RECORDED
-
-    def _guarding_shards(self) -> AbstractContextManager[Any]:
-        config = self._context.job.config
-        is_sharded = config["backend"] == "deepspeed" and deepspeed_stage(config) == 3
-        is_due = is_watched(self._steps_taken) or self._context.is_last_step
-        return ShardedReads(self._context.own_code) if is_sharded and is_due else nullcontext()
 
     def _save(self, left_early: bool = False) -> None:
         if self._recorder:

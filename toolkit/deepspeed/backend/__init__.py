@@ -2,7 +2,8 @@
 
 from toolkit.config.keys import deepspeed_stage
 from toolkit.deepspeed.backend.ordered import OrderedBackend
-from toolkit.deepspeed.backend.sharded import ShardedGradientsBackend, ShardedWeightsBackend
+from toolkit.deepspeed.backend.sharded import ShardedGradientsBackend
+from toolkit.deepspeed.backend.sharded_weights import ShardedWeightsBackend
 from toolkit.runtime.update.backends.base import Backend, Parts
 
 

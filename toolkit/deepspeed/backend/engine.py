@@ -7,9 +7,9 @@ import warnings
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import nn
 
+from toolkit.config.keys import deepspeed_stage
 from toolkit.deepspeed.backend.shards import Shards
 from toolkit.deepspeed.config.document import conflict
 from toolkit.deepspeed.config.plan import Plan, plan_engine
@@ -19,6 +19,7 @@ from toolkit.protocol.job import COLLECTIVE_TIMEOUT, TRAIN
 from toolkit.record.files import write_json
 from toolkit.record.folder import RunFolder
 from toolkit.runtime.update.backends.base import Backend, LossModule, Parts
+from toolkit.runtime.update.optimizers import Optimizers
 
 # ZeRO hands an optimizer flat slices of all parameters, which is sound only if it treats each element alone.
 _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
@@ -53,13 +54,14 @@ class EngineBackend(Backend):
         return getattr(schedules, kind)(self._optimizer, **plan.scheduler.get("params", {}))
 
     def optimizer_state(self) -> dict[str, Any]:
-        return self._shards.gather_state() if self._started and self._shards else super().optimizer_state()
+        return self._shards.state() if self._started and self._shards else super().optimizer_state()
 
     def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
         if training and self._shards:
             self._shards.load_state(state)
-        else:
-            super().load_optimizer_state(state, training)
+        else:  # an evaluation starts no engine, so each rank would hold all of what ZeRO shards
+            is_sharded = deepspeed_stage(self._context.job.config) > 0
+            super().load_optimizer_state(state | {"state": {}} if is_sharded else state, training)
 
     def groups(self) -> list[list[nn.Parameter]]:
         """ZeRO puts its own flat tensors in the optimizer's groups."""
@@ -83,24 +85,14 @@ class EngineBackend(Backend):
             raise ToolkitError(
                 f"A parameter group of '{self._name}' is wholly frozen, which ZeRO rejects. Leave it out."
             )
-        self._before_start(plan)
-        # DeepSpeed picks its GPU by this variable, which differs from the device where ranks share a card.
-        os.environ["LOCAL_RANK"] = str(world.device.index or 0)
-        from pydantic import ValidationError
-
-        try:
-            # Within the first update on a fresh run and outside any on a resumed one: it must not draw in either.
-            with self._context.streams.aside():
-                engine = self._deepspeed.initialize(
-                    model=self._module, optimizer=self._optimizer, config=plan.engine_config, dist_init_required=False
-                )[0]
-        except ValidationError as error:
-            raise self._explain(error) from None
+        engine = self._start(plan)
         assert (engine.dp_world_size, engine.train_batch_size()) == (world.size, plan.engine_config["train_batch_size"])
         # DeepSpeed clones the world's group, and a clone gets torch's default of 30 minutes.
         engine.data_parallel_group.set_timeout(COLLECTIVE_TIMEOUT)
         self._started = True
         self._after_start(engine)
+        for parameter in (each for group in self._groups for each in group) if plan.stage else ():
+            self._optimizer.state.pop(parameter, None)  # Adagrad makes it at once, and ZeRO has made its own
         self._record(plan)
         return engine
 
@@ -108,6 +100,21 @@ class EngineBackend(Backend):
     def _shards(self) -> Shards | None:
         """None at stage 0, which shards nothing."""
         return Shards(self._engine, self._groups, self._context.world) if self._engine.zero_optimization() else None
+
+    def _start(self, plan: Plan) -> Any:
+        self._before_start(plan)
+        # DeepSpeed picks its GPU by this variable, which differs from the device where ranks share a card.
+        os.environ["LOCAL_RANK"] = str(self._context.world.device.index or 0)
+        from pydantic import ValidationError
+
+        try:
+            # Within the first update on a fresh run and outside any on a resumed one: it must not draw in either.
+            with self._context.streams.aside():
+                return self._deepspeed.initialize(
+                    model=self._module, optimizer=self._optimizer, config=plan.engine_config, dist_init_required=False
+                )[0]
+        except ValidationError as error:
+            raise self._explain(error) from None
 
     def _before_start(self, plan: Plan) -> None:
         """A chance to prepare the module and the optimizer for the engine."""
@@ -121,15 +128,20 @@ class EngineBackend(Backend):
 
     def _step_sparing(self, untouched: list[nn.Parameter]) -> None:
         """ZeRO steps a parameter without a gradient as if that were zero. Undo the weight decay and momentum."""
-        before = [[each.clone() for each in _local_weights(parameter)] for parameter in untouched]
+        assert self._shards
+        weights = [getattr(each, "ds_tensor", each).data for each in untouched if id(each) in self._shards.held]
+        before = [each.clone() for each in weights]
         self._engine.step()
-        for parameter, values in zip(untouched, before, strict=True):
-            for weights, value in zip(_local_weights(parameter), values, strict=True):
-                if weights.shape == value.shape:
-                    weights.copy_(value)
+        for each, values in zip(weights, before, strict=True):
+            each.copy_(values)
 
     def _check_optimizer(self, plan: Plan) -> None:
         kind = type(self._optimizer).__name__
+        if plan.stage and isinstance(self._optimizer, Optimizers):
+            raise ToolkitError(
+                f"The learner '{self._name}' has a list of optimizers, but ZeRO stage {plan.stage} takes only one. "
+                "Use one with parameter groups, or deepspeed.stage=0, or backend=fsdp, which shards them all."
+            )
         if plan.stage and kind not in _ELEMENTWISE and not plan.trusts_optimizer:
             raise ToolkitError(
                 f"ZeRO stage {plan.stage} flattens the parameters, which changes what {kind} computes unless it "
@@ -174,8 +186,3 @@ class EngineBackend(Backend):
                 f"A parameter of '{self._name}' was unfrozen or added after ZeRO had left it out, so it would never "
                 "train. Keep it trainable in a group whose rate starts at 0, or use deepspeed.stage=0."
             )
-
-
-def _local_weights(parameter: Any) -> list[torch.Tensor]:
-    """What this rank holds of a parameter: at stage 3, a slice beside the whole or an empty tensor."""
-    return [parameter.data, parameter.ds_tensor.data] if hasattr(parameter, "ds_tensor") else [parameter.data]

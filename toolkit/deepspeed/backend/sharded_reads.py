@@ -1,4 +1,4 @@
-"""At ZeRO stage 3 a parameter is an empty tensor, unless its module is running. Computing with that is wrong."""
+"""Within ZeRO stage 3's engine a parameter is empty, unless its module is running. Computing with that is wrong."""
 
 import sys
 from collections.abc import Callable
@@ -28,10 +28,9 @@ class ShardedReads(TorchFunctionMode):
                 frame = frame.f_back
             if self._own.has_namespace(frame.f_globals) and name not in ("numel", "size", "dim", "element_size"):
                 raise ToolkitError(
-                    "The experiment computes with a parameter that ZeRO stage 3 has sharded, and which is empty here. "
-                    "In the loop, do that under `with run.whole_weights():`. In a loss, read it as its module's "
-                    "attribute and not from parameters(), or use the optimizer's weight_decay or deepspeed.stage=2."
-                    + self._own.here()
+                    "The loss computes with a parameter that ZeRO stage 3 has sharded, and which is empty here. Read "
+                    "it as its module's attribute and not from parameters(), or use the optimizer's weight_decay or "
+                    "backend=fsdp." + self._own.here()
                 )
         return func(*args, **(kwargs or {}))
 

@@ -5,12 +5,13 @@ without DeepSpeed's own format, which is a pickle.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.distributed.world import World
 
 
@@ -46,12 +47,15 @@ class Shards:
             if id(each) in self.held
         }
 
-    def gather_state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
+        """As a plain optimizer's, but with a `Shard` for each tensor that no rank has. All ranks must call it."""
         state: dict[int, dict[str, Any]] = {}
-        for number, piece in self.pieces.items():
+        by_rank = self._world.gather("an optimizer's state", [each.length for each in self.pieces.values()])
+        for (number, piece), *lengths in zip(self.pieces.items(), *by_rank, strict=True):
+            cuts = tuple(accumulate(lengths, initial=0))
             for key, value in self._optimizer.state.get(piece.flat, {}).items():
                 is_sharded = isinstance(value, Tensor) and value.shape == piece.flat.shape
-                state.setdefault(number, {})[key] = self._gather(piece, value) if is_sharded else value
+                state.setdefault(number, {})[key] = _shard_of(piece, cuts, value) if is_sharded else value
         numbers = iter(range(sum(map(len, self._groups))))
         groups = zip(self._optimizer.param_groups, self._groups, strict=True)
         return {
@@ -72,12 +76,10 @@ class Shards:
                 else:
                     state[key] = value
 
-    def _gather(self, piece: Piece, like_flat: Tensor) -> Tensor | None:
-        whole = torch.zeros(_stored_shape(piece), dtype=like_flat.dtype, device=self._world.device)
-        piece.in_whole(whole).copy_(piece.in_flat(like_flat))
-        # Bytes are added to zeros, so every bit arrives as it was: a sum of floats would lose the sign of -0.0.
-        dist.all_reduce(whole.view(-1).view(torch.uint8))
-        return whole.cpu() if self._world.rank == 0 else None
+
+def _shard_of(piece: Piece, cuts: tuple[int, ...], like_flat: Tensor) -> Shard:
+    like = torch.empty(_stored_shape(piece), dtype=like_flat.dtype, device="meta")
+    return Shard(like, cuts, piece.in_flat(like_flat))
 
 
 def _stored_shape(piece: Piece) -> torch.Size:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from toolkit.config.keys import deepspeed_stage
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.sharding.placing import place_sharded, refuse_unshardable
@@ -23,6 +24,10 @@ def place_model(context: Context, name: str, given: nn.Module | ModelFactory) ->
 
     if is_fsdp and context.world.size > 1:
         return place_sharded(context, name, build, in_turns=is_factory)
+    if context.job.config["backend"] == "deepspeed" and deepspeed_stage(context.job.config) == 3:
+        from toolkit.deepspeed.backend.slices import place_sliced
+
+        return place_sliced(context, name, build, in_turns=is_factory)
     with context.events.patient():  # it may download the weights
         model = build()
     context.precision.place_model(model)

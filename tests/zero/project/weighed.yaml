@@ -1,0 +1,4 @@
+entry: weighed.main
+steps: 2
+muon: false
+tensorboard: false

@@ -1,0 +1,44 @@
+"""At ZeRO stage 3 each rank keeps an equal slice of every parameter, from the moment that the model is built."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.deepspeed.backend.allocator import leaving_no_gaps
+from toolkit.deepspeed.backend.meeting import meet_before_collectives
+from toolkit.deepspeed.config.document import Document
+from toolkit.deepspeed.config.patch import ZERO
+from toolkit.deepspeed.config.plan import plan_engine
+from toolkit.runtime.context import Context
+from toolkit.runtime.distributed.world import World
+from toolkit.runtime.sharding.flat import Flat
+from toolkit.runtime.sharding.placing import place_sharded
+
+
+class Slice(Flat):
+    """One parameter, cut as ZeRO cuts it."""
+
+    def move_to(self, values: Tensor) -> None:
+        self.values = values.detach().copy_(self.values)
+        del self.shards
+
+
+def place_sliced(context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
+    """Also on one rank, where offload may keep the weights off the device."""
+    if context.sharder is None:
+        meet_before_collectives(context)
+    config = Document(plan_engine(context.job.config, context.world.size, None).engine_config)
+    device = torch.device("cpu") if config.get(f"{ZERO}.offload_param.device") == "cpu" else context.world.device
+    with leaving_no_gaps():
+        return place_sharded(context, name, build, in_turns, partial(_slices_of, device))
+
+
+def _slices_of(device: torch.device, parameters: list[nn.Parameter], world: World) -> list[Flat]:
+    slices: list[Flat] = []
+    for each in parameters:
+        values = torch.zeros(-(-each.numel() // world.size), dtype=each.dtype, device=device)
+        slices.append(Slice([each], [torch.empty(each.shape, dtype=each.dtype, device="meta")], [0], values, world))
+        slices[-1].keep_own_parts()
+    return slices
