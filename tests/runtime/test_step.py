@@ -51,6 +51,10 @@ def test_results_outlive_the_memory_that_they_came_in(result_of):
     assert result_of("habits.reused_outputs", "nproc=1") == [1.5, 0, 1, 2, 3]
 
 
+def test_ddps_gradients_outlive_it_too(result_of):
+    assert result_of("habits.reused_gradients", "nproc=1", "backend=ddp") == [-3.5]
+
+
 def test_mapped_tensors_arrive_whole_and_in_memory_of_their_own(result_of):
     assert result_of("habits.mapped_tensors", "nproc=2") == "checked"
 

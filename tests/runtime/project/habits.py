@@ -1,6 +1,7 @@
 """Experiments that check one part of the runtime from the inside."""
 
 import torch
+from summed import ReusingMemory
 from torch import nn
 
 
@@ -16,6 +17,14 @@ def reused_outputs(run):
     pieces = list(torch.arange(4.0).view(4, 1, 1))
     metrics = learner.update(lambda model, x: {"loss": model(x).sum(), "mean": mean_of(x)}, pieces)
     return [metrics["mean"], *run.map(mean_of, pieces)]
+
+
+def reused_gradients(run):
+    model = nn.ParameterDict({"shift": torch.zeros(9)})
+    learner = run.learner("model", model, lambda parameters: torch.optim.SGD(parameters, 1.0))
+    pieces = list(torch.arange(4.0).square().view(4, 1, 1).expand(4, 1, 9))
+    learner.update(lambda model, x: (ReusingMemory.apply(x, model["shift"]) * x).sum(), pieces)
+    return model["shift"].unique().tolist()
 
 
 def mapped_tensors(run):

@@ -31,7 +31,7 @@ class GradientSum:
         self._sums = []
         for index, additions in self._leaves[:-1]:
             backward(index)
-            self._add(additions, outlives_the_pass=True)
+            self._add(additions)
         with self._exchange.last_pass(self._rows()) if self._exchange else nullcontext():
             for index, _ in self._leaves[-1:]:
                 backward(index)
@@ -46,7 +46,7 @@ class GradientSum:
         if self._exchange:
             totals, readings, measured = self._exchange.finish(report, prepare, measure)
         else:
-            self._add(len(self._sums), outlives_the_pass=False)
+            self._add(len(self._sums))
             totals = [each if each is None else aligned(each) for each in self._sums[0]]
             prepare([each for each in totals if each is not None])
             reading, measured = report.read(measure(totals))
@@ -62,18 +62,26 @@ class GradientSum:
         finished = len(self._sums) - self._leaves[-1][1]
         return [[each] for each in self._sums[:finished]] + [self._sums[finished:]]
 
-    def _add(self, additions: int, outlives_the_pass: bool) -> None:
+    def _add(self, additions: int) -> None:
         total = fresh = [dense(each.grad) for each in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
         for _ in range(additions):
             total = add_to(self._sums.pop(), total)
-        kept = [(place, each) for place, each in enumerate(total) if each is not None and each is fresh[place]]
-        if lent := [pair for pair in kept if _is_shared(pair[1]) or (outlives_the_pass and pair[1].is_cuda)]:
-            # A CUDA graph, as torch.compile's reduce-overhead makes, writes each pass to the same memory.
-            for (place, _), copy in zip(lent, clones([each for _, each in lent]), strict=True):
-                total[place] = copy
+        kept = {place: each for place, each in enumerate(total) if each is not None and each is fresh[place]}
+        for place, gradient in zip(kept, in_own_memory(list(kept.values())), strict=True):
+            total[place] = gradient
         self._sums.append(total)
+
+
+def in_own_memory(gradients: list[Tensor]) -> list[Tensor]:
+    """For those that must outlive their pass.
+
+    A CUDA graph, such as torch.compile's reduce-overhead makes, writes each pass's gradients to the same memory.
+    """
+    lent = [place for place, each in enumerate(gradients) if each.is_cuda or _is_shared(each)]
+    copies = dict(zip(lent, clones([gradients[place] for place in lent]), strict=True)) if lent else {}
+    return [copies.get(place, each) for place, each in enumerate(gradients)]
 
 
 def add_to(left: Gradients, right: Gradients) -> Gradients:
@@ -86,5 +94,7 @@ def add_to(left: Gradients, right: Gradients) -> Gradients:
 
 def _is_shared(gradient: Tensor) -> bool:
     """Autograd may give two parameters views of one tensor, and a function may keep the memory that it returns."""
+    if gradient.is_sparse:
+        return False
     storage = gradient.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the gradient, and `storage` itself

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from torch.nn.parallel import DistributedDataParallel
 
+from toolkit.runtime.distributed.gradient_sum import in_own_memory
 from toolkit.runtime.update.backends.base import LossModule
 from toolkit.runtime.update.backends.replicated import ReplicatedBackend
 from toolkit.runtime.update.micro_batches import MicroBatches
@@ -20,8 +21,12 @@ class DdpBackend(ReplicatedBackend):
         losses = micro_batches.in_lockstep((scale or 1.0) * self._context.world.size, even=False)
         wrapper = self._wrap()
         for loss_of in losses:
+            untouched = [each for each in self._trainable() if each.grad is None]
             with nullcontext() if loss_of is losses[-1] else wrapper.no_sync():
                 wrapper(loss_of).backward()
+            fresh = {each: each.grad for each in untouched if each.grad is not None}
+            for parameter, gradient in zip(fresh, in_own_memory(list(fresh.values())), strict=True):
+                parameter.grad = gradient
 
     def _wrap(self) -> DistributedDataParallel:
         trainable = tuple(each.requires_grad for each in self._model.parameters())
