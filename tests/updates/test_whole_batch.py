@@ -8,7 +8,7 @@ import torch
 from toolkit import ToolkitError
 from toolkit.runtime.update.optimizers import as_one_optimizer
 
-from harness import assert_same_run, rows, toolkit
+from harness import assert_same_run, code_block, rows, toolkit
 
 
 def train(programs, *overrides):
@@ -30,6 +30,15 @@ def test_both_match_plain_torch_and_give_one_digest_on_one_and_three_ranks(progr
 @pytest.mark.long
 def test_the_gradient_is_right_under_ddp_too(programs):
     assert max(row["gradient"] for row in rows(train(programs, "nproc=3", "backend=ddp"))) < 1e-12
+
+
+@pytest.mark.parametrize("marker", ["combine=contrast", "def optimizers"])
+def test_the_manuals_recipes_learn(tmp_path, marker):
+    (tmp_path / "recipe.py").write_text(code_block("docs/recipes.md", marker))
+    (tmp_path / "recipe.yaml").write_text("entry: recipe.main\ntensorboard: false\nrun_dir: run\n")
+    toolkit("train", "recipe.yaml", cwd=tmp_path)
+    first, *_, last = rows(tmp_path / "run")
+    assert last["loss"] < 0.8 * first["loss"]
 
 
 def test_mistakes_with_combine_are_named(programs):
