@@ -13,7 +13,7 @@ def total_norm(world: World, gradients: list[Shard]) -> Tensor:
     """Each tensor's norm is taken whole on one rank. In torch's `get_total_norm`, that number then stands for it."""
     own = [torch.zeros((), dtype=torch.float64, device=world.device)] * len(gradients)
     local: dict[int, Tensor] = {}
-    for number, whole in to_owners(world, gradients, owners_of(gradients, world.size)):
+    for number, whole in to_owners(world, gradients, owners_of(gradients, world.size), reuse=True):
         if whole.numel() == len(gradients[number].values):
             local[number] = whole
         else:  # it is a copy, so it should go before the next one comes
