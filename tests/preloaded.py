@@ -28,11 +28,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from old_kernel import Without
-
 from toolkit.launcher.placement import rank_environment
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.machine import AFFECTS_BITS
+
+from old_kernel import Without
 
 FRESH = "FRESH_INTERPRETERS"
 _PYTHON = [sys.executable, "-P", "-m"]

@@ -50,7 +50,9 @@ def peaks(overrides, scratch):
     config = {"entry": "memory.main", "notes": str(folder), "nproc": RANKS, "device": "cpu", "console": "file"}
     (folder / "memory.json").write_text(json.dumps(config | {"checkpoint": {"every": 2, "keep": 1}}))
     found = {}
-    with subprocess.Popen([sys.executable, "-P", "-m", "toolkit", "train", "memory.json", *overrides], cwd=folder) as job:
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "toolkit", "train", "memory.json", *overrides], cwd=folder
+    ) as job:
         while job.poll() is None:
             time.sleep(0.05)
             for note in folder.glob("rank-*"):

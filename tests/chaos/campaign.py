@@ -1,7 +1,7 @@
 """A seeded campaign of faults: `python tests/chaos/campaign.py --faults 200 --seed 0`.
 
-Each run is struck again and again, and resumed on a random rank count, until it finishes. It must end on the
-reference's digest and rows, and leave no process. The seed fixes the faults; the clock has a say in where they land.
+Each run is struck again and again, and resumed on a random rank count and backend, until it finishes. It must end on
+the reference's digest and rows, and leave no process. The seed fixes the faults, and the clock where they land.
 The campaign moves into a mount namespace of its own, where a small tmpfs is the disk that fills up.
 Its starts are forks of one process, unless --fresh-interpreters is given.
 """
@@ -35,6 +35,7 @@ STRIKES = [
     "kill the launcher",
     "kill a rank",
     "kill inside a save",
+    "kill inside a shared save",
     "signal the launcher",
     "signal a rank",
     "fill the disk",
@@ -52,7 +53,7 @@ class Campaign:
         self.random, self.project, self.disk = random.Random(options.seed), project, disk
         self.experiment = (*EXPERIMENT, f"steps={options.steps}")
         self.seconds_to_start = 3 if options.fresh_interpreters else 0.4
-        self.faults = Counter()
+        self.faults, self.strikes_by_backend = Counter(), Counter()
 
     def train_through_faults(self, wanted):
         run = self.disk / "run"
@@ -64,12 +65,14 @@ class Campaign:
     def attempt(self, run, strike):
         """Whether the run finished. A strike counts only if it came in time to stop the run."""
         choose = self.random
-        layout = (f"nproc={choose.randint(1, 4)}", f"workers={choose.choice([0, 0, 1])}", f"run_dir={run}")
+        is_shared = strike == "kill inside a shared save"
+        ranks, backend = choose.randint(1 + is_shared, 4), "fsdp" if is_shared else choose.choice(["exact", "fsdp"])
+        layout = (f"nproc={ranks}", f"backend={backend}", f"workers={choose.choice([0, 0, 1])}", f"run_dir={run}")
         reached = show(run)["step"] if (run / "manifest.json").exists() else 0
         target, delay = reached + choose.randint(1, 20), choose.random()
         in_start_up = strike == "kill the launcher" and choose.random() < 0.25
-        point = choose.choice(["open", "os.rename", "shutil.rmtree"])
-        env = {"KILL_IN_SAVE": f"{point} {target + -target % 4}"} if strike == "kill inside a save" else {}
+        point = "share" if is_shared else choose.choice(["open", "os.rename", "shutil.rmtree"])
+        env = {"KILL_IN_SAVE": f"{point} {target + -target % 4}"} if strike and "save" in strike else {}
         with started(*self.experiment, *layout, cwd=self.project, env=env) as process:
             if in_start_up:
                 time.sleep(self.seconds_to_start * delay)
@@ -85,6 +88,7 @@ class Campaign:
         if process.returncode:
             assert strike, output
             self.faults[strike] += 1
+            self.strikes_by_backend[backend] += 1
             self.check_aftermath(run, strike, process.returncode, output)
         return process.returncode == 0
 
@@ -175,6 +179,7 @@ def main():
             subprocess.run(["umount", "--lazy", disk], check=True)
     for fault, count in sorted(campaign.faults.items()):
         print(f"{count:5}  {fault}")
+    print("Strikes on each backend:", dict(campaign.strikes_by_backend))
     print(f"{campaign.faults.total()} faults in {runs} runs and {starts} starts: one digest, and no process left")
 
 

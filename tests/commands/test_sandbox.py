@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from old_kernel import Without
 
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.launcher.console import Console
@@ -22,6 +21,7 @@ from toolkit.replay.sandbox.stage import staged
 from toolkit.script.ranks import script_environment
 
 from harness import ROOT, edit_json, files_of, needs_mount_namespaces, toolkit
+from old_kernel import Without
 
 UNSHARE, LANDLOCK = {"x86_64": 272, "aarch64": 97}.get(platform.machine()), 444
 FORBIDDEN_CALLS = {"overlay": [], "landlock": [UNSHARE], "copy": [UNSHARE, LANDLOCK]}

@@ -75,11 +75,13 @@ def misbehave(run, moment):
 
 
 def die_inside_a_save(event, arguments):
-    """KILL_IN_SAVE="EVENT STEP" names one of Python's audit events on the files of that step's checkpoint."""
+    """KILL_IN_SAVE="EVENT STEP" names an audit event on the files of that step's checkpoint, or `share`."""
     wanted, step = os.environ["KILL_IN_SAVE"].split()
     # Of the renames, only the folder's own commits; and each save ends by clearing a folder that is gone.
     path = str(arguments[0]) if event == wanted else ""
     folder = path.removesuffix("/digests.json") if event == "open" else path
+    if wanted == "share" and event == "open" and os.environ["RANK"] == "1":  # its part of a shared save
+        folder = str(arguments[0]).rpartition("/")[0]
     if folder.endswith(f".partial-{step}") and Path(folder).exists():
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -13,6 +13,7 @@ from toolkit.config.keys import split_entry
 from toolkit.record.provenance.source_files import TOOLKIT
 
 _INSTALLED = {"site-packages", "dist-packages", ".cache"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 
 
 class OwnCode:
@@ -54,8 +55,8 @@ def quote(file: str, line: int) -> str:
 
 @cache
 def _is_own(name: str, file: str, package: str) -> bool:
-    path = Path(file)
-    if name.partition(".")[0] == "toolkit" or path.is_relative_to(TOOLKIT):
+    """By text: pathlib would take half a second over the thousands of modules that torch imports."""
+    if name.partition(".")[0] == "toolkit" or file.startswith(f"{TOOLKIT}/"):
         return name.startswith("toolkit.experiments")
-    is_library = path.is_relative_to(sysconfig.get_path("stdlib")) or not _INSTALLED.isdisjoint(path.parts)
-    return name.partition(".")[0] == package or (path.is_absolute() and not is_library)
+    is_library = file.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(file.split("/"))
+    return name.partition(".")[0] == package or (file.startswith("/") and not is_library)

@@ -182,9 +182,11 @@ def _noting_calls(own: OwnCode) -> Iterator[Calls]:
         elif event == "c_call" and function.__name__.removesuffix("_ns") in CLOCKS:
             calls.read_a_clock |= own.has_namespace(frame.f_globals)
 
-    usual = sys.getprofile()
-    sys.setprofile(note if usual is None else usual)
+    if sys.getprofile() is not None:  # a profiler, which could not be put back
+        yield calls
+        return
+    sys.setprofile(note)
     try:
         yield calls
     finally:
-        sys.setprofile(usual)
+        sys.setprofile(None)

@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
@@ -15,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
-from toolkit.protocol.job import Job
-from toolkit.runtime.distributed.gpus import assign_gpus
+from toolkit.protocol.job import COLLECTIVE_TIMEOUT, Job
+from toolkit.runtime.distributed.gpus import assign_gpus, nccl_can_join
 from toolkit.runtime.distributed.hub import Hub
 from toolkit.runtime.distributed.tree import share_of
 from toolkit.runtime.fused import Layout, Packing
@@ -29,8 +28,6 @@ Wait = Callable[[], None]
 # Most messages fit in one collective of this size; a longer one takes a second.
 _SHORT_MESSAGE = 1024
 _LENGTH_BYTES = 8
-# The launcher finds hangs, and knows when a long wait is in order.
-_NO_TIMEOUT = timedelta(days=20)
 
 
 class World:
@@ -50,7 +47,7 @@ class World:
         if job.device == "cuda":
             device, uses_nccl = _take_gpu(job, rank, store)
         backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=_NO_TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
         hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
         world = cls(rank, job.world_size, device, uses_nccl, hub)
         world.deals_in_rounds = job.config["backend"] == "fsdp"
@@ -187,9 +184,11 @@ def _open_store(job: Job, scratch: Path) -> Any:
     if job.store is None:
         # torch's TCP store listens on every interface; a file listens nowhere.
         store = stores.FileStore(str(scratch / "store"), job.world_size)
-        store.set_timeout(_NO_TIMEOUT)
+        store.set_timeout(COLLECTIVE_TIMEOUT)
         return store
-    return stores.PrefixStore(job.store.prefix, stores.TCPStore(job.store.host, job.store.port, timeout=_NO_TIMEOUT))
+    return stores.PrefixStore(
+        job.store.prefix, stores.TCPStore(job.store.host, job.store.port, timeout=COLLECTIVE_TIMEOUT)
+    )
 
 
 def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
@@ -204,8 +203,8 @@ def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
     visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
     chosen = assign_gpus(visible, job.config["share_gpus"])
     torch.cuda.set_device(chosen[rank])
-    cards = {uuids[index] for uuids, index in zip(visible, chosen, strict=True)}
-    return torch.device("cuda", chosen[rank]), len(cards) == job.world_size
+    card = torch.cuda.get_device_properties(chosen[rank])
+    return torch.device("cuda", chosen[rank]), nccl_can_join(store, rank, job.world_size, card)
 
 
 class TensorPickler(pickle.Pickler):
