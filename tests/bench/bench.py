@@ -11,23 +11,24 @@ from toolkit.record.provenance import hardware
 
 import checks_cost
 import costs
+import memory
 import starting
 from starting import OURS, PEERS, TOOLS, train
 
 MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
 TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
-PARTS = ("steps", "bits", "costs", "checks")
+PARTS = ("steps", "sharded", "memory", "bits", "costs", "checks")
 SECONDS_A_TURN = 0.2
 # Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
 OUR_FIRST_STEPS = 24
 
 
-def step_times(model, ranks, options, scratch):
+def step_times(model, ranks, options, scratch, ours="toolkit", peers=None):
     """The contenders take turns, in rotating order, so that a change in the machine's speed meets them all."""
     unsuited = {"over_gloo"} if ranks == 1 else {"one_piece", "over_gloo"} if options.size == "gpu" else {"one_piece"}
-    peers = [peer for peer in options.peers if peer not in unsuited]
-    tools = ["toolkit", *peers]
+    peers = [peer for peer in peers or options.peers if peer not in unsuited]
+    tools = [ours, *peers]
     with starting.players(tools, model, ranks, scratch, size=options.size, clock=options.clock) as players:
         for tool in set(OURS).intersection(tools):
             players[tool].seconds_a_step(OUR_FIRST_STEPS)
@@ -37,9 +38,9 @@ def step_times(model, ranks, options, scratch):
             for tool in tools[turn % len(tools) :] + tools[: turn % len(tools)]:
                 seconds[tool].append(players[tool].seconds_a_step(steps))
     for peer in peers:
-        low, ratio, high = statistics.quantiles([a / b for a, b in zip(seconds["toolkit"], seconds[peer], strict=True)])
+        low, ratio, high = statistics.quantiles([a / b for a, b in zip(seconds[ours], seconds[peer], strict=True)])
         row = {"model": model, "ranks": ranks, "peer": peer, "ratio": ratio, "quartiles": [low, high]}
-        for side, tool in (("our", "toolkit"), ("their", peer)):
+        for side, tool in (("our", ours), ("their", peer)):
             row |= {f"{side}_ms": 1e3 * statistics.median(seconds[tool]), f"{side}_peak_mb": players[tool].memory / 1e6}
         yield row
 
@@ -81,6 +82,12 @@ def main():
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         if "steps" in options.parts:
             print_step_times(options, [ranks for ranks in options.ranks if ranks <= most_ranks], scratch)
+        if "sharded" in options.parts and most_ranks > 1:
+            print_sharded_step_times(options, min(max(2, *options.ranks), most_ranks), scratch)
+        if "memory" in options.parts:
+            print(f"\n{table_row('Backend', 'Rank 0, MB', 'The highest other rank, MB')}\n|---|---|---|")
+            for name, first, others in memory.measure(scratch):
+                print(table_row(name, f"{first:,.0f}", f"{others:,.0f}"), flush=True)
         if "bits" in options.parts and most_ranks > 1:
             print("\nEqual weights  after a resume  with other workers  on other ranks")
             for tool in ("toolkit", *(peer for peer in options.peers if peer in TOOLS)):
@@ -117,6 +124,13 @@ def print_step_times(options, rank_counts, scratch):
             print(table_row(f"`{model}`", ranks, f"{rows[-1]['our_ms']:.3g}", *ratios, peaks), flush=True)
     if options.json:
         options.json.write_text(json.dumps(rows, indent=2) + "\n")
+
+
+def print_sharded_step_times(options, ranks, scratch):
+    print(f"\n{table_row('Model', 'Ranks', '`fsdp`, ms', 'FSDP2')}\n|---|---|---|---|")
+    for model in (each for each in ("transformer", "resnet") if each in options.models):
+        for row in step_times(model, ranks, options, scratch, "our_fsdp", ["fsdp2"]):
+            print(table_row(f"`{model}`", ranks, f"{row['our_ms']:.3g}", ratio_of(row)), flush=True)
 
 
 def ratio_of(row):

@@ -26,7 +26,7 @@ from toolkit.runtime.distributed import transports
 from toolkit.runtime.tensors import map_tensors
 
 from starting import OURS
-from workloads import build, collated, make_optimizer
+from workloads import Block, Bottleneck, build, collated, make_optimizer
 
 
 class Turns:
@@ -132,6 +132,26 @@ def with_ddp(task, work, turns, device):
     torch.save((task.steps, net.state_dict(), optimizer.state_dict(), torch.get_rng_state(), random.getstate()), saved)
 
 
+def with_fsdp2(task, work, turns, device):
+    """Like ours, it never holds a whole gradient, and exchanges in fp32."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    net, mesh = WithLoss(work).to(device), init_device_mesh(device.type, (task.ranks,))
+    for module in (*(each for each in net.modules() if isinstance(each, Block | Bottleneck)), net):
+        fully_shard(module, mesh=mesh)
+    optimizer, accumulation = make_optimizer(net.parameters()), work.batch_size // work.micro_batch_size // task.ranks
+    order = BatchSampler(DistributedSampler(work.dataset), work.micro_batch_size, True)
+    loader = DataLoader(work.dataset, batch_sampler=order, **loader_options(task, device))
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for _ in range(task.steps):
+        turns.before_step()
+        for batch in itertools.islice(batches, accumulation):
+            (loss_of(net, batch, task, device) / accumulation).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def with_accelerate(task, work, turns, device):
     from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
     from accelerate.utils import set_seed
@@ -223,6 +243,7 @@ def main():
     if task.tool in OURS:
         os.environ["BENCH_TASK"] = sys.argv[1]
         config = {"nproc": task.ranks, "workers": task.workers, "steps": task.steps, "run_dir": task.folder}
+        config |= {"backend": "fsdp" if task.tool == "our_fsdp" else "exact"}
         toolkit.launch(with_toolkit, config | {"precision": "bf16" if task.size == "gpu" else "fp32"})
         return
     rank, on_gpu = int(os.environ["RANK"]), torch.cuda.is_available()
@@ -238,6 +259,7 @@ def main():
         "one_piece": in_one_piece,
         "floor": at_the_floor,
         "ddp": with_ddp,
+        "fsdp2": with_fsdp2,
         "accelerate": with_accelerate,
         "lightning": with_lightning,
     }

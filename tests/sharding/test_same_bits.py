@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from harness import assert_same_run, copy_as_if_killed, toolkit
+from harness import assert_same_run, copy_as_if_killed, show, toolkit
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,19 @@ def test_a_sharded_run_is_resumed_on_another_count_and_verified_on_one_rank(trai
     toolkit("resume", run, "nproc=2", cwd=programs)
     assert_same_tensors(run, train("nproc=1"))
     toolkit("verify", run, "nproc=1", "backend=exact", cwd=programs)
+
+
+def test_spectral_norms_view_of_a_weight_does_not_undo_a_restore(project):
+    """Under fsdp the view is cut off from its weight. On the default backend it is not."""
+    overrides = ("nproc=2", "backend=fsdp", "checkpoint.every=1", "checkpoint.keep=9", "run_dir=run")
+    toolkit("train", "tricky", "steps=4", *overrides, cwd=project)
+    run = project / "run"
+    expected = show(run)["digest"]
+    for backend, dropped in (("fsdp", 3), ("exact", 1)):
+        for checkpoint in sorted(run.glob("checkpoints/step-*"))[-dropped:]:
+            shutil.rmtree(checkpoint)
+        toolkit("resume", run, f"backend={backend}", cwd=project)
+        assert show(run)["digest"] == expected
 
 
 @pytest.mark.long

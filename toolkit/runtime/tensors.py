@@ -77,6 +77,16 @@ def span_of(tensor: Tensor) -> int:
     return 1 + sum(reaches) if tensor.numel() else 0
 
 
+def lies_within(part: object, whole: Tensor) -> bool:
+    """Whether `part` is a plain tensor in the memory of `whole`, which must be one too."""
+    if not isinstance(part, Tensor) or part.device != whole.device:
+        return False
+    if any(type(each) not in (Tensor, torch.nn.Parameter) or each.layout != torch.strided for each in (part, whole)):
+        return False
+    start = part.data_ptr() - whole.data_ptr()
+    return 0 <= start <= span_of(whole) * whole.element_size() - span_of(part) * part.element_size()
+
+
 def copy_with_strides(tensor: Tensor) -> Tensor:
     """Kernels are chosen by strides, and round differently. `clone` keeps only those of a dense tensor."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous() or not tensor.numel():

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Loader
-from toolkit.runtime.tensors import SCALARS
+from toolkit.runtime.tensors import SCALARS, lies_within
 from toolkit.runtime.variables.caches import MOST_BYTES_OF_A_DATA_SET
 from toolkit.runtime.variables.contents import bytes_of, contents_of, is_iterator, set_contents
 from toolkit.runtime.variables.encoding import CannotCarry, Decoder, Encoder, path_of
@@ -76,6 +76,7 @@ class Variables:
             return inside(tuple(path[:-1]))[path[-1]] if len(path) > 1 else self._roots[path[0]]
 
         decoder, found, lost = Decoder(at, tensors, context.world.device), [], []
+        weights = [each for module in context.modules.values() for each in module.parameters()]
         for entry in entries:
             try:
                 key = decoder.decode(entry["key"]) if "key" in entry else CONTENTS
@@ -85,7 +86,9 @@ class Variables:
             except LookupError:
                 lost.append(entry["name"])
                 continue
-            if not (set_up_may_differ and self._is_outdated(entry, holder, key, value)):
+            # The checkpoint has the weights themselves. Sharding may have cut the saved view off from them.
+            is_a_weight = key is CONTENTS and any(lies_within(holder, each) for each in weights)
+            if not (is_a_weight or (set_up_may_differ and self._is_outdated(entry, holder, key, value))):
                 found.append((holder, key, value))
         if lost and context.world.rank == 0 and not set_up_may_differ:
             context.accept_change(f"the set-up no longer makes {abbreviate(lost)}, which the checkpoint holds")
