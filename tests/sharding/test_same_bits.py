@@ -42,12 +42,12 @@ def test_spectral_norms_view_of_a_weight_does_not_undo_a_restore(project):
     overrides = ("nproc=2", "backend=fsdp", "checkpoint.every=1", "checkpoint.keep=9", "run_dir=run")
     toolkit("train", "tricky", "steps=4", *overrides, cwd=project)
     run = project / "run"
-    expected = show(run)["digest"]
     for backend, dropped in (("fsdp", 3), ("exact", 1)):
-        for checkpoint in sorted(run.glob("checkpoints/step-*"))[-dropped:]:
+        run = copy_as_if_killed(run, project / backend)
+        for checkpoint in sorted(run.glob("checkpoints/step-*"), reverse=True)[: dropped - 1]:
             shutil.rmtree(checkpoint)
         toolkit("resume", run, f"backend={backend}", cwd=project)
-        assert show(run)["digest"] == expected
+        assert show(run)["digest"] == show(project / "run")["digest"]
 
 
 @pytest.mark.long
