@@ -39,7 +39,7 @@ def test_a_sharded_run_is_resumed_on_another_count_and_verified_on_one_rank(trai
 
 def test_spectral_norms_view_of_a_weight_does_not_undo_a_restore(project):
     """Under fsdp the view is cut off from its weight. On the default backend it is not."""
-    overrides = ("nproc=2", "backend=fsdp", "checkpoint.every=1", "checkpoint.keep=9", "run_dir=run")
+    overrides = ("nproc=2", "checkpoint.every=1", "checkpoint.keep=9", "run_dir=run")
     toolkit("train", "tricky", "steps=4", *overrides, cwd=project)
     run = project / "run"
     for backend, dropped in (("fsdp", 3), ("exact", 1)):
