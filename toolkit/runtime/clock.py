@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 
 from toolkit.config.guarantee import RECORDED, guarantee_of
+from toolkit.config.keys import deepspeed_stage
+from toolkit.deepspeed.backend.allocator import return_freed_blocks
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
@@ -43,6 +45,9 @@ class Clock:
         self._seam: Seam | None = None
         self._overtime: Overtime | None = None
         self._open_loop = OpenLoop(state)
+        self._leaves_gaps = context.job.config["backend"] == "deepspeed" and deepspeed_stage(context.job.config) > 1
+        if self._leaves_gaps:  # before the experiment builds its model, which ZeRO moves
+            return_freed_blocks()
 
     def log(self, values: Row) -> None:
         self._logged |= values
@@ -55,7 +60,8 @@ class Clock:
         job = self._context.job
         self._total = min(total, DEBUG_STEPS) if job.debug else total
         done = self._begin()
-        if job.device == "cpu":  # only now, so that what the set-up and the restore have freed goes back to the system
+        # Only now, so that what the set-up and the restore have freed goes back to the system.
+        if job.device == "cpu" and not self._leaves_gaps:
             reuse_large_blocks()
         try:
             with deferring_stop_signals(self._request_stop):

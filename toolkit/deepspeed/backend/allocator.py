@@ -2,30 +2,24 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
-# From glibc's malloc.h, with its default for the second.
-_M_MMAP_THRESHOLD, _M_MMAP_MAX, _MOST_MAPPINGS = -3, -4, 65536
+from torch import nn
+
+# From glibc's malloc.h.
+_M_MMAP_THRESHOLD = -3
 _LARGE_BLOCK = 2**20
-# With a smaller model, faulting the pages in again would cost more than the gaps do.
-_LARGE_MODEL = 2**26
+# With smaller models, faulting the pages in again would cost more than the gaps do.
+_LARGE_MODELS = 2**26
 
 
-def return_freed_blocks(model_bytes: int) -> None:
+def return_freed_blocks() -> None:
     """From now on, a large tensor's memory goes back to the kernel as soon as it is freed."""
-    if model_bytes >= _LARGE_MODEL:
-        _map_blocks_from(_LARGE_BLOCK)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
-@contextmanager
-def leaving_no_gaps() -> Iterator[None]:
-    """For building a model, whose size is not yet known."""
-    _map_blocks_from(_LARGE_BLOCK)
-    yield
-    _map_blocks_from(int(os.environ.get("MALLOC_MMAP_THRESHOLD_", _LARGE_BLOCK)))
-
-
-def _map_blocks_from(size: int) -> None:
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, size)
-    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, _MOST_MAPPINGS)
+def suit_allocator_to(models: Iterable[nn.Module]) -> None:
+    if sum(each.nbytes for model in models for each in model.parameters()) >= _LARGE_MODELS:
+        return_freed_blocks()
+    else:  # as the launcher has set it
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, int(os.environ.get("MALLOC_MMAP_THRESHOLD_", _LARGE_BLOCK)))

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from toolkit.deepspeed.backend.allocator import return_freed_blocks
+from toolkit.deepspeed.backend.allocator import suit_allocator_to
 from toolkit.deepspeed.backend.engine import EngineBackend
 from toolkit.deepspeed.config.plan import Plan
 from toolkit.errors import ToolkitError
@@ -23,11 +23,9 @@ class ShardedGradientsBackend(EngineBackend):
         # The numbers of the parameters that got a gradient: in one backward pass, in order, and in one update.
         self._arrivals: list[int] = []
         self._touched: set[int] = set()
-        self._model_bytes = sum(each.nbytes for each in self._weights)
-        return_freed_blocks(self._model_bytes)
+        suit_allocator_to([parts.model, *parts.context.modules.values()])
 
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
-        return_freed_blocks(self._model_bytes)  # the clock may have asked for the opposite
         engine = self._engine
         self._refuse_unfrozen()
         engine.optimizer.override_loss_scale(scale or 1.0)

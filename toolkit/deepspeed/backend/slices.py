@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from toolkit.deepspeed.backend.allocator import leaving_no_gaps
 from toolkit.deepspeed.backend.meeting import meet_before_collectives
 from toolkit.deepspeed.config.document import Document
 from toolkit.deepspeed.config.patch import ZERO
@@ -31,8 +30,7 @@ def place_sliced(context: Context, name: str, build: Callable[[], nn.Module], in
         meet_before_collectives(context)
     config = Document(plan_engine(context.job.config, context.world.size, None).engine_config)
     device = torch.device("cpu") if config.get(f"{ZERO}.offload_param.device") == "cpu" else context.world.device
-    with leaving_no_gaps():
-        return place_sharded(context, name, build, in_turns, partial(_slices_of, device))
+    return place_sharded(context, name, build, in_turns, partial(_slices_of, device))
 
 
 def _slices_of(device: torch.device, parameters: list[nn.Parameter], world: World) -> list[Flat]:
