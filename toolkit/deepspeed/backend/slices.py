@@ -21,7 +21,7 @@ class Slice(Flat):
 
     def move_to(self, values: Tensor) -> None:
         self.values = values.detach().copy_(self.values)
-        del self.shards
+        vars(self).pop("shards", None)  # they are views of the old values
 
 
 def place_sliced(context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
