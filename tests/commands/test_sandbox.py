@@ -17,7 +17,7 @@ from toolkit.launcher.console import Console
 from toolkit.launcher.supervisor import supervise
 from toolkit.protocol.job import SCRIPT, Job, Replay
 from toolkit.record.folder import RunFolder
-from toolkit.replay.sandbox.stage import staged
+from toolkit.replay.sandbox.root import sandbox_base_of
 from toolkit.script.ranks import script_environment
 
 from harness import ROOT, edit_json, files_of, needs_mount_namespaces, toolkit
@@ -221,19 +221,19 @@ def test_a_project_with_a_mount_in_it_falls_back_to_copies(project, method):
 
 def test_launches_into_one_folder_share_their_files_and_others_do_not(project, tmp_path):
     record(project, "open('done', 'w')")
-    with staged(RunFolder(project / "run"), project) as stage:
+    with sandbox_base_of(RunFolder(project / "run"), project) as sandbox_base:
         for name in ("first", "first", "second"):
             (own := tmp_path / name).mkdir(exist_ok=True)
             job = Job(
                 **dict.fromkeys(("run_dir", "output_dir", "log_dir"), str(own)),
                 mode=SCRIPT,
                 config={"nproc": None},
-                project=str(stage.of(project)),
+                project=str(sandbox_base.of(project)),
                 source_copies={},
                 device="cpu",
                 world_size=1,
                 argv=["sh", "-c", "printf x >> count; cat count; echo"],
-                replay=Replay(rows="", stage=str(stage.root)),
+                replay=Replay(rows="", sandbox_base=str(sandbox_base.root)),
             )
             environment = os.environ | script_environment(0, None, own / "notes")
             supervise(job, environment, Secrets({}), Console("file", own / "launcher.log"))

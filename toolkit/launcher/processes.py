@@ -13,8 +13,8 @@ from pathlib import Path
 from toolkit.launcher.cluster.environment import RankInfo
 from toolkit.launcher.plan import Plan, RankPlan, entry_of, modules_to_preload
 from toolkit.protocol.job import JOB_FILE, SCRIPT, Job
+from toolkit.replay.sandbox.root import SandboxRoot
 from toolkit.replay.sandbox.sandbox import Sandbox
-from toolkit.replay.sandbox.stage import Stage
 
 STDOUT, STDERR, EVENTS = "stdout", "stderr", "events"
 _LONGEST_LINE = 2**20
@@ -36,7 +36,7 @@ class RankProcesses:
     def __init__(
         self, job: Job, environment: dict[str, str], scratch: Path, lock: int | None, joined: RankInfo | None
     ) -> None:
-        sandbox = Sandbox(Stage(Path(job.replay.stage)), job, environment) if job.replay else None
+        sandbox = Sandbox(SandboxRoot(Path(job.replay.sandbox_base)), job, environment) if job.replay else None
         if sandbox:
             job, environment = sandbox.job(), sandbox.environment()
         self._selector = selectors.DefaultSelector()

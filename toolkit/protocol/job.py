@@ -21,7 +21,7 @@ class Replay:
 
     rows: str
     # The root of the stand-in for the project.
-    stage: str
+    sandbox_base: str
     # Save and stop after this step.
     until_step: int | None = None
     # Write each operation of the set-up, and of step `until_step`, to the log folder.

@@ -26,7 +26,7 @@ from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
 from toolkit.replay.history import History
 from toolkit.replay.outputs import Outputs
-from toolkit.replay.sandbox.stage import Stage, staged
+from toolkit.replay.sandbox.root import SandboxRoot, sandbox_base_of
 
 Say = Callable[[str], None]
 
@@ -42,7 +42,7 @@ class Layout:
 
 class Replayer:
     def __init__(
-        self, original: RunFolder, overrides: list[str], sandbox_base: Stage, project: Path, scratch: Path
+        self, original: RunFolder, overrides: list[str], sandbox_base: SandboxRoot, project: Path, scratch: Path
     ) -> None:
         self.sandbox_base, working = sandbox_base, sandbox_base.of(project)
         self.original, self.manifest, self._project = original, original.read_manifest(), working
@@ -113,7 +113,10 @@ class Replayer:
 @contextlib.contextmanager
 def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
     project = working_folder(original.read_manifest())
-    with staged(original, project) as sandbox_base, tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
+    with (
+        sandbox_base_of(original, project) as sandbox_base,
+        tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch,
+    ):
         yield Replayer(original, overrides, sandbox_base, project, Path(scratch))
 
 

@@ -19,7 +19,7 @@ from toolkit.record.files import sha256_of, write_json
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DataHashes
-from toolkit.replay.sandbox.stage import Stage
+from toolkit.replay.sandbox.root import SandboxRoot
 from toolkit.script.ranks import script_environment, with_own_network
 
 
@@ -49,7 +49,7 @@ class Execution:
         folder: RunFolder,
         manifest: Manifest,
         experiment: Experiment,
-        sandbox_base: Stage | None = None,
+        sandbox_base: SandboxRoot | None = None,
         recorded_environment: dict[str, str] | None = None,
     ) -> None:
         self._folder, self._manifest, self._experiment = folder, manifest, experiment
@@ -59,7 +59,7 @@ class Execution:
         machine = provenance.collect(project, choose_device({"device": "auto"}), self.environment)
         start = Start(project, experiment.config["nproc"] or 1, self.environment, machine)
         self._record = AttemptRecord(folder, manifest, experiment, start)
-        replay = Replay(rows="", stage=str(sandbox_base.root)) if sandbox_base else None
+        replay = Replay(rows="", sandbox_base=str(sandbox_base.root)) if sandbox_base else None
         self.job = replace(make_job(SCRIPT, folder, manifest, experiment, start), replay=replay)
         self._console = Console("plain", folder.logs / "launcher.log")
         # What the script's processes reported, by kind.

@@ -9,7 +9,7 @@ from toolkit.record.diff.written import NO_RESULT, undated
 from toolkit.record.files import sha256_of
 from toolkit.record.folder import is_run_folder
 from toolkit.replay.sandbox.reach import listings
-from toolkit.replay.sandbox.stage import Stage
+from toolkit.replay.sandbox.root import SandboxRoot
 
 
 class Watch:
@@ -57,7 +57,7 @@ class Watch:
         return stamps
 
 
-def layer_stamps(layer: Stage) -> dict[Path, tuple[int, int]]:
+def layer_stamps(layer: SandboxRoot) -> dict[Path, tuple[int, int]]:
     """For each file that a sandbox's layer holds itself, something that changes when it is written or replaced."""
     found = {
         path: path.lstat() for folder, _, files in os.walk(layer.root) for path in map(Path(folder).joinpath, files)
@@ -77,7 +77,7 @@ def name_outputs(written: Iterable[Path], project: Path) -> dict[str, Path]:
 
 
 def name_replayed(
-    written: Iterable[Path], layer: Stage, project: Path, expected: dict[str, str], during: tuple[float, float]
+    written: Iterable[Path], layer: SandboxRoot, project: Path, expected: dict[str, str], during: tuple[float, float]
 ) -> tuple[dict[str, Path], dict[str, str]]:
     """Those files in the layer that count, by name, and the hashes of the originals that the record lacks.
 

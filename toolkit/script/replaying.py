@@ -21,8 +21,8 @@ from toolkit.record.provenance.data import DataHashes
 from toolkit.replay.replayer import begin_copy
 from toolkit.replay.sandbox.confinement import COPY
 from toolkit.replay.sandbox.paths import named_by
+from toolkit.replay.sandbox.root import sandbox_base_of
 from toolkit.replay.sandbox.sandbox import Sandbox
-from toolkit.replay.sandbox.stage import staged
 from toolkit.script import earlier, outputs
 from toolkit.script.execution import Execution, ScriptNotes
 
@@ -62,7 +62,7 @@ def _run_again(
     later = set() if notes.beside is None else earlier.alike_beside(notes.made, project) - {*notes.beside}
     # Format 1 lists the temporary folder too, if the script opened a nameless file there.
     absent = [project / name for name in (*notes.made, *later) if name != tempfile.gettempdir()]
-    with staged(original, project, absent, copies) as sandbox_base, folder.owned() as lock:
+    with sandbox_base_of(original, project, absent, copies) as sandbox_base, folder.owned() as lock:
         machine = provenance.collect(None, choose_device({"device": "auto"}), {})
         for change in outside_changes(
             original, recorded, machine, DataHashes(original, config, sandbox_base.of(project))

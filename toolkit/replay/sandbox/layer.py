@@ -18,7 +18,7 @@ from toolkit.record.folder import is_run_folder
 from toolkit.replay.sandbox.confinement import COPY, LANDLOCK, OVERLAY
 from toolkit.replay.sandbox.paths import KnownPaths
 from toolkit.replay.sandbox.reach import Listing, listings
-from toolkit.replay.sandbox.stage import Stage, Subject, physical, restore
+from toolkit.replay.sandbox.root import SandboxRoot, Subject, physical, restore
 
 _MEGABYTE = 2**20
 # Older files are copied too while that is cheap. Each counts for a little more than it holds.
@@ -33,12 +33,12 @@ _MOST_FOLDERS = {OVERLAY: 1_000, LANDLOCK: 20_000, COPY: None}
 _CLOCK_SKEW_SECONDS = 300
 
 
-def fill_layer(layer: Stage, method: str, subject: Subject, paths: KnownPaths) -> None:
+def fill_layer(layer: SandboxRoot, method: str, subject: Subject, paths: KnownPaths) -> None:
     _Filler(layer, method, subject).fill(paths)
 
 
 class _Filler:
-    def __init__(self, layer: Stage, method: str, subject: Subject) -> None:
+    def __init__(self, layer: SandboxRoot, method: str, subject: Subject) -> None:
         self._layer, self._method, self._subject = layer, method, subject
         self._began = datetime.fromisoformat(subject.original.read_manifest().created).timestamp()
         self._room = shutil.disk_usage(layer.root.parents[1]).free // 2

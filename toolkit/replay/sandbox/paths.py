@@ -8,7 +8,7 @@ from typing import Any
 
 from toolkit.protocol.job import Job
 from toolkit.replay.sandbox.reach import as_path
-from toolkit.replay.sandbox.stage import Subject
+from toolkit.replay.sandbox.root import Subject
 
 _PATH_IN_CODE = re.compile(r"""["' =>]((?:~|\.\.)?(?:/[\w.-]+)+)""")
 _CLIMBING = re.compile(r"""["']\.\./?["']|\bpardir\b|\.parent\.parent\b|\.parents\[|cwd\(\)\.parent\b|\bcd \.\.""")

@@ -15,7 +15,7 @@ from toolkit.replay.sandbox.confinement import COPY, LANDLOCK, OVERLAY
 from toolkit.replay.sandbox.layer import fill_layer
 from toolkit.replay.sandbox.paths import OWN_KEYS, KnownPaths, is_program
 from toolkit.replay.sandbox.reach import as_path
-from toolkit.replay.sandbox.stage import Stage, Subject
+from toolkit.replay.sandbox.root import SandboxRoot, Subject
 
 _NOTICES = {
     LANDLOCK: "No overlay can be mounted here, so the replay works on copies, and is denied any other write.",
@@ -27,13 +27,13 @@ _NOTICES = {
 class Sandbox:
     """The launches into one run folder share their files. No other launch sees them."""
 
-    def __init__(self, sandbox_base: Stage, job: Job, environment: dict[str, str]) -> None:
+    def __init__(self, sandbox_base: SandboxRoot, job: Job, environment: dict[str, str]) -> None:
         subject = Subject.of(sandbox_base)
         self._job, self._environment, self._project = job, environment, subject.project.resolve()
         self._paths = KnownPaths.of(job, environment, subject)
         self.method = _best_method(sandbox_base, self._project)
         # Its path starts as the base's does, by which `verify` knows a logged value that holds it.
-        self.layer = Stage(
+        self.layer = SandboxRoot(
             Path(f"{sandbox_base.root}-{hashlib.sha256(os.fsencode(job.run_dir)).hexdigest()[:8]}", "fs")
         )
         if not self.layer.root.exists():
@@ -93,10 +93,10 @@ class Sandbox:
 
 
 @cache
-def _best_method(sandbox_base: Stage, project: Path) -> str:
+def _best_method(sandbox_base: SandboxRoot, project: Path) -> str:
     """Tried out in a process of its own: versions and settings do not tell what a container or a policy forbids."""
     for method in (OVERLAY, LANDLOCK, COPY):
-        trial = Stage(sandbox_base.root.with_name(method) / "root")
+        trial = SandboxRoot(sandbox_base.root.with_name(method) / "root")
         trial.of(project).mkdir(parents=True)
         command = [sys.executable, "-I", "-S", confinement.__file__, method, str(trial.root), str(project)]
         if subprocess.run(command, capture_output=True).returncode == 0:

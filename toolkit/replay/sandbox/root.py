@@ -14,7 +14,7 @@ from toolkit.record.provenance.originals import original
 
 
 @dataclass(frozen=True)
-class Stage:
+class SandboxRoot:
     """A mirror of the whole file system, so that a path such as ../data leads where it always did."""
 
     root: Path
@@ -49,7 +49,7 @@ class Subject:
     overwritten: dict[Path, Path]
 
     @classmethod
-    def of(cls, sandbox_base: Stage) -> "Subject":
+    def of(cls, sandbox_base: SandboxRoot) -> "Subject":
         (folder, project, *absent), overwritten = read_json(_note(sandbox_base))
         copies = {Path(real): Path(copy) for real, copy in overwritten.items()}
         return cls(RunFolder(Path(folder)), Path(project), set(map(Path, absent)), copies)
@@ -68,14 +68,14 @@ class Subject:
 
 
 @contextlib.contextmanager
-def staged(
+def sandbox_base_of(
     folder: RunFolder, project: Path, made: Iterable[Path] = (), overwritten: Mapping[Path, Path] | None = None
-) -> Iterator[Stage]:
+) -> Iterator[SandboxRoot]:
     """For reading: recorded files are copies, what the run `made` is absent, and all else links to the real thing."""
     copies = {physical(real): copy for real, copy in (overwritten or {}).items()}
     subject = Subject(RunFolder(folder.path.resolve()), project, set(map(physical, made)) - copies.keys(), copies)
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch:
-        sandbox_base = Stage(Path(scratch).resolve() / "fs")
+        sandbox_base = SandboxRoot(Path(scratch).resolve() / "fs")
         sandbox_base.of(project).mkdir(parents=True)
         paths = [str(path) for path in (subject.original.path, project, *subject.absent)]
         write_json(_note(sandbox_base), [paths, {str(real): str(copy) for real, copy in copies.items()}])
@@ -97,5 +97,5 @@ def restore(target: Path, content: bytes) -> None:
         target.chmod(0o700)
 
 
-def _note(sandbox_base: Stage) -> Path:
+def _note(sandbox_base: SandboxRoot) -> Path:
     return sandbox_base.root.with_name("subject.json")
