@@ -75,7 +75,8 @@ def test_a_past_runs_config_keeps_its_values_and_starts_a_new_run(write, monkeyp
 
 def test_the_schema_and_the_defaults_have_the_same_keys():
     defaults = OmegaConf.to_container(OmegaConf.load(BUILT_IN / "toolkit_defaults.yaml")) | {"entry": "mine.main"}
-    assert read_toolkit_keys(defaults).model_dump() == defaults
+    absent_unless_used = {"init_from", "init_digest", "branch_digest"}
+    assert read_toolkit_keys(defaults).model_dump(exclude=absent_unless_used) == defaults
 
 
 def test_identity_ignores_what_cannot_change_a_result():

@@ -11,6 +11,7 @@ from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.supervisor import Outcome
 from toolkit.protocol.job import TRAIN, Job
 from toolkit.record.folder import FAILED, FINISHED, FolderLost, Manifest, RunFolder
+from toolkit.record.inheritance import branch_step, initial_weights
 from toolkit.record.provenance.source import copies_by_base
 from toolkit.record.summary import Summary
 from toolkit.trackers.mirrors import Mirrors
@@ -33,6 +34,9 @@ def make_job(
     ):
         # The run was moved or copied. An experiment that writes to its config's run_dir must not use the old place.
         config = config | {"run_dir": str(folder.path.absolute())}
+    weights = initial_weights(start.original or folder, config)
+    # A branch's changes apply whenever it starts from its parent's checkpoint, also in a resume or a replay.
+    origin = manifest.parent if start.checkpoint and start.checkpoint.step == branch_step(manifest) else None
     return Job(
         mode=mode,
         config=config,
@@ -46,18 +50,20 @@ def make_job(
         device=start.provenance["device"],
         world_size=start.nproc,
         checkpoint=str(start.checkpoint.path.absolute()) if start.checkpoint else None,
+        initial_weights=str(weights.path.absolute()) if weights else None,
         debug=manifest.debug,
         allow_changes=start.allow_changes,
         replay=start.replay,
         format_version=manifest.format_version,
-        changed=bool(start.changes),
-        extended=bool(start.extended),
+        changed=bool(start.changes or (origin and origin.changes and not origin.is_extension)),
+        extended=bool(start.extended or (origin and origin.is_extension)),
+        branches=origin is not None,
     )
 
 
 def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, lock: int) -> Ended:
-    record = AttemptRecord(folder, manifest, experiment, start)
     job = make_job(TRAIN, folder, manifest, experiment, start)
+    record = AttemptRecord(folder, manifest, experiment, start)
     console = Console(experiment.config["console"], folder.logs / "launcher.log")
     _introduce(folder, manifest, job, start, console)
     try:
@@ -75,9 +81,14 @@ def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, s
 
 
 def _introduce(folder: RunFolder, manifest: Manifest, job: Job, start: Start, console: Console) -> None:
-    verb = f"Resuming from step {start.checkpoint.step}:" if start.checkpoint else "Training"
+    parent = manifest.parent if job.branches or not start.checkpoint else None
+    verb = f"Resuming from step {start.checkpoint.step}:" if start.checkpoint and not parent else "Training"
     ranks = "1 rank" if start.nproc == 1 else f"{start.nproc} ranks"
     console.say(f"{verb} {manifest.name} on {ranks} ({job.device}) in {folder.path}")
+    if parent:
+        how = "It goes on from" if job.branches else "It starts from the weights of"
+        changes = "".join(f"\n  - {change}" for change in parent.changes)
+        console.say(f"{how} step {parent.step} of the run {parent.id} ({parent.name}).{changes}")
     if job.device == "cuda" and start.nproc > 1 and (shortage := shared_memory.shortage()):
         console.say(shortage)
     if start.changes and start.checkpoint:

@@ -31,6 +31,8 @@ class Start:
     changes: list[str] = field(default_factory=list)
     allow_changes: bool = False
     replay: Replay | None = None
+    # The run that a replay repeats, which has the weights of `init_from` in place of the replay's own folder.
+    original: RunFolder | None = None
 
 
 class AttemptRecord:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.compose import Experiment, compose
-from toolkit.config.keys import data_root, is_script
+from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY, data_root, is_script
 from toolkit.errors import ToolkitError
 from toolkit.record.files import read_json
 from toolkit.record.folder import Manifest, RunFolder
@@ -15,21 +15,28 @@ from toolkit.record.provenance.drift import machine_changes
 Differences = dict[str, tuple[Any, Any]]
 
 
-def recorded_experiment(folder: RunFolder, overrides: list[str]) -> Experiment:
+def recorded_experiment(folder: RunFolder, overrides: list[str], for_new_run: bool = False) -> Experiment:
     """The run's config with `overrides` applied, and its secrets read from the environment again."""
     folder.read_manifest()  # a newer format is refused as such, not for its unknown keys
     if is_script(folder.read_config()):
         raise ToolkitError(
             f"{folder.path} is a recorded script, which has no checkpoints of ours. Try toolkit reproduce."
         )
-    recorded_dir = folder.read_config().get("run_dir")
-    experiment = compose(str(folder.hparams), overrides)
-    if experiment.config["run_dir"] is not None:
-        raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
-    experiment.config["run_dir"] = recorded_dir
+    recorded, experiment = folder.read_config(), compose(str(folder.hparams), overrides)
+    if not for_new_run:
+        if experiment.config["run_dir"] is not None:
+            raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
+        experiment.config["run_dir"] = recorded.get("run_dir")
+    # Where it has a value and no digest, `init_from` is the experiment's own key.
+    is_ours = recorded.get(INIT_DIGEST) or (for_new_run and recorded.get(INIT_KEY) is None)
+    for key in (INIT_DIGEST, BRANCH_DIGEST, *([INIT_KEY] if is_ours else [])):
+        if experiment.config.get(key) != recorded.get(key):
+            raise ToolkitError(
+                f"{key} cannot be changed here. To start from other weights: toolkit train EXP {INIT_KEY}=RUN"
+            )
     root = data_root(experiment.config)
     # The ranks work in the run's project, but a typed path counts from where it was typed.
-    if root and root != data_root(folder.read_config()) and working_folder(folder.read_manifest()) != Path.cwd():
+    if root and root != data_root(recorded) and working_folder(folder.read_manifest()) != Path.cwd():
         experiment.config["data"]["root"] = str(Path(root).absolute())
     return experiment
 

@@ -38,7 +38,7 @@ def _submit(options: argparse.Namespace) -> int:
     if not options.print:
         slurm.require_sbatch()
     name, overrides = options.experiment, options.overrides
-    for point in expand(name, overrides) if options.multirun else [single(name, overrides)]:
+    for point in expand(name, overrides) if options.multirun else [single(name, overrides, options.resume)]:
         folder, script = write_batch_script(point, request, options.multirun or options.resume)
         if script is None:
             print(f"{folder.path} is finished, running or queued; nothing to submit.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The commands that start ranks: train, resume, eval and predict."""
+"""The commands that start ranks: train, resume, branch, eval and predict."""
 
 import argparse
 import sys
@@ -19,6 +19,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--debug", action="store_true", help="run 3 steps in one process and a new folder; breakpoint() works"
     )
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="train N of a sweep's runs side by side")
     parser.add_argument("--image", help="train this folder's project in that Docker image")
 
     parser = add_command(commands, "resume", _resume, "go on from a run's newest sound checkpoint")
@@ -30,6 +31,12 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--edited-source", action="store_true", help="run the working files, not the record's copy (recorded)"
     )
+
+    parser = add_command(commands, "branch", _branch, "start a new run from a run's checkpoint, with other settings")
+    add_run(parser)
+    add_overrides(parser)
+    parser.add_argument("--step", default="last", metavar="N", help="a checkpoint's step, best, or last (default)")
+    parser.add_argument("--edited-source", action="store_true", help="run the working files, not the record's copy")
 
     for name, job in (("eval", "evaluate a checkpoint"), ("predict", "write a checkpoint's predictions")):
         parser = add_command(commands, name, _evaluate, job)
@@ -56,6 +63,10 @@ def _train(options: argparse.Namespace) -> int:
 
     if options.multirun and options.debug:
         raise ToolkitError("--debug runs one config. Leave out -m, and give each key one value.")
+    if options.jobs < 1:
+        raise ToolkitError(f"--jobs is {options.jobs}, but must be a whole number from 1 up.")
+    if options.jobs > 1 and not options.multirun:
+        raise ToolkitError("--jobs runs a sweep side by side, so it needs -m. For one run on more ranks, set nproc.")
     points = expand(options.experiment, options.overrides) if options.multirun else []
     experiment = points[0].experiment if points else compose(options.experiment, options.overrides)
     if options.image is not None:
@@ -63,29 +74,38 @@ def _train(options: argparse.Namespace) -> int:
 
         if points and (run_dir := experiment.config["run_dir"]):
             experiment.config["run_dir"] = str(Path(run_dir).parent)  # all of the sweep's runs are to be written
+        if isinstance(parent := experiment.config.get("init_from"), str):  # its folder is to be mounted
+            experiment.config["init_from"] = [parent, parent.rpartition("@")[0]]
         flags = [f"--{flag}" for flag in ("debug", "resume", "multirun") if getattr(options, flag)]
+        flags += [f"--jobs={options.jobs}"] if options.jobs > 1 else []
         return train_in_image(options.image, experiment, [*flags, options.experiment, *options.overrides])
     if points:
-        return _sweep(points)
+        return _sweep(points, options.jobs)
     return exit_code(train(experiment, debug=options.debug, continue_twin=options.resume).outcome)
 
 
-def _sweep(points: list["Point"]) -> int:
+def _sweep(points: list["Point"], jobs: int) -> int:
+    from tqdm import tqdm
+
     from toolkit.commands.rank_zero import is_rank_zero
-    from toolkit.commands.sweep import results_table, run_sweep
+    from toolkit.commands.sweep import run_sweep, title_of
+    from toolkit.commands.sweep_table import results_table
+    from toolkit.protocol.events import EXIT_INTERRUPTED
 
     def say(text: str) -> None:
         if is_rank_zero():
-            print(text, flush=True)
+            with tqdm.external_write_mode():  # one write, above the runs' progress bars
+                print(f"{text}\n", end="", flush=True)
 
-    results, codes = [], []
-    for point, ended in run_sweep(points, say):
-        results.append((point, ended))
+    ends, codes = {}, []
+    for index, ended in run_sweep(points, say, jobs):
+        ends[index] = ended
+        if jobs > 1:
+            say(f"{title_of(points, index)}: {ended.outcome.status}")
         codes.append(exit_code(ended.outcome))
-    table = results_table(results)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    say("\n".join(["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]))
-    return max(codes)
+    say("\n".join(["", *results_table([(points[index], ends[index]) for index in sorted(ends)])]))
+    # A stop between two runs interrupts neither, but the sweep is still to be resumed.
+    return max(codes) if len(ends) == len(points) else max(codes, default=0) or EXIT_INTERRUPTED
 
 
 def _resume(options: argparse.Namespace) -> int:
@@ -94,6 +114,13 @@ def _resume(options: argparse.Namespace) -> int:
 
     ended = resume(find_run(options.run), options.overrides, options.allow_changes, options.edited_source)
     return exit_code(ended.outcome)
+
+
+def _branch(options: argparse.Namespace) -> int:
+    from toolkit.commands.branch import branch
+    from toolkit.record.find import find_run
+
+    return exit_code(branch(find_run(options.run), options.step, options.overrides, options.edited_source).outcome)
 
 
 def _evaluate(options: argparse.Namespace) -> int:

@@ -4,7 +4,10 @@ import argparse
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -12,12 +15,17 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from toolkit.commands.side_by_side import share_of, shares_for
 from toolkit.commands.train import train
 from toolkit.config.compose import compose_mapping
 from toolkit.config.entry_process import IMPORTING_ENTRY
 from toolkit.config.hydra_job import HydraJob
+from toolkit.config.keys import Config
 from toolkit.config.limits import Budget
+from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
+from toolkit.launcher.share import using
+from toolkit.launcher.stopping import stoppable
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK
 from toolkit.record.files import read_json
 from toolkit.record.folder import FINISHED, INTERRUPTED
@@ -26,30 +34,73 @@ if TYPE_CHECKING:
     from toolkit.runtime.run import Run
 
 
-def launch(main: Callable[["Run"], Any], config: Any = None) -> Any:
+# Hydra's resolvers are global, and so is the working folder.
+_composing = threading.Lock()
+_launches = 0
+_callers_folder = Path()
+# By the number of runs side by side, the places among them that are taken.
+_taken: dict[int, set[int]] = defaultdict(set)
+_place_freed = threading.Condition()
+
+
+def launch(main: Callable[["Run"], Any], config: Any = None, *, jobs: int = 1) -> Any:
     """Run `main(run)` on ranks that this starts, or on those of torchrun or srun, and return rank 0's result.
 
     `config` is a dict, an argparse namespace, a dataclass or Hydra's config. The result is kept in the record, so
     it must be made of numbers, text, lists and dicts. A failure raises ToolkitError; an interruption exits.
+    Where `jobs` threads launch runs side by side, each run gets its own share of the GPUs and cores.
     """
     if IN_RANK in os.environ or IMPORTING_ENTRY in os.environ:
         raise ToolkitError("Each rank imports your script. Put its toolkit.launch under: if __name__ == '__main__':")
     sys.excepthook = _without_our_tracebacks(sys.excepthook)
-    # Hydra may have moved into its output folder, which is neither the project nor where relative paths start.
-    here = Path.cwd()
-    os.chdir(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else here)
-    try:
-        entry, name = _entry_of(main)
-        experiment = compose_mapping(name, _as_config(config), entry, _hydra_job(name))
+    whole(1).check("jobs", jobs)
+    with _in_the_project():
+        with _composing:
+            entry, name = _entry_of(main)
+            experiment = compose_mapping(name, _as_config(config), entry, _hydra_job(name))
         secrets, given_class = experiment.secrets.with_command(sys.argv), type(config).__name__
-        ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=sys.argv)
+        with _one_share_of(jobs, experiment.config) if jobs > 1 else nullcontext():
+            ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=sys.argv)
         if ended.outcome.status == INTERRUPTED:
             raise SystemExit(EXIT_INTERRUPTED)
         if ended.outcome.status != FINISHED:
             raise ToolkitError(ended.outcome.report or ended.outcome.error)
         return read_json(ended.folder.result) if ended.folder.result.exists() else None
+
+
+@contextmanager
+def _in_the_project() -> Iterator[None]:
+    """Hydra may have moved into its output folder, which is neither the project nor where relative paths start."""
+    global _launches, _callers_folder
+    with _composing:
+        if not _launches:
+            _callers_folder = Path.cwd()
+            os.chdir(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else _callers_folder)
+        _launches += 1
+    try:
+        yield
     finally:
-        os.chdir(here)
+        with _composing:
+            _launches -= 1
+            if not _launches:
+                os.chdir(_callers_folder)
+
+
+@contextmanager
+def _one_share_of(jobs: int, config: Config) -> Iterator[None]:
+    """With more threads than `jobs`, a launch waits for its turn."""
+    shares = shares_for([config], jobs)
+    with stoppable():
+        with _place_freed:
+            _place_freed.wait_for(lambda: len(_taken[jobs]) < jobs)
+            _taken[jobs].add(place := min(set(range(jobs)) - _taken[jobs]))
+        try:
+            with using(share_of(config, shares[place])):
+                yield
+        finally:
+            with _place_freed:
+                _taken[jobs].remove(place)
+                _place_freed.notify_all()
 
 
 def _entry_of(main: Any) -> tuple[str, str]:

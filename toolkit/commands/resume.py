@@ -23,6 +23,7 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.record.checkpoints import Checkpoint, first_sound
 from toolkit.record.files import read_json
 from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
+from toolkit.record.inheritance import branch_point, branch_step
 from toolkit.record.integrity import changes_to_copy
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
@@ -69,8 +70,9 @@ def resume_owned(
     project = working_folder(manifest)
     changed = differences(folder.read_config(), config)
     extended = {key: list(changed.pop(key)) for key in raised_lengths(changed)}
-    checkpoints = folder.checkpoints.newest_first()
-    checkpoint = first_sound(checkpoints, _notify)
+    # A branch may hold an earlier checkpoint too, as its best. It cannot go on from that one.
+    checkpoints = [each for each in folder.checkpoints.newest_first() if each.step >= (branch_step(manifest) or 0)]
+    checkpoint = first_sound(checkpoints, _notify) or branch_point(folder, manifest)
     whole = not checkpoints or checkpoint is checkpoints[0]
     if manifest.attempts[-1].status == FINISHED and whole and not (extended or changed):
         stale = outdated(folder, experiment, _working_source(experiment, project if as_recorded else Path.cwd()))
@@ -83,7 +85,7 @@ def resume_owned(
 
     recorded = read_json(folder.provenance(len(manifest.attempts)))
     require_trackers(config)
-    bound_nproc = _nproc_that_the_bits_depend_on(manifest, checkpoint)
+    bound_nproc = nproc_that_the_bits_depend_on(manifest, checkpoint)
     device, nproc = place(config, bound_nproc, joined.joined_size())
     environment = rank_environment(config, recorded["environment"] if checkpoint else None)
     machine = provenance.collect(project, device, environment)
@@ -103,7 +105,8 @@ def resume_owned(
     if config["nproc"] != nproc:
         changes, other_ranks = changes + other_ranks, []
     is_as_before = not (changes or other_ranks or edited_source) and manifest.guarantee != RECORDED
-    if checkpoint and is_as_before and needs_check(folder, checkpoint, bool(extended)):
+    has_own_steps = checkpoint and checkpoint.step != branch_step(manifest)
+    if checkpoint and has_own_steps and is_as_before and needs_check(folder, checkpoint, bool(extended)):
         changes += filter(None, [check_restore(folder, checkpoint, config, _notify)])
     if changes and not allow_changes:
         raise ToolkitError(
@@ -124,7 +127,7 @@ def resume_owned(
     return run_attempt(folder, manifest, experiment, start, lock)
 
 
-def _nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | None) -> int | None:
+def nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | None) -> int | None:
     if manifest.guarantee != REPEATABLE or checkpoint is None:
         return None
     return next((each.nproc for each in reversed(manifest.attempts) if each.from_step < checkpoint.step), None)

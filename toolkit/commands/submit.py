@@ -21,7 +21,7 @@ def write_batch_script(point: Point, request: slurm.Request, continue_twin: bool
             f"backend={config['backend']} repeats only on one rank count, and a requeued job may get another. "
             "Give --nodes one number."
         )
-    folder = prepare(point.experiment, point.snapshot, continue_twin)
+    folder = prepare(point.experiment, point.snapshot, continue_twin, point.weights)
     manifest, job = folder.read_manifest(), _job_file(folder)
     if folder.status(manifest) not in (INTERRUPTED, FAILED) or (job.exists() and slurm.is_queued(job.read_text())):
         return folder, None

@@ -1,7 +1,5 @@
-"""A sweep: one run for each combination of values, and a table of their results over seeds."""
+"""A sweep: one run for each combination of values."""
 
-import re
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
@@ -10,21 +8,21 @@ from pathlib import Path
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
 from toolkit.attempts.attempt import Ended
+from toolkit.commands.init_from import InitialWeights, pin_weights
 from toolkit.commands.rank_zero import is_rank_zero, on_rank_zero
 from toolkit.commands.resume import describe_outdated, outdated
+from toolkit.commands.side_by_side import shares_for, side_by_side
 from toolkit.commands.train import given_folder, train
 from toolkit.config.compose import Experiment, compose
+from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
 from toolkit.config.overrides import parse_override
 from toolkit.errors import ToolkitError
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.folder import FAILED, FINISHED, RunFolder
 from toolkit.record.provenance.source import Snapshot, take_snapshot
-from toolkit.record.summary import Summary
 
 MOST_RUNS = 1000
-_MOST_COLUMNS = 4
-_RESULT = re.compile(r"(val|eval|test)\w*/.*|.*(loss|reward|accuracy)")
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,17 @@ class Point:
     values: list[str]
     experiment: Experiment
     snapshot: Snapshot
+    weights: InitialWeights | None
 
 
-def single(name: str, overrides: list[str]) -> Point:
+def single(name: str, overrides: list[str], goes_on: bool = False) -> Point:
     experiment = compose(name, overrides)
-    return Point([], experiment, take_snapshot(experiment.config, Path.cwd(), experiment.secrets))
+    snapshot = take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
+    return Point([], experiment, snapshot, pin_weights(experiment, goes_on))
 
 
 def expand(name: str, overrides: list[str]) -> list[Point]:
-    """Every config is checked, and the source is frozen, before the first run starts."""
+    """Before the first run starts, every config is checked, and the source and any initial weights are frozen."""
     parsed = [parse_override(text) for text in overrides]
     swept = [each for each in parsed if each.is_sweep_override()]
     for override in swept:
@@ -54,30 +54,50 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
     fixed = [str(each.input_line) for each in parsed if not each.is_sweep_override()]
     points: dict[str, Point] = {}
     snapshots: dict[str, Snapshot] = {}
+    known: dict[str, InitialWeights | None] = {}
     for values in BasicSweeper.split_arguments(swept, None)[0]:
         experiment = compose(name, [*fixed, *values])
         config = experiment.config
         if config["entry"] not in snapshots:
             snapshots[config["entry"]] = take_snapshot(config, Path.cwd(), experiment.secrets)
+        weights = pin_weights(experiment, goes_on=True, known=known)
         shown = [experiment.secrets.hide_in_argument(value) for value in values]
         if twin := points.get(identity(config)):
             raise ToolkitError(
                 f"'{' '.join(twin.values)}' and '{' '.join(shown)}' are the same experiment. Sweep over keys that can "
                 "change a result. To try another rank count, use: toolkit reproduce RUN nproc=3"
             )
-        points[identity(config)] = Point(shown, experiment, snapshots[config["entry"]])
+        points[identity(config)] = Point(shown, experiment, snapshots[config["entry"]], weights)
     _give_each_a_folder(points)
     return list(points.values())
 
 
-def run_sweep(points: list[Point], say: Callable[[str], None]) -> Iterator[tuple[Point, Ended]]:
-    """Finished runs are skipped and unfinished ones resumed. A failure ends one run; an interruption, the sweep."""
-    for number, point in enumerate(points, 1):
-        say(f"[{number}/{len(points)}] {' '.join(point.values)}")
-        ended = _run_point(point, say)
-        yield point, ended
+def run_sweep(points: list[Point], say: Callable[[str], None], jobs: int = 1) -> Iterator[tuple[int, Ended]]:
+    """Each point's index and how its run ended, `jobs` at a time.
+
+    Finished runs are skipped and unfinished ones resumed. A failure ends one run; an interruption, the sweep.
+    """
+    end_entry_processes()
+
+    def run(index: int) -> Ended:
+        say(title_of(points, index))
+        try:
+            return _run_point(points[index], say)
+        except ToolkitError as error:
+            return Ended(RunFolder(Path()), Outcome(FAILED, str(error), str(error), bad_input=True))
+
+    if (jobs := min(jobs, len(points))) > 1:
+        configs = [point.experiment.config for point in points]
+        yield from side_by_side(configs, run, shares_for(configs, jobs))
+        return
+    for index in range(len(points)):
+        yield index, (ended := run(index))
         if ended.outcome.stop_requested:
             return
+
+
+def title_of(points: list[Point], index: int) -> str:
+    return f"[{index + 1}/{len(points)}] {' '.join(points[index].values)}"
 
 
 def _run_point(point: Point, say: Callable[[str], None]) -> Ended:
@@ -92,7 +112,7 @@ def _run_point(point: Point, say: Callable[[str], None]) -> Ended:
             refused = Ended(earlier, Outcome(FAILED, refusal, refusal, bad_input=True))
             return on_rank_zero(experiment, point.snapshot, lambda: refused)
         say(f"{reason} Training anew.")
-    return train(experiment, continue_twin=not stale, snapshot=point.snapshot)
+    return train(experiment, continue_twin=not stale, snapshot=point.snapshot, weights=point.weights)
 
 
 def _would_be_reused(folder: RunFolder) -> bool:
@@ -102,34 +122,6 @@ def _would_be_reused(folder: RunFolder) -> bool:
     status = folder.read_manifest().attempts[-1].status
     has_steps = status != FAILED and folder.metrics.exists() and folder.metrics.stat().st_size > 0
     return status == FINISHED or has_steps or bool(folder.checkpoints.newest_first())
-
-
-def results_table(results: list[tuple[Point, Ended]]) -> list[list[str]]:
-    """A row for each setting: the mean of its last metrics over seeds, and their sample standard deviation."""
-    groups: dict[str, list[dict[str, object]]] = {}
-    for point, ended in results:
-        setting = " ".join(value for value in point.values if not value.lstrip("+").startswith("seed=")) or "all"
-        finished = [Summary.read(ended.folder).latest_as_stored] if ended.outcome.status == FINISHED else []
-        groups.setdefault(setting, []).extend(finished)
-    names = list(dict.fromkeys(name for runs in groups.values() for metrics in runs for name in metrics))
-    best = results[0][0].experiment.config["checkpoint"]["best_metric"]
-    columns = sorted(
-        [name for name in names if name == best or _RESULT.fullmatch(name)] or names,
-        key=lambda name: (name != best, "/" not in name),
-    )
-    columns = columns[:_MOST_COLUMNS]
-    rows = [
-        [setting, str(len(runs)), *(_spread([each.get(name) for each in runs]) for name in columns)]
-        for setting, runs in groups.items()
-    ]
-    return [["setting", "runs", *columns], *rows]
-
-
-def _spread(values: list[object]) -> str:
-    numbers = [value for value in values if isinstance(value, int | float)]
-    if not numbers or len(numbers) < len(values):  # a mean without the runs that went to NaN would flatter
-        return "-"
-    return f"{statistics.fmean(numbers):.5g}" + (f" ± {statistics.stdev(numbers):.2g}" if len(numbers) > 1 else "")
 
 
 def _give_each_a_folder(points: dict[str, Point]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from toolkit.attempts.attempt import Ended, run_attempt
 from toolkit.attempts.attempt_record import AttemptRecord, Start
 from toolkit.attempts.recorded import describe_differences
+from toolkit.commands.init_from import InitialWeights, pin_weights
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.resume import raised_lengths, restart_after_failures, resume_owned
 from toolkit.config.clashes import OWN_VALUES
@@ -19,7 +20,7 @@ from toolkit.config.compose import HPARAMS, Experiment
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
-from toolkit.config.keys import differences, identity
+from toolkit.config.keys import INIT_DIGEST, INIT_KEY, differences, identity
 from toolkit.config.typos import near_misses
 from toolkit.errors import ToolkitError
 from toolkit.launcher.cluster import joined
@@ -29,6 +30,7 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.record.files import now, write_json
 from toolkit.record.find import new_run_path, readable_runs
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, Manifest, RunFolder
+from toolkit.record.inheritance import inherited, weights_of
 from toolkit.record.metrics import rows
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.source import Snapshot, take_snapshot
@@ -43,33 +45,41 @@ def train(
     continue_twin: bool = False,
     snapshot: Snapshot | None = None,
     argv: Sequence[str] = (),
+    weights: InitialWeights | None = None,
 ) -> Ended:
     """With `continue_twin`, a config without `run_dir` goes on with its newest run under ./runs.
 
-    A debug run always gets a folder of its own, so that it cannot touch the real run's.
+    A debug run always gets a folder of its own, so that it cannot touch the real run's. A sweep passes the
+    `snapshot` and the `weights` that it took before its first run.
     """
     end_entry_processes()
+    is_pinned = snapshot is not None
     if debug:
         experiment.config.update(nproc=1, workers=0, run_dir=None, max_restarts=0)
-        return _train(experiment, None, snapshot, argv, debug=True)
+        return _train(experiment, None, snapshot, pin_weights(experiment, goes_on=False), argv, debug=True)
     if joined.join():  # to compare with the other ranks'
         snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
-    return on_rank_zero(
-        experiment, snapshot, lambda: _train(experiment, given_folder(experiment, continue_twin), snapshot, argv)
-    )
+
+    def start() -> Ended:
+        pinned = weights if is_pinned else pin_weights(experiment, continue_twin or launch_id(os.environ)[1])
+        return _train(experiment, given_folder(experiment, continue_twin), snapshot, pinned, argv)
+
+    return on_rank_zero(experiment, snapshot, start)
 
 
-def prepare(experiment: Experiment, snapshot: Snapshot, continue_twin: bool) -> RunFolder:
+def prepare(
+    experiment: Experiment, snapshot: Snapshot, continue_twin: bool, weights: InitialWeights | None = None
+) -> RunFolder:
     """Make the run's record and start nothing, so that `toolkit resume` can run it elsewhere."""
     folder = given_folder(experiment, continue_twin)
     if folder and folder.holds_a_run() and _has_results(folder):
         _refuse_another_experiment(folder, experiment, may_extend=False)
         return folder
     _refuse_mistyped_keys(experiment)
-    manifest = _new_manifest(experiment, ())
+    manifest = _new_manifest(experiment, weights, ())
     folder = folder or RunFolder(new_run_path(manifest.name, manifest.id))
     with folder.owned():
-        _begin_record(folder, experiment, snapshot)
+        _begin_record(folder, experiment, snapshot, weights)
         environment = rank_environment(experiment.config)
         start = Start(Path.cwd(), 0, environment, provenance.collect(Path.cwd(), "cpu", environment))
         AttemptRecord(folder, manifest, experiment, start).end(Outcome(INTERRUPTED))
@@ -80,6 +90,7 @@ def _train(
     experiment: Experiment,
     folder: RunFolder | None,
     snapshot: Snapshot | None,
+    weights: InitialWeights | None,
     argv: Sequence[str],
     debug: bool = False,
 ) -> Ended:
@@ -90,7 +101,7 @@ def _train(
         _refuse_mistyped_keys(experiment)
         # Taken before the folder is made, so that a missing module or too much source leaves nothing behind.
         snapshot = snapshot or take_snapshot(config, project, experiment.secrets)
-    manifest = _new_manifest(experiment, argv, debug)
+    manifest = _new_manifest(experiment, weights, argv, debug)
     folder = folder or RunFolder(new_run_path(manifest.name + ("-debug" if debug else ""), manifest.id))
     with folder.owned() as lock:
         if folder.holds_a_run() and _has_results(folder):
@@ -101,7 +112,7 @@ def _train(
         else:
             if folder.holds_a_run():
                 _refuse_mistyped_keys(experiment)
-            _begin_record(folder, experiment, snapshot or take_snapshot(config, project, experiment.secrets))
+            _begin_record(folder, experiment, snapshot or take_snapshot(config, project, experiment.secrets), weights)
             environment = rank_environment(config)
             machine = provenance.collect(project, device, environment)
             ended = run_attempt(folder, manifest, experiment, Start(project, nproc, environment, machine), lock)
@@ -148,7 +159,9 @@ def _refuse_mistyped_keys(experiment: Experiment) -> None:
         raise ToolkitError(f"{slips}Correct or remove it. If it is your own key, read it by its name in your code.")
 
 
-def _new_manifest(experiment: Experiment, argv: Sequence[str], debug: bool = False) -> Manifest:
+def _new_manifest(
+    experiment: Experiment, weights: InitialWeights | None, argv: Sequence[str], debug: bool = False
+) -> Manifest:
     return Manifest(
         id=secrets.token_hex(4),
         name=experiment.name,
@@ -159,6 +172,7 @@ def _new_manifest(experiment: Experiment, argv: Sequence[str], debug: bool = Fal
         debug=debug,
         argv=[experiment.secrets.hide_in_argument(word) for word in argv],
         launch_id=launch_id(os.environ)[0],
+        parent=weights.parent if weights else None,
     )
 
 
@@ -174,6 +188,8 @@ def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_ex
     changed = differences(folder.read_config(), experiment.config)
     for key in raised_lengths(changed) if may_extend else []:
         del changed[key]
+    if INIT_DIGEST not in changed and experiment.config.get(INIT_DIGEST):  # the same weights, wherever they lie now
+        experiment.config[INIT_KEY] = folder.read_config()[INIT_KEY]
     if changed:
         raise ToolkitError(
             f"{folder.path} holds another experiment ({'; '.join(describe_differences(changed)[:8])}). "
@@ -181,12 +197,16 @@ def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_ex
         )
 
 
-def _begin_record(folder: RunFolder, experiment: Experiment, snapshot: Snapshot) -> None:
-    for stale in (folder.cfgs, folder.provenance(1).parent):
+def _begin_record(
+    folder: RunFolder, experiment: Experiment, snapshot: Snapshot, weights: InitialWeights | None
+) -> None:
+    for stale in (folder.cfgs, folder.provenance(1).parent, inherited(folder).path):
         shutil.rmtree(stale, ignore_errors=True)
     folder.data_hashes.unlink(missing_ok=True)
     folder.make_subfolders()
     snapshot.store(folder)
+    if weights:
+        weights.checkpoint.put_into(weights_of(folder))
     for notice in experiment.notices:
         print(experiment.secrets.hide(notice), file=sys.stderr)
     write_json(folder.cfgs / HYDRA_JOB_FILE, asdict(experiment.hydra_job))

@@ -15,8 +15,10 @@ OPERATIONAL = frozenset(
     {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
     | {"max_restarts", "checkpoint", "tags", "tensorboard", "wandb", "fsdp_blocks"}
 )
+# toolkit writes these into the config of a run that starts from another's weights, or from its whole state.
+INIT_KEY, INIT_DIGEST, BRANCH_DIGEST = "init_from", "init_digest", "branch_digest"
 # Keys that came after the first release, with their defaults. At its default, such a key counts as absent.
-_ADDED: Config = {"init_from": None, "compile": False}
+_ADDED: Config = {INIT_KEY: None, "compile": False}
 _SECRET = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
 
 
@@ -101,7 +103,9 @@ def _hash(defining: Config) -> str:
 
 
 def _defining(config: Config, absent: Config = _ADDED) -> Config:
-    flat = flatten({key: value for key, value in config.items() if key not in OPERATIONAL})
+    # The weights count, and not where they were found. Without their digest, the key is the experiment's own.
+    ignored = OPERATIONAL | {INIT_KEY} if config.get(INIT_DIGEST) else OPERATIONAL
+    flat = flatten({key: value for key, value in config.items() if key not in ignored})
     flat = {key: value for key, value in flat.items() if absent.get(key, ...) is not value}
     if flat.get("backend") == "fsdp":  # it gives the same bits
         flat["backend"] = "exact"

@@ -13,12 +13,12 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from toolkit.config.clashes import SHARED_SECTIONS
 from toolkit.config.files import DEFAULTS
-from toolkit.config.keys import Config, flatten
+from toolkit.config.keys import INIT_KEY, Config, flatten
 from toolkit.config.limits import MOST_CONFIGS, Budget
 from toolkit.config.resolving import NeedsEntry, as_written
 from toolkit.config.sources import HYDRAS_OWN, PRIMARY, ConfigFolders, Repository
@@ -86,6 +86,10 @@ def _merge(source: ConfigFolders, overrides: list[Override]) -> Loaded:
     for default in (each for each in defaults if each.config_path != DEFAULTS):
         _note_shared_sections(loader._load_single_config(default, repository).config, stated)
     config = loader._compose_config_from_defaults_list(defaults, repository)
+    # It needs no `+`, yet has no default: `config.get("init_from", "scratch")` must give the experiment's own.
+    if any(each.key_or_group == INIT_KEY for each in listed.config_overrides) and INIT_KEY not in as_written(config):
+        with open_dict(config):
+            config[INIT_KEY] = None
     OmegaConf.set_struct(config, True)
     loader._apply_overrides_to_config(listed.config_overrides, config)
     return Loaded(config, dict(listed.overrides.known_choices), stated)
@@ -123,7 +127,11 @@ def check_override_types(source: ConfigFolders, overrides: list[Override], group
     """Text in place of a number or a switch is a slip: `warp=no` would count as true."""
     texts = [each for each in overrides if isinstance(each.value(), str) and not each.is_force_add()]
     texts = [each for each in texts if not source.is_group(each.key_or_group) and "${" not in str(each.value())]
-    texts = [each for each in texts if each.key_or_group not in ("nproc", "run_dir") and not each.is_hydra_override()]
+    texts = [
+        each
+        for each in texts
+        if each.key_or_group not in ("nproc", "run_dir", INIT_KEY) and not each.is_hydra_override()
+    ]
     texts = [each for each in texts if each.key_or_group not in groups]
     if not texts:
         return

@@ -88,6 +88,10 @@ class ToolkitKeys(Section):
     determinism: Determinism
     threads: Annotated[int, Field(ge=1, le=1024)]
     deepspeed: DeepSpeed
+    # Not among the defaults, and of any type, since many experiments have an `init_from` of their own.
+    init_from: Any = None
+    init_digest: Text | None = None
+    branch_digest: Text | None = None
     nproc: Annotated[int, Field(ge=1, le=MOST_RANKS)] | Literal["auto"]
     share_gpus: bool
     workers: Annotated[int, Field(ge=0, le=256)]

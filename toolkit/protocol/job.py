@@ -58,6 +58,8 @@ class Job:
     # The command line of the script that holds the experiment, with its secrets hidden.
     argv: list[str] = field(default_factory=list)
     checkpoint: str | None = None
+    # The checkpoint that holds the weights of `init_from`.
+    initial_weights: str | None = None
     debug: bool = False
     allow_changes: bool = False
     format_version: int = 1
@@ -65,6 +67,8 @@ class Job:
     changed: bool = False
     # Its `steps` or `epochs` were raised, which does not count as a change.
     extended: bool = False
+    # The checkpoint is another run's, at which this one branches off.
+    branches: bool = False
     replay: Replay | None = None
     store: Store | None = None
 

@@ -55,6 +55,8 @@ class Parent:
     digest: str
     # The settings that a branch changed, each as "key: was 1, is 2".
     changes: list[str] = field(default_factory=list)
+    # Those changes only raise `steps` or `epochs`.
+    is_extension: bool = False
     parent: "Parent | None" = None
 
     @classmethod

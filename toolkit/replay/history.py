@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from toolkit.config.keys import Config
 from toolkit.record.folder import FINISHED, Attempt, Manifest, RunFolder
+from toolkit.record.inheritance import branch_step
 from toolkit.record.metrics import rows_backwards
 
 
@@ -12,6 +13,8 @@ class History:
     def __init__(self, original: RunFolder, manifest: Manifest) -> None:
         attempts, config = manifest.attempts, original.read_config()
         self.last_step: int = next((row["step"] for row, _, _ in rows_backwards(original.metrics)), 0)
+        # A branch's earlier steps are its parent's.
+        self.first_step = branch_step(manifest) or 0
         self.finished = attempts[-1].status == FINISHED
         # Steps up to this one ran with other settings, code or data than the record holds now.
         self.changed_at = 0
@@ -25,7 +28,8 @@ class History:
             if attempt.changes:
                 self.changed_at = max(self.changed_at, min(self._attempts))
             lengths = lengths | {key: old for key, (old, _) in attempt.extended.items()}
-        self.resumes = sorted(step for step in self._attempts if step)
+        self._first_lengths = lengths
+        self.resumes = sorted(step for step in self._attempts if step > self.first_step)
         self.extensions = [step for step in self.resumes if self.lengths_after(step) != self.lengths_after(step - 1)]
         # The steps at which the run had finished, evaluation and all, before it was extended.
         self.earlier_ends = {
@@ -35,7 +39,7 @@ class History:
         }.intersection(self.extensions)
 
     def lengths_after(self, step: int) -> Config:
-        return self._attempt_after(step)[1]
+        return self._attempt_after(step)[1] if step >= self.first_step else self._first_lengths
 
     def nproc_after(self, step: int) -> int:
         return self._attempt_after(step)[0].nproc
@@ -46,7 +50,7 @@ class History:
     def steps_within(self, seconds: float) -> int:
         """At the pace of the slowest attempt, start-up included; 0 if no attempt's end is known."""
         paces = []
-        for first, last in pairwise([0, *self.resumes, self.last_step]):
+        for first, last in pairwise([self.first_step, *self.resumes, self.last_step]):
             attempt = self._attempt_after(first)[0]
             if attempt.ended and last > first:
                 took = datetime.fromisoformat(attempt.ended) - datetime.fromisoformat(attempt.started)
@@ -54,4 +58,4 @@ class History:
         return int(seconds * min(paces, default=0))
 
     def _attempt_after(self, step: int) -> tuple[Attempt, Config]:
-        return self._attempts[max(each for each in self._attempts if each <= step)]
+        return self._attempts[max(each for each in self._attempts if each <= max(step, self.first_step))]

@@ -101,9 +101,9 @@ class _Search:
                     f"{cause} {_LOST}", ["Only a replay that restores there too gives the record."], straight, trial
                 )
                 return True
-        if plain.after and None in sound_starts(replayer, 1):
+        if plain.first > history.first_step and replayer.origin in sound_starts(replayer, 1):
             self._say(f"Replaying from the start to step {plain.last}")
-            if self._judge.judge(trial := self._play(replace(plain, after=None))).equal:
+            if self._judge.judge(trial := self._play(replace(plain, after=replayer.origin))).equal:
                 cause = f"lost state: a restore after step {plain.first} changes the result. {_LOST}"
                 self._name(cause, ["A replay from the start gives the record."], trial, straight)
                 return True

@@ -21,7 +21,7 @@ _FAR_STEPS = 1000
 
 @dataclass(frozen=True)
 class Window:
-    # None is the run's start.
+    # None is the run's start, which for a branch is its first checkpoint.
     after: Checkpoint | None
     last: int
     layout: Layout
@@ -42,11 +42,13 @@ class Window:
 def plan_window(replayer: Replayer, after: str | None, steps: int | None, say: Say) -> Window:
     history, checkpoints = replayer.history, replayer.original.checkpoints
     near = max(_NEAR_STEPS, history.steps_within(_NEAR_SECONDS))
-    start, crossed = None, 0
+    start, crossed = replayer.origin, 0
     if after is None:
         start, crossed = _default_start(replayer, near, steps)
-    elif after not in ("start", "0"):
+    elif after not in ("start", "0", str(history.first_step)):
         start = checkpoints.choose(after, replayer.experiment.config["checkpoint"], say)
+        if start.step <= history.first_step and replayer.origin:  # the steps up to there are the parent's
+            start = replayer.origin
         if start.step >= history.last_step and not history.finished:
             raise ToolkitError(f"No step follows the checkpoint {start.step}. Choose an earlier one, or --from start.")
     first = start.step if start else 0
@@ -84,18 +86,18 @@ def named_layout(replayer: Replayer, step: int) -> Layout:
 
 def sound_starts(replayer: Replayer, before: int) -> Iterable[Checkpoint | None]:
     """Where a replay can begin and then agree with the record, the latest first."""
-    earliest = replayer.history.changed_at
+    earliest, first = replayer.history.changed_at, replayer.history.first_step
     for each in replayer.original.checkpoints.newest_first():
-        if max(1, earliest) <= each.step < before and not each.damage():
+        if max(first + 1, earliest) <= each.step < before and not each.damage():
             yield each
-    if not earliest:
-        yield None
+    if earliest <= first:
+        yield replayer.origin
 
 
 def is_near_the_start(replayer: Replayer, step: int) -> bool:
     """Whether a replay from the start can reach `step`, and soon enough."""
     history = replayer.history
-    return not history.changed_at and step <= max(_FAR_STEPS, history.steps_within(_NEAR_SECONDS))
+    return not history.changed_at and step - history.first_step <= max(_FAR_STEPS, history.steps_within(_NEAR_SECONDS))
 
 
 def describe_coverage(replayer: Replayer, window: Window) -> tuple[list[str], list[str]]:
@@ -124,7 +126,11 @@ def describe_coverage(replayer: Replayer, window: Window) -> tuple[list[str], li
     note(layout.workers != workers, other_workers, "another worker count")
     if history.finished:
         note(window.evaluates, "the evaluation and the result", "the evaluation and the result (--from last runs them)")
-    outside = [f"{low} to {high}" for low, high in ((1, first), (last + 1, history.last_step)) if low <= high]
+    outside = [
+        f"{low} to {high}"
+        for low, high in ((history.first_step + 1, first), (last + 1, history.last_step))
+        if low <= high
+    ]
     return covered, missed + [f"steps {' and '.join(outside)} (toolkit reproduce runs all)"] * bool(outside)
 
 
@@ -141,7 +147,7 @@ def _default_start(replayer: Replayer, near: int, steps: int | None) -> tuple[Ch
             return starts[min((step for step in earlier if resume - step <= near), default=max(earlier))], resume
     if not starts and history.changed_at == history.last_step and history.finished:
         return replayer.original.checkpoints.at(history.last_step), 0
-    return next(iter(starts.values()), None), 0
+    return next(iter(starts.values()), replayer.origin), 0
 
 
 def _other_layout(replayer: Replayer, first: int, last: int) -> Layout:

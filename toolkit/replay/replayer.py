@@ -21,6 +21,7 @@ from toolkit.protocol.job import Replay
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import now, read_json
 from toolkit.record.folder import Manifest, RunFolder
+from toolkit.record.inheritance import branch_point, inherited
 from toolkit.record.integrity import changes_to_copy
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
@@ -61,9 +62,13 @@ class Replayer:
         self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
         self._machine = provenance.collect(working, place(self.experiment.config)[0], self._environment)
         self.history = History(original, self.manifest)
+        # Where the run's own steps begin: at a branch's first checkpoint, or else at none.
+        self.origin = branch_point(original, self.manifest)
         self.carries_variables = True
         # By a checkpoint's path: the outputs that a replay from it begins with, where the likeliest would not do.
         self.outputs_at: dict[Path, Outputs] = {}
+        if self.origin:
+            self.outputs_at[self.origin.path] = Outputs.all_in(inherited(original).output)
         self.scratch = scratch
         # The keys that the user gave a value.
         self.named = {parse_override(each).key_or_group for each in overrides}
@@ -106,6 +111,7 @@ class Replayer:
             extended={key: list(pair) for key, pair in extended.items()},
             allow_changes=True,  # whether a change matters is what the replay finds out
             replay=Replay(rows, str(self.sandbox_base.root), until, traced, clock_origin, self.carries_variables),
+            original=self.original,
         )
         return run_attempt(folder, manifest, experiment, start, lock).outcome
 
@@ -122,13 +128,7 @@ def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
 
 def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:
     """Give `folder` the original's source and configs. Returns a manifest for it, which has no attempt yet."""
-    folder.make_subfolders()
-    folder.source.mkdir()
-    for file in (original.source_index, *original.source.rglob("*"), *original.cfgs.rglob("*")):
-        if file.is_file():
-            copy = folder.path / file.relative_to(original.path)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+    copy_source_and_configs(original, folder)
     manifest = original.read_manifest()
     return replace(
         manifest,
@@ -139,3 +139,13 @@ def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:
         launch_id=None,
         attempts=[],
     )
+
+
+def copy_source_and_configs(original: RunFolder, folder: RunFolder) -> None:
+    folder.make_subfolders()
+    folder.source.mkdir()
+    for file in (original.source_index, *original.source.rglob("*"), *original.cfgs.rglob("*")):
+        if file.is_file():
+            copy = folder.path / file.relative_to(original.path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)

@@ -62,8 +62,10 @@ def _window(replayer: Replayer) -> Window | None:
         return min(first + steps, history.last_step, *(step for step in history.extensions if step > first))
 
     for start in sound_starts(replayer, history.last_step):
-        if start is None and (last := end_after(0, 2 * _STEPS)) > 1:
-            return Window(None, last, named_layout(replayer, 0), restores=(last // 2,))
+        if start is replayer.origin:
+            first, last = history.first_step, end_after(history.first_step, 2 * _STEPS)
+            middle = (first + last) // 2
+            return Window(start, last, named_layout(replayer, first), restores=(middle,)) if middle > first else None
         # Where the original was resumed too, it lost whatever a replay would lose.
         if start and start.step not in history.resumes:
             return Window(start, end_after(start.step, _STEPS), named_layout(replayer, start.step))

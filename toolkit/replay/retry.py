@@ -35,7 +35,8 @@ def tries(
         if passes(trial) or not after or after.path in replayer.outputs_at or not may_have_had_outputs(after):
             yield Tries(trial)
         elif is_near_the_start(replayer, after.step):
-            say(f"Replaying steps 1 to {after.step} too, to learn what run.output_dir held after them")
+            begin = replayer.history.first_step + 1
+            say(f"Replaying steps {begin} to {after.step} too, to learn what run.output_dir held after them")
             yield Tries(play() if _rebuild_outputs(replayer, after) else trial)
         else:
             first, *guesses = likely_outputs(after)

@@ -3,13 +3,16 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from itertools import pairwise
+from dataclasses import asdict, dataclass, replace
+from itertools import islice, pairwise
 from pathlib import Path
 
 from toolkit.config.keys import Config
+from toolkit.errors import ToolkitError
 from toolkit.launcher.supervisor import Outcome
+from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, RunFolder
+from toolkit.record.inheritance import begin_at_branch_point, pass_on, pass_on_branch_point, pass_on_weights
 from toolkit.record.logged import logged
 from toolkit.record.metrics import Row, replay_mismatch, rows_backwards, rows_from
 from toolkit.replay.outputs import likely_outputs
@@ -49,10 +52,24 @@ def run_trial(
     settings: Config,
     traced: bool = False,
     clock_origin: float | None = None,
+    is_kept: bool = True,
 ) -> Trial:
+    """A `folder` that `is_kept` becomes a whole run, so it also gets what the original has inherited."""
+    window = replace(window, after=window.after or replayer.origin)
     history, after = replayer.history, window.after
+    if window.first == window.last == history.last_step and not history.finished:
+        raise ToolkitError(f"{replayer.original.path} holds no step of its own to replay. Resume it first.")
     starts = [window.first, *sorted(filter(window.crosses, {*window.restores, *history.extensions}))]
     with folder.owned() as lock:
+        if is_kept:
+            pass_on_weights(replayer.original, folder)
+        if is_kept and replayer.origin:
+            pass_on_branch_point(replayer.original, folder)
+            begin_at_branch_point(folder, replayer.original, replayer.origin.step)
+        if after and not is_kept and after.step < window.last:
+            earlier = Checkpoints(after.path.parent).best_first(settings["checkpoint"])
+            sound = (each for each in earlier if each.step <= after.step and not each.damage())
+            pass_on(islice(sound, 1), folder.checkpoints)
         if after:
             (replayer.outputs_at.get(after.path) or likely_outputs(after)[0]).copy_to(folder.output)
         for first, until in pairwise([*starts, window.last]):
@@ -80,8 +97,19 @@ def run_trial(
 def scratch_trial(
     replayer: Replayer, window: Window, traced: bool = False, clock_origin: float | None = None, save_at: int = 0
 ) -> Iterator[Trial]:
-    """Only the saves at which a process ends are made, and that of step `save_at`."""
+    """Only the saves at which a process ends are made, that of step `save_at`, and any that `run.load_best` needs."""
     saves = {"every": save_at, "minutes": None, "keep": _KEEP_ALL, "best_metric": None, "best_mode": "min"}
+    if _may_load_best(replayer, window):
+        recorded = replayer.original.read_config()["checkpoint"]
+        saves |= {"keep": 1, "keep_every": save_at or None} | {
+            key: recorded[key] for key in ("best_metric", "best_mode")
+        }
     settings = {"console": "file", "tensorboard": False, "checkpoint": saves}
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
-        yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin)
+        yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin, is_kept=False)
+
+
+def _may_load_best(replayer: Replayer, window: Window) -> bool:
+    """A look at the code spares all other runs the saves."""
+    leaves_the_loop = window.evaluates or any(map(window.crosses, replayer.history.earlier_ends))
+    return leaves_the_loop and any(b"load_best" in each.read_bytes() for each in replayer.original.source.rglob("*.py"))

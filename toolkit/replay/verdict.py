@@ -84,7 +84,7 @@ class Judge:
         if verdict.values:
             self._say("If a value is meant to differ between runs, pass --ignore with its name.")
         if verdict.equal:
-            first, last = window.first, window.last
+            first, last = max(window.first, self._replayer.history.first_step), window.last
             steps = f"from step {first + 1} to {last}" if first < last else f"of step {last}"
             digest = f", and so is the digest {verdict.digest}" if verdict.digest else ""
             self._say(f"Equal bits: every fingerprint and logged value {steps} is as recorded{digest}.")

@@ -57,9 +57,7 @@ class Restore:
             state.fingerprints.readings = self._found.frozen_readings
             for name, learner in state.learners.items():
                 self._learner(name, learner, is_extended=total != self.progress.total)
-            notes = unpack(self._found.loaders, self._tensors, self._context.world.device)
-            for number, (loader, position) in enumerate(zip(state.loaders, saved["loaders"], strict=True)):
-                loader.load_state_dict(position, notes[number] if notes else None)
+            self._loaders()
         else:
             self._whatever_fits()
         for name, thing in state.tracked.items():
@@ -108,6 +106,21 @@ class Restore:
         if self._merge and learner.schedule is None:
             self._merge(f"{name}.optimizer", earlier, new, held)
         learner.load_state_dict(saved, self._found.groups.get(name, []), is_extended or has_new_settings)
+
+    def _loaders(self) -> None:
+        context, loaders, positions = self._context, self._state.loaders, self._saved["loaders"]
+        if len(loaders) != len(positions):
+            raise ToolkitError(
+                f"The experiment makes {len(loaders)} loaders, and the checkpoint has {len(positions)}. Undo that."
+            )
+        notes = unpack(self._found.loaders, self._tensors, context.world.device)
+        for number, (loader, position) in enumerate(zip(loaders, positions, strict=True)):
+            if context.job.branches and context.job.changed and not loader.is_as_in(position):
+                context.notify(
+                    f"Loader {number + 1} has other data than in the parent, so it starts from its beginning."
+                )
+            else:
+                loader.load_state_dict(position, notes[number] if notes else None)
 
     def _tracked(self, name: str, thing: Any) -> None:
         saved = self._saved["tracked"][name]

@@ -87,6 +87,23 @@ def restore_module(
             parameter.requires_grad_(requires_grad)
 
 
+def load_some(
+    module: nn.Module, weights: dict[str, Tensor], extra: dict[str, Any], shards: dict[int, Shard], rank: int
+) -> None:
+    """Each of `weights` has the name and shape of one in the module. The others stay as they are."""
+    entries, left = _entries(module, shards), dict(weights)
+    for key, live in list(entries.items()):
+        if id(live) in shards and key in left:
+            entries[key] = left[key]
+        elif id(live) in shards:
+            del entries[key]
+        elif isinstance(live, Tensor) and inner_tensors(key, live).keys() <= left.keys():
+            entries[key] = _wrapped_like(live, key, left)
+    entries.update(extra)
+    with _copying_into_shards(module, shards, rank):
+        module.load_state_dict(entries, strict=False)
+
+
 def _entries(module: nn.Module, shards: dict[int, Shard]) -> dict[str, Any]:
     """Detaching a sharded weight would gather it. A module's own `state_dict` need not take the option otherwise."""
     is_sharded = any(id(each) in shards for each in module.parameters())

@@ -14,6 +14,7 @@ from toolkit.runtime.checkpoint.captured import Captured, is_finite
 from toolkit.runtime.checkpoint.changed_settings import outline
 from toolkit.runtime.checkpoint.fingerprint import Fingerprint
 from toolkit.runtime.checkpoint.frozen import FrozenWeights
+from toolkit.runtime.checkpoint.initial import load_initial_weights, require_a_shared_name
 from toolkit.runtime.checkpoint.layout import Source
 from toolkit.runtime.checkpoint.packing import pack
 from toolkit.runtime.checkpoint.saved_module import (
@@ -92,6 +93,7 @@ class RunState:
         if isinstance(thing, nn.Module):
             # Unwrapped, so that a compiled model's weights load into the plain one.
             self.modules[name] = getattr(thing, "_orig_mod", thing)
+            load_initial_weights(self._context, name, self.modules[name])
             self._context.buffers.watch(name, self.modules[name])
         elif isinstance(thing, dict) or (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
             pack(state_of(thing), name, {})  # what cannot be saved should fail now, not at the first checkpoint
@@ -104,6 +106,7 @@ class RunState:
 
     def end_set_up(self) -> None:
         """Note how things stand before any step or restore."""
+        require_a_shared_name(self._context)
         self.variables = Variables(self._context, self._registered())
         job, shards = self._context.job, self.weight_shards()
         if job.mode == TRAIN:

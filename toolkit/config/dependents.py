@@ -1,0 +1,32 @@
+"""A record's config is resolved, so an override of it does not reach the keys that interpolate the overridden one."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from toolkit.config.compose import compose
+from toolkit.config.files import SUFFIXES, find_config
+from toolkit.config.keys import Config, differences, flatten
+
+
+def dependent_overrides(old: Config, new: Config, folder: Path, name: str, overrides: list[str]) -> list[str]:
+    """Overrides for those keys. `old` was composed from the config `name` in `folder`, with `overrides`."""
+    primary, changed = find_config(name, [folder]), differences(old, new)
+    files = (path for path in folder.rglob("*") if path.suffix in SUFFIXES)
+    if not (primary and changed and any(b"${" in path.read_bytes() for path in files)):
+        return []
+    first = compose(str(primary), overrides)
+    interpolated = {key for key, text in first.spelling.items() if "${" in text}
+    # An extension or an earlier branch has changed these since.
+    moved = _setting(old, (differences(first.config, old).keys() & first.spelling.keys()) - interpolated)
+    before = flatten(compose(str(primary), [*overrides, *moved]).config if moved else first.config)
+    after = flatten(compose(str(primary), [*overrides, *moved, *_setting(new, changed)]).config)
+    recorded = flatten(old)
+    # A value that does not come out as recorded was overridden since, or drawn at random.
+    followers = [key for key in sorted(interpolated - changed.keys()) if before.get(key, ...) == recorded.get(key)]
+    return _setting(after, [key for key in followers if after.get(key) != before[key]])
+
+
+def _setting(config: Config, keys: Iterable[str]) -> list[str]:
+    flat = flatten(config)
+    return [f"++{key}={json.dumps(flat[key], ensure_ascii=False)}" for key in keys if key in flat]
