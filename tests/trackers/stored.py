@@ -48,8 +48,10 @@ def _inspect(content):
 
 
 def logged(row):
-    """A row of W&B's history without W&B's own keys and without pictures."""
-    return {name: value for name, value in row.items() if not name.startswith(("_", "output/"))}
+    """A row of W&B's history without W&B's own keys, pictures and performance."""
+    return {
+        name: value for name, value in row.items() if not name.startswith(("_", "output/", "pictures/", "toolkit/"))
+    }
 
 
 def events(run):

@@ -17,6 +17,7 @@ from harness import files_of, rows, toolkit
 def run(reference, tmp_path):
     run = drop_checkpoints(copy_run(reference, tmp_path / "run"))
     shutil.rmtree(run / "summaries")
+    (run / "performance.jsonl").unlink()
     return run
 
 

@@ -1,6 +1,7 @@
 """Show a run's progress: a bar on a terminal, plain lines elsewhere, or the log file alone."""
 
 import contextlib
+import math
 import sys
 import textwrap
 import threading
@@ -14,6 +15,8 @@ from toolkit.launcher.stopping import in_main_thread
 from toolkit.record.anchor import Anchor
 from toolkit.record.files import now
 from toolkit.record.metrics import Row
+from toolkit.record.performance import Performance
+from toolkit.record.values import spell_bytes, spell_seconds
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_NOTABLE_LINES = 0.5
@@ -55,6 +58,9 @@ class Console:
         self._logs, self._log_name = LogFolder(log.parent), log.name
         self._bar: Any = None
         self._last_line = 0.0
+        # What the steps had taken at the first line, and at the last.
+        self._warm_up: Performance | None = None
+        self._shown = Performance()
         # Runs that threads launch share one screen.
         self._label = "" if in_main_thread() else f"[{log.parent.parent.name}] "
 
@@ -77,29 +83,40 @@ class Console:
                 stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
             stream.flush()
 
-    def progress(self, row: Row, total: int, notable: bool) -> None:
+    def progress(self, row: Row, total: int, notable: bool, so_far: Performance) -> None:
         """`notable` marks a row that has more than the one before it, such as an evaluation."""
-        line = f"step {row['step']}/{total}  {format_metrics(row)}"
         pause = _SECONDS_BETWEEN_NOTABLE_LINES if notable else _SECONDS_BETWEEN_LINES
         due = row["step"] == total or time.monotonic() - self._last_line > pause
+        line = f"step {row['step']}/{total}  {format_metrics(row)}"
         if due:
             self._last_line = time.monotonic()
-            (self.say if self._style == "plain" else self.log)(line)
+            pace = self._pace(so_far, total - row["step"])
+            (self.say if self._style == "plain" else self.log)(f"{line.rstrip()}  |  {pace}")
         if self._style == "bar":
             with _SCREEN:
-                self._advance_bar(row, total)
+                self._advance_bar(row, total, so_far)
             if due and notable:
                 self.echo(line + "\n")
 
-    def _advance_bar(self, row: Row, total: int) -> None:
+    def _pace(self, so_far: Performance, steps_left: int) -> str:
+        """The rate is that since the last line. The time left goes by all steps but the first, which is slow."""
+        figures = (so_far - self._shown).spelled()
+        self._shown, self._warm_up = so_far, self._warm_up or so_far
+        if (steady := so_far - self._warm_up).steps and steps_left:
+            figures["time left"] = spell_seconds(math.ceil(steps_left * steady.seconds / steady.steps))
+        return "  ".join(f"{title} {text}" for title, text in figures.items())
+
+    def _advance_bar(self, row: Row, total: int, so_far: Performance) -> None:
         if self._bar is None:
             self._bar = tqdm(
                 desc=self._label.strip(), total=total, initial=row["step"], unit="step", dynamic_ncols=True, leave=False
             )
-        self._bar.set_postfix_str(format_metrics(row), refresh=False)
+        memory = f"peak memory {spell_bytes(so_far.peak_memory_bytes)}"
+        self._bar.set_postfix_str(f"{format_metrics(row)}  {memory}".lstrip(), refresh=False)
         self._bar.update(row["step"] - self._bar.n)
 
     def close(self) -> None:
+        self._warm_up, self._shown = None, Performance()
         if self._bar is not None:
             with _SCREEN:
                 self._bar.close()

@@ -31,6 +31,7 @@ from toolkit.protocol.events import (
 )
 from toolkit.protocol.job import SCRIPT, Job
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
+from toolkit.record.performance import Performance
 
 _START_SECONDS = 600
 FIRST_SILENCE_SECONDS = 60.0
@@ -161,8 +162,8 @@ class _Supervisor:
         self._last_sign_of_life = self._last_event = time.monotonic()
         self._started = True
         match event:
-            case Progress(row, total, notable):
-                self._console.progress(row, total, notable)
+            case Progress(row, total, notable, so_far):
+                self._console.progress(row, total, notable, Performance(**so_far))
             case Notice(text, shown):
                 (self._console.say if shown else self._console.log)(self._secrets.hide(text))
             case Patience(begins):

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from toolkit.record.performance import Performance
+
 # Each of these asks a run to save and stop.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 # Makes a rank print the stacks of its threads.
@@ -37,6 +39,8 @@ class Progress:
     total: int
     # The row has more than the one before it, such as an evaluation.
     notable: bool
+    # The fields of a `Performance`, for the steps of this attempt.
+    so_far: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -108,8 +112,8 @@ class Events:
         if self.is_due():
             self.send(Alive())
 
-    def progress(self, row: dict[str, Any], total: int, notable: bool) -> None:
-        self.send(Progress(row, total, notable))
+    def progress(self, row: dict[str, Any], total: int, notable: bool, so_far: Performance) -> None:
+        self.send(Progress(row, total, notable, vars(so_far)))
 
     def notice(self, text: str) -> None:
         self.send(Notice(text, shown=True))

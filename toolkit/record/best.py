@@ -2,13 +2,15 @@
 
 import math
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from toolkit.config.keys import Config
 from toolkit.record.checkpoints import Checkpoint, cost
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row, lowest_row
-from toolkit.record.values import as_number
+from toolkit.record.values import as_number, spell_metric
 
 # In a checkpoint's index: the best of the steps before it, so that a reader needs no other checkpoint.
 EARLIER_BEST = "earlier_best"
@@ -37,6 +39,23 @@ class Best:
     def cost(self) -> float:
         """Lower is better."""
         return self.value if self.mode == "min" else -self.value
+
+    def __str__(self) -> str:
+        found = f"{self.metric} {spell_metric(self.value)}"
+        return f"{found}, its latest value" if self.is_latest else f"{found} at step {self.step}"
+
+    def rank(self, main: str | None) -> tuple[bool, str, float]:
+        """Sorts the best first. Values of different metrics say nothing about each other, so `main` leads."""
+        return self.metric != main, self.metric, self.cost
+
+
+def main_metric(runs: Iterable[tuple[Best | None, Row]]) -> str | None:
+    """Of several runs, each given by its best and latest values. A stand-in counts for every run that logged it."""
+    runs = list(runs)
+    chosen = Counter(best.metric for best, _ in runs if best and not best.is_latest)
+    stand_ins = dict.fromkeys(best.metric for best, _ in runs if best)
+    votes = chosen or Counter(name for name in stand_ins for _, latest in runs if name in latest)
+    return votes.most_common(1)[0][0] if votes else None
 
 
 def find_best(folder: RunFolder, settings: Config, newest_first: list[Checkpoint], latest: Row) -> Best | None:

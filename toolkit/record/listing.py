@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from toolkit.config.keys import Config, flatten
 from toolkit.errors import ToolkitError, did_you_mean
+from toolkit.record.best import Best, main_metric
 from toolkit.record.find import runs_at_or_under
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row
@@ -21,6 +22,7 @@ from toolkit.record.values import as_number, spell
 DAMAGED = "damaged"
 ABSENT: Any = object()
 _OWN_KEYS = ("id", "name", "path", "created", "status", "step", "guarantee", "digest")
+BEST, BEST_STEP = "best", "best_step"
 _CONFIG, _METRICS = "config.", "metrics."
 _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,
@@ -37,6 +39,7 @@ class Listed:
     path: Path
     summary: Summary | None
     flat_config: Config
+    best: Best | None = None
     error: str | None = None
 
     @property
@@ -61,7 +64,7 @@ class Listed:
         if self.summary:
             return self.summary.brief_json() | {"config": self.summary.config}
         own = {key: self.own_value(key) for key in _OWN_KEYS}
-        return own | {"tags": [], "metrics": {}, "error": self.error, "config": {}}
+        return own | {"tags": [], "metrics": {}, "best": None, "error": self.error, "config": {}}
 
     def value(self, key: str, metrics_first: bool = False) -> Any:
         """`lr` may be both a setting and a metric: `config.lr` and `metrics.lr` leave no doubt."""
@@ -72,6 +75,8 @@ class Listed:
         for _, values in reversed(places) if metrics_first else places:
             if key in values:
                 return values[key]
+        if key in (BEST, BEST_STEP):
+            return None if self.best is None else self.best.value if key == BEST else self.best.step
         return self.own_value(key) if key in _OWN_KEYS else ABSENT
 
 
@@ -120,18 +125,26 @@ def list_runs(roots: Iterable[Path]) -> list[Listed]:
 def require_known(keys: Iterable[str], runs: list[Listed]) -> None:
     for key in keys:
         if runs and all(run.value(key) is ABSENT for run in runs):
-            known = {name for run in runs for name in (*run.flat_config, *run.metrics, *_OWN_KEYS)}
+            known = {name for run in runs for name in (*run.flat_config, *run.metrics, *_OWN_KEYS, BEST, BEST_STEP)}
             raise ToolkitError(
                 f"No run has a metric or config key '{key}'.{did_you_mean(key, known)} "
                 "toolkit ls --json shows what each run has."
             )
 
 
+def main_metric_of(runs: list[Listed]) -> str | None:
+    return main_metric((run.best, run.metrics) for run in runs)
+
+
 def sort_runs(runs: list[Listed], key: str, descending: bool) -> list[Listed]:
-    """Runs without a value, or with NaN, come last in either direction."""
+    """Runs without a value, or with NaN, come last in either direction. A main metric counts by its best value."""
+    if key == BEST and not any(key in run.metrics or key in run.flat_config for run in runs):
+        main = main_metric_of(runs)
+        rated = sorted(((run.best.rank(main), run) for run in runs if run.best), key=lambda pair: pair[0])
+        return [run for _, run in (rated[::-1] if descending else rated)] + [run for run in runs if not run.best]
     ranked, rest = [], []
     for run in runs:
-        value = run.value(key, metrics_first=True)
+        value = run.best.value if run.best and run.best.metric == key else run.value(key, metrics_first=True)
         number = as_number(value)
         if value is ABSENT or value is None or (number is not None and math.isnan(number)):
             rest.append(run)
@@ -143,9 +156,9 @@ def sort_runs(runs: list[Listed], key: str, descending: bool) -> list[Listed]:
 def _read(folder: RunFolder) -> Listed:
     try:
         summary = Summary.read(folder)
-        return Listed(folder.path, summary, flatten(summary.config))
+        return Listed(folder.path, summary, flatten(summary.config), summary.best)
     except (ToolkitError, OSError) as error:
-        return Listed(folder.path, None, {}, str(error))
+        return Listed(folder.path, None, {}, error=str(error))
 
 
 def _parse_number(text: str) -> float | None:

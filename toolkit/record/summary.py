@@ -12,9 +12,10 @@ from toolkit.errors import ToolkitError
 from toolkit.record.best import Best, find_best
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import read_json, sha256_of
-from toolkit.record.folder import Attempt, RunFolder
+from toolkit.record.folder import BRANCH, RUNNING, Attempt, Parent, RunFolder
 from toolkit.record.metrics import Row, latest_metrics, rows
-from toolkit.record.values import with_numbers
+from toolkit.record.performance import Performance, durations, read_performance
+from toolkit.record.values import spell_seconds, with_numbers
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Summary:
     format_version: int = field(repr=False)
     config: Config = field(repr=False, compare=False)
     attempts: tuple[Attempt, ...] = field(repr=False, compare=False)
+    parent: Parent | None = field(repr=False, compare=False)
     # As `latest`, but with NaN and infinities as the texts that the record holds.
     latest_as_stored: Row = field(repr=False, compare=False)
     _newest_first: list[Checkpoint] = field(repr=False, compare=False)
@@ -62,6 +64,7 @@ class Summary:
                 format_version=manifest.format_version,
                 config=config,
                 attempts=tuple(manifest.attempts),
+                parent=manifest.parent,
                 latest_as_stored=latest,
                 _newest_first=stored,
             )
@@ -97,6 +100,24 @@ class Summary:
             return find_best(self.folder, self.config["checkpoint"], self._newest_first, latest)
 
     @cached_property
+    def performance(self) -> Performance | None:
+        """What the steps took in all. None if none was measured."""
+        with reading(self.folder):
+            return read_performance(self.folder)
+
+    @cached_property
+    def durations(self) -> list[float | None]:
+        """Each attempt's seconds, or None for one that was killed and left no time."""
+        with reading(self.folder):
+            return durations(self.folder, self.attempts, self.status == RUNNING)
+
+    @property
+    def duration(self) -> float | None:
+        """The seconds of all attempts, without the pauses between them."""
+        known = [each for each in self.durations if each is not None]
+        return sum(known) if known else None
+
+    @cached_property
     def outputs(self) -> dict[str, str] | None:
         """The SHA-256 of each file that an unmodified script wrote. None for other runs."""
         with reading(self.folder):
@@ -112,6 +133,21 @@ class Summary:
         self.folder.read_manifest()  # a folder that was moved away must not pass for a run without rows
         return [with_numbers(row) for row in rows(self.folder.metrics)]
 
+    def describe_lineage(self) -> list[str]:
+        """A line for the parent, one for its parent, and so on."""
+        return [
+            f"{'branch of' if each.kind == BRANCH else 'weights of'} {each.name} {each.id} at step {each.step}, "
+            f"digest {each.digest[:12]}{''.join(f'; {change}' for change in each.changes)}"
+            for each in (self.parent.lineage() if self.parent else [])
+        ]
+
+    def describe_performance(self) -> dict[str, str]:
+        """The duration and the steps' figures, by their titles."""
+        found = self.performance.spelled() if self.performance else {}
+        if self.duration is None:
+            return found
+        return {"duration": "at least " * (None in self.durations) + spell_seconds(self.duration)} | found
+
     def brief_json(self) -> dict[str, Any]:
         """What `ls --json` and `show --json` share."""
         names = ("id", "name", "path", "created", "status", "step", "fingerprint", "digest", "guarantee", "tags")
@@ -123,6 +159,9 @@ class Summary:
         return self.brief_json() | {
             "checkpoints": self.checkpoints,
             "best_checkpoint": self.best_checkpoint,
+            "parent": asdict(self.parent) if self.parent else None,
+            "duration_seconds": self.duration,
+            "performance": self.performance.figures() if self.performance else None,
             "outputs": self.outputs,
             "attempts": [asdict(attempt) for attempt in self.attempts],
         }

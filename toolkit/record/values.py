@@ -27,6 +27,23 @@ def spell_metric(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else spell(value)
 
 
+def spell_seconds(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 59.95:
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def spell_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def spell_bytes(count: int) -> str:
+    return f"{count / 2**20:.0f} MiB" if count < 2**30 else f"{count / 2**30:.1f} GiB"
+
+
 def spell(value: Any) -> str:
     """Text as it is, and all else as JSON has it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -22,6 +22,7 @@ from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader
 from toolkit.runtime.host_memory import reuse_large_blocks
 from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
+from toolkit.runtime.meter import Meter
 from toolkit.runtime.recorder import Recorder
 from toolkit.runtime.signals import Interrupted, deferring_stop_signals
 
@@ -36,6 +37,8 @@ class Clock:
         self._total = self._steps_taken = 0
         # What has been logged and is not yet in a row of the record.
         self._logged: Row = {}
+        self._pictures: dict[str, bytes] = {}
+        self._meter = Meter(context.world.device, state.loaders)
         self._step_is_open = False
         self._has_checkpoint = context.job.checkpoint is not None
         self._until = context.job.replay.until_step if context.job.replay else None
@@ -49,8 +52,9 @@ class Clock:
         if self._leaves_gaps:  # before the experiment builds its model, which ZeRO moves
             return_freed_blocks()
 
-    def log(self, values: Row) -> None:
+    def log(self, values: Row, pictures: dict[str, bytes]) -> None:
         self._logged |= values
+        self._pictures |= pictures
         if self.phase == AFTER and not self._step_is_open:
             self._write_logged()
 
@@ -63,6 +67,7 @@ class Clock:
         # Only now, so that what the set-up and the restore have freed goes back to the system.
         if job.device == "cpu" and not self._leaves_gaps:
             reuse_large_blocks()
+        self._meter.start()
         try:
             with deferring_stop_signals(self._request_stop):
                 for self.step in range(self.step + 1, 1 + (self.step if done else self._total)):  # noqa: B020
@@ -143,7 +148,8 @@ class Clock:
                 (restoring := Restore(context, self._state, Path(job.checkpoint))).apply(self._total)
             progress = restoring.progress
             # What the set-up logged is in the record already.
-            self.step, self._logged, done = progress.step, {}, done or progress.left_early
+            self._logged, self._pictures = {}, {}
+            self.step, done = progress.step, done or progress.left_early
         loaders = [loader.state_dict() for loader in self._state.loaders if isinstance(loader, IndexedLoader)]
         refuse_unequal_data(context, "the start of run.steps", loaders)
         agree(context, "the start of run.steps", self._state.fingerprint(), Wishes())
@@ -161,6 +167,7 @@ class Clock:
             {"step": self.step, **self._logged} | ({"fingerprint": fingerprint} if fingerprint else {}),
             {},
         )
+        pictures, self._pictures = self._pictures, {}
         if self._overtime:
             self._end_step_after_the_stop(self._overtime, row, left_early)
             return
@@ -171,9 +178,10 @@ class Clock:
         due = self._recorder is not None and self._recorder.checkpoint_is_due(row)
         if self.step == self._until or (self._recorder and self._recorder.departs_from_the_replayed(row)):
             self._stop_requested = True
+        usage = self._meter.own_usage(is_last=left_early or self.step == self._total)
         due, stop = agree(self._context, f"the end of step {self.step}", fingerprint, Wishes(due, self._stop_requested))
         if self._recorder:
-            self._recorder.end_step(row, self._total)
+            self._recorder.end_step(row, pictures, self._total, self._meter.so_far(self._steps_taken, [usage]))
         if due or stop or left_early or self.step == self._total:
             self._save(left_early)
         if stop and not left_early:
@@ -219,6 +227,6 @@ class Clock:
             self._context.tracer.switch(phase)
 
     def _write_logged(self) -> None:
-        if self._recorder and self._logged:
-            self._recorder.write_row({"step": self.step, **self._logged})
-        self._logged = {}
+        if self._recorder and (self._logged or self._pictures):
+            self._recorder.write_row({"step": self.step, **self._logged}, self._pictures)
+        self._logged, self._pictures = {}, {}

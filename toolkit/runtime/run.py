@@ -28,6 +28,7 @@ from toolkit.runtime.data.loader import Collate, Loader
 from toolkit.runtime.data.mapping import map_items
 from toolkit.runtime.data.stream import StreamLoader
 from toolkit.runtime.inputs.watch import DataWatch
+from toolkit.runtime.picture_log import PictureLog
 from toolkit.runtime.steps import Steps
 from toolkit.runtime.update.learner import Learner, OptimizerFactory, ScheduleFactory
 from toolkit.runtime.update.model import ModelFactory
@@ -54,6 +55,7 @@ class Run:
         self._clock = Clock(context, self._state, self._record_data)
         self._calls: Counter[tuple[object, ...]] = Counter()
         self._maps: Counter[str] = Counter()
+        self._picture_log = PictureLog(context)
 
     @property
     def rank(self) -> int:
@@ -167,15 +169,17 @@ class Run:
         return Steps(partial(self._clock.steps, total), total if self.mode == TRAIN else 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:
-        """Add numbers or text to this step's row of metrics.jsonl. Rank 0's values are the ones kept."""
+        """Record numbers, text or pictures for this step. Rank 0's values are the ones kept."""
         self._context.require_all_ranks("run.log", unless_in="run.main_first")
         if not isinstance(metrics, Mapping | None):
             raise ToolkitError(f"run.log takes a dict, such as {{'loss': 0.5}}, but got {type(metrics).__name__}.")
-        values = {f"{prefix}{name}": self._loggable(name, value) for name, value in {**(metrics or {}), **more}.items()}
+        named = {f"{prefix}{name}": value for name, value in {**(metrics or {}), **more}.items()}
+        named, pictures = self._picture_log.split(named)
+        values = {name: self._loggable(name, value) for name, value in named.items()}
         if values.pop("step", self.step) != self.step or "fingerprint" in values:
             raise ToolkitError("'step' and 'fingerprint' are the record's own columns. Log yours under other names.")
         self._context.rank_numbers.note_logged(values)
-        self._clock.log(values)
+        self._clock.log(values, pictures)
 
     def map(
         self, fn: Callable[[Any], T], items: Any, *, batch_size: int | None = None, collate: Collate | None = None
@@ -251,5 +255,7 @@ class Run:
             return self._secrets.hide(value)
         if not isinstance(value, numbers.Real | None):
             found = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is {type(value).__name__}"
-            raise ToolkitError(f"run.log takes numbers and text, but '{name}' {found}. Write it to run.output_dir.")
+            raise ToolkitError(
+                f"run.log takes numbers, text and pictures, but '{name}' {found}. Write it to run.output_dir."
+            )
         return storable(value)

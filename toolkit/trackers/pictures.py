@@ -46,7 +46,7 @@ class PictureWatch:
                 content, self._read[name] = path.read_bytes(), stamp
             except OSError:  # the experiment has removed it
                 continue
-            if self._sent.get(name, {}).get("sha256") != hashlib.sha256(content).hexdigest() and _is_whole(content):
+            if self._sent.get(name, {}).get("sha256") != hashlib.sha256(content).hexdigest() and is_whole(content):
                 found[name] = content
                 room -= len(content)
         # A huge output folder must not keep a core busy.
@@ -59,7 +59,7 @@ class PictureWatch:
         write_json(self._ledger, self._sent)
 
 
-def _is_whole(content: bytes) -> bool:
+def is_whole(content: bytes) -> bool:
     from PIL import Image  # most runs write no picture
 
     try:

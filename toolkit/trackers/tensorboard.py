@@ -13,6 +13,7 @@ from tensorboardX.record_writer import RecordWriter
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row
 from toolkit.record.values import as_number
+from toolkit.trackers.protocol import Picture
 from toolkit.trackers.tensorboard_log import cut_and_read_end
 
 _OUR_FILE = re.compile(r"events\.out\.tfevents\.\d+\.attempt-(\d+)")
@@ -37,15 +38,15 @@ class EventFiles:
         numbers = ((name, as_number(value)) for name, value in row.items() if name != "step")
         return {name: _as_float32(number) for name, number in numbers if number is not None}
 
-    def send(self, step: int, values: Row, pictures: dict[str, bytes]) -> None:
+    def send(self, step: int, values: Row, pictures: list[Picture]) -> None:
         if self._writer is None:
             self._begin_file()
         event = Event(wall_time=time.time(), step=step)
         event.summary.SetInParent()
         for name, value in values.items():
             event.summary.value.add(tag=name.encode(errors="replace").decode(), simple_value=value)
-        for name, content in pictures.items():
-            event.summary.value.add(tag=name, image=_image(content))
+        for picture in pictures:
+            event.summary.value.add(tag=picture.name.encode(errors="replace").decode(), image=_image(picture.content))
         self._writer.write(event.SerializeToString())
 
     def flush(self) -> None:

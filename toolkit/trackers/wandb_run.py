@@ -14,7 +14,7 @@ from toolkit.record.folder import FAILED, FolderLost, RunFolder
 from toolkit.record.metrics import Row
 from toolkit.record.summary import Summary
 from toolkit.record.values import with_numbers
-from toolkit.trackers.protocol import NOTICE, tell
+from toolkit.trackers.protocol import NOTICE, Picture, tell
 from toolkit.trackers.wandb_log import mend_and_read_end
 
 # These would tie the mirror to another run or another process's client.
@@ -79,13 +79,13 @@ class WandbRun:
     def keeps(self, row: Row) -> Row:
         return {_key(name): value for name, value in with_numbers(row).items() if name != "step"}
 
-    def send(self, step: int, values: Row, pictures: dict[str, bytes]) -> None:
+    def send(self, step: int, values: Row, pictures: list[Picture]) -> None:
         self._check_home()
         # W&B's own index is our step, so that offline parts do not collide when they are uploaded. It can only
         # rise, so it runs ahead once a step had to be sent again; the charts go by `step`.
         index = max(step, self._next_index)
         with ExitStack() as files:
-            images = {_picture_key(name): _image(name, content, files) for name, content in pictures.items()}
+            images = {_picture_key(picture): _image(picture, files) for picture in pictures}
             self._run.log({"step": step, **values, **images}, step=index, commit=True)
         self._next_index = index + 1
 
@@ -128,14 +128,16 @@ def _key(name: str) -> str:
     return f"logged/{name}" if name.startswith("_") or not name else name
 
 
-def _picture_key(name: str) -> str:
-    parent, slash, file = name.replace("\\", "_").rpartition("/")
-    return f"output/{parent}{slash}{file[-_LONGEST_FILE_NAME:]}"
+def _picture_key(picture: Picture) -> str:
+    """The client makes a path of it, so no part may be too long or lead upwards."""
+    name = re.sub(r"[\\\0]", "_", picture.name.encode(errors="replace").decode())
+    parts = [part[-_LONGEST_FILE_NAME:] if part.strip(".") else "_" for part in name.split("/")]
+    return "/".join([picture.folder, *parts])
 
 
-def _image(name: str, content: bytes, files: ExitStack) -> wandb.Image:
+def _image(picture: Picture, files: ExitStack) -> wandb.Image:
     """From a file, which the client copies as it is: given pixels, it would drop a GIF's frames."""
-    with tempfile.NamedTemporaryFile(suffix=Path(name).suffix.lower(), delete=False) as file:
-        file.write(content)
+    with tempfile.NamedTemporaryFile(suffix=picture.suffix, delete=False) as file:
+        file.write(picture.content)
     files.callback(os.unlink, file.name)
-    return wandb.Image(file.name, caption=name)
+    return wandb.Image(file.name, caption=picture.name.encode(errors="replace").decode())

@@ -1,5 +1,6 @@
 """An endless stream of global batches, of which each rank loads only its own micro-batches."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,6 +39,7 @@ class Loader(ABC):
         self._context, self._name = context, name
         self._count = batch_size // micro_batch_size
         self._own = context.world.share(self._count)
+        self.samples_served, self.seconds_waited = 0, 0.0
 
     @property
     @abstractmethod
@@ -52,8 +54,12 @@ class Loader(ABC):
         return self
 
     def __next__(self) -> Batch:
+        began = time.perf_counter()
         with self._context.apart("next(loader)"):
-            return Batch(self._count, dict(zip(self._own, self._load(), strict=True)))
+            batch = Batch(self._count, dict(zip(self._own, self._load(), strict=True)))
+        self.samples_served += self.batch_size
+        self.seconds_waited += time.perf_counter() - began
+        return batch
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
