@@ -58,8 +58,8 @@ def test_sorting_puts_nan_last_either_way(runs):
 
 def test_the_table_has_the_settings_that_vary_and_the_main_metric(runs):
     heading, first, *_ = (line.split() for line in command("ls").out.splitlines())
-    assert heading == ["id", "name", "status", "step", "config.lr", "net.wide", "val/loss", "tags", "created", "path"]
-    assert first[1:8] == ["a", "finished", "1", "0.1", "false", "0.5", "base"]
+    assert " ".join(heading) == "id name status step config.lr net.wide val/loss best best_step tags created path"
+    assert first[1:10] == ["a", "finished", "1", "0.1", "false", "0.5", "0.5", "1", "base"]
     assert command("ls", "--column", "batch_size").out.splitlines()[1].split()[4] == "28"
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from collections import Counter
 from datetime import datetime
 from pathlib import Path
 
@@ -10,11 +9,20 @@ from toolkit.cli.terminal import say, say_table
 from toolkit.config.keys import OPERATIONAL
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
-from toolkit.record.listing import ABSENT, Condition, Listed, list_runs, require_known, sort_runs
+from toolkit.record.listing import (
+    ABSENT,
+    BEST,
+    BEST_STEP,
+    Condition,
+    Listed,
+    list_runs,
+    main_metric_of,
+    require_known,
+    sort_runs,
+)
 from toolkit.record.values import shorten, spell_metric, strict_json
 
 _MOST_SETTINGS, _WIDEST_CELL = 3, 32
-_USUAL_METRICS = ("val/psnr", "val/loss", "reward", "loss")
 _ALWAYS_SHOWN = ("id", "name", "status", "step", "created", "path")
 
 
@@ -61,19 +69,20 @@ def _roots(names: list[str]) -> list[Path]:
 def _columns(runs: list[Listed], options: argparse.Namespace, asked: list[str]) -> dict[str, str]:
     """Each column's heading and key. Unless told, they are the settings that vary and the main metric."""
     metrics = {name for run in runs for name in run.metrics}
-    keys = list(options.column)
+    keys, main = list(options.column), main_metric_of(runs)
     if not keys:
         varying = [key for key in _varying_settings(runs) if key not in asked][:_MOST_SETTINGS]
         keys = [f"config.{key}" if key in metrics or key in _ALWAYS_SHOWN else key for key in varying] + asked
-        if not options.sort:
-            decisive = Counter(str(run.flat_config.get("checkpoint.best_metric")) for run in runs)
-            candidates = [*(name for name, _ in decisive.most_common()), *_USUAL_METRICS]
-            keys += [name for name in candidates if name in metrics][:1]
     columns = {key: key for key in keys if key not in _ALWAYS_SHOWN}
-    if options.sort and options.sort not in _ALWAYS_SHOWN:
-        key = f"metrics.{options.sort}" if options.sort in metrics else options.sort
-        is_setting_too = any(options.sort in run.flat_config for run in runs)
-        columns[key if is_setting_too else options.sort] = key
+    shows_main = not options.column and options.sort in (None, BEST, main)
+    for name in filter(None, [main if shows_main else None, options.sort]):
+        if name not in _ALWAYS_SHOWN:
+            key = f"metrics.{name}" if name in metrics else name
+            is_setting_too = any(name in run.flat_config for run in runs)
+            columns[key if is_setting_too else name] = key
+    bests = {run.best.metric for run in runs if run.best and not run.best.is_latest}
+    if (bests and shows_main) or options.sort in bests:
+        columns |= {BEST: BEST, BEST_STEP: BEST_STEP}
     return columns
 
 
@@ -90,15 +99,25 @@ def _varying_settings(runs: list[Listed]) -> list[str]:
 
 
 def _print_table(runs: list[Listed], columns: dict[str, str]) -> None:
-    tagged = any(run.tags for run in runs)
+    tagged, main = any(run.tags for run in runs), main_metric_of(runs)
     table = [["id", "name", "status", "step", *columns, *["tags"] * tagged, "created", "path"]]
     for run in runs:
         values = [run.own_value(key) for key in ("id", "name", "status", "step")]
-        values = [ABSENT if value is None else value for value in values] + [run.value(key) for key in columns.values()]
+        values = [ABSENT if value is None else value for value in values]
+        values += [_cell(run, key, main) for key in columns.values()]
         values += [",".join(run.tags) or ABSENT] * tagged
         cells = ["-" if value is ABSENT else shorten(spell_metric(value), _WIDEST_CELL) for value in values]
         table.append([*cells, _local_time(run.own_value("created")), str(run.path)])
     say_table(table, to_the_right={3})
+
+
+def _cell(run: Listed, key: str, main: str | None) -> object:
+    value = run.value(key)
+    if key not in (BEST, BEST_STEP) or key in run.metrics or key in run.flat_config:
+        return value
+    if run.best and key == BEST and (run.best.is_latest or run.best.metric != main):
+        return f"{spell_metric(value)} ({'latest ' * run.best.is_latest}{run.best.metric})"
+    return value if run.best else ABSENT
 
 
 def _local_time(created: str | None) -> str:

@@ -11,7 +11,7 @@ _RUN = "a run folder, the start of a run's id, or 'latest'"
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "show", _show, "show a run's status, digest and latest metrics")
+    parser = add_command(commands, "show", _show, "show a run's status, digest, speed, and best and latest metrics")
     add_run(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -21,7 +21,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--status", choices=_STATUSES, help="keep runs with any of these statuses", **several)
     parser.add_argument("--tag", help="keep runs with all of these tags", **several)
     parser.add_argument("--where", metavar="CONDITION", help="such as lr=1e-3 or 'val/loss<0.5'", **several)
-    parser.add_argument("--sort", metavar="KEY", help="a metric or config key; lowest first")
+    parser.add_argument("--sort", metavar="KEY", help="a metric or config key, lowest first; or 'best', best first")
     parser.add_argument("--descending", action="store_true", help="highest or newest first")
     parser.add_argument("--limit", type=int, metavar="N", help="the first N when sorted, or else the newest N")
     parser.add_argument("--column", metavar="KEY", help="a config key or metric to show", **several)

@@ -7,7 +7,7 @@ from toolkit.cli.terminal import say_table
 from toolkit.errors import abbreviate
 from toolkit.record.find import find_run
 from toolkit.record.summary import Summary, reading
-from toolkit.record.values import spell_metric, strict_json
+from toolkit.record.values import spell_metric, spell_seconds, strict_json
 
 
 def print_run(options: argparse.Namespace) -> None:
@@ -25,16 +25,21 @@ def _summary_lines(summary: Summary) -> list[tuple[str, object]]:
     lines = [(key, getattr(summary, key)) for key in ("name", "id", "path", "status", "step", "guarantee")]
     if summary.tags:
         lines.append(("tags", ", ".join(summary.tags)))
+    lines += [("" if index else "lineage", line) for index, line in enumerate(summary.describe_lineage())]
     if summary.outputs is not None and not steps:
         lines.append(("digest", f"{summary.digest} (outputs.json)"))
         lines.append(("outputs", abbreviate(summary.outputs) or "none"))
     if steps:
         lines.append(("digest", f"{summary.digest} (step {steps[-1]})"))
         lines.append(("checkpoints", ", ".join(f"{step} (best)" if step == best else str(step) for step in steps)))
+    if summary.best:
+        lines.append(("main metric" if summary.best.is_latest else "best", summary.best))
+    lines += summary.describe_performance().items()
     lines += [(key, spell_metric(value)) for key, value in summary.latest.items()]
-    for number, attempt in enumerate(summary.attempts, 1):
+    for number, (attempt, seconds) in enumerate(zip(summary.attempts, summary.durations, strict=True), 1):
+        took = "" if seconds is None else f", {spell_seconds(seconds)}"
         where = f"{attempt.user}@{attempt.host}, nproc={attempt.nproc} ({attempt.device})"
-        lines.append((f"attempt {number}", f"{attempt.started[:19]}Z, from step {attempt.from_step}, {where}"))
+        lines.append((f"attempt {number}", f"{attempt.started[:19]}Z, from step {attempt.from_step}, {where}{took}"))
         notes = [f"extended {key} from {old} to {new}" for key, (old, new) in attempt.extended.items()]
         notes += [f"changed {change}" for change in attempt.changes]
         lines += [("", note) for note in (shlex.join(attempt.command), *notes, attempt.error) if note]
