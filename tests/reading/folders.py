@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import itertools
 import json
 import math
 import random
@@ -100,3 +101,22 @@ def long_rows(steps, diverge_at=math.inf):
         if step % 1000 == 0:
             row["val/loss"] = 5 / math.sqrt(step)
         yield row | {"fingerprint": f"{2 * step + (step >= diverge_at):016x}"}
+
+
+def sweep(original, parent, rates=(0.0003, 0.001, 0.003, 0.01), seeds=3, steps=1200):
+    """Higher rates learn sooner and overfit sooner, and the highest blows up on its last seed."""
+    runs = []
+    for lr, seed in itertools.product(rates, range(seeds)):
+        noise, rows = random.Random(f"{lr} {seed}"), []
+        luck = noise.uniform(0.85, 1.15)
+        for step in range(1, steps + 1):
+            loss = luck * (0.02 + 2.3 / (1 + 25 * lr * step))
+            row = {"step": step, "loss": loss * noise.lognormvariate(0, 0.25), "lr": lr * (1 - step / steps)}
+            if step % 60 == 0:
+                row["val/loss"] = loss + 0.2 * luck + 0.06 * lr * step + noise.gauss(0, 0.01)
+            blown = (lr, seed) == (rates[-1], seeds - 1) and step > steps / 2
+            rows.append(row | {name: "nan" for name in row if blown and "loss" in name})
+        run = copy_run(original, parent / f"{lr}-{seed}", name="rings", seed=seed, optimizer={"lr": lr})
+        write_rows(drop_checkpoints(run), rows)
+        runs.append(run)
+    return runs

@@ -1,5 +1,6 @@
 """toolkit report."""
 
+import json
 import os
 import re
 import shlex
@@ -11,9 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from reading.folders import command, copy_run, drop_checkpoints, long_rows, script_run, write_rows
+from reading.folders import command, copy_run, drop_checkpoints, long_rows, script_run, sweep, write_rows
 
 from toolkit.report.curves import read_curves
+from toolkit.report.labels import short_labels
+
+from harness import rows
 
 HOSTILE = "<script>document.title='ran'</script><img src=//example.invalid/x>\"'"
 
@@ -63,16 +67,68 @@ def test_users_text_stays_text_and_nothing_is_fetched(runs):
     assert all(link.startswith(("#", "data:")) for link in links)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_chromium_runs_our_script_and_no_other(runs, tmp_path):
-    command("report", *runs)
+needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+
+
+def in_chromium(path):
+    """The page once its script has run."""
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --enable-logging=stderr --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
-    arguments = [*flags.split(), f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "report.html").as_uri()]
+    arguments = [*flags.split(), f"--user-data-dir={path.with_name('profile')}", path.as_uri()]
     done = subprocess.run(["chromium", *arguments], capture_output=True, text=True, timeout=120, check=True)
-    assert "<title>3 runs</title>" in done.stdout
     assert "CONSOLE" not in done.stderr  # where an error or a blocked request would show
-    assert [button for button in Page(done.stdout).all("button") if "hidden" not in button]
+    return Page(done.stdout)
+
+
+@needs_chromium
+def test_chromium_runs_our_script_and_no_other(runs, tmp_path):
+    command("report", *runs)
+    page = in_chromium(tmp_path / "report.html")
+    assert page.texts.count("3 runs") == 2
+    assert [button for button in page.all("button") if "hidden" not in button]
+
+
+@needs_chromium
+def test_the_controls_give_a_log_scale_and_smoothing(reference, tmp_path):
+    run = drop_checkpoints(copy_run(reference, tmp_path / "run"))
+    write_rows(run, [{"step": step, "loss": 1.01**step * (1 + step % 2 / 2)} for step in range(1, 201)])
+    command("report", run)
+    path = tmp_path / "report.html"
+    # As a browser does that restores the controls on a reload.
+    path.write_text(path.read_text().replace("<option>log", "<option selected>log").replace('value="0"', 'value="20"'))
+    points = in_chromium(path).all("polyline")[0]["points"]
+    heights = np.array([point.split(",")[1] for point in points.split()], float)[20:-20]
+    straight = np.linspace(heights[0], heights[-1], len(heights))
+    assert heights[0] - heights[-1] > 100
+    assert np.allclose(heights, straight, atol=0.6)
+
+
+def test_seeds_have_a_mean_a_spread_and_a_rank(reference, tmp_path):
+    runs = sweep(reference, tmp_path, rates=(0.001, 0.01), steps=240)
+    page = report(*runs, copy_run(runs[0], tmp_path / "again", name="rings"))
+    ranked = [box["data-group"] for box in page.all("input") if "data-group" in box]
+    assert (ranked[0], len(ranked)) == ("1", 3), "a second run of one seed is no further seed"
+    values = np.array([[float(row["val/loss"]) for row in rows(run) if "val/loss" in row] for run in runs])
+    bests = np.nanmin(values[3:], axis=1)
+    assert {f"{bests.mean():.6g}", f"± {bests.std(ddof=1):.2g}", "lr=0.01", "lr=0.01 seed=2"} <= set(page.texts)
+    slow, blown, *_ = (json.loads(g["data-readings"]) for g in page.all("g") if "group-" in g.get("class", ""))
+    mean, spread = values[:3].mean(0), values[:3].std(0, ddof=1)
+    assert np.allclose(np.array(slow)[:, 2:].T, [mean, mean - spread, mean + spread], rtol=1e-4)
+    assert [step for _, step, *_ in blown] == [60, 120]
+
+
+def test_labels_hold_only_what_tells_runs_apart():
+    settings = [
+        {"seed": seed, "optim.lr": lr, "warm_up": lr * 10, "data.root": f"/data/sets/pictures/{root}", "steps": 5}
+        for seed, lr, root in ((0, 1 / 3, "cats"), (1, 1 / 3, "cats"), (0, 1e-5, "dogs"), (0, 1e-5, "cats"))
+    ]
+    assert short_labels(["a"] * 4, settings, "1234") == [
+        "lr=0.333 root=...cats seed=0",
+        "lr=0.333 root=...cats seed=1",
+        "lr=1e-05 root=...dogs seed=0",
+        "lr=1e-05 root=...cats seed=0",
+    ]
+    assert short_labels("aab", [{}] * 3, "123") == ["a 1", "a 2", "b"]
 
 
 def test_a_long_run_stays_small_and_keeps_its_spike_and_its_rare_metric(reference, tmp_path):
@@ -86,7 +142,7 @@ def test_a_long_run_stays_small_and_keeps_its_spike_and_its_rare_metric(referenc
         assert np.array_equal(in_parts.steps, curves[name].steps)
         assert np.allclose(in_parts.means, curves[name].means)
     command("report", run)
-    assert Path("report.html").stat().st_size < 120_000
+    assert Path("report.html").stat().st_size < 170_000
 
 
 def test_awkward_values_and_a_torn_row(reference, tmp_path):
@@ -106,7 +162,7 @@ def test_awkward_values_and_a_torn_row(reference, tmp_path):
         file.write('{"step": 5, "blown"')
     page = report(run)
     assert any("NaN or infinite at 2 of its steps, first at 3" in text for text in page.texts)
-    assert len(page.all("polyline")) == len(columns) - 1
+    assert len([svg for svg in page.all("svg") if svg["aria-label"].split()[0] in columns]) == len(columns) - 1
     assert all(re.fullmatch(r"[\d., ]+", line["points"]) for line in page.all("polyline"))
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -32,6 +32,9 @@ class Curve:
     # How many values were NaN or infinite, and the step of the first.
     not_finite: int
     first_not_finite: int | None
+
+    def without_first(self) -> "Curve":
+        return replace(self, steps=self.steps[1:], means=self.means[1:], lows=self.lows[1:], highs=self.highs[1:])
 
 
 class _Buckets:

@@ -7,9 +7,17 @@ from typing import Any
 from toolkit.config.keys import Config, flatten
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
+from toolkit.record.performance import performance_file
 from toolkit.record.summary import Summary, reading
 from toolkit.report.curves import Curve, read_curves
-from toolkit.report.gallery import Picture, choose_pictures
+from toolkit.report.gallery import Key, Picture, choose_pictures
+
+_PERFORMANCE = {
+    "step_seconds": "step time, in seconds",
+    "samples_per_second": "samples a second",
+    "data_wait_seconds": "wait for data, in seconds a step",
+    "peak_memory_gib": "peak memory, in GiB",
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,8 @@ class Entry:
     packages: dict[str, str]
     reproduce: str
     curves: dict[str, Curve]
-    pictures: dict[str, Picture]
+    performance: dict[str, Curve]
+    pictures: dict[Key, Picture]
     picture_count: int
 
 
@@ -30,6 +39,7 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
     path = str(folder.path)
     with reading(folder):
         machine = read_json(folder.provenance(len(about.attempts)))
+        measured = read_curves(performance_file(folder))
         return Entry(
             about=about,
             config=flatten(about.config),
@@ -37,6 +47,9 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
             packages=machine["packages"],
             reproduce=shlex.join(["toolkit", "reproduce", f"./{path}" if path.startswith("-") else path]),
             curves=read_curves(folder.metrics),
+            performance={
+                title: measured[name].without_first() for name, title in _PERFORMANCE.items() if name in measured
+            },
             pictures=pictures,
             picture_count=picture_count,
         )

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from PIL import Image
 
 from toolkit.record.folder import RunFolder
+from toolkit.record.logged_pictures import LoggedPictures
 from toolkit.record.pictures import pictures_of
 
 _LONGEST_SIDE = 720
@@ -24,14 +25,28 @@ class Picture:
     height: int
 
 
-def choose_pictures(folder: RunFolder, most: int) -> tuple[dict[str, Picture], int]:
-    """Up to `most` pictures by name, and how many the run has. Each folder gets its turn, last name first."""
-    by_folder: dict[PurePath, list[tuple[str, Path]]] = {}
+# A logged picture's name and step, or a written one's path and None.
+Key = tuple[str, int | None]
+
+
+def choose_pictures(folder: RunFolder, most: int) -> tuple[dict[Key, Picture], int]:
+    """Up to `most` pictures, and how many the run has. Each logged name gets its turn, and each folder of output/."""
+    series: dict[str | PurePath, list[tuple[Key, Path]]] = {}
+    for step, name, path in LoggedPictures(folder.path).from_step(0):
+        series.setdefault(name, []).append(((name, step), path))
     for name, path in pictures_of(folder):
-        by_folder.setdefault(PurePath(name).parent, []).append((name, path))
-    in_turn = filter(None, chain.from_iterable(zip_longest(*map(reversed, by_folder.values()))))
-    readable = ((name, picture) for name, path in in_turn if (picture := _embed(path)))
-    return dict(islice(readable, most)), sum(map(len, by_folder.values()))
+        series.setdefault(PurePath(name).parent, []).append(((name, None), path))
+    orders = (_spread(each) if isinstance(name, str) else each[::-1] for name, each in series.items())
+    in_turn = filter(None, chain.from_iterable(zip_longest(*orders)))
+    readable = ((key, picture) for key, path in in_turn if (picture := _embed(path)))
+    return dict(islice(readable, most)), sum(map(len, series.values()))
+
+
+def _spread(items: list[tuple[Key, Path]]) -> list[tuple[Key, Path]]:
+    """The last, the first, and then those between them ever more densely, so that a few show all of the training."""
+    last = len(items) - 1
+    between = (last * part // 2**depth for depth in range(last.bit_length() + 1) for part in range(1, 2**depth, 2))
+    return [items[index] for index in dict.fromkeys([last, 0, *between])]
 
 
 def _embed(path: Path) -> Picture | None:
