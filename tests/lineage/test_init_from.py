@@ -41,7 +41,9 @@ def test_it_loads_what_fits_and_needs_its_parent_no_longer(project, parent):
 
 @pytest.mark.long
 def test_its_copies_and_branches_keep_the_weights_too(project, parent):
-    train(project, "init_from=latest@last", "run_dir=child")
+    train(project, "init_from=runs/parent@12", "run_dir=child")
+    shutil.rmtree(parent / "checkpoints/step-00000012")
+    assert "finished already" in train(project, "init_from=runs/parent@12", "run_dir=child")
     shutil.rmtree(parent)
     toolkit("train", "child/hparams.json", "run_dir=anew", cwd=project)
     toolkit("branch", "child", "--step", 8, "run_dir=branch", cwd=project)

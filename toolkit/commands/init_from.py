@@ -64,13 +64,8 @@ def _find(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | 
         folder, refusal = find_run(name), None
     except ToolkitError as error:
         folder, refusal = None, error
-    # A second start must find its run, although the parent is gone by now, or the latest run is another.
-    if folder is None or name == "latest":
-        run_dir = experiment.config["run_dir"]
-        earlier = runs_at_or_under([Path(run_dir).expanduser() if run_dir else RUNS]) if goes_on or run_dir else []
-        same = [each for each in earlier if goes_on or each.path == Path(run_dir).expanduser()]
-        if weights := _kept_by(same, text, experiment.name):
-            return weights
+    if (folder is None or name == "latest") and (weights := _of_an_earlier_start(experiment, text, goes_on)):
+        return weights
     if _is_the_experiments_own(experiment, text, folder is not None):
         experiment.notices.append(f"{INIT_KEY}={text} is the experiment's own setting, so toolkit loads no weights.")
         return None
@@ -78,8 +73,19 @@ def _find(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | 
         raise ToolkitError(
             f"{INIT_KEY}={text}: {refusal} If '{INIT_KEY}' is your own key, read it by its name in your code."
         )
-    checkpoint = hold(folder, which, weights_only=True)
+    try:
+        checkpoint = hold(folder, which, weights_only=True)
+    except ToolkitError:
+        if weights := _of_an_earlier_start(experiment, text, goes_on):
+            return weights
+        raise
     return InitialWeights(parent_at(INIT_FROM, folder.read_manifest(), checkpoint), checkpoint)
+
+
+def _of_an_earlier_start(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | None:
+    """A second start must find its run, although the parent is pruned or gone by now, or the latest run is another."""
+    run_dir = Path(experiment.config["run_dir"] or RUNS).expanduser()
+    return _kept_by(runs_at_or_under([run_dir]) if goes_on else [RunFolder(run_dir)], text, experiment.name)
 
 
 def _split(text: str) -> tuple[str, str]:
