@@ -12,10 +12,11 @@ pytestmark = pytest.mark.gpu
 
 BACKENDS = {
     "exact": ["backend=exact"],
+    "fsdp": ["backend=fsdp"],
     "ddp": ["backend=ddp"],
     **{f"zero{stage}": ["backend=deepspeed", f"deepspeed.stage={stage}"] for stage in range(4)},
 }
-AT_ANY_RANK_COUNT = {"exact", "zero0", "zero1"}
+AT_ANY_RANK_COUNT = {"exact", "fsdp", "zero0", "zero1"}
 CASES = [(backend, precision) for backend in BACKENDS for precision in ("fp32", "bf16", "fp16")] + [("exact", "fp64")]
 
 
