@@ -47,6 +47,12 @@ def test_an_edit_is_never_lost_in_silence(programs, overrides, message):
     assert "Traceback" not in output
 
 
+def test_an_exception_on_one_rank_is_all_that_is_reported(programs):
+    output = toolkit("train", "probes.yaml", "entry=probes.fail_on_one_rank", cwd=programs, code=1).output
+    assert "ZeroDivisionError" in output
+    assert output.count("Traceback") == 1
+
+
 @pytest.mark.parametrize("count", range(1, 14))
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_leaves_that_arrive_in_rounds_are_summed_in_the_tree(count, ranks):

@@ -7,8 +7,6 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 
 from toolkit.config.guarantee import RECORDED, guarantee_of
-from toolkit.config.keys import deepspeed_stage
-from toolkit.deepspeed.backend.allocator import return_freed_blocks
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
@@ -20,7 +18,7 @@ from toolkit.runtime.checks.schedule import is_surveyed
 from toolkit.runtime.checks.seam import Seam
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader
-from toolkit.runtime.host_memory import reuse_large_blocks
+from toolkit.runtime.host_memory import tune_for_set_up, tune_for_steps
 from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.meter import Meter
 from toolkit.runtime.recorder import Recorder
@@ -47,10 +45,8 @@ class Clock:
         self._recorder: Recorder | None = None
         self._seam: Seam | None = None
         self._overtime: Overtime | None = None
-        self._open_loop = OpenLoop(state)
-        self._leaves_gaps = context.job.config["backend"] == "deepspeed" and deepspeed_stage(context.job.config) > 1
-        if self._leaves_gaps:  # before the experiment builds its model, which ZeRO moves
-            return_freed_blocks()
+        self._open_loop = OpenLoop(context, state)
+        tune_for_set_up(context.job.config, context.world.size)
 
     def log(self, values: Row, pictures: dict[str, bytes]) -> None:
         self._logged |= values
@@ -65,8 +61,8 @@ class Clock:
         self._total = min(total, DEBUG_STEPS) if job.debug else total
         done = self._begin()
         # Only now, so that what the set-up and the restore have freed goes back to the system.
-        if job.device == "cpu" and not self._leaves_gaps:
-            reuse_large_blocks()
+        if job.device == "cpu":
+            tune_for_steps(job.config, self._context.world.size, self._state.modules.values())
         self._meter.start()
         try:
             with deferring_stop_signals(self._request_stop):

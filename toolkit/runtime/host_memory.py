@@ -1,11 +1,32 @@
-"""Let each step use the memory that the step before it has freed."""
+"""Suit glibc's malloc to a run: quick where it can keep what a step has freed, and lean where a model is sharded."""
 
 import ctypes
+from collections.abc import Iterable
+
+from torch import nn
+
+from toolkit.config.keys import Config, deepspeed_stage
 
 # From glibc's malloc.h.
-_M_MMAP_MAX = -4
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
+_LARGE_BLOCK = 2**20
+# With smaller models, faulting the pages in again would cost more than the gaps do.
+_LARGE_MODELS = 2**26
 
 
-def reuse_large_blocks() -> None:
-    """glibc maps each block above 32 MiB anew, so a gradient or an activation of that size faults in all its pages."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+def tune_for_set_up(config: Config, ranks: int) -> None:
+    """glibc seldom reuses the gaps that gathered weights leave, and they add up to several models."""
+    if _is_sharded(config, ranks):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+
+
+def tune_for_steps(config: Config, ranks: int, models: Iterable[nn.Module]) -> None:
+    """glibc maps each large block anew, so a gradient or an activation of that size faults in all its pages."""
+    size = sum(each.numel() * each.element_size() for model in models for each in model.parameters())
+    if not (_is_sharded(config, ranks) and size >= _LARGE_MODELS):
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
+def _is_sharded(config: Config, ranks: int) -> bool:
+    backend = config["backend"]
+    return (backend == "fsdp" and ranks > 1) or (backend == "deepspeed" and deepspeed_stage(config) > 1)

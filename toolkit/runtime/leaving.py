@@ -7,13 +7,14 @@ from types import FrameType
 from toolkit.errors import ToolkitError
 from toolkit.runtime.checkpoint.state import RunState
 from toolkit.runtime.checksum import checksum
+from toolkit.runtime.context import Context
 
 
 class OpenLoop:
     """A loop whose end went unseen is saved when the experiment returns, unless its weights have changed since."""
 
-    def __init__(self, state: RunState) -> None:
-        self._state = state
+    def __init__(self, context: Context, state: RunState) -> None:
+        self._context, self._state = context, state
         self._weights: int | None = None
 
     def note_weights(self) -> None:
@@ -28,7 +29,10 @@ class OpenLoop:
             )
 
     def _checksum(self) -> int:
-        return checksum(each for learner in self._state.learners.values() for each in learner.model.parameters())
+        """It asks nothing of the other ranks, which after an exception are elsewhere or gone."""
+        weights = (each for learner in self._state.learners.values() for each in learner.model.parameters())
+        sharder = self._context.sharder
+        return checksum(sharder.own_parts() if sharder else weights)
 
 
 def is_leaving_in_order(frame: FrameType | None) -> bool:

@@ -110,3 +110,7 @@ def edit_in_forward(run):
 
 def edit_on_one_rank(run):
     train_small(run, after=lambda model: run.is_main and model[1].weight.data.zero_())
+
+
+def fail_on_one_rank(run):
+    train_small(run, after=lambda model: run.rank and 1 / 0)

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from toolkit.deepspeed.backend.allocator import suit_allocator_to
 from toolkit.deepspeed.backend.engine import EngineBackend
 from toolkit.deepspeed.config.plan import Plan
 from toolkit.errors import ToolkitError
@@ -23,7 +22,6 @@ class ShardedGradientsBackend(EngineBackend):
         # The numbers of the parameters that got a gradient: in one backward pass, in order, and in one update.
         self._arrivals: list[int] = []
         self._touched: set[int] = set()
-        suit_allocator_to([parts.model, *parts.context.modules.values()])
 
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
         engine = self._engine

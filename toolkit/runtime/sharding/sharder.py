@@ -99,6 +99,14 @@ class Sharder:
     def blocks_of(self, parameters: Iterable[Tensor]) -> list[Block]:
         return list(dict.fromkeys(filter(None, map(self.block_of, parameters))))
 
+    def own_parts(self) -> Iterator[Tensor]:
+        """This rank's part of each parameter, with any edit that has not been taken in yet."""
+        for block in self.blocks:
+            is_edited_here = block.is_present and not block.is_converted()
+            for flat in block.flats:
+                for parameter, shard in zip(flat.parameters, flat.shards, strict=True):
+                    yield shard.part_of(parameter.detach(), self._world.rank) if is_edited_here else shard.values
+
     def flat_behind(self, view: Tensor) -> tuple[Block, int] | None:
         """The gathered block that a tensor is a view of, and the number of that flat."""
         return self._by_address.get((address_of(view), view.dtype))
