@@ -15,6 +15,7 @@ from toolkit.deepspeed.backend.slices import Slice
 from toolkit.deepspeed.config.document import Document
 from toolkit.deepspeed.config.patch import ZERO
 from toolkit.deepspeed.config.plan import Plan
+from toolkit.errors import ToolkitError
 from toolkit.runtime.checks.schedule import is_watched
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.sharding.absent import make_plain
@@ -33,6 +34,11 @@ class ShardedWeightsBackend(ShardedGradientsBackend):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
+        if any(hasattr(each, "_orig_mod") for each in parts.model.modules()):
+            raise ToolkitError(
+                f"The model of '{parts.name}' holds the wrapper that torch.compile makes, on which ZeRO stage 3 fails. "
+                "Leave torch.compile out, or use deepspeed.stage=2."
+            )
         assert parts.context.sharder is not None
         self._sharder = parts.context.sharder
         self._blocks = self._sharder.blocks_of(self._weights)
