@@ -1,4 +1,4 @@
-"""The best value of the main metric, the lineage and the duration, in ls, show and the report."""
+"""The best value of the main metric, the lineage and the pace, in ls, show, the log and the report."""
 
 import random
 import re
@@ -11,7 +11,7 @@ from reading.folders import as_json, command, copy_run, drop_checkpoints, editin
 import toolkit
 from toolkit.launcher.console import Console
 from toolkit.record.metrics import lowest_row
-from toolkit.record.performance import Performance
+from toolkit.record.performance import Performance, PerformanceWriter
 
 from harness import ROOT, rows
 
@@ -101,3 +101,12 @@ def test_the_time_left_leaves_out_the_slow_first_step(capsys, monkeypatch):
         "step 511/8011  loss 1  |  step time 500 ms  samples/s 128  data wait 10%  peak memory 3.0 GiB  "
         "time left 1 h 2 min"
     )
+
+
+def test_steps_that_are_run_again_count_once_and_keep_their_peak(reference):
+    run = copy_run(reference, Path("run"))
+    killed = PerformanceWriter(run / "performance.jsonl", -1)
+    killed.write(4, Performance(4, 8.0, 40, 1.0, 100))
+    killed.write(7, Performance(3, 50.0, 30, 9.0, 900))
+    PerformanceWriter(run / "performance.jsonl", 4).write(6, Performance(2, 4.0, 20, 0.5, 200))
+    assert toolkit.open_run(run).performance == Performance(6, 12.0, 60, 1.5, 900)
