@@ -57,7 +57,7 @@ def test_a_forward_pass_keeps_few_weights(programs, precision):
     toolkit("train", "weighed.yaml", *arguments, cwd=programs)
     shares = show(programs / precision)["metrics"]
     assert 0 < shares["in_loss"] < 0.2
-    assert 0 < shares["in_map"] < 0.45
+    assert 0 < shares["in_map"] < 0.6
 
 
 def test_a_list_of_optimizers_is_refused_above_stage_0(programs):

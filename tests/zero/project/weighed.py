@@ -12,6 +12,13 @@ class Usage(ctypes.Structure):
     _fields_ = [("counts", ctypes.c_size_t * 10)]
 
 
+class Product(nn.Linear):
+    """With nn.Linear, the test would not notice the copies that autocast keeps."""
+
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
 def allocated():
     """The bytes that glibc has handed out, in mappings of their own and from its heaps."""
     ask = ctypes.CDLL(None).mallinfo2
@@ -29,7 +36,7 @@ def main(run):
         output = learner.model(x).float().square().mean()
         return {"loss": output, "share": (allocated() - before) / (4 * LAYERS * WIDTH**2)}
 
-    learner = run.learner("model", lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))), optimizer)
+    learner = run.learner("model", lambda: nn.Sequential(*(Product(WIDTH, WIDTH) for _ in range(LAYERS))), optimizer)
     batch = list(torch.randn(2, 1, WIDTH))
     for _ in run.steps(run.config.steps):
         before = allocated()
