@@ -1,7 +1,7 @@
 """What went into two runs differently: config, source, data, packages and hardware."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,6 +13,7 @@ from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DATA_ROOT
 from toolkit.record.provenance.drift import machine_changes
 from toolkit.record.provenance.machine import AFFECTS_BITS
+from toolkit.record.provenance.schema import read_provenance
 from toolkit.record.provenance.source_files import CODE
 
 # difflib can take minutes on longer files, which are generated ones anyway.
@@ -35,7 +36,7 @@ class Difference:
 class _Inputs:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.manifest, self.config = folder, folder.read_manifest(), folder.read_config()
-        self.machine: dict[str, Any] = read_json(folder.provenance(len(self.manifest.attempts)))
+        self.machine = read_provenance(folder)
         self.source: dict[str, str] = _read_or(folder.source_index, {"files": {}})["files"]
         # None where the record does not say which modules ran.
         self.imports: list[str] | None = _read_or(folder.imports, None)
@@ -90,17 +91,20 @@ def _machine(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
     refused = {change.partition(":")[0] for pair in ((old, new), (new, old)) for change in machine_changes(*pair, used)}
     on_gpu = "cuda" in (old["device"], new["device"])
     decisive = refused | {"numerics"} | ({"cuda", "cudnn", "nccl"} if on_gpu else set())
-    for name, in_a, in_b in _unequal(old["packages"] | old["versions"], new["packages"] | new["versions"]):
+    for name, in_a, in_b in _unequal(*({**each["packages"], **each["versions"]} for each in (old, new))):
         yield Difference("package", name, in_a, in_b, name in decisive)
     decisive = {"device", "cpu_instructions"} | ({"gpus" if on_gpu else "cpu"} if "processor" in refused else set())
-    for name, in_a, in_b in _unequal(*(each["hardware"] | {"device": each["device"]} for each in (old, new))):
+    for name, in_a, in_b in _unequal(*({**each["hardware"], "device": each["device"]} for each in (old, new))):
         if name == "cpu_instructions":
             in_a, in_b = sorted({*in_a} - {*in_b}), sorted({*in_b} - {*in_a})
         yield Difference("hardware", name, in_a, in_b, name in decisive)
     for name, in_a, in_b in _unequal(old["environment"], new["environment"]):
         yield Difference("environment", name, in_a, in_b, bool(AFFECTS_BITS.fullmatch(name)))
-    for kind, keys in (("image", ("name", "id")), ("git", ("commit", "branch", "dirty"))):
-        for name, in_a, in_b in _unequal(old.get(kind) or {}, new.get(kind) or {}):
+    for kind, ours, theirs, keys in (
+        ("image", old["image"], new["image"], ("name", "id")),
+        ("git", old["git"], new["git"], ("commit", "branch", "dirty")),
+    ):
+        for name, in_a, in_b in _unequal(ours or {}, theirs or {}):
             if name in keys:  # what they hold is compared by itself
                 yield Difference(kind, name, in_a, in_b, False)
 
@@ -141,7 +145,7 @@ def _source_lines(folder: RunFolder, name: str) -> list[str] | None:
     return [line.decode(errors="replace") for line in path.read_bytes().splitlines()]
 
 
-def _unequal(a: dict[str, Any], b: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+def _unequal(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     for key in sorted(a.keys() | b.keys()):
         # NaN differs from itself; its spelling does not.
         if a.get(key) != b.get(key) and repr(a.get(key)) != repr(b.get(key)):

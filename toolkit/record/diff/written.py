@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
 
 from toolkit.errors import abbreviate
-from toolkit.record.diff.contents import ContentReader, Contents
 from toolkit.record.files import now, read_json, sha256_of
 from toolkit.record.folder import Manifest, RunFolder
+
+if TYPE_CHECKING:
+    from toolkit.record.diff.contents import Contents
 
 # Logs hold times, so they differ between any two runs. Caches and hidden files are no result either.
 NO_RESULT = re.compile(
@@ -25,7 +28,7 @@ _DATED = re.compile(r"(?<![\d.])(20\d\d[-_]?[01]\d[-_]?[0-3]\d|1\d{9})([-_T:. ]?
 @dataclass(frozen=True)
 class Written:
     hashes: dict[str, str]
-    contents: dict[str, Contents | None]
+    contents: "dict[str, Contents | None]"
     folders: set[str]
 
     @classmethod
@@ -39,6 +42,8 @@ class Written:
         # An older record has only the hashes, but the user's own files may still match them.
         for name in hashes.keys() - contents.keys():
             if (path := Path(manifest.project, name)).is_file() and sha256_of(path) == hashes[name]:
+                from toolkit.record.diff.contents import ContentReader  # it imports numpy, which is slow
+
                 contents[name] = ContentReader(folders, span_of(manifest)).read(path)
         return cls(hashes, contents, folders)
 

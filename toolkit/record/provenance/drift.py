@@ -1,5 +1,6 @@
 """The differences between two machines' provenance that can change a run's bits."""
 
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
@@ -14,7 +15,7 @@ _INERT = frozenset(
 )
 
 
-def machine_changes(old: dict[str, Any], new: dict[str, Any], imported: list[str] | None) -> list[str]:
+def machine_changes(old: Mapping[str, Any], new: Mapping[str, Any], imported: list[str] | None) -> list[str]:
     """`imported` lists the top-level modules that the run loaded: other packages may change freely.
 
     Where that is not known, every package that both machines have counts.
@@ -39,7 +40,7 @@ def machine_changes(old: dict[str, Any], new: dict[str, Any], imported: list[str
     return changes
 
 
-def _decisive(provenance: dict[str, Any]) -> dict[str, Any]:
+def _decisive(provenance: Mapping[str, Any]) -> dict[str, Any]:
     versions, machine = provenance["versions"], provenance["hardware"]
     on_gpu = provenance["device"] == "cuda"
     return {

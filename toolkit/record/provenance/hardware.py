@@ -9,9 +9,9 @@ import runpy
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from toolkit.errors import ToolkitError
+from toolkit.record.provenance.schema import Hardware
 
 # The instruction sets by which maths libraries choose their kernels.
 _VECTOR_FLAG = re.compile(r"avx.*|amx.*|fma|f16c|sse4.*|asimd.*|sve.*|bf16|i8mm")
@@ -53,7 +53,7 @@ def usable_cores() -> int:
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
-def describe() -> dict[str, Any]:
+def describe() -> Hardware:
     first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()

@@ -15,6 +15,8 @@ import toolkit
 from toolkit.config.guarantee import NUMERICS_VERSION
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.image import describe_image
+from toolkit.record.provenance.schema import Git
+from toolkit.record.provenance.toolkit_code import installed_hash
 
 # Variables that choose kernels or their precision. A resume gets the recorded values back.
 AFFECTS_BITS = re.compile(
@@ -49,7 +51,7 @@ def package_name(spelling: str) -> str:
     return re.sub(r"[-_.]+", "-", spelling).lower()
 
 
-def git_state(project: Path) -> dict[str, Any] | None:
+def git_state(project: Path) -> Git | None:
     def git(*arguments: str) -> str | None:
         command = ["git", "--no-optional-locks", "-c", "core.quotePath=false", *arguments]
         done = subprocess.run(command, cwd=project, capture_output=True, encoding="utf-8", errors="replace")
@@ -87,4 +89,5 @@ def collect(project: Path | None, device: str, environment: Mapping[str, str]) -
             if AFFECTS_BITS.fullmatch(name) or _OF_INTEREST.fullmatch(name)
         },
         "packages": packages(),
+        "toolkit_sha256": installed_hash(),
     }
