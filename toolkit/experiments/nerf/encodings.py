@@ -7,6 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from toolkit.experiments.nerf.cones import Gaussians
+from toolkit.experiments.nerf.constants import constant
 
 # A float32 has 24 bits, so shorter waves would encode only rounding error.
 MOST_OCTAVES = 24
@@ -38,5 +39,9 @@ def integrated_width(octaves: int) -> int:
 
 def _by_powers(values: Tensor, base: int, count: int) -> Tensor:
     """`values * base**k` for each k below `count`, joined along the last axis."""
-    powers = (base ** torch.arange(count, device=values.device)).to(values.dtype)
-    return (values[..., None, :] * powers[:, None]).flatten(-2)
+    return (values.unsqueeze(-2) * _powers(base, count, values.dtype, values.device)).flatten(-2)
+
+
+@constant
+def _powers(base: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.pow(base, torch.arange(count, device=device)).to(dtype)[:, None]

@@ -3,10 +3,15 @@
 import torch
 from torch import Tensor
 
+from toolkit.experiments.nerf.constants import constant
+
 
 def sums_before(values: Tensor) -> Tensor:
     """For each entry of the last axis, the sum of the entries before it."""
-    count = values.shape[-1]
-    is_before = values.new_ones(count, count).triu(diagonal=1)
     with torch.autocast(values.device.type, enabled=False):
-        return values @ is_before
+        return values @ _is_before(values.shape[-1], values.dtype, values.device)
+
+
+@constant
+def _is_before(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.ones(count, count, dtype=dtype, device=device).triu(diagonal=1)
