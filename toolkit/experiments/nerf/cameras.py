@@ -69,10 +69,11 @@ class Camera:
 
     def rays(self, poses: Tensor, pixels: Tensor, frames: Tensor | int = 0) -> Rays:
         """Cones through the centres of `pixels`, numbered row by row, from one pose and frame or from one for each."""
-        fl_x, fl_y, cx, cy, *distortion = self.lenses[frames].to(poses).unbind(dim=-1)
+        lenses = self.lenses[frames].to(poses)
+        fl_x, fl_y, cx, cy, *distortion = lenses.unbind(dim=-1)
         right = ((pixels % self.width).to(poses.dtype) + 0.5 - cx) / fl_x
         down = ((pixels // self.width).to(poses.dtype) + 0.5 - cy) / fl_y
-        if any(each.any() for each in distortion):
+        if lenses[..., -len(distortion) :].any():
             right, down = undistort(right, down, distortion)
         local = torch.stack([right, -down, -torch.ones_like(down)], dim=-1)
         # Not a matmul, which autocast would round to half precision.

@@ -55,9 +55,10 @@ def resample_edges(edges: Tensor, weights: Tensor, *, jitter: bool) -> Tensor:
 def frustum_gaussians(rays: Rays, edges: Tensor) -> Gaussians:
     """The mean and variances of a point drawn evenly from each frustum."""
     # In terms of centre and half-width: differences of powers of the edges cancel badly in float32.
-    centre = (edges[:, 1:] + edges[:, :-1]) / 2
+    starts, ends = edges[:, :-1], edges[:, 1:]
+    centre = (ends + starts) / 2
     centre2 = centre.square()
-    half2 = ((edges[:, 1:] - edges[:, :-1]) / 2).square()
+    half2 = ((ends - starts) / 2).square()
     denominator = 3 * centre2 + half2
     ratio = half2 / denominator.clamp(min=torch.finfo(edges.dtype).tiny)
     depth = centre + 2 * centre * ratio

@@ -49,12 +49,12 @@ class Trunk(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(fan_in, width) for fan_in in fan_ins)
 
     def forward(self, features: Tensor) -> Tensor:
-        hidden = features
+        hidden = rows = features.flatten(0, -2)  # once, where each layer would do it and undo it
         for index, layer in enumerate(self.layers):
             if index == SKIP_AFTER_LAYER:
-                hidden = torch.cat([hidden, features.to(hidden.dtype)], dim=-1)
+                hidden = torch.cat([hidden, rows.to(hidden.dtype)], dim=-1)
             hidden = functional.relu(layer(hidden))
-        return hidden
+        return hidden.view(*features.shape[:-1], hidden.shape[-1])
 
 
 class Branch(nn.Module):
