@@ -93,12 +93,47 @@ def table(row, header="", quote=False):
         ("a.tsv", table("{label},{text}", quote=True)),
         ("a.txt", table("{label} {text}")),
         ("a.txt", table("__label__{label} {text}")),
+        ("a.tsv", "```tsv\n" + table("{text}\t{label}", "sentence\tlabel\n") + "```\n"),
+        ("a.tsv", "Here is your file:\n\n```\n" + table("{label}\t{text}") + "```\nAsk for more.\n"),
+        ("a.csv", "~~~csv\n" + table("{text},{label}", "text,label\n", quote=True) + "~~~"),
+        ("a.txt", "```\n" + table("{text}")),
+        ("a.txt", table("| {label} | {text} |", "| label | text |\n|:--|---|\n")),
     ],
 )
 def test_tables_as_corpora_and_spreadsheets_write_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     train, held_out = read_prompts(tmp_path, words=9, held_out=0)
     assert sorted(train + held_out) == sorted(SENTENCES)
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        (table("{text}\t{label}", "sentence\tlabel\n") + "Total\t2\n", "6"),
+        (table("{text}\t{label}") + "TOTAL:\t1\nAverage\t0.5\n", "5, 6"),
+        (table("{text}\t{label}") + "Gesamt\t2\n", "5"),
+        (table("{word}\t{text}") + "Total\t4 in all\n", "5"),
+        (table("{label}\t{text}") + "Total: 4 rows\n", "5"),
+        (table("{text}", "text\n") + "Total: 4\n", "6"),
+        (table("{text}\t{label}", "sentence\tlabel\nWhat the guest wrote\t0 or 1\n"), "2"),
+        (table("{word}\t{text}", "label\ttext\nstring\tstring\n"), "2"),
+        (table("{label}\t{text}", "Klasse\tSatz\nZahl\tfreier Wortlaut\n"), "1, 2"),
+        (2 * table("{text}\t{label}", "sentence\tlabel\n"), "6"),
+        (2 * table("{label}\t{text}", "Klasse\tSatz\n"), "1, 6"),
+    ],
+)
+def test_totals_and_further_headers_are_left_out_and_named(tmp_path, capsys, content, lines):
+    (tmp_path / "a.tsv").write_text(content)
+    train, held_out = read_prompts(tmp_path, words=9, held_out=0)
+    assert sorted(train + held_out) == sorted(SENTENCES)
+    assert f"left out: {lines}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("row", ["Total waste\t0", "Wow\t1", "Average\t0", "Not rated\tNA", "It was so-so\t7"])
+def test_a_sentence_that_resembles_them_is_kept(tmp_path, row):
+    (tmp_path / "a.tsv").write_text(f"{row}\n" + table("{text}\t{label}") + row)
+    train, held_out = read_prompts(tmp_path, words=9, held_out=0)
+    assert sorted(train + held_out) == sorted([*SENTENCES, row.partition("\t")[0]])
 
 
 def test_quotes_in_plain_text_are_punctuation(tmp_path):

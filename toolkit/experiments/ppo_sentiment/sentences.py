@@ -7,43 +7,38 @@ from pathlib import Path
 
 from toolkit import ToolkitError
 from toolkit.experiments.notices import notify
+from toolkit.experiments.ppo_sentiment.trimmings import NUMBER, Row, data_rows, without_markdown
 from toolkit.experiments.text_files import numbered_lines
 
 # The first of these that a header has names the sentences' column.
 _HEADINGS = ("prompt", "sentence", "text", "review", "reviewtext", "phrase", "content", "tweet", "comment", "body")
 # A title may stand above the header.
 _HEADER_ROWS = 5
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 # Two words, or a few characters of a script that has no spaces.
 _WORDS = re.compile(r"[^\W\d_]\S*\s.*[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{4}", re.DOTALL)
 _LEADING_LABEL = re.compile(r"(?:(?:__label__\S+ )+|-?\d+[,;]|-?\d )(?=\s*\S)")
 _TREE_OR_JSON = re.compile(r'\(\d \(|\{\s*"|\[\s*[{"]')
 
-# The number of the line on which it ends, and its cells.
-Row = tuple[int, list[str]]
-
 
 def read_sentences(path: Path) -> list[str]:
     sentences = _cells(path)
-    if 2 * sum(bool(_NUMBER.fullmatch(each)) for each in sentences) > len(sentences):
+    if 2 * sum(bool(NUMBER.fullmatch(each)) for each in sentences) > len(sentences):
         raise ToolkitError(f"{path} holds numbers, such as {sentences[-1][:40]}, and no sentences. Move it elsewhere.")
     return sentences
 
 
 def _cells(path: Path) -> list[str]:
-    text = "".join(line for _, line in numbered_lines(path))
+    text = without_markdown([line for _, line in numbered_lines(path)], path)
     if not (rows := _rows(text, path)):
         return []
     if header := _named_header(rows):
         position, column = header
-        rows = rows[position + 1 :]
+        rows = data_rows(rows[position + 1 :], column, path, header=rows[position][1])
     elif all(len(cells) == 1 for _, cells in rows):
-        return _without_labels([cells[0] for _, cells in rows], path)
+        return _without_labels([cells[0] for _, cells in data_rows(rows, 0, path)], path)
     else:
         column = _sentence_column(rows, path)
-        if _has_header(rows, column):
-            notify(f"The first row of {path} is read as a header.")
-            rows = rows[1:]
+        rows = data_rows(rows, column, path)
     for number, cells in rows:
         if len(cells) <= column:
             raise ToolkitError(f"{path}, line {number}, has no column {column + 1}, where the sentences are. Add it.")
@@ -115,8 +110,9 @@ def _named_header(rows: list[Row]) -> tuple[int, int] | None:
     for position, (_, cells) in enumerate(rows[:_HEADER_ROWS]):
         headings = list(map(_heading, cells))
         column = next((headings.index(each) for each in _HEADINGS if each in headings), None)
-        is_label = column is not None and sum(row[column : column + 1] == [cells[column]] for _, row in rows[:50]) > 1
-        if column is not None and not is_label and not any(map(_NUMBER.fullmatch, filter(None, cells[:column]))):
+        others = (row for _, row in rows[:50] if row != cells)
+        is_label = column is not None and any(row[column : column + 1] == [cells[column]] for row in others)
+        if column is not None and not is_label and not any(map(NUMBER.fullmatch, filter(None, cells[:column]))):
             is_below_a_title = all(sum(map(bool, above)) < len(cells) for _, above in rows[:position])
             return (position, column) if is_below_a_title else None
     return None
@@ -141,19 +137,6 @@ def _sentence_column(rows: list[Row], path: Path) -> int:
         doubt = f"columns {' and '.join(str(each + 1) for each in found)} hold" if found else "no column holds"
         raise ToolkitError(f"In {path}, {doubt} sentences. Add a header row in which 'text' names the one to read.")
     return found[0]
-
-
-def _has_header(rows: list[Row], column: int) -> bool:
-    """A name stands above the sentences, and another above a column of numbers or labels."""
-    (_, first), rest = rows[0], rows[1:]
-    if len(first) <= column or not re.fullmatch(r"\w[\w-]*( \w+)?", first[column]):
-        return False
-    others = [(name, _column(rest, index)) for index, name in enumerate(first) if index != column]
-    return any(
-        all(map(_NUMBER.fullmatch, cells)) or (_repeats(cells) and " " not in first[column])
-        for name, cells in others
-        if cells and name not in cells and not _NUMBER.fullmatch(name)
-    )
 
 
 def _without_labels(lines: list[str], path: Path) -> list[str]:
