@@ -250,6 +250,7 @@ def test_what_is_doubtful_or_left_out_is_said(tmp_path, capsys, name, content, w
         ("a.json", '[\n{"turns": []},\n]', "a.json, line [23], is not JSON"),
         ("a.json", '[{"instruction": "Add", "images": ["a.png"]}]', "a.json, entry 1, has no list of turns"),
         ("a.json", '["Hello.", "Hi."]', "a.json, entry 1, has no list of turns"),
+        pytest.param("a.jsonl", "[" * 10**5, "line 1, is nested too deeply", id="deep"),
         ("a.jsonl", '[["Ann", "Hi"]]', "line 1, turn 1, must be a string"),
         ("a.txt", "a __eou__ b __eou__\n1 2 3", "a.txt, line 2, has no __eou__"),
     ],

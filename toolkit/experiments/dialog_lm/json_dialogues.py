@@ -35,7 +35,7 @@ def read_json_lines(path: Path) -> Iterator[Dialogue]:
 
 def read_json(path: Path) -> Iterator[Dialogue]:
     try:
-        document = json.loads("".join(line for _, line in numbered_lines(path)))
+        document = _parse("".join(line for _, line in numbered_lines(path)), str(path))
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # JSON lines are often named .json
             return read_json_lines(path)
@@ -51,12 +51,19 @@ def _line_records(path: Path) -> Iterator[Record]:
         place = f"{path}, line {number},"
         try:
             if line.strip():
-                yield place, json.loads(line.strip())
+                yield place, _parse(line.strip(), place)
         except json.JSONDecodeError as error:
             raise ToolkitError(
                 f"{place} is not JSON ({error.msg}: column {error.colno}). Put one dialogue on each line, or all of "
                 f"them in one array in a .json file: {_EXAMPLE}"
             ) from None
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ToolkitError(f"{place} is nested too deeply to read. Write each dialogue as {_EXAMPLE}") from None
 
 
 def _document_records(document: Any) -> list[Any]:

@@ -60,7 +60,7 @@ def read_json(path: Path) -> Entry:
     try:
         # Given bytes, `json` handles a byte-order mark and UTF-16 itself.
         return Entry(json.loads(path.read_bytes()), str(path))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ToolkitError(f"{path} is not readable as JSON ({error}). Repair or restore it.") from error
 
 
