@@ -1,5 +1,6 @@
 """A result that would depend on the ranks or the workers is made right, or the run stops: on one rank if it can."""
 
+import numpy as np
 import pytest
 
 
@@ -47,6 +48,17 @@ def test_a_comparison_stops_the_run(programs, name, layout, cause):
 def test_the_result_is_that_of_one_rank_without_workers(programs, name, layout):
     programs.train(f"scattered.{name}", into="straight")
     programs.train(f"scattered.{name}", layout)
+    assert programs.result() == programs.result("straight")
+
+
+def test_webdataset_with_its_defaults_gives_two_ranks_the_result_of_one(programs):
+    webdataset = pytest.importorskip("webdataset")
+    for shard, points in enumerate(np.random.default_rng(0).normal(size=(2, 15, 2)).astype("float32")):
+        with webdataset.TarWriter(str(programs.folder / f"shard-{shard}.tar")) as writer:
+            for index, point in enumerate(points):
+                writer.write({"__key__": f"{shard}-{index}", "x.npy": point})
+    programs.train("sharded_files.tar_files", into="straight")
+    programs.train("sharded_files.tar_files", "nproc=2")
     assert programs.result() == programs.result("straight")
 
 

@@ -4,7 +4,9 @@ Such a data set cannot be entered in the middle, so every rank reads all of it a
 """
 
 import copy
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -17,6 +19,7 @@ from toolkit.runtime.tensors import value_digest
 _END = object()
 _BATCHES_BETWEEN_ANCHORS = 16
 _SAMPLES_COMPARED = 8
+_ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
 
 
 class StreamLoader(Loader):
@@ -113,7 +116,7 @@ class StreamLoader(Loader):
         """The samples of each micro-batch."""
         if self._is_stateful and self._since == _BATCHES_BETWEEN_ANCHORS:
             self._anchor, self._since = self.state_dict(), 0
-        with one_thread():
+        with one_thread(), _as_the_only_rank():
             for _ in range(self._to_skip):
                 self._next_sample()
                 self._context.events.alive()
@@ -151,3 +154,14 @@ class StreamLoader(Loader):
                 "The stream gave the ranks different samples, so the result would depend on their number. "
                 "Do not split it by rank, and seed any generator of its own: the loader shares it out."
             )
+
+
+@contextmanager
+def _as_the_only_rank() -> Iterator[None]:
+    """A library such as WebDataset reads these variables, and would split the stream or refuse to read it."""
+    usual = {name: os.environ[name] for name in _ALONE if name in os.environ}
+    os.environ.update({name: _ALONE[name] for name in usual})
+    try:
+        yield
+    finally:
+        os.environ.update(usual)
