@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.errors import ToolkitError
-from toolkit.record.find import RUNS, find_run, runs_at_or_under
+from toolkit.record.find import RUNS, find_run, folder_at, known_as, runs_at_or_under
 from toolkit.record.folder import RunFolder
 from toolkit.record.summary import Summary
 
@@ -27,14 +27,14 @@ class RunRecord(Summary):
 
 
 def open_run(run: str | os.PathLike[str]) -> RunRecord:
-    """`run` is a run folder, the start of the id of a run under ./runs, or "latest"."""
+    """`run` is a run folder, an archive, the start of the id of a run under ./runs, or "latest"."""
     return _open(find_run(_as_text(run, "open_run", "a run folder, the start of a run's id, or 'latest'")))
 
 
 def find_runs(folder: str | os.PathLike[str] = "runs") -> list[RunRecord]:
     """The runs in `folder`, at any depth, oldest first. One that cannot be read is left out with a warning."""
     root = Path(_as_text(folder, "find_runs", "a folder that holds runs")).expanduser()
-    if not root.is_dir() and root != RUNS:
+    if not root.exists() and root != RUNS:
         raise ToolkitError(f"'{root}' is not a folder. Give a folder that holds runs.")
     found = []
     for each in runs_at_or_under([root]):
@@ -47,7 +47,7 @@ def find_runs(folder: str | os.PathLike[str] = "runs") -> list[RunRecord]:
 
 def _open(folder: RunFolder) -> RunRecord:
     """By its absolute path, since a notebook may change its working folder later."""
-    return RunRecord.read(RunFolder(folder.path.absolute()))
+    return RunRecord.read(folder_at(known_as(folder).absolute()))
 
 
 def _as_text(value: object, function: str, wanted: str) -> str:

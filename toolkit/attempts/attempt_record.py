@@ -17,6 +17,7 @@ from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import now, write_json
 from toolkit.record.folder import FINISHED, INTERRUPTED, RUNNING, Attempt, Manifest, RunFolder
 from toolkit.record.provenance.machine import user_name
+from toolkit.record.provenance.schema import Provenance
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Start:
     project: Path
     nproc: int
     environment: dict[str, str]
-    provenance: dict[str, Any]
+    provenance: Provenance
     checkpoint: Checkpoint | None = None
     extended: dict[str, list[Any]] = field(default_factory=dict)
     changes: list[str] = field(default_factory=list)
@@ -64,7 +65,7 @@ class AttemptRecord:
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, Versions):
-            self._provenance["versions"].update(event.versions)
+            self._provenance["versions"].update({"cudnn": event.versions["cudnn"], "nccl": event.versions["nccl"]})
             self._write_provenance()
         elif isinstance(event, Change):
             self._note_changes([event.text])

@@ -11,6 +11,7 @@ from toolkit.record.files import read_json
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.provenance.data import DataHashes
 from toolkit.record.provenance.drift import machine_changes
+from toolkit.record.provenance.schema import Provenance
 
 Differences = dict[str, tuple[Any, Any]]
 
@@ -52,7 +53,7 @@ def describe_differences(changed: Differences) -> list[str]:
 
 
 def outside_changes(
-    folder: RunFolder, recorded: dict[str, Any], machine: dict[str, Any], data: DataHashes, resuming: bool = False
+    folder: RunFolder, recorded: Provenance, machine: Provenance, data: DataHashes, resuming: bool = False
 ) -> list[str]:
     imported = read_json(folder.imports) if folder.imports.exists() else []
     return machine_changes(recorded, machine, imported) + data.changes(resuming)

@@ -60,7 +60,7 @@ def print_runs(options: argparse.Namespace) -> None:
 def _roots(names: list[str]) -> list[Path]:
     roots = [Path(name).expanduser() for name in names]
     for root in roots:
-        if not root.is_dir():
+        if not root.exists():
             advice = f"To filter, write --where '{root}'." if "=" in str(root) else "Give a folder that holds runs."
             raise ToolkitError(f"'{root}' is not a folder. {advice}")
     return roots or [RUNS]

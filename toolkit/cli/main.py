@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import toolkit
-from toolkit.cli import doctor, proof, records, submit, tracking, training
+from toolkit.cli import doctor, packing, proof, records, submit, tracking, training
 from toolkit.cli.terminal import print_in_any_locale
 from toolkit.errors import ToolkitError
 
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="toolkit", description=toolkit.__doc__)
     parser.add_argument("--version", action="version", version=f"toolkit {toolkit.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for group in (training, proof, submit, records, tracking, doctor):
+    for group in (training, proof, packing, submit, records, tracking, doctor):
         group.add_commands(commands)
     words = list(sys.argv[1:] if arguments is None else arguments)
     if "LOCAL_RANK" in os.environ:  # the DeepSpeed launcher passes it as an argument too

@@ -1,10 +1,12 @@
 """The commands that run a record again: verify and reproduce. And `run`, which records a script for them."""
 
 import argparse
+import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from toolkit.cli.arguments import Commands, add_command, add_overrides, add_run
 from toolkit.errors import ToolkitError
@@ -37,6 +39,7 @@ def add_commands(commands: Commands) -> None:
         "--locate", action="store_true", help="find the cause: lost state, ranks, workers or an operation"
     )
     reproduce.add_argument("--run-dir", type=Path, metavar="DIR", help="the new run's folder (default: under ./runs)")
+    reproduce.add_argument("--rebuild", action="store_true", help="rerun in a new environment with the run's packages")
 
     parser = add_command(commands, "run", _run, "record and seed an unmodified script")
     parser.usage = "toolkit run [--run-dir DIR] [--seed N] [--nproc N] [--source-limit-mb MB] -- COMMAND ..."
@@ -61,7 +64,10 @@ def _replay(options: argparse.Namespace) -> int:
     from toolkit.replay.image import replay_in_image
     from toolkit.script.replaying import replay_script
 
-    original, verifies = find_run(options.run), options.command == "verify"
+    verifies = options.command == "verify"
+    if not verifies and options.rebuild:
+        _reproduce_rebuilt(options)
+    original = find_run(options.run)
     if (
         not options.no_image
         and (code := replay_in_image(original, sys.argv[1:], getattr(options, "run_dir", None), _say)) is not None
@@ -80,6 +86,20 @@ def _replay(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
         folder = RunFolder(Path(scratch)) if verifies else proof.new_folder_for_copy(original, options.run_dir)
         return not replay_script(original, folder, options.ignore, _say, keeps_files=not verifies)
+
+
+def _reproduce_rebuilt(options: argparse.Namespace) -> NoReturn:
+    """The rebuilt toolkit takes this process's place, so that it gets the signals and gives the exit code."""
+    from toolkit.archive.rebuild import rebuild
+    from toolkit.record.find import delete_unpacked, find_run, known_as
+
+    original = find_run(options.run)
+    environment = rebuild(original, _say)
+    words = [os.path.join(os.curdir, known_as(original)), *options.overrides, "--no-image"]  # noqa: PTH118 (a path must not begin with a dash)
+    words += [f"--ignore={each}" for each in options.ignore] + [f"--run-dir={options.run_dir}"] * bool(options.run_dir)
+    delete_unpacked()
+    command = [environment.python, "-P", "-m", "toolkit", "reproduce", *words]
+    os.execve(environment.python, command, environment.variables())
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -49,6 +49,7 @@ from toolkit.record.metrics import MetricsWriter, rows_from
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes, Notes
+from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.history import History
 from toolkit.replay.outputs import Outputs, likely_outputs
 from toolkit.replay.replayer import copy_source_and_configs
@@ -92,7 +93,7 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
     require_trackers(config)
     bound_nproc = nproc_that_the_bits_depend_on(theirs, parent.checkpoints.at(held.step + 1))
     device, nproc = place(config, bound_nproc, joined.joined_size())
-    recorded = read_json(parent.provenance(len(theirs.attempts)))
+    recorded = read_provenance(parent)
     environment = rank_environment(config, recorded["environment"])
     machine = provenance.collect(project, device, environment)
 

@@ -17,12 +17,14 @@ from toolkit.launcher.cluster import joined
 from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
-from toolkit.record.files import read_json, write_json
+from toolkit.record.files import write_json
+from toolkit.record.find import known_as, lasting_output
 from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.integrity import changes_to_copy
 from toolkit.record.metrics import rows
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DataHashes
+from toolkit.record.provenance.schema import read_provenance
 
 
 def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edited_source: bool = False) -> Ended:
@@ -36,13 +38,13 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
     manifest, config = folder.read_manifest(), experiment.config
     project = working_folder(manifest)
     checkpoint = folder.checkpoints.choose(which, config["checkpoint"], print)
-    recorded = read_json(folder.provenance(len(manifest.attempts)))
+    recorded = read_provenance(folder)
     device, nproc = place(config, joined_size=joined.joined_size())
     environment = rank_environment(config, recorded["environment"])
-    output = _new_folder(folder.output / f"{mode}-step{checkpoint.step}")
+    output = _new_folder(lasting_output(folder) / f"{mode}-step{checkpoint.step}")
     write_json(output / "hparams.json", config)
     console = Console(config["console"], output / "launcher.log")
-    console.say(f"Restoring step {checkpoint.step} of {folder.path}")
+    console.say(f"Restoring step {checkpoint.step} of {known_as(folder)}")
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)
     known = outside_changes(folder, recorded, machine, data) + changes_to_copy(folder)

@@ -100,7 +100,8 @@ def _is_the_experiments_own(experiment: Experiment, text: str, names_a_run: bool
     unread = unread_keys([INIT_KEY, text], experiment.config, Path.cwd(), experiment.given_class)
     if INIT_KEY in unread:
         return not names_a_run and bool(_NO_RUN.fullmatch(text))
-    if names_a_run and not RunFolder(Path(text).expanduser()).holds_a_run():
+    path = Path(text).expanduser()
+    if names_a_run and not (RunFolder(path).holds_a_run() or (path.suffix and path.is_file())):
         # A checkpoint's folder is there to be loaded by the code, and a word that the code names is one of its choices.
         return bool(_CHECKPOINT.fullmatch(text)) or text not in unread or len(text) < _SHORTEST_ID
     return not (names_a_run or _is_a_mistyped_run(Path(text)))

@@ -28,6 +28,7 @@ from toolkit.record.integrity import changes_to_copy
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
+from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.restore_check import check_restore, needs_check
 from toolkit.trackers.mirrors import require_trackers
 
@@ -83,7 +84,7 @@ def resume_owned(
             _notify(describe_outdated(folder, stale))
         return Ended(folder, Outcome(FINISHED))
 
-    recorded = read_json(folder.provenance(len(manifest.attempts)))
+    recorded = read_provenance(folder)
     require_trackers(config)
     bound_nproc = nproc_that_the_bits_depend_on(manifest, checkpoint)
     device, nproc = place(config, bound_nproc, joined.joined_size())

@@ -1,23 +1,73 @@
-"""Name new run folders, and find old ones."""
+"""Name new run folders, and find old ones. An archive that `toolkit pack` wrote stands for its run."""
 
 import os
 import re
+import shlex
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.folder import Manifest, RunFolder, is_run_folder
 
 RUNS = Path("runs")
+# By an archive's real path, size and time. Each is deleted when the process ends.
+_unpacked: dict[tuple[Path, int, int], tempfile.TemporaryDirectory[str]] = {}
 
 
-def new_run_path(name: str, run_id: str) -> Path:
+class PackedRun(RunFolder):
+    """A temporary copy of what an archive holds. Whatever were written there would be lost."""
+
+    def __init__(self, archive: Path) -> None:
+        from toolkit.archive.unpack import unpack  # it imports pydantic, for which a plain folder need not wait
+
+        status = archive.stat()
+        key = archive.resolve(), status.st_size, status.st_mtime_ns
+        if key not in _unpacked:
+            scratch = tempfile.TemporaryDirectory(prefix="toolkit-unpacked-")
+            unpack(archive, Path(scratch.name, "run"))
+            _unpacked[key] = scratch
+        super().__init__(Path(_unpacked[key].name, "run").resolve())
+        self.archive = archive
+
+    def owned(self) -> NoReturn:
+        raise ToolkitError(
+            f"{self.archive} is an archive, which can only be read. Make a run folder of it, and give that instead: "
+            f"toolkit unpack {shlex.quote(str(self.archive))} DIR"
+        )
+
+
+def folder_at(path: Path) -> RunFolder:
+    return PackedRun(path) if path.is_file() else RunFolder(path)
+
+
+def known_as(folder: RunFolder) -> Path:
+    """The path to show to the user, and to give to another command."""
+    return folder.archive if isinstance(folder, PackedRun) else folder.path
+
+
+def lasting_output(folder: RunFolder) -> Path:
+    """Where an evaluation of the run puts its files."""
+    return _runs_folder() / f"{folder.archive.name}-output" if isinstance(folder, PackedRun) else folder.output
+
+
+def delete_unpacked() -> None:
+    while _unpacked:
+        _unpacked.popitem()[1].cleanup()
+
+
+def _runs_folder() -> Path:
     RUNS.mkdir(exist_ok=True)
     if not (RUNS / ".gitignore").exists():
         (RUNS / ".gitignore").write_text("*\n")
+    return RUNS
+
+
+def new_run_path(name: str, run_id: str) -> Path:
     safe_name = re.sub(r"[^\w.-]+", "_", name)[:60]
-    return RUNS / f"{safe_name}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id}"
+    return _runs_folder() / f"{safe_name}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id}"
 
 
 def runs_under(root: Path = RUNS) -> Iterator[RunFolder]:
@@ -31,7 +81,8 @@ def runs_at_or_under(roots: Iterable[Path]) -> list[RunFolder]:
     """Each run once, also where the roots overlap."""
     found: dict[Path, RunFolder] = {}
     for root in roots:
-        for folder in [RunFolder(root)] if RunFolder(root).holds_a_run() else runs_under(root):
+        itself = folder_at(root)
+        for folder in [itself] if itself.holds_a_run() else runs_under(root):
             found.setdefault(folder.path, folder)
     return list(found.values())
 
@@ -48,7 +99,7 @@ def readable_runs(root: Path = RUNS) -> list[tuple[RunFolder, Manifest]]:
 
 
 def find_run(name: str) -> RunFolder:
-    """`name` is a run folder's path, the start of the id of a run under ./runs, or `latest`."""
+    """`name` is the path of a run folder or an archive, the start of the id of a run under ./runs, or `latest`."""
     folder = RunFolder(Path(name).expanduser())
     if folder.holds_a_run():
         return folder
@@ -57,9 +108,11 @@ def find_run(name: str) -> RunFolder:
     if len(matches) > 1:
         ids = abbreviate(manifest.id for _, manifest in matches)
         raise ToolkitError(f"'{name}' starts the ids of several runs: {ids}. Type more of it, or the folder's path.")
+    if not matches and folder.path.is_file():  # only now, since DeepSpeed leaves files that are called latest
+        return PackedRun(folder.path)
     if not matches:
         raise ToolkitError(
-            f"'{name}' is not a run. Give a folder that holds manifest.json and hparams.json, "
-            f"or, for a run under ./{RUNS}, the start of its id or 'latest'."
+            f"'{name}' is not a run. Give a folder that holds manifest.json and hparams.json, a file that toolkit pack "
+            f"wrote, or, for a run under ./{RUNS}, the start of its id or 'latest'."
         )
     return matches[0][0]

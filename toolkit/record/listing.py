@@ -156,7 +156,7 @@ def sort_runs(runs: list[Listed], key: str, descending: bool) -> list[Listed]:
 def _read(folder: RunFolder) -> Listed:
     try:
         summary = Summary.read(folder)
-        return Listed(folder.path, summary, flatten(summary.config), summary.best)
+        return Listed(summary.path, summary, flatten(summary.config), summary.best)
     except (ToolkitError, OSError) as error:
         return Listed(folder.path, None, {}, error=str(error))
 

@@ -12,6 +12,7 @@ from toolkit.errors import ToolkitError
 from toolkit.record.best import Best, find_best
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import read_json, sha256_of
+from toolkit.record.find import folder_at, known_as
 from toolkit.record.folder import BRANCH, RUNNING, Attempt, Parent, RunFolder
 from toolkit.record.metrics import Row, latest_metrics, rows
 from toolkit.record.performance import Performance, durations, read_performance
@@ -53,7 +54,7 @@ class Summary:
             return cls(
                 id=str(manifest.id),
                 name=str(manifest.name),
-                path=folder.path,
+                path=known_as(folder),
                 status=status,
                 step=latest.pop("step", 0),
                 created=str(manifest.created),
@@ -71,7 +72,7 @@ class Summary:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.path)
+        return folder_at(self.path)
 
     @cached_property
     def latest(self) -> Row:

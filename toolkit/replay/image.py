@@ -9,9 +9,10 @@ from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.container import engine as container_engine
 from toolkit.launcher.container.run import run_in_image
-from toolkit.record.files import read_json
+from toolkit.record.find import known_as
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.image import describe_image
+from toolkit.record.provenance.schema import read_provenance
 
 
 def replay_in_image(
@@ -19,10 +20,10 @@ def replay_in_image(
 ) -> int | None:
     """The exit code of the toolkit command `arguments` in the run's image; None if it is to run right here."""
     manifest, config = original.read_manifest(), original.read_config()
-    image = read_json(original.provenance(len(manifest.attempts)))["image"] or {}
+    image = read_provenance(original)["image"]
     # By id where that is known: a name may since have moved to another build.
-    wanted = image.get("id") or image.get("name")
-    if not wanted or describe_image():
+    wanted = image and (image["id"] or image["name"])
+    if not (image and wanted) or describe_image():
         return None
     try:
         with container_engine.connected() as client:
@@ -34,7 +35,7 @@ def replay_in_image(
     project, root = Path(manifest.project), data_root(config)
     # The container is given each path that a config names, to read.
     named = [
-        original.path,
+        known_as(original),
         project,
         *([project / root] if root else []),
         *(word.partition("=")[2] for word in arguments),

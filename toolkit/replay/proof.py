@@ -7,7 +7,7 @@ from pathlib import Path
 
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import place
-from toolkit.record.find import RUNS, new_run_path
+from toolkit.record.find import RUNS, known_as, new_run_path
 from toolkit.record.folder import RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.replay import locate
@@ -40,7 +40,7 @@ def verify(
         if find_cause and verdict.step is not None:
             locate.locate(replayer, judge, window, verdict, say)
         elif verdict.step is not None:
-            say(f"To find the cause, add --locate: toolkit verify --locate {original.path}")
+            say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}")
     if not verdict.equal:
         say("Not verified.")
     else:
@@ -61,7 +61,7 @@ def reproduce(
     if verdict.equal:
         say(f"Reproduced in {folder.path}")
     else:
-        say(f"The replay is in {folder.path}. To compare: toolkit diff {original.path} {folder.path}")
+        say(f"The replay is in {folder.path}. To compare: toolkit diff {known_as(original)} {folder.path}")
     return verdict.equal
 
 
@@ -75,7 +75,7 @@ def new_folder_for_copy(original: RunFolder, run_dir: Path | None) -> RunFolder:
 
 def _say_known_changes(replayer: Replayer, say: Say) -> None:
     if not (replayer.history.last_step or replayer.history.finished):
-        raise ToolkitError(f"{replayer.original.path} holds no step to replay. Train or resume it first.")
+        raise ToolkitError(f"{known_as(replayer.original)} holds no step to replay. Train or resume it first.")
     for change in replayer.known_changes():
         say(f"Not as recorded: {change}")
 
@@ -83,7 +83,7 @@ def _say_known_changes(replayer: Replayer, say: Say) -> None:
 def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> tuple[Window, Verdict]:
     """Replay `window` and report on it. Returns the window that the verdict is about."""
     steps = f"steps {window.first + 1} to {window.last}" if window.first < window.last else "what follows the loop"
-    say(f"Replaying {steps} of {replayer.original.path} with {window.layout}")
+    say(f"Replaying {steps} of {known_as(replayer.original)} with {window.layout}")
     trial, verdict = _replay(replayer, judge, window)
     judge.report(window, verdict)
     if verdict.equal:
@@ -103,7 +103,7 @@ def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> tuple[
     _, as_recorded = _replay(replayer, judge, replace(window, layout=usual))
     if as_recorded.equal:
         say(f"The cause is the layout: the replay fails with {window.layout}, and gives equal bits with {usual}.")
-        say(f"To test that layout alone: toolkit verify {replayer.original.path} {usual}")
+        say(f"To test that layout alone: toolkit verify {known_as(replayer.original)} {usual}")
     elif as_recorded.step is not None:
         say(f"With {usual}, as recorded:")
         judge.report(window, as_recorded)

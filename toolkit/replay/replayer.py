@@ -19,12 +19,13 @@ from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
 from toolkit.protocol.job import Replay
 from toolkit.record.checkpoints import Checkpoint
-from toolkit.record.files import now, read_json
+from toolkit.record.files import now
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.inheritance import branch_point, inherited
 from toolkit.record.integrity import changes_to_copy
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
+from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.history import History
 from toolkit.replay.outputs import Outputs
 from toolkit.replay.sandbox.root import SandboxRoot, sandbox_base_of
@@ -58,7 +59,7 @@ class Replayer:
                 f"A replay runs the recorded config, but {'; '.join(describe_differences(changed))}. Override only "
                 "what cannot change a result, such as nproc, device or the place of data.root."
             )
-        self._recorded = read_json(original.provenance(len(self.manifest.attempts)))
+        self._recorded = read_provenance(original)
         self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
         self._machine = provenance.collect(working, place(self.experiment.config)[0], self._environment)
         self.history = History(original, self.manifest)

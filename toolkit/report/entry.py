@@ -2,12 +2,12 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Any
 
 from toolkit.config.keys import Config, flatten
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
 from toolkit.record.performance import performance_file
+from toolkit.record.provenance.schema import Git, Provenance, read_provenance
 from toolkit.record.summary import Summary, reading
 from toolkit.report.curves import Curve, read_curves
 from toolkit.report.gallery import Key, Picture, choose_pictures
@@ -36,9 +36,9 @@ class Entry:
 def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
     about = Summary.read(folder)
     pictures, picture_count = choose_pictures(folder, most_pictures)
-    path = str(folder.path)
+    path = str(about.path)
     with reading(folder):
-        machine = read_json(folder.provenance(len(about.attempts)))
+        machine = read_provenance(folder)
         measured = read_curves(performance_file(folder))
         return Entry(
             about=about,
@@ -55,7 +55,7 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
         )
 
 
-def _provenance(about: Summary, machine: dict[str, Any]) -> dict[str, str]:
+def _provenance(about: Summary, machine: Provenance) -> dict[str, str]:
     folder = about.folder
     hardware, git, image = machine["hardware"], machine.get("git"), machine.get("image")
     source = read_json(folder.source_index)["files"] if folder.source_index.exists() else {}
@@ -79,7 +79,7 @@ def _provenance(about: Summary, machine: dict[str, Any]) -> dict[str, str]:
     return {label: text for label, text in facts.items() if text}
 
 
-def _describe_git(git: dict[str, Any]) -> str:
+def _describe_git(git: Git) -> str:
     branch = f" on {git['branch']}" if git["branch"] else ""
     return f"{git['commit'] or 'no commit'}{branch}{', with uncommitted changes' if git['dirty'] else ''}"
 

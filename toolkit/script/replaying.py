@@ -18,6 +18,7 @@ from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DataHashes
+from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.replayer import begin_copy
 from toolkit.replay.sandbox.confinement import COPY
 from toolkit.replay.sandbox.paths import named_by
@@ -57,7 +58,7 @@ def _run_again(
 ) -> dict[str, str] | None:
     """The hashes of the original's files that its record turns out to lack. None if the replay did not finish."""
     manifest, config = original.read_manifest(), original.read_config()
-    project, recorded = working_folder(manifest), read_json(original.provenance(1))
+    project, recorded = working_folder(manifest), read_provenance(original)
     copies = earlier.sound_copies(original, notes.overwritten, project)
     later = set() if notes.beside is None else earlier.alike_beside(notes.made, project) - {*notes.beside}
     # Format 1 lists the temporary folder too, if the script opened a nameless file there.

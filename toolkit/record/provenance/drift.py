@@ -1,10 +1,10 @@
 """The differences between two machines' provenance that can change a run's bits."""
 
-from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
 from toolkit.record.provenance.machine import package_name
+from toolkit.record.provenance.schema import Provenance
 
 # Imported by every run, and no part of its arithmetic.
 _INERT = frozenset(
@@ -15,7 +15,7 @@ _INERT = frozenset(
 )
 
 
-def machine_changes(old: Mapping[str, Any], new: Mapping[str, Any], imported: list[str] | None) -> list[str]:
+def machine_changes(old: Provenance, new: Provenance, imported: list[str] | None) -> list[str]:
     """`imported` lists the top-level modules that the run loaded: other packages may change freely.
 
     Where that is not known, every package that both machines have counts.
@@ -40,7 +40,7 @@ def machine_changes(old: Mapping[str, Any], new: Mapping[str, Any], imported: li
     return changes
 
 
-def _decisive(provenance: Mapping[str, Any]) -> dict[str, Any]:
+def _decisive(provenance: Provenance) -> dict[str, Any]:
     versions, machine = provenance["versions"], provenance["hardware"]
     on_gpu = provenance["device"] == "cuda"
     return {

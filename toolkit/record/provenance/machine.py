@@ -9,13 +9,12 @@ import subprocess
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import toolkit
 from toolkit.config.guarantee import NUMERICS_VERSION
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.image import describe_image
-from toolkit.record.provenance.schema import Git
+from toolkit.record.provenance.schema import Git, Provenance
 from toolkit.record.provenance.toolkit_code import installed_hash
 
 # Variables that choose kernels or their precision. A resume gets the recorded values back.
@@ -70,19 +69,21 @@ def git_state(project: Path) -> Git | None:
     }
 
 
-def collect(project: Path | None, device: str, environment: Mapping[str, str]) -> dict[str, Any]:
+def collect(project: Path | None, device: str, environment: Mapping[str, str]) -> Provenance:
     """Rank 0 adds `cudnn` and `nccl` to `versions`, since only torch knows them."""
+    build = hardware.torch_build()
     return {
         "device": device,
         "versions": {
             "python": platform.python_version(),
             "toolkit": toolkit.__version__,
             "numerics": NUMERICS_VERSION,
-            **hardware.torch_build(),
+            "torch": str(build["torch"]),
+            "cuda": build["cuda"],
         },
         "hardware": hardware.describe(),
         "image": describe_image(),
-        "git": project and git_state(project),
+        "git": git_state(project) if project else None,
         "environment": {
             name: value
             for name, value in sorted(environment.items())

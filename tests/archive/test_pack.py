@@ -1,0 +1,155 @@
+"""What goes into an archive, and what must not."""
+
+import json
+import shutil
+import tarfile
+import tomllib
+import zipfile
+
+import pytest
+from safetensors.numpy import save
+
+import toolkit as library
+from toolkit.archive.pack import pack
+from toolkit.archive.private import Private
+from toolkit.archive.requirements import OWN_NEEDS
+from toolkit.errors import ToolkitError
+from toolkit.record.files import sha256_of
+from toolkit.record.find import find_run
+from toolkit.record.folder import RunFolder
+from toolkit.record.integrity import stored_problems
+from toolkit.record.provenance.machine import package_name
+
+from harness import ROOT, edit_json, show
+
+FORMAT_1 = ROOT / "tests" / "release" / "stored" / "format-1"
+
+
+def members(archive):
+    with zipfile.ZipFile(archive) as opened:
+        return {name.partition("/")[2]: opened.read(name) for name in opened.namelist()}
+
+
+def packed(run, target, **options):
+    said = []
+    pack(RunFolder(run), target, said.append, **options)
+    return "\n".join(said)
+
+
+@pytest.fixture
+def old_run(tmp_path):
+    """Made by ada, on the host laptop, in /home/ada/line."""
+    return shutil.copytree(FORMAT_1, tmp_path / "old")
+
+
+def add_source(run, name, text):
+    (run / "source" / name).write_text(text)
+    edit_json(run / "source.json", lambda index: index["files"].update({name: sha256_of(run / "source" / name)}))
+
+
+def test_it_names_nobody(author, archive):
+    everything = b"\n".join(name.encode() + content for name, content in members(archive).items()).lower()
+    for text in ("zelda", "hyrule", "kakariko", "triforce", "my proj", str(author.home.parent), "a1b2c3"):
+        assert text.lower().encode() not in everything
+    said = (author.home / "said.txt").read_text()
+    assert "settings: run_dir, tags, wandb.entity, numbers, data.root, contact" in said
+    assert "source/project/line.yaml" in said
+    assert "is not the code" not in said
+
+
+def test_it_holds_what_a_rerun_needs_and_no_data(author, archive):
+    found = members(archive)
+    assert found["source/project/line.py"] == (author.project / "line.py").read_bytes()
+    assert found["toolkit-code/toolkit/reader.py"] == (ROOT / "toolkit" / "reader.py").read_bytes()
+    assert "toolkit-code/toolkit/cfgs/toolkit_defaults.yaml" in found
+    assert not [name for name in found if name.startswith(("logs", "output", ".")) or name.endswith("gain.txt")]
+    assert sha256_of(author.project / "data" / "gain.txt").encode() in found["data.json"]
+    lines = [line.partition("#")[0].strip() for line in found["requirements.txt"].decode().splitlines()]
+    pins = dict(line.split("==") for line in lines if line)
+    recorded = json.loads((author.run / "provenance" / "attempt-1.json").read_text())["packages"]
+    assert pins == {name: recorded[name].partition("+")[0] for name in pins}
+    assert {"torch", "numpy", "pyyaml", "sympy"} <= pins.keys()
+    assert not {"toolkit", "ruff", "mypy"} & pins.keys()
+
+
+def test_the_best_and_the_last_checkpoint_share_their_frozen_weights(author, archive):
+    assert show(author.run)["checkpoints"] == [2, 4, 6]
+    assert (show(archive)["checkpoints"], show(archive)["digest"]) == ([2, 6], show(author.run)["digest"])
+    assert 2**23 < archive.stat().st_size < 1.2 * 2**23
+    ours, theirs = (library.open_run(each).weights() for each in (archive, author.run))
+    assert ours.keys() == theirs.keys() == {"weight", "bias", "frozen"}
+    assert all(ours[name].equal(theirs[name]) for name in ours)
+
+
+def test_the_scrubbed_record_is_sound_however_it_is_unpacked(as_author, tmp_path):
+    packed(as_author.run, tmp_path / "last.zip", checkpoints=["last"])
+    shutil.unpack_archive(tmp_path / "last.zip", tmp_path / "by hand")
+    (by_hand,) = (tmp_path / "by hand").iterdir()
+    assert RunFolder(by_hand).read_config()["numbers"] == "/ANONYMOUS_HOME/numbers.txt"
+    assert stored_problems(RunFolder(by_hand)) == stored_problems(find_run(str(tmp_path / "last.zip"))) == []
+
+
+def test_a_run_of_format_1_goes_into_a_tar_file_whose_headers_are_blank(old_run, tmp_path):
+    shutil.copytree(old_run / "checkpoints" / "step-00000004", old_run / "parent" / "step-00000004")
+    target = tmp_path / "of-ada.tar.gz"
+    assert "The installed toolkit is not the code that made this run" in packed(old_run, target, checkpoints=["all"])
+    assert target.read_bytes()[3:8] == bytes(5)  # gzip's flags, which would announce a name, and its time
+    with tarfile.open(target) as opened:
+        assert {(each.uname, each.gname, each.uid, each.mtime) for each in opened} == {("", "", 0, 0)}
+        assert "f87359b3/parent/step-00000004/model.safetensors" in opened.getnames()
+    assert (show(target)["checkpoints"], show(target)["digest"]) == ([4, 6], show(old_run)["digest"])
+    assert stored_problems(find_run(str(target))) == []
+
+
+def test_code_that_names_its_author_is_refused_until_it_may_be_rewritten(old_run, tmp_path):
+    token = "hf_" + "Zx81Qw" * 6
+    add_source(old_run, "project/paths.py", f'# By Ada\nDATA = "/home/ada/sets"\nlogin("{token}")\n')
+    with pytest.raises(ToolkitError) as refusal:
+        packed(old_run, tmp_path / "a.zip")
+    for text in ("paths.py:1 holds the name 'Ada'", ":2 holds the home folder '/home/ada'", ":3 holds a secret"):
+        assert text in str(refusal.value)
+    assert token not in str(refusal.value)
+    assert list(tmp_path.iterdir()) == [old_run]
+    assert "source/project/paths.py" in packed(old_run, tmp_path / "a.zip", redact_code=True, keep=["Ada"])
+    expected = b'# By Ada\nDATA = "/ANONYMOUS_HOME/sets"\nlogin("anonymous")\n'
+    assert members(tmp_path / "a.zip")["source/project/paths.py"] == expected
+    assert token in (old_run / "source" / "project" / "paths.py").read_text()
+    assert stored_problems(find_run(str(tmp_path / "a.zip"))) == []
+
+
+def test_the_scan_sees_what_scrubbing_cannot_change(as_author, old_run, tmp_path):
+    (old_run / "ada.txt").write_text("nothing")
+    (old_run / "header.bin").write_bytes(save({}, {"made in": "/scratch/ada/runs"}))
+    (old_run / "deep.bin").write_bytes(bytes(2**21) + bytes(as_author.home))
+    with pytest.raises(ToolkitError) as refusal:
+        packed(old_run, tmp_path / "a.zip")
+    for text in ("the name of ada.txt holds", "header.bin holds the name 'ada'", "deep.bin holds the home folder"):
+        assert text in str(refusal.value)
+
+
+def test_ordinary_code_and_ordinary_names_are_left_alone(old_run):
+    edit_json(old_run / "manifest.json", lambda manifest: manifest["attempts"][0].update(user="max"))
+    private = Private(RunFolder(old_run))
+    harmless = (
+        "y = xs@self.wq + max(adam, adapter)\n- optim@model.optimizer\nf(api_key=args.key2)\ntoken = '<extra_id_0>'"
+    )
+    assert private.scrub(harmless) == harmless
+    assert private.scrub("max /scratch/max/a ~max") == "max /scratch/ANONYMOUS_USER/a ~ANONYMOUS_USER"
+    assert private.scrub('"x\\nLaptop:/home/ada/line/a"') == '"x\\nanonymous:/ANONYMOUS_PROJECT/a"'
+    assert private.scrub('PASSWORD = "c0rrect-h0rse"') == 'PASSWORD = "anonymous"'
+
+
+def test_packing_does_not_hide_damage_or_replace_a_file(old_run, tmp_path):
+    (tmp_path / "taken.zip").write_text("mine")
+    with pytest.raises(ToolkitError, match="exists already"):
+        packed(old_run, tmp_path / "taken.zip")
+    with pytest.raises(ToolkitError, match="no sound checkpoint '5'"):
+        packed(old_run, tmp_path / "a.zip", checkpoints=["5"])
+    edit_json(old_run / "hparams.json", lambda config: config.update(lr="/home/ada"))
+    with pytest.raises(ToolkitError, match="is not the config that the run was made with"):
+        packed(old_run, tmp_path / "a.zip")
+
+
+def test_the_requirements_cover_all_that_toolkit_depends_on():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {package_name(each.partition(">")[0]) for each in declared} <= set(OWN_NEEDS)

@@ -1,0 +1,101 @@
+"""Make a copy of a run folder that names nobody, and that still passes the record's own checks."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from toolkit.archive.index import CODE_FOLDER, INDEX, REQUIREMENTS
+from toolkit.archive.placeholders import NOBODY, PROJECT, PYTHON, for_reading, reseal, rewrite
+from toolkit.archive.private import Private, is_text
+from toolkit.record.checkpoints import TENSOR_DIGESTS
+from toolkit.record.files import read_json, write_json
+from toolkit.record.folder import MANIFEST, RunFolder
+from toolkit.record.provenance.machine import AFFECTS_BITS
+from toolkit.record.provenance.schema import read_provenance
+from toolkit.record.provenance.source_files import CODE
+
+# All else in the folder is packed, such as what a run keeps of its parent.
+_LEFT_OUT = re.compile(
+    rf"(logs|output|summaries|wandb|{INDEX}|{REQUIREMENTS}|provenance/source-until-attempt-\d+)(/.*)?|(.*/)?\..*"
+)
+
+
+def link_parts(folder: RunFolder, steps: Collection[int], copy: RunFolder) -> None:
+    """Fill `copy` with links to the files to pack. Of the checkpoints, those are the ones of `steps`."""
+    chosen = {each.path for each in folder.checkpoints.newest_first() if each.step in steps}
+
+    def is_packed(path: Path) -> bool:
+        is_other_checkpoint = path.parent == folder.checkpoints.path and path not in chosen
+        return not (is_other_checkpoint or _LEFT_OUT.fullmatch(str(path.relative_to(folder.path))))
+
+    for parent, folders, files in os.walk(folder.path, followlinks=True):
+        folders[:] = [name for name in folders if name != "__pycache__" and is_packed(Path(parent, name))]
+        for path in (Path(parent, name) for name in files):
+            if is_packed(path) and path.is_file():
+                link(copy.path / path.relative_to(folder.path), path)
+
+
+def link(path: Path, target: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target.absolute())
+
+
+def names_in(copy: RunFolder) -> Iterator[str]:
+    return (str(path.relative_to(copy.path)) for path in sorted(copy.path.rglob("*")) if path.is_file())
+
+
+def scrub(copy: RunFolder, private: Private, used_packages: Collection[str], redact_code: bool) -> list[str]:
+    """Returns the names of the files whose text was changed."""
+    _empty_the_manifest(copy, private)
+    _empty_the_provenance(copy, used_packages)
+    _forget_where_toolkit_lay(copy)
+    changed = [MANIFEST]
+    for name in names_in(copy):
+        path = copy.part(name)
+        # These are known by their hashes.
+        if name.startswith((f"{CODE_FOLDER}/", "overwritten/")) or path.name == TENSOR_DIGESTS:
+            continue
+        with path.open("rb") as file:
+            if not is_text(file.read(2**20)):
+                continue
+            file.seek(0)
+            if path.suffix in CODE and not (redact_code and any(private.in_file(name, file))):
+                continue
+        if rewrite(path, private.scrub):
+            changed.append(name)
+    reseal(copy, changed)
+    return sorted(set(changed))
+
+
+def _empty_the_manifest(copy: RunFolder, private: Private) -> None:
+    manifest = read_json(copy.part(MANIFEST))
+    manifest |= {"project": PROJECT, "launch_id": None}
+    for attempt in manifest["attempts"]:
+        words = [Path(word).name for word in attempt["command"][:1]] + attempt["command"][1:]
+        command = [for_reading(private.scrub(word)) for word in words]
+        error = attempt["error"] and for_reading(private.scrub(attempt["error"]))
+        attempt |= {"user": NOBODY, "host": NOBODY, "command": command, "error": error}
+    # A script's interpreter would be found nowhere else.
+    if manifest["argv"] and re.fullmatch(r"/.*/python[\d.]*", manifest["argv"][0]):
+        manifest["argv"][0] = PYTHON
+    write_json(copy.part(MANIFEST), manifest)
+
+
+def _empty_the_provenance(copy: RunFolder, used_packages: Collection[str]) -> None:
+    """A commit's hash, an image's name and a lab's own packages can all be looked up."""
+    for number in range(1, len(copy.read_manifest().attempts) + 1):
+        provenance = read_provenance(copy, number)
+        provenance["git"] = None
+        provenance["image"] = provenance["image"] and {"name": None, "id": provenance["image"]["id"]}
+        provenance["packages"] = {name: each for name, each in provenance["packages"].items() if name in used_packages}
+        variables = provenance["environment"].items()
+        provenance["environment"] = {name: value for name, value in variables if AFFECTS_BITS.fullmatch(name)}
+        write_json(copy.provenance(number), provenance)
+
+
+def _forget_where_toolkit_lay(copy: RunFolder) -> None:
+    """A built-in experiment runs from wherever toolkit is installed by then."""
+    index = read_json(copy.source_index)
+    if Path(index["bases"].get("package", "")).name == "toolkit":
+        write_json(copy.source_index, index | {"bases": index["bases"] | {"package": "/toolkit"}})

@@ -1,0 +1,120 @@
+"""Turn an archive back into a run folder. Only plain files that its index lists are written, and only in there."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from toolkit.archive.formats import UNREADABLE, Member, read_archive
+from toolkit.archive.index import ARCHIVE_FORMAT, INDEX, File, Index
+from toolkit.archive.placeholders import fill_in
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.record.checkpoints import link_or_copy
+from toolkit.record.folder import RunFolder
+
+_LARGEST_INDEX, _MOST_FILES = 2**25, 50_000
+# An archive may unpack to this many bytes, and this many more for each of its own.
+_FREE_BYTES, _MOST_GROWTH = 2**28, 100
+
+
+def unpack(archive: Path, target: Path) -> None:
+    """`target` appears only once all of it is written and checked."""
+    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+        raise ToolkitError(f"{target} exists and is no empty folder. Give a new one.")
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".toolkit-unpack-", dir=target.parent) as scratch:
+        folder = RunFolder(Path(scratch, "run"))
+        try:
+            index = _extract(archive, folder.path)
+            fill_in(folder, index.scrubbed)
+        except (*UNREADABLE, LookupError, TypeError, FileExistsError, NotADirectoryError) as error:
+            raise _damaged(archive, str(error).splitlines()[0].rstrip(":") if str(error) else repr(error)) from None
+        if not folder.holds_a_run():
+            raise _damaged(archive, "it holds no run")
+        # Last, so that verify takes the outputs for deleted, and makes them again where a replay needs them.
+        folder.make_subfolders()
+        folder.path.replace(target)
+
+
+def index_in(content: bytes, origin: Path) -> Index:
+    try:
+        index = Index.model_validate_json(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _damaged(origin, f"{' '.join(map(str, (INDEX, *fault['loc'][:2])))}: {fault['msg']}") from None
+    if index.format > ARCHIVE_FORMAT:
+        raise ToolkitError(
+            f"{origin} has format {index.format}, and this toolkit reads up to {ARCHIVE_FORMAT}. Upgrade toolkit."
+        )
+    return index
+
+
+def require_plausible_size(index: Index, own_size: int, archive: Path) -> None:
+    most = _FREE_BYTES + _MOST_GROWTH * own_size
+    if len(index.files) > _MOST_FILES or _bytes_in(index) > most:
+        raise ToolkitError(
+            f"{archive} is too large: it unpacks to {len(index.files):,} files of {_bytes_in(index) / 1e6:,.0f} MB, "
+            f"and the limits for a file of its size are {_MOST_FILES:,} and {most / 1e6:,.0f} MB. Pack the run as a "
+            ".zip file with fewer checkpoints."
+        )
+
+
+def _extract(archive: Path, target: Path) -> Index:
+    with closing(read_archive(archive)) as members:
+        first = next(members, None)
+        if not (first and first.content and first.name.partition("/")[2] == INDEX and first.size <= _LARGEST_INDEX):
+            raise _damaged(archive, f"it does not begin with a {INDEX}")
+        index = index_in(content := first.content.read(), archive)
+        require_plausible_size(index, archive.stat().st_size, archive)
+        if _bytes_in(index) > shutil.disk_usage(target.parent).free:
+            raise ToolkitError(
+                f"{archive} unpacks to {_bytes_in(index) / 1e6:,.0f} MB, which {target.parents[1]} has no room for. "
+                "Free some space, or set TMPDIR to a larger disk."
+            )
+        target.mkdir()
+        (target / INDEX).write_bytes(content)
+        top = first.name.removesuffix(INDEX)
+        awaited = {top + name: name for name, file in index.files.items() if not file.same_as}
+        for member in members:
+            if not (name := awaited.pop(member.name, None)):
+                raise _damaged(archive, f"{member.name!r} does not belong in it")
+            if not _write(member, index.files[name], target / name):
+                raise _damaged(archive, f"{name} does not match its checksum")
+    if awaited:
+        raise _damaged(archive, f"it lacks {abbreviate(awaited.values())}")
+    if {*index.scrubbed, *(file.same_as for file in index.files.values() if file.same_as)} - index.files.keys():
+        raise _damaged(archive, f"{INDEX} names files that it does not list")
+    for name, file in index.files.items():
+        if file.same_as:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(target / file.same_as, target / name)
+    return index
+
+
+def _write(member: Member, file: File, path: Path) -> bool:
+    """Returns whether the member is the file that the index describes."""
+    if member.content is None or member.size != file.size:
+        return False
+    digest = hashlib.sha256()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as copy:
+        while block := member.content.read(2**20):
+            digest.update(block)
+            copy.write(block)
+    return digest.hexdigest() == file.sha256
+
+
+def _bytes_in(index: Index) -> int:
+    return sum(file.size for file in index.files.values() if not file.same_as)
+
+
+def _damaged(archive: Path, why: str) -> ToolkitError:
+    return ToolkitError(
+        f"{archive} is damaged, or is not a run that toolkit pack wrote ({why}). Copy or download it again, or give "
+        "a run's folder."
+    )
