@@ -105,6 +105,7 @@ def test_the_time_left_leaves_out_the_slow_first_step(capsys, monkeypatch):
 
 def test_steps_that_are_run_again_count_once_and_keep_their_peak(reference):
     run = copy_run(reference, Path("run"))
+    (run / "performance.jsonl").unlink()
     killed = PerformanceWriter(run / "performance.jsonl", -1)
     killed.write(4, Performance(4, 8.0, 40, 1.0, 100))
     killed.write(7, Performance(3, 50.0, 30, 9.0, 900))
