@@ -38,6 +38,9 @@ def main(run):
     run.log(given=Image.new("RGB", (5, 4), "red"))
     for step in run.steps(12):
         run.log(learner.update(lambda model, batch: model(batch).square().mean(), next(data)))
+        if step == 2 and os.environ["RANK"] == "1":
+            torch.ones(2**27)
+            time.sleep(0.3)
         if step % 2 == 0 and run.is_main:
             run.log({"../samples": torch.full((3, 5, 6), step / 255)}, prefix="val/")
         if step % 4 == 0:
@@ -82,6 +85,11 @@ def test_each_step_is_measured_once_and_apart_from_the_metrics(run):
     assert (total["steps"], total["samples"]) == (12, 48)
     assert (4 * 2 + 8 * 4) * 0.004 < total["data_wait_seconds"] < total["seconds"] < show(run)["duration_seconds"]
     assert {name for row in rows(run) for name in row} == {"step", "loss", "lr", "val/loss", "fingerprint"}
+
+
+def test_the_peak_memory_is_the_highest_ranks_and_outlives_a_kill(run):
+    last = json.loads(read(run / "performance.jsonl").splitlines()[-1])
+    assert show(run)["performance"]["peak_memory_gib"] > last["peak_memory_gib"] + 0.4
 
 
 def test_the_log_and_show_give_the_pace(run):

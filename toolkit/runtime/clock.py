@@ -175,9 +175,10 @@ class Clock:
         if self.step == self._until or (self._recorder and self._recorder.departs_from_the_replayed(row)):
             self._stop_requested = True
         usage = self._meter.own_usage(is_last=left_early or self.step == self._total)
-        due, stop = agree(self._context, f"the end of step {self.step}", fingerprint, Wishes(due, self._stop_requested))
+        wishes = Wishes(due, self._stop_requested)
+        due, stop, usages = agree(self._context, f"the end of step {self.step}", fingerprint, wishes, usage)
         if self._recorder:
-            self._recorder.end_step(row, pictures, self._total, self._meter.so_far(self._steps_taken, [usage]))
+            self._recorder.end_step(row, pictures, self._total, self._meter.so_far(self._steps_taken, usages))
         if due or stop or left_early or self.step == self._total:
             self._save(left_early)
         if stop and not left_early:

@@ -8,6 +8,7 @@ from toolkit.config.keys import Config
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import switches_turned_back
+from toolkit.runtime.meter import Usage
 
 
 class Wishes(NamedTuple):
@@ -15,19 +16,25 @@ class Wishes(NamedTuple):
     stop: bool = False
 
 
-def agree(context: Context, moment: str, fingerprint: str | None, own: Wishes) -> Wishes:
-    """What any rank wishes for. It takes one small collective."""
+class Agreed(NamedTuple):
+    save: bool
+    stop: bool
+    usage_by_rank: tuple[Usage, ...]
+
+
+def agree(context: Context, moment: str, fingerprint: str | None, own: Wishes, usage: Usage = (0.0, 0)) -> Agreed:
+    """What any rank wishes for. It takes one small collective, in which `usage` travels too."""
     _refuse_changed_switches(context.job.config)
     numbers = context.rank_numbers
-    mine = (fingerprint, *own, numbers.take_logged())
-    fingerprints, saves, stops, logged = zip(*context.world.gather(moment, mine), strict=True)
+    mine = (fingerprint, *own, numbers.take_logged(), usage)
+    fingerprints, saves, stops, logged, usages = zip(*context.world.gather(moment, mine), strict=True)
     if len(set(fingerprints)) > 1:
         raise ToolkitError(
             f"The ranks' weights differ at {moment}. Look for weights that are set from an unseeded generator, "
             "that depend on run.rank, or that a forward pass changes."
         )
     numbers.refuse_unequal(list(logged))
-    return Wishes(any(saves), any(stops))
+    return Agreed(any(saves), any(stops), usages)
 
 
 def refuse_unequal_data(context: Context, moment: str, loader_states: object) -> None:
