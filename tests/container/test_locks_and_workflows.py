@@ -40,3 +40,10 @@ def test_a_fork_reaches_neither_our_runners_nor_a_token_that_writes(path):
         for job in workflow["jobs"].values():
             assert job["runs-on"] == "ubuntu-latest"
             assert "permissions" not in job or job["if"] == "github.ref_type == 'tag'"
+
+
+def test_no_action_targets_node_20():
+    first_on_node_24 = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
+    used = [each for path in WORKFLOWS for each in re.findall(r"uses: actions/([\w-]+)@v(\d+)", path.read_text())]
+    assert used
+    assert [(name, major) for name, major in used if int(major) < first_on_node_24[name]] == []
