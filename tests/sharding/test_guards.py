@@ -11,7 +11,7 @@ from toolkit.runtime.distributed.tree import fold
 from toolkit.runtime.sharding.blocks import find_parts
 from toolkit.runtime.sharding.running_sum import RunningSum
 
-from harness import toolkit
+from harness import rows, toolkit
 
 
 def test_no_rank_holds_the_whole_model_and_they_build_it_in_turns(programs):
@@ -21,6 +21,11 @@ def test_no_rank_holds_the_whole_model_and_they_build_it_in_turns(programs):
     assert max(held.values()) <= 8, held  # of 16 weights, each with a gradient and a copy in bf16
     first, second = sorted(json.loads(each.read_text()) for each in (programs / "held/output").glob("built-*"))
     assert first[1] <= second[0]
+
+
+def test_a_frozen_weight_lasts_until_a_checkpointed_or_offloaded_pass_has_used_it(programs):
+    toolkit("train", "probes.yaml", "entry=probes.hooked", "run_dir=hooked", cwd=programs)
+    assert [row["is_right"] for row in rows(programs / "hooked")] == [True, True]
 
 
 def test_what_cannot_be_exact_is_refused_before_the_first_step(programs):

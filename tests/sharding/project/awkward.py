@@ -144,6 +144,17 @@ def generate(model, prompt):
     return tokens.sum().item()
 
 
+def own_backward_pass(model):
+    """Outside any update, as for a saliency map. A convolution saves its weight itself, and no view of it."""
+    model.eval().zero_grad()
+    cleared = sum(each.grad is None for each in model.parameters())
+    pictures = torch.ones(2, 7, 3, 3, requires_grad=True)
+    model(pictures).square().sum().backward()
+    model.train()
+    slopes = [sum(each.grad.sum() for each in model.parameters()) for _ in range(2)]
+    return {"cleared": cleared, "saliency": pictures.grad.sum(), "slopes": slopes[0], "read_again": slopes[1]}
+
+
 def main(run):
     sharder.LEAST_SPARE = 0  # or blocks as small as these would never be freed
     data = torch.randint(50, (70, 9))
@@ -163,6 +174,8 @@ def main(run):
         for name, (_, _, loss, _, options) in cases.items():
             run.log(learners[name].update(loss, batch, **options), prefix=f"{name}/")
         run.log(edited.update(distil, batch), slope=edited.model.layers[2].up.weight.grad.norm(), view=kept_view.sum())
+        if "convolutional" in learners:
+            run.log(own_backward_pass(learners["convolutional"].model))
         with torch.no_grad():
             for slow, fast in zip(average.parameters(), edited.model.parameters(), strict=True):
                 fast.data.clamp_(-0.15, 0.15)

@@ -1,5 +1,6 @@
 """Experiments that look at the sharded backend from inside, or that it must stop."""
 
+import copy
 import gc
 import json
 import time
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from toolkit import ToolkitError
+from toolkit.runtime.sharding import sharder
 
 LAYERS, WIDTH = 16, 1024
 
@@ -98,6 +100,27 @@ def train_small(run, loss=lambda model, x: model(x).sum(), after=lambda model: N
     for _ in run.steps(2):
         learner.update(loss, [torch.ones(2, 3), torch.ones(2, 3)])
         after(learner.model)
+
+
+def hooked(run):
+    """Others' hooks keep a weight itself for the backward pass, over more blocks than a rank holds."""
+    sharder.LEAST_SPARE = 0
+    model = nn.Sequential(*(nn.Sequential(nn.Conv1d(3, 3, 1), nn.LayerNorm(5)) for _ in range(8)))
+    model[1:].requires_grad_(False)
+    plain, x = copy.deepcopy(model), torch.randn(2, 3, 5)
+    plain(x).sin().sum().backward()
+    learner = run.learner("model", model, lambda parameters: torch.optim.SGD(parameters, 0))
+
+    def recomputed(model, x):
+        return checkpoint(model, x, use_reentrant=False).sin().sum()
+
+    def offloaded(model, x):
+        with torch.autograd.graph.save_on_cpu():
+            return model(x).sin().sum()
+
+    for step in run.steps(2):
+        learner.update([recomputed, offloaded][step - 1], [x, x])
+        run.log(is_right=torch.equal(model[0][0].weight.grad, plain[0][0].weight.grad))
 
 
 def edit_in_forward(run):

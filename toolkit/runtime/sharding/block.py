@@ -65,9 +65,12 @@ class Block:
         self.wholes = []
 
     def has_views(self) -> bool:
-        """Whether anything but the parameters refers to the gathered elements, such as a `state_dict`."""
+        """Whether anything but the model refers to the gathered elements, such as a `state_dict` or a graph."""
         if not self.is_present:
             return False
+        # Outside an update, autograd saves a parameter itself. Python is one user, and its gradient's node another.
+        if any(each._use_count() > 1 + each.requires_grad for each in self.parameters):  # type: ignore[attr-defined]
+            return True
         own = [address_of(each) for each in self.parameters]
         # Two more users are the whole itself and the storage object that asks.
         return any(_users_of(whole) > 2 + own.count(address_of(whole)) for whole in self.wholes)

@@ -1,5 +1,8 @@
 """After an update the loop may read `.grad`, as it can on the default backend. It is gathered with its block."""
 
+from itertools import compress
+
+import torch
 from torch import Tensor
 
 from toolkit.runtime.distributed.world import World
@@ -12,7 +15,8 @@ class LastGradients:
         self._world = world
         # This rank's part of each flat's gradient, and for each of its parameters whether it has one.
         self._parts: dict[Flat, tuple[Tensor, list[bool]]] = {}
-        self._shown: set[Block] = set()
+        # For each parameter of a block, by its id, the gradient that it was given and that tensor's version.
+        self._shown: dict[Block, dict[int, tuple[Tensor, int]]] = {}
 
     def keep(self, flat: Flat, part: Tensor, touched: list[bool]) -> None:
         self._parts[flat] = (part, touched)
@@ -28,20 +32,25 @@ class LastGradients:
     def is_shown(self, block: Block) -> bool:
         return block in self._shown
 
+    @torch.inference_mode(False)
     def gather(self, block: Block, show: bool) -> None:
         """All ranks must call it."""
         for flat in (each for each in block.flats if each in self._parts):
             (part, touched), whole = self._parts[flat], flat.new_whole()
-            self._world.start_all_gather(whole, part)()
-            for parameter, view, has_one in zip(flat.parameters, flat.views_of(whole), touched, strict=True):
-                if show and has_one:
-                    parameter.grad = view
-        if show:
-            self._shown.add(block)
+            self._world.all_gather(whole, part)
+            if show:
+                given = self._shown.setdefault(block, {})
+                for parameter, view in compress(zip(flat.parameters, flat.views_of(whole), strict=True), touched):
+                    parameter.grad, given[id(parameter)] = view, (view, view._version)
 
     def hide(self, block: Block) -> None:
-        """The block must be present."""
-        if block in self._shown:
-            self._shown.remove(block)
-            for parameter in block.parameters:
-                parameter.grad = None
+        """The block must be present. A gradient that the loop has cleared, replaced or edited stays as it left it."""
+        given = self._shown.pop(block, {})
+        for flat in block.flats:
+            for place, parameter in enumerate(flat.parameters):
+                if id(parameter) in given:
+                    view, version = given[id(parameter)]
+                    if parameter.grad is view and view._version == version:
+                        parameter.grad = None
+                    else:
+                        self._parts[flat][1][place] = False

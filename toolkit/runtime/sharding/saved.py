@@ -1,6 +1,7 @@
 """Autograd saves weights for the backward pass. Save where they lie instead, and gather them again when needed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,13 +14,28 @@ if TYPE_CHECKING:
     from toolkit.runtime.sharding.sharder import Sharder
 
 
+class _Pack(partial[Any]):
+    """A hook for saved tensors that knows of sharded weights."""
+
+
 def saving_places(
     sharder: "Sharder", place_of_lent: Callable[[Tensor], Callable[[], Tensor] | None] = lambda tensor: None
 ) -> saved_tensors_hooks:
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         return _place_of(tensor, sharder) or place_of_lent(tensor) or _as_it_is(tensor)
 
-    return saved_tensors_hooks(pack, lambda fetch: fetch())
+    return saved_tensors_hooks(_Pack(pack), lambda fetch: fetch())
+
+
+def give_other_hooks_views(sharder: "Sharder") -> None:
+    """Gradient checkpointing's hook may keep a parameter itself, and find it empty later. A view keeps its block."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is not None and not isinstance(hooks[0], _Pack):
+        pack, unpack = hooks
+        with_views = _Pack(lambda tensor: pack(tensor.detach() if sharder.block_of(tensor) else tensor))
+        # Whoever pushed the hooks will pop these in their place.
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+        torch._C._autograd._push_saved_tensors_default_hooks(with_views, unpack)
 
 
 def _place_of(tensor: Tensor, sharder: "Sharder") -> Callable[[], Tensor] | None:

@@ -23,7 +23,7 @@ from toolkit.runtime.sharding.absent import Absent
 from toolkit.runtime.sharding.block import Block, MakeFlats, address_of
 from toolkit.runtime.sharding.blocks import Part
 from toolkit.runtime.sharding.last_gradients import LastGradients
-from toolkit.runtime.sharding.saved import saving_places
+from toolkit.runtime.sharding.saved import give_other_hooks_views, saving_places
 
 # This many bytes of idle blocks may always stay, since gathering small ones again costs more than they weigh.
 LEAST_SPARE = 2**23
@@ -223,6 +223,7 @@ class Sharder:
                 block.running -= 1
 
     def _use(self, blocks: list[Block]) -> None:
+        give_other_hooks_views(self)
         for block in (each for each in blocks if each not in self.lent):
             if self.backward:
                 self.backward.note_use(block)
