@@ -1,6 +1,5 @@
 """Frozen weights are stored once and seldom read, and no change to them is lost."""
 
-import contextlib
 import shutil
 import tempfile
 from pathlib import Path
@@ -85,16 +84,15 @@ def test_steps_read_them_seldom_unless_they_change(monkeypatch):
     module, read = nn.Linear(WORTH_KEEPING // 4, 1, bias=False).requires_grad_(False), set()
     context = SimpleNamespace(modules={"teacher": module}, job=SimpleNamespace(format_version=2), world=None)
 
-    def noting(tensors, checksum=fingerprint.checksum):
-        tensors = list(tensors)
-        read.update([context.step] if tensors else [])
-        return checksum(tensors)
+    def noting(world, models, checksums=fingerprint.checksums):
+        read.update([context.step] if any(models) else [])
+        return checksums(world, models)
 
-    monkeypatch.setattr(fingerprint, "checksum", noting)
-    fingerprints = fingerprint.Fingerprint(context, {}, lambda: contextlib.nullcontext({}))
+    monkeypatch.setattr(fingerprint, "checksums", noting)
+    fingerprints = fingerprint.Fingerprint(context, {})
     for context.step in range(1, 70):
         module.weight.data[0, 0] += context.step == 10
-        fingerprints.take()
+        fingerprints.take({})
     assert read == {1, 2, 4, 8, *range(16, 33), 64}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 
 import torch
@@ -20,27 +20,38 @@ _CHUNK = {"cpu": 2**17}
 _GPU_CHUNK = 2**23
 
 
-@torch.no_grad()
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
     """The sum of each word times _BASE ** its position, which counts from `start` through all the tensors.
 
     The checksums of the parts of a model, each with its own `start`, add up to that of the whole.
     """
+    return read_checksums([begin_checksum([(tensors, start)])])[0]
+
+
+@torch.no_grad()
+def begin_checksum(parts: Iterable[tuple[Iterable[Tensor], int]]) -> list[Tensor]:
+    """The terms of the checksum of several parts, each with its start. The host does not wait for them."""
     # For each device, its chunks laid over one another, each times the factor of its first word.
     columns: dict[torch.device, Tensor] = {}
-    for chunk in _chunks(_unwrapped(tensors)):
-        # A flipped sign bit would cancel every other one, unless it reached the lower bits too.
-        mixed, factor = (chunk >> 16).add_(chunk), _factor(start)
-        earlier = columns.get(chunk.device)
-        if earlier is not None and len(earlier) >= len(chunk):
-            (earlier if len(earlier) == len(chunk) else earlier[: len(chunk)]).add_(mixed, alpha=factor)
-        else:
-            columns[chunk.device] = mixed if factor == 1 else mixed.mul_(factor)
-            if earlier is not None:
-                mixed[: len(earlier)].add_(earlier)
-        start += len(chunk)
-    sums = [each.mul_(_powers(device)[: len(each)]).sum(dtype=torch.int32) for device, each in columns.items()]
-    return sum(_read(sums)) % MODULUS
+    for tensors, start in parts:
+        for chunk in _chunks(_unwrapped(tensors)):
+            # A flipped sign bit would cancel every other one, unless it reached the lower bits too.
+            mixed, factor = (chunk >> 16).add_(chunk), _factor(start)
+            earlier = columns.get(chunk.device)
+            if earlier is not None and len(earlier) >= len(chunk):
+                (earlier if len(earlier) == len(chunk) else earlier[: len(chunk)]).add_(mixed, alpha=factor)
+            else:
+                columns[chunk.device] = mixed if factor == 1 else mixed.mul_(factor)
+                if earlier is not None:
+                    mixed[: len(earlier)].add_(earlier)
+            start += len(chunk)
+    return [each.mul_(_powers(device)[: len(each)]).sum(dtype=torch.int32) for device, each in columns.items()]
+
+
+def read_checksums(begun: list[list[Tensor]]) -> list[int]:
+    """In one wait for the device."""
+    terms = iter(_read([term for each in begun for term in each]))
+    return [sum(islice(terms, len(each))) % MODULUS for each in begun]
 
 
 def words_in(count: int, dtype: torch.dtype) -> int:

@@ -1,10 +1,10 @@
 """What the parts of a run share within one rank."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.errors import ToolkitError
@@ -13,7 +13,6 @@ from toolkit.protocol.job import Job
 from toolkit.replay.in_rank.tracing import Tracer
 from toolkit.runtime.checks.collectives import guard_collectives
 from toolkit.runtime.checks.rank_numbers import RankNumbers
-from toolkit.runtime.checksum import checksum, format_1_checksums
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.rng import RandomStreams
@@ -55,9 +54,6 @@ class Context:
         weights = (each for module in self.modules.values() for each in module.parameters())
         buffers = (slot.module._buffers[slot.key] for slot in self.buffers.slots if slot.is_registered)
         return {id(each): each for each in (*weights, *buffers)}
-
-    def checksums(self, weights: Iterable[Tensor]) -> list[int]:
-        return format_1_checksums(weights) if self.job.format_version == 1 else [checksum(weights)]
 
     def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:
         """Refused on one rank too, so that what works there also works on eight."""

@@ -111,6 +111,7 @@ def main(run):
         transports.SharedMemory = lambda world, hub, nodes: transports.Network(world, nodes)
     model = convolutions(config.layers)
     learner = run.learner("model", model, make_optimizer, clip=0.01)
+    run.track(average=nn.Linear(2, 2))
     samples = torch.utils.data.TensorDataset(torch.randn(64, 2, 4, 4), torch.randint(3, (64,)))
     data, counts = run.loader(samples, 16, 2), Counts()
     weight = (lambda batch: (batch[1] + 1).sum()) if config.get("weighted") else None

@@ -43,10 +43,6 @@ class CutBackend(ExactBackend):
         if not self._depth:
             self._put_away()
 
-    def checksums(self):
-        with self.whole():
-            return super().checksums()
-
     def weight_shards(self):
         return self._shards
 

@@ -72,7 +72,7 @@ class RunState:
         self._saver = Saver(context)
         self.frozen = FrozenWeights(context.world, context.modules)
         self.learners: dict[str, Learner] = {}
-        self.fingerprints = Fingerprint(context, self.learners, self._readable)
+        self.fingerprints = Fingerprint(context, self.learners)
         self.loaders: list[Loader] = []
         self.modules = context.modules
         self.tracked: dict[str, Any] = {}
@@ -146,7 +146,7 @@ class RunState:
         self.variables.check()
 
     def fingerprint(self) -> str | None:
-        return self.fingerprints.take()
+        return self.fingerprints.take(self.weight_shards())
 
     def capture(self, progress: Progress) -> Captured | None:
         """Every rank must call this. Only rank 0 gets the copy."""
@@ -155,19 +155,19 @@ class RunState:
         tensors: dict[str, Source] = {}
         learners = pack({name: learner.state_dict() for name, learner in self.learners.items()}, "learners", tensors)
         equal = [each for each in tensors.values() if isinstance(each, Tensor) and each.dim()]
-        with self._readable() as shards:
-            weights = {id(each): None for module in self.modules.values() for each in module.parameters()}
-            sharded = [shards[key] for key in weights if key in shards]
-            sharded += [each for each in tensors.values() if isinstance(each, Shard)]
-            unchanged = self.frozen.look(shards)
-            # A hook of `state_dict` that reads a sharded weight needs all ranks.
-            is_needed = shards or self._context.world.rank == 0
-            modules = {name: split_state(module, shards) for name, module in self.modules.items() if is_needed}
-            contents = Contents(finite=self._finite, unchanged=unchanged)
-            if self._context.world.rank == 0:
-                contents.tensors.update({TRAINING_STATE: tensors} | {name: own for name, (own, _) in modules.items()})
-                self._complete(contents, progress, learners, {name: rest for name, (_, rest) in modules.items()})
-            return self._saver.capture(progress.step, sharded, equal, contents)
+        shards = self.weight_shards()
+        weights = {id(each): None for module in self.modules.values() for each in module.parameters()}
+        sharded = [shards[key] for key in weights if key in shards]
+        sharded += [each for each in tensors.values() if isinstance(each, Shard)]
+        unchanged = self.frozen.look(shards)
+        # A hook of `state_dict` that reads a sharded weight needs all ranks.
+        is_needed = shards or self._context.world.rank == 0
+        modules = {name: split_state(module, shards) for name, module in self.modules.items() if is_needed}
+        contents = Contents(finite=self._finite, unchanged=unchanged)
+        if self._context.world.rank == 0:
+            contents.tensors.update({TRAINING_STATE: tensors} | {name: own for name, (own, _) in modules.items()})
+            self._complete(contents, progress, learners, {name: rest for name, (_, rest) in modules.items()})
+        return self._saver.capture(progress.step, sharded, equal, contents)
 
     def weight_shards(self) -> dict[int, Shard]:
         """By a parameter's id. All ranks must call it."""
@@ -179,17 +179,6 @@ class RunState:
             for learner in self.learners.values():
                 stack.enter_context(learner.backend.whole())
             yield
-
-    @contextmanager
-    def _readable(self) -> Iterator[dict[int, Shard]]:
-        """Each weight is then whole, or among the shards that this gives."""
-        with ExitStack() as stack:
-            shards: dict[int, Shard] = {}
-            for learner in self.learners.values():
-                shards |= (own := learner.backend.weight_shards())
-                if not own:
-                    stack.enter_context(learner.backend.whole())
-            yield shards
 
     def _registered(self) -> Registered:
         optimizers = {f"{name}.optimizer": learner.optimizer for name, learner in self.learners.items()}

@@ -1,12 +1,17 @@
 """The norm and the checksum of sharded tensors, with the bits that the whole tensors would give."""
 
+from collections.abc import Sequence
+from itertools import chain
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from toolkit.runtime.checksum import MODULUS, checksum, format_1_checksums, words_in
+from toolkit.runtime.checksum import MODULUS, begin_checksum, format_1_checksums, read_checksums, words_in
 from toolkit.runtime.context import Context
 from toolkit.runtime.distributed.shards import Shard, owners_of, to_owners
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.tensors import inner_tensors
 
 
 def total_norm(world: World, gradients: list[Shard]) -> Tensor:
@@ -28,20 +33,61 @@ def total_norm(world: World, gradients: list[Shard]) -> Tensor:
     return torch.nn.utils.get_total_norm(stand_ins).to(world.device)
 
 
+def checksums(world: World, models: Sequence[Sequence[Tensor | Shard]]) -> list[int]:
+    """One for each model's weights, in one read and at most one exchange. All ranks must call it."""
+    found = read_checksums([terms for weights in models for terms in _begin(world, weights)])
+    of_wholes, of_shards = found[::2], found[1::2]
+    is_sharded = any(isinstance(each, Shard) for weights in models for each in weights)
+    by_rank = world.gather("a fingerprint", of_shards) if is_sharded else []
+    return [sum(terms) % MODULUS for terms in zip(of_wholes, *by_rank, strict=True)]
+
+
+def plain_sums(world: World, weights: Sequence[Tensor | Shard]) -> list[int]:
+    """What a run of format 1 has in a checksum's place. All ranks must call it."""
+    if not any(isinstance(each, Shard) for each in weights):
+        return format_1_checksums(each for each in weights if isinstance(each, Tensor))
+    # A whole tensor among the shards counts once.
+    own = (each.values if isinstance(each, Shard) else each.new_zeros(1) if world.rank else each for each in weights)
+    by_rank = world.gather("a fingerprint", format_1_checksums(own))
+    return [(sum(parts) + MODULUS // 2) % MODULUS - MODULUS // 2 for parts in zip(*by_rank, strict=True)]
+
+
 def checksums_of(context: Context, weights: list[Shard]) -> list[int]:
-    """Those of `context.checksums`. All ranks must call it."""
     world = context.world
-    if context.job.format_version == 1:
-        by_rank = world.gather("a fingerprint", format_1_checksums(each.values for each in weights))
-        return [(sum(parts) + MODULUS // 2) % MODULUS - MODULUS // 2 for parts in zip(*by_rank, strict=True)]
-    own, start = 0, 0
+    return plain_sums(world, weights) if context.job.format_version == 1 else checksums(world, [weights])
+
+
+def _begin(world: World, weights: Sequence[Tensor | Shard]) -> tuple[list[Tensor], list[Tensor]]:
+    """The checksum's terms for the tensors that every rank has, and for this rank's part of the others."""
+    if all(isinstance(each, Tensor) for each in weights):
+        return begin_checksum([(cast(Sequence[Tensor], weights), 0)]), []
+    wholes: dict[int, Tensor] = {}
+    pieces: dict[int, Tensor] = {}
     permuted: dict[int, Shard] = {}
-    for shard in weights:
-        if not shard.like.is_contiguous():  # its elements count in the order of its axes, and not of memory
-            permuted[start] = shard
-        elif len(shard.values):
-            own += checksum([shard.values], start + words_in(shard.cuts[world.rank], shard.like.dtype))
-        start += words_in(shard.like.numel(), shard.like.dtype)
+    start = 0
+    for weight in weights:
+        if isinstance(weight, Tensor):
+            for part in inner_tensors("", weight).values():
+                wholes[start] = part
+                start += words_in(part.numel(), part.dtype)
+            continue
+        if not weight.like.is_contiguous():  # its elements count in the order of its axes, and not of memory
+            permuted[start] = weight
+        elif len(weight.values):
+            pieces[start + words_in(weight.cuts[world.rank], weight.like.dtype)] = weight.values
+        start += words_in(weight.like.numel(), weight.like.dtype)
     starts, shards = list(permuted), list(permuted.values())
-    own += sum(checksum([whole], starts[at]) for at, whole in to_owners(world, shards, owners_of(shards, world.size)))
-    return [sum(world.gather("a fingerprint", own)) % MODULUS]
+    arriving = (([whole], starts[at]) for at, whole in to_owners(world, shards, owners_of(shards, world.size)))
+    return begin_checksum(_runs(wholes)), begin_checksum(chain(_runs(pieces), arriving))
+
+
+def _runs(by_start: dict[int, Tensor]) -> list[tuple[list[Tensor], int]]:
+    """Tensors that follow one another share their kernels."""
+    runs: list[tuple[list[Tensor], int]] = []
+    end = None
+    for start, tensor in by_start.items():
+        if start != end:
+            runs.append(([], start))
+        runs[-1][0].append(tensor)
+        end = start + words_in(tensor.numel(), tensor.dtype)
+    return runs

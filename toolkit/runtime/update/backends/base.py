@@ -81,9 +81,6 @@ class Backend(ABC):
     def shards_changed(self) -> None:  # noqa: B027
         """A restore has written to the values of `weight_shards`."""
 
-    def checksums(self) -> list[int]:
-        return self._context.checksums(self._weights)
-
     @cached_property
     def _weights(self) -> list[nn.Parameter]:
         """Listed once, as the loop begins: a loop that replaces one is stopped before its next checkpoint."""

@@ -9,7 +9,7 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.distributed.report import Reading, Report
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.sharding.blocks import refuse_unknown_classes
-from toolkit.runtime.sharding.measures import checksums_of, total_norm
+from toolkit.runtime.sharding.measures import total_norm
 from toolkit.runtime.sharding.optimizer import ShardedOptimizer
 from toolkit.runtime.sharding.placing import compiled_refusal
 from toolkit.runtime.sharding.rounds import Rounds
@@ -85,9 +85,6 @@ class FsdpBackend(ClippingBackend):
 
     def shards_changed(self) -> None:
         self._sharder.refresh()
-
-    def checksums(self) -> list[int]:
-        return checksums_of(self._context, list(self.weight_shards().values()))
 
     def optimizer_state(self) -> dict[str, Any]:
         return self._sharded.state_dict()
