@@ -12,6 +12,10 @@ import psutil
 import pytest
 from cluster.worlds import as_rank, free_port
 
+from toolkit.launcher.cluster.environment import find_rank
+from toolkit.launcher.cluster.heartbeat import Heartbeat
+from toolkit.launcher.cluster.rendezvous import Rendezvous
+
 from harness import TOOLKIT, assert_same_run, is_alive, needs_mount_namespaces, show, started, toolkit, wait_until
 
 BIN = Path(sys.executable).parent
@@ -140,3 +144,13 @@ def test_a_run_folder_that_ranks_do_not_share_is_refused(project):
             subprocess.run(on_its_own_disk, cwd=project, env=os.environ | as_rank(1, port), timeout=300).returncode == 2
         )
         assert "does not see rank 0's folder" in first.stdout.read()
+
+
+def test_a_job_that_was_suspended_for_an_hour_misses_no_launcher(monkeypatch):
+    world = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    heartbeat = Heartbeat(Rendezvous(find_rank(world | {"MASTER_PORT": str(free_port())})), "/1")
+    assert heartbeat.trouble() is None
+    clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600)
+    assert heartbeat.trouble() is None
+    heartbeat.stop()

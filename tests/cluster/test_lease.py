@@ -115,6 +115,26 @@ def test_a_silent_writer_loses_the_run_and_writes_nothing_when_it_wakes(run, mon
             assert files_of(run) == before
 
 
+def test_a_stall_of_the_disk_is_no_silence_of_the_writer(run, monkeypatch):
+    """The writer's beat and our look at it both hang for an hour, and our look comes back first."""
+    usual, clock, looks = lock._last_sign_of_life, time.monotonic, []
+
+    def look(*arguments):
+        looks.append(usual(*arguments))
+        if len(looks) == 5:
+            os.kill(first.pid, signal.SIGCONT)
+        return looks[-1]
+
+    with writer(run) as first:
+        os.kill(first.pid, signal.SIGSTOP)
+        monkeypatch.setattr(lock, "SILENT_BEATS", 3000)
+        monkeypatch.setattr(lock, "_last_sign_of_life", look)
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600 * (len(looks) > 2))
+        with pytest.raises(ToolkitError, match="Another process"), RunFolder(run).owned():
+            pass
+        assert lease.newest(run).holder.pid == first.pid
+
+
 def test_on_its_own_machine_a_writer_counts_as_alive_for_exactly_as_long_as_its_process(run, monkeypatch):
     monkeypatch.setattr(lock, "_SILENT_BEATS_IN_A_CONTAINER", NEVER)
     with writer(run, lambda: None) as first:
@@ -194,6 +214,11 @@ def test_a_file_system_without_locks_will_do(run, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", unsupported)
     with writer(run):
         assert status(run) == "running"
+    # No lock says that another container's writer is gone, so it gets as long as another machine's.
+    (path,) = run.glob(".toolkit.lease-*")
+    path.write_text(json.dumps({"kernel": lease._kernel(), "namespace": "pid:[1]"}))
+    monkeypatch.setattr(lock, "_SILENT_BEATS_IN_A_CONTAINER", 0)
+    assert status(run) == "running"
 
 
 MACHINE = """

@@ -21,11 +21,12 @@ from toolkit.errors import ToolkitError
 from toolkit.record import lease
 from toolkit.record.anchor import Anchor
 from toolkit.record.lease import Holder, Lease
+from toolkit.record.silence import Silence
 
 SECONDS_BETWEEN_BEATS = 1.0
 # A writer on another machine counts as gone after this many beats' silence.
 SILENT_BEATS = 30
-# For another container of this machine, the kernel's lock has said so already.
+# For another container of this machine, the kernel's lock has said so already, if the file system has one.
 _SILENT_BEATS_IN_A_CONTAINER = 3
 # The ranks of a run that was just killed take a moment to go.
 _PATIENCE_BEATS = 5
@@ -81,30 +82,30 @@ def is_held(path: Path, last_host: str | None = None) -> bool:
     if not path.exists():
         return False
     with path.open() as file:
-        if not _try_lock(file, fcntl.LOCK_SH):
+        if (got := _try_lock(file, fcntl.LOCK_SH)) is False:
             return True
     current = _current_lease(path.parent, last_host)
     if current is None:
         return False
     if (alive := current.holder.still_holds(path.parent)) is not None:
         return alive
-    return time.time() - _last_sign_of_life(path, current) < _longest_silence(current)
+    return time.time() - _last_sign_of_life(path, current) < _longest_silence(current, got)
 
 
 def _wait_for_our_turn(path: Path, file: IO[str], folder: Anchor, last_host: str | None) -> Lease | None:
     """Takes the kernel's lock, and returns the lease of a writer that is gone. Only this machine's clock counts."""
-    began = quiet_since = time.monotonic()
+    began, silence = time.monotonic(), Silence()
     seen, has_spoken = None, False
     while True:
-        now, is_ours = time.monotonic(), _try_lock(file, fcntl.LOCK_EX)
+        now, got = time.monotonic(), _try_lock(file, fcntl.LOCK_EX)
         current = _current_lease(folder.path, last_host)
-        alive = not is_ours or (current is not None and current.holder.still_holds(folder.path))
+        alive = got is False or (current is not None and current.holder.still_holds(folder.path))
         if current and alive is None:
             sign = (current, _last_sign_of_life(folder.path / path.name, current))
-            if seen not in (None, sign):
-                alive, quiet_since = True, now
-            elif now - quiet_since > _longest_silence(current):
+            if silence.seconds(sign) > _longest_silence(current, got):
                 alive = False
+            elif seen not in (None, sign):
+                alive = True
             seen = sign
         if alive is False:
             return current
@@ -112,7 +113,8 @@ def _wait_for_our_turn(path: Path, file: IO[str], folder: Anchor, last_host: str
             raise _refusal(path, current)
         if not has_spoken and now - began > SECONDS_BETWEEN_BEATS:
             has_spoken = True
-            seconds = _longest_silence(current) if current and is_ours else _PATIENCE_BEATS * SECONDS_BETWEEN_BEATS
+            patience = _PATIENCE_BEATS * SECONDS_BETWEEN_BEATS
+            seconds = _longest_silence(current, got) if current and got is not False else patience
             print(
                 f"Waiting up to {seconds:g} seconds to see whether another process{_where(current)} still runs "
                 f"{path.parent}.",
@@ -134,8 +136,8 @@ def _last_sign_of_life(path: Path, current: Lease) -> float:
     return 0
 
 
-def _longest_silence(current: Lease) -> float:
-    beats = _SILENT_BEATS_IN_A_CONTAINER if current.holder.shares_our_kernel() else SILENT_BEATS
+def _longest_silence(current: Lease, got_lock: bool | None) -> float:
+    beats = _SILENT_BEATS_IN_A_CONTAINER if got_lock and current.holder.shares_our_kernel() else SILENT_BEATS
     return beats * SECONDS_BETWEEN_BEATS
 
 
@@ -149,11 +151,12 @@ def _refusal(path: Path, current: Lease | None) -> ToolkitError:
     )
 
 
-def _try_lock(file: IO[str], kind: int) -> bool:
+def _try_lock(file: IO[str], kind: int) -> bool | None:
+    """None without locks. Lustre and NFS can be mounted so, which leaves it to the lease."""
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    except OSError:  # Lustre and NFS can be mounted without locks, which leaves it to the lease
-        pass
+    except OSError:
+        return None
     return True

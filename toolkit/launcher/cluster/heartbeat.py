@@ -6,6 +6,7 @@ import threading
 import time
 
 from toolkit.launcher.cluster.rendezvous import Rendezvous, RendezvousLost
+from toolkit.record.silence import Silence
 
 _SECONDS_BETWEEN_POLLS = 0.5
 # A machine that loses power closes no connection, so only its silence shows.
@@ -19,13 +20,15 @@ class Heartbeat:
         self._rendezvous, self._topic, self.info = rendezvous, topic, rendezvous.info
         self.own_sign_of_life = self.last_sign_of_life = self._last_poll = time.monotonic()
         self._trouble: str | None = None
+        self._store_silence = Silence()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True)
         self._thread.start()
 
     def trouble(self) -> str | None:
         """Why the job cannot go on, if the cause lies with another launcher."""
-        return str(RendezvousLost()) if time.monotonic() - self._last_poll > _SILENCE_SECONDS else self._trouble
+        is_cut_off = self._store_silence.seconds(self._last_poll) > _SILENCE_SECONDS
+        return str(RendezvousLost()) if is_cut_off else self._trouble
 
     def stop(self) -> None:
         self._done.set()
@@ -36,7 +39,7 @@ class Heartbeat:
     def _watch(self, parent: int) -> None:
         rendezvous, topic, info = self._rendezvous, self._topic, self.info
         neighbour = (info.rank + 1) % info.size
-        life, beats, reported, last_beat = 0, 0, 0.0, time.monotonic()
+        life, reported, silence = 0, 0.0, Silence()
         while not self._done.wait(_SECONDS_BETWEEN_POLLS) and not self._trouble:
             if info.watches_parent and os.getppid() != parent:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -44,13 +47,12 @@ class Heartbeat:
             try:
                 rendezvous.add(f"{topic}/beats/{info.rank}", 1)
                 new_life = rendezvous.add(f"{topic}/life", int(alive))
-                new_beats = rendezvous.add(f"{topic}/beats/{neighbour}", 0)
+                beats = rendezvous.add(f"{topic}/beats/{neighbour}", 0)
                 self._last_poll = time.monotonic()
                 if new_life != life:
                     life, self.last_sign_of_life = new_life, self._last_poll
-                if new_beats != beats or rendezvous.peek(f"{topic}/outcome/{neighbour}"):
-                    beats, last_beat = new_beats, self._last_poll
-                silent = self._last_poll - last_beat > _SILENCE_SECONDS
+                has_ended = rendezvous.peek(f"{topic}/outcome/{neighbour}")
+                silent = silence.seconds(beats) > _SILENCE_SECONDS and not has_ended
                 self._trouble = f"Rank {neighbour}'s launcher is gone." if silent else rendezvous.peek(f"{topic}/ended")
             except RendezvousLost as error:
                 self._trouble = str(error)
