@@ -64,6 +64,27 @@ def test_an_option_cannot_add_a_line_to_the_batch_script():
         Request(["--partition=main\ntouch marker"])
 
 
+def test_a_folder_cannot_add_a_line_either(tmp_path):
+    with pytest.raises(ToolkitError, match="another run_dir"):
+        script_for(tmp_path / "a\ntouch marker")
+
+
+@pytest.mark.parametrize("option", ["--sbatch=export=ALL,WANDB_API_KEY=hush1234", "--image=docker://a:hush1234@hub/x"])
+def test_a_secret_stays_out_of_the_batch_script(project, submit, option):
+    said = submit("tricky", "--print", option, code=2)
+    assert "holds a secret" in said
+    assert "hush1234" not in said
+    assert not list(project.glob("runs/*"))
+
+
+def test_a_time_limit_must_leave_time_to_train():
+    for limit in ("2", "1:30", "0:02:00", "0-0:1"):
+        with pytest.raises(ToolkitError, match="requeue itself for ever"):
+            Request([f"--time={limit}"])
+    for limit in ("3", "2:01", "1:00:00", "0-1", "1-0", "0", "UNLIMITED"):
+        assert Request([f"--time={limit}"]).values() == {"time": limit}
+
+
 @pytest.mark.parametrize(
     ("options", "tasks"),
     [

@@ -1,5 +1,7 @@
 """The batch script that runs a prepared run under Slurm, and requeues it when its time is up."""
 
+import math
+import operator
 import os
 import re
 import shlex
@@ -10,11 +12,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from toolkit.config.secrets.rules import spans_within
 from toolkit.errors import ToolkitError
 from toolkit.launcher.waiting import waiting
 from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.record.provenance.image import NAME_VARIABLE
 
+# What a quoted value of an #SBATCH line cannot hold.
+_UNQUOTABLE = r"\n\r\"\\"
 _ASKS_FOR_GPUS = ("--gpus", "--gres=", "--tres-per-task=", "--ntasks-per-gpu=")
 _OF_ONE_JOB = re.compile(
     r"(SLURMD?|SRUN|TORCHELASTIC)_\w+|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_ADDR|CUDA_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
@@ -31,12 +36,23 @@ class Request:
     runtime: str = "pyxis"
 
     def __post_init__(self) -> None:
+        for option in filter(spans_within, [*self.options, f"--image={self.image}"]):
+            raise ToolkitError(
+                f"{option.partition('=')[0]} holds a secret, and the batch script is kept in the run's record. "
+                "Export the secret before you submit, since the job inherits your variables."
+            )
         for option in self.options:
-            if not re.fullmatch(r"--[a-z][a-z-]*(=[^\n\r\"\\]*)?", option):
+            if not re.fullmatch(f"--[a-z][a-z-]*(=[^{_UNQUOTABLE}]*)?", option):
                 raise ToolkitError(
                     f"{option!r} is not an sbatch option. Write it as --name=value, with no line break, backslash "
                     "or double quote."
                 )
+        limit = self.values().get("time", "")
+        if 0 < _seconds(limit) <= self.grace_seconds:
+            raise ToolkitError(
+                f"--time={limit} is no longer than the {self.grace_seconds} seconds that --grace sets aside for "
+                "saving, so the job would requeue itself for ever. Raise --time, or lower --grace."
+            )
 
     def values(self) -> dict[str, str]:
         return dict(option[2:].partition("=")[::2] for option in self.options)
@@ -45,6 +61,11 @@ class Request:
 def batch_script(name: str, run_dir: Path, project: Path, mounts: list[Path], request: Request) -> str:
     """`mounts` are the folders that a container must see."""
     log = str(run_dir / "logs" / "slurm.log").replace("%", "%%")
+    if re.search(f"[{_UNQUOTABLE}]", log):
+        raise ToolkitError(
+            f"sbatch cannot write to {str(run_dir)!r}, since that holds a line break, a backslash or a double quote. "
+            "Choose another run_dir."
+        )
     ours = [
         f"--job-name={re.sub(r'[^A-Za-z0-9_.-]+', '_', name)}",
         f"--output={log}",
@@ -52,7 +73,7 @@ def batch_script(name: str, run_dir: Path, project: Path, mounts: list[Path], re
         "--requeue",
     ]
     ours += _task_for_each_gpu(request.values())
-    options = Request([*ours, f"--signal=B:USR1@{request.grace_seconds}", *request.options]).options
+    options = [*ours, f"--signal=B:USR1@{request.grace_seconds}", *request.options]
     directives = "\n".join("#SBATCH " + re.sub(r"=(.*)", r'="\1"', option) for option in options)
     return f"""#!/bin/bash
 {directives}
@@ -113,6 +134,15 @@ def without_this_job(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in environment.items()
         if not (is_inside and _OF_ONE_JOB.fullmatch(name)) or _OF_THE_SITE.fullmatch(name)
     }
+
+
+def _seconds(limit: str) -> int:
+    """Slurm reads M, M:S, H:M:S and D-H[:M[:S]], and rounds up to a minute. Anything else gives 0, as no limit does."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+        return 0
+    parts = list(map(int, found[2].split(":")))
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return 60 * math.ceil((86400 * int(found[1] or 0) + sum(map(operator.mul, parts, units))) / 60)
 
 
 def _task_for_each_gpu(given: dict[str, str]) -> list[str]:
