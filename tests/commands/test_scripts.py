@@ -210,12 +210,15 @@ def test_each_run_of_a_script_that_resumes_from_its_own_files_verifies(tmp_path)
 
 def test_an_overwritten_input_that_was_unseen_or_secret_is_said_to_be_gone(tmp_path):
     (tmp_path / "count.txt").write_text("1")
-    (tmp_path / "state.txt").write_text("hush-hush")
-    (tmp_path / "train.py").write_text("import os; os.system('echo 1 >> count.txt'); open('state.txt', 'a').write('+')")
+    (tmp_path / "state.txt").write_text("\0" * 2**20 + "hush-hush")
+    (tmp_path / "urls.txt").write_text("https://ann:hush-unknown@host/")
+    (tmp_path / "train.py").write_text(
+        "import os; os.system('echo 1 >> count.txt'); [open(f, 'a').write('+') for f in ('state.txt', 'urls.txt')]"
+    )
     record(tmp_path, "a", "--api-key", "hush-hush")
-    assert b"hush-hush" not in b"".join(files_of(tmp_path / "runs").values())
+    assert b"hush-" not in b"".join(files_of(tmp_path / "runs").values())
     said = toolkit("verify", "runs/a", cwd=tmp_path, env={"TOOLKIT_SECRET_API_KEY": "hush-hush"}, code=1).stdout
-    assert "replaced count.txt, state.txt" in said
+    assert "replaced count.txt, state.txt, urls.txt" in said
     assert "its input is gone" in said
 
 

@@ -1,12 +1,15 @@
 """What a script found where it writes, such as the checkpoint that it resumed from. A replay must find the same."""
 
 import hashlib
+import mmap
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.config.secrets.rules import spans_within
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.files import sha256_of
 from toolkit.record.folder import RunFolder
@@ -14,8 +17,8 @@ from toolkit.record.provenance.places import Places
 from toolkit.record.provenance.source_files import CONFIG
 from toolkit.script.outputs import name_in
 
-# A checkpoint's own settings come before its tensors.
-_SEARCHED_FOR_SECRETS = 2**20
+# Beyond this much of a file, a secret is found only if it is known and stands as it is.
+_SEARCHED_CLOSELY = 2**20
 
 
 def copies_in(folder: RunFolder) -> Path:
@@ -28,18 +31,31 @@ def accept_copies(folder: RunFolder, paths: Iterable[str], project: Path, secret
     places, copies, kept = Places.around(str(project), [], []), copies_in(folder), {}
     for path in sorted(paths):
         copy = copies / hashlib.sha256(os.fsencode(path)).hexdigest()
-        if copy.is_file() and places.counts(path):
-            with copy.open("rb") as file:
-                head = file.read(_SEARCHED_FOR_SECRETS)
-            if secrets.hide_in_file(head, is_config=Path(path).suffix in CONFIG) == head:
-                kept[name_in(project, Path(path))] = digest = sha256_of(copy)
-                copy.rename(copies / digest)
+        if copy.is_file() and places.counts(path) and not _holds_a_secret(copy, Path(path).suffix, secrets):
+            kept[name_in(project, Path(path))] = digest = sha256_of(copy)
+            copy.rename(copies / digest)
     for copy in list(copies.iterdir()):
         if copy.name not in kept.values():
             copy.unlink()
-    if not kept:
+    if kept:
+        shutil.copymode(folder.logs, copies)
+    else:
         copies.rmdir()
     return kept
+
+
+def _holds_a_secret(copy: Path, suffix: str, secrets: Secrets) -> bool:
+    if not copy.stat().st_size:
+        return False
+    with copy.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        head = whole[:_SEARCHED_CLOSELY]
+        # A tensor's bytes would spell a short secret, or `pw=`, by chance.
+        known = (os.fsencode(value) for value in secrets.values.values() if len(value) >= 8)
+        return (
+            secrets.hide_in_file(head, is_config=suffix in CONFIG) != head
+            or (b"\0" not in head and bool(spans_within(head.decode(errors="replace"))))
+            or any(whole.find(value) >= 0 for value in known)
+        )
 
 
 def sound_copies(folder: RunFolder, kept: dict[str, str], project: Path) -> dict[Path, Path]:

@@ -52,7 +52,8 @@ def record_script(
         manifest = Manifest(run_id, name, now(), identity(config), RECORDED, str(project), argv=argv)
         execution = Execution(folder, manifest, Experiment(name, config, hidden))
         watch = outputs.Watch(project, named_by(argv, project))
-        (copies := earlier.copies_in(folder).absolute()).mkdir()
+        # Private until the copies have been searched for secrets, which a kill would prevent.
+        (copies := earlier.copies_in(folder).absolute()).mkdir(0o700)
         began = copies.stat().st_ctime_ns
         execution.run(lock, copies)
         _count_untouched_as_read(execution.noted, began)
