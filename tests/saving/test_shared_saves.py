@@ -7,7 +7,7 @@ import torch
 
 from toolkit import open_run
 
-from harness import refused, show, toolkit
+from harness import long, refused, show, toolkit
 
 CUT = {"CUT": "1"}
 
@@ -45,6 +45,13 @@ def test_a_rank_that_is_killed_in_a_save_leaves_no_checkpoint_and_others_go_on(p
         assert ours.pop("_extra_state") == theirs.pop("_extra_state") == {"calls": step}
         assert places.keys() == theirs.keys()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["exact", long("fsdp")])
+def test_an_exception_on_another_rank_spares_the_checkpoint_that_is_being_written(project, backend):
+    command = ("train", "cut.yaml", "entry=cut.failing", "nproc=2", f"backend={backend}", f"run_dir=failed-{backend}")
+    assert "Rank 1 failed" in toolkit(*command, cwd=project, code=1).output
+    assert show(project / f"failed-{backend}")["checkpoints"] == [2]
 
 
 @pytest.mark.long

@@ -128,6 +128,7 @@ class Clock:
             raise Interrupted
         if self._recorder:
             self._recorder.wait()
+        self._state.wait_for_rank_zero()
 
     def _begin(self, restore: bool = True) -> bool:
         """Returns whether no step is left to run."""

@@ -5,6 +5,7 @@ import copy
 import os
 import signal
 import sys
+import time
 
 import torch
 from torch import nn
@@ -131,6 +132,18 @@ def main(run):
                 model.base.weight.data[-1, -1].neg_()
         if step == config.unfreeze_at:
             model.base.requires_grad_(True)
+
+
+def failing(run):
+    """Rank 1 raises in the step after a save, for which rank 0's disk is slow."""
+    sys.addaudithook(
+        lambda event, arguments: event == "os.rename" and ".partial" in str(arguments[0]) and time.sleep(1)
+    )
+    learner = run.learner("model", nn.Linear(2, 2), torch.optim.Adam)
+    for step in run.steps(3):
+        if step == 3 and not run.is_main:
+            raise ValueError("planted")
+        learner.update(lambda model, x: model(x).sum(), [torch.ones(1, 2)] * 2)
 
 
 def language_model(run):

@@ -1,7 +1,9 @@
 """Deal a checkpoint's tensors out to the ranks, each of which copies and writes its share."""
 
+import time
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.protocol.job import COLLECTIVE_TIMEOUT
 from toolkit.record.folder import RunFolder
@@ -22,6 +25,8 @@ from toolkit.runtime.distributed.shards import Shard, to_owners
 
 # Rank 0 alone copies less of the optimizers' state than this about as fast as all ranks would.
 _WORTH_SHARING = 64 * 2**20
+# Rank 0 has begun to write a checkpoint this long after the others have left the save.
+_SECONDS_TO_BEGIN = 10
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Saver:
         self._staging = Staging()
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[Any] | None = None
+        # The step of the last checkpoint that this rank has left to rank 0 to complete, and when it did.
+        self._left: tuple[int, float] | None = None
 
     def prepare(self, weights: int, moments: int) -> None:
         """A guess at the bytes of both, where each rank has all of them. A wrong one only costs time."""
@@ -66,15 +73,32 @@ class Saver:
         if group:
             dist.broadcast_object_list(plan, src=0, group=group)
         elif world.rank:
+            self._left = step, time.monotonic()
             return None
         files: list[File] = plan[0]
         own = [file for file in files if file.rank == world.rank and not file.earlier_name]
         share = Share(step, own, self._copy(sources, files), self._staging, self._folder, group)
         if world.rank:
             self._pending = self._writer.submit(share.write)
+            self._left = step, time.monotonic()
             return None
         totals = {stem: sum(map(bytes_in, tensors.values())) for stem, tensors in contents.tensors.items()}
         return Captured(share, files, totals, earlier, contents.structures, self._secrets.hide)
+
+    def wait_for_rank_zero(self) -> None:
+        """Before a rank ends in an error, since its end kills all the others.
+
+        It watches the folder, because rank 0's loop may be waiting for this rank in a collective.
+        """
+        if self._left is None:
+            return
+        # A folder that is lost must not hide the rank's own error.
+        with self._context.events.patient(), suppress(OSError, ToolkitError):
+            (step, since), checkpoints = self._left, self._folder.checkpoints
+            while not checkpoints.at(step).path.exists() and (
+                checkpoints.partial(step).exists() or time.monotonic() < since + _SECONDS_TO_BEGIN
+            ):
+                time.sleep(0.05)
 
     @cached_property
     def _group(self) -> Any:

@@ -169,6 +169,9 @@ class RunState:
             self._complete(contents, progress, learners, {name: rest for name, (_, rest) in modules.items()})
         return self._saver.capture(progress.step, sharded, equal, contents)
 
+    def wait_for_rank_zero(self) -> None:
+        self._saver.wait_for_rank_zero()
+
     def weight_shards(self) -> dict[int, Shard]:
         """By a parameter's id. All ranks must call it."""
         return {key: shard for each in self.learners.values() for key, shard in each.backend.weight_shards().items()}
