@@ -19,7 +19,6 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.checks.schedule import is_watched
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.sharding.absent import make_plain
-from toolkit.runtime.sharding.measures import checksums_of
 from toolkit.runtime.sharding.saved import saving_places
 from toolkit.runtime.update.backends.base import Parts
 from toolkit.runtime.update.micro_batches import MicroBatches
@@ -71,9 +70,6 @@ class ShardedWeightsBackend(ShardedGradientsBackend):
 
     def shards_changed(self) -> None:
         self._sharder.refresh()
-
-    def checksums(self) -> list[int]:
-        return checksums_of(self._context, list(self.weight_shards().values()))
 
     def _plan(self, sizes: tuple[int, int] | None) -> Plan:
         """DeepSpeed's defaults keep a billion parameters gathered, ahead of their use and for the backward pass."""

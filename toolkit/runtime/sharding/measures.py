@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from toolkit.runtime.checksum import MODULUS, begin_checksum, format_1_checksums, read_checksums, words_in
-from toolkit.runtime.context import Context
 from toolkit.runtime.distributed.shards import Shard, owners_of, to_owners
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.tensors import inner_tensors
@@ -50,11 +49,6 @@ def plain_sums(world: World, weights: Sequence[Tensor | Shard]) -> list[int]:
     own = (each.values if isinstance(each, Shard) else each.new_zeros(1) if world.rank else each for each in weights)
     by_rank = world.gather("a fingerprint", format_1_checksums(own))
     return [(sum(parts) + MODULUS // 2) % MODULUS - MODULUS // 2 for parts in zip(*by_rank, strict=True)]
-
-
-def checksums_of(context: Context, weights: list[Shard]) -> list[int]:
-    world = context.world
-    return plain_sums(world, weights) if context.job.format_version == 1 else checksums(world, [weights])
 
 
 def _begin(world: World, weights: Sequence[Tensor | Shard]) -> tuple[list[Tensor], list[Tensor]]:
