@@ -33,7 +33,9 @@ def graphs_used(lengths, mark=lambda values, axis: None, **options):
     return served
 
 
-@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"mark": torch._dynamo.mark_dynamic}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"dynamic": True}, {"mark": torch._dynamo.mark_dynamic}], ids=["plain", "dynamic", "marked"]
+)
 def test_the_order_of_shapes_and_numbers_and_the_limit_change_nothing(options):
     with torch._dynamo.config.patch(recompile_limit=2, accumulated_recompile_limit=3):
         rising, falling = graphs_used(LENGTHS, **options), graphs_used(reversed(LENGTHS), **options)

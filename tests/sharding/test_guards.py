@@ -42,7 +42,7 @@ def test_what_cannot_be_exact_is_refused_before_the_first_step(programs):
     ("overrides", "message"),
     [
         (["entry=probes.edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
-        (["entry=probes.edit_on_one_rank"], "an edit of the sharded weights of 'model.1'"),
+        (["entry=probes.edit_on_one_rank"], "The ranks' weights differ in 'model.1'"),
         pytest.param(["entry=probes.train_small", "fsdp_blocks=[Liner]"], "Linear", marks=pytest.mark.long),
     ],
 )

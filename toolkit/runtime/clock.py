@@ -79,13 +79,13 @@ class Clock:
                     self._recorder.wait()
             if self._stop_requested:  # it came during the last save, and the evaluation may be long
                 signal.raise_signal(signal.SIGTERM)
-            self._stop_sharding()
+            self._end_training()
         except GeneratorExit:
             # Saved now, before the evaluation can change the weights. After an exception the other ranks are elsewhere.
             if is_leaving_in_order(sys._getframe().f_back):
                 try:
                     self._end_step(left_early=True)
-                    self._stop_sharding()
+                    self._end_training()
                 except ToolkitError as error:  # perhaps on this rank alone, so the evaluation must not begin
                     self._context.events.error(str(error))
                     os._exit(1)
@@ -216,9 +216,11 @@ class Clock:
     def _request_stop(self, number: int, frame: object) -> None:
         self._stop_requested = True
 
-    def _stop_sharding(self) -> None:
+    def _end_training(self) -> None:
         for learner in self._state.learners.values():
-            learner.backend.stop_sharding()
+            learner.backend.end_training()
+        if self._context.sharder:
+            self._context.sharder.is_training = False
 
     def _trace(self, phase: str | None) -> None:
         if self._context.tracer:

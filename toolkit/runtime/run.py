@@ -4,7 +4,7 @@ import numbers
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -189,7 +189,8 @@ class Run:
         `items` is a sequence or data set, or `next(loader)`, whose items are its micro-batches. With
         `batch_size`, `fn` gets that many items at a time, collated. Changes to buffers are discarded.
         """
-        with self.whole_weights(), self._context.reading_weights():
+        self._context.require_all_ranks("run.map")
+        with self._context.reading_weights():
             line = self._clock.phase + self._context.own_code.here()
             self._maps[line] += 1
             return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate, self._maps[line])
@@ -202,9 +203,9 @@ class Run:
         return load_best(self._context, self._state, self._clock._recorder, self.step)
 
     def whole_weights(self) -> AbstractContextManager[None]:
-        """Read or edit weights within the loop, on all ranks. Only ZeRO stage 3 needs it; elsewhere it is free."""
-        self._context.require_all_ranks("run.map or run.whole_weights")
-        return self._state.whole_weights()
+        """Marks a stretch that reads or edits weights on all ranks. Sharded ones are gathered on use in any case."""
+        self._context.require_all_ranks("run.whole_weights")
+        return nullcontext()
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

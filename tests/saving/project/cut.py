@@ -125,7 +125,7 @@ def main(run):
     for step in run.steps(config.steps):
         run.log(learner.update(lambda model, pictures: model(pictures).square().mean(), next(data)))
         model.calls += 1
-        with run.whole_weights():
+        with learner.backend.whole() if "CUT" in os.environ else contextlib.nullcontext():
             for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
                 mean.data.mul_(0.5).add_(weight.data)
             if step == config.edit_at:

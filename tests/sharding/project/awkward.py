@@ -186,5 +186,6 @@ def main(run):
         fused = learners["transformer"].model.eval()
         run.log(fused=sum(run.map(lambda tokens: fused(tokens[None]).double().sum().item(), data[:4])))
     if run.is_main:
+        edited.model.load_state_dict(average.state_dict())
         with torch.inference_mode():
             run.log(alone=predict(edited.model, data))

@@ -53,7 +53,7 @@ class ShardedGradientsBackend(EngineBackend):
         return None
 
     @contextmanager
-    def bystanding(self) -> Iterator[None]:
+    def during_other_update(self) -> Iterator[None]:
         # Frozen, since the engine would take in any gradient that reaches these parameters.
         trainable = self._trainable()
         for parameter in trainable:

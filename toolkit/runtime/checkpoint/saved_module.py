@@ -158,7 +158,6 @@ class Architecture:
 
     def _describe(self) -> set[tuple[Any, ...]]:
         return {
-            # ZeRO stage 3 empties a parameter, and keeps its shape beside it.
-            (name, getattr(each, "ds_shape", each.shape), each.dtype, id(each) if self._held else None)
+            (name, each.shape, each.dtype, id(each) if self._held else None)
             for name, each in self._module.named_parameters()
         }

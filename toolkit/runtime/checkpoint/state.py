@@ -1,7 +1,5 @@
 """Everything that a checkpoint holds: note it, check it, and capture it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -175,13 +173,6 @@ class RunState:
     def weight_shards(self) -> dict[int, Shard]:
         """By a parameter's id. All ranks must call it."""
         return {key: shard for each in self.learners.values() for key, shard in each.backend.weight_shards().items()}
-
-    @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for learner in self.learners.values():
-                stack.enter_context(learner.backend.whole())
-            yield
 
     def _registered(self) -> Registered:
         optimizers = {f"{name}.optimizer": learner.optimizer for name, learner in self.learners.items()}

@@ -25,6 +25,8 @@ class Block:
         # How many calls of its modules are under way.
         self.running = 0
         self.is_present = False
+        # It holds an edit that the other ranks did not make, so it must stay.
+        self.is_private = False
         # One for each flat, from the start of a gather until the block is freed.
         self.wholes: list[Tensor] = []
         self._arrivals: list[Callable[[], None]] = []
@@ -53,7 +55,7 @@ class Block:
 
     @torch.inference_mode(False)
     def detach(self) -> None:
-        self.is_present, self._checksum = False, None
+        self.is_present, self.is_private, self._checksum = False, False, None
         for parameter, stand_in in zip(self.parameters, self._stand_ins, strict=True):
             make_absent(parameter, stand_in)
 

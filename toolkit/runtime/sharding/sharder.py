@@ -36,6 +36,8 @@ class Request(NamedTuple):
     # It is fetched in the background, since it will probably be needed next.
     ahead: int | None = None
     gradient_of: int | None = None
+    # A block that the experiment has edited on this rank, and its new checksum.
+    edit: tuple[int, int] | None = None
     # A bit for each block whose gradient this rank has finished.
     finished: int = 0
 
@@ -62,6 +64,8 @@ class Sharder:
         self.gradients = LastGradients(world)
         self.backward: Backward | None = None
         self.was_compiled = False
+        # After the loop, one rank may edit its weights alone, such as to evaluate or export them.
+        self.is_training = True
         self.lent: set[Block] = set()
         self._world, self._own_code, self._pid = world, own_code, os.getpid()
         self._block_of: dict[int, Block] = {}
@@ -268,10 +272,10 @@ class Sharder:
         while idle and idle[0].nbytes <= spare:
             spare -= idle.pop(0).nbytes
         for block in sorted(idle, key=lambda each: each.number):
-            if block.is_converted():
+            if block.is_converted() or block.is_private:
                 continue
             self._take_in_edit(block)
-            if not block.has_views():
+            if not (block.is_private or block.has_views()):
                 for whole in block.wholes:
                     self._by_address.pop((address_of(whole), whole.dtype), None)
                 self.gradients.hide(block)
@@ -285,13 +289,23 @@ class Sharder:
                 f"A forward pass changes the weights of '{block.name}', which are spread over the ranks. Change them "
                 "in the loop, or use backend=exact."
             )
-        if len(set(self._world.gather(f"an edit of the sharded weights of '{block.name}'", edit))) > 1:
+        if self._is_made_by_all(Request(edit=(block.number, edit))):
+            for flat in block.flats:
+                flat.keep_own_parts()
+        elif self.is_training:
             raise ToolkitError(
-                f"The ranks changed the weights of '{block.name}' in different ways. Look for an edit that depends on "
-                f"run.rank or on an unseeded generator.{self._own_code.here()}"
+                f"The ranks' weights differ in '{block.name}'. Look for an edit that depends on run.rank or on an "
+                f"unseeded generator.{self._own_code.here()}"
             )
-        for flat in block.flats:
-            flat.keep_own_parts()
+        else:
+            block.is_private = True
+
+    def _is_made_by_all(self, edit: Request) -> bool:
+        """A rank that is still reading weights may yet come to the same edit."""
+        while True:
+            self._serve(asked := self._world.ask(edit))
+            if all(each is None or each.edit for each in asked):
+                return set(asked) == {edit}
 
     def _ask(self, request: Request) -> bool:
         """Returns whether the needed block is on its way."""

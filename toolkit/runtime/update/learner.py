@@ -41,7 +41,7 @@ class Learner:
         optimizer: OptimizerFactory,
         schedule: ScheduleFactory | None,
         clip: float | None,
-        peers: Collection["Learner"],
+        learners: Collection["Learner"],
     ) -> None:
         (POSITIVE | NULL).check("clip", clip)
         _check_factories(optimizer, schedule)
@@ -50,7 +50,7 @@ class Learner:
         self.optimizer = as_one_optimizer(name, optimizer(list(model.parameters())))
         self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
         self._check_optimizer()
-        self._context, self._peers = context, peers
+        self._context, self._learners = context, learners
         self.backend = make_backend(Parts(context, name, model, self.optimizer, clip))
         self.schedule = self.backend.schedule(self.schedule)
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
@@ -96,13 +96,12 @@ class Learner:
                 micro_batches = MicroBatches(context, key, loss_fn, batch, shares, watched)
             if watched and context.is_exact:
                 micro_batches.keep_copies()
-            with torch.enable_grad(), context.reading_weights(repeated), ExitStack() as bystanders:
-                for peer in self._peers:
-                    if peer is not self:
-                        bystanders.enter_context(peer.backend.bystanding())
+            with torch.enable_grad(), context.reading_weights(repeated), ExitStack() as others:
+                for other in self._learners:
+                    if other is not self:
+                        others.enter_context(other.backend.during_other_update())
                 if combine and isinstance(micro_batches, CombinedMicroBatches):
-                    with self.backend.whole():
-                        micro_batches.combine(self.model, combine, scale or 1.0)
+                    micro_batches.combine(self.model, combine, scale or 1.0)
                 self.backend.backward(micro_batches, scale)
                 reports = self.backend.finish(micro_batches.report(), scale)
                 if side_effects and context.is_exact:

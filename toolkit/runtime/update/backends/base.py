@@ -63,16 +63,12 @@ class Backend(ABC):
         """The learner's schedule, given the one that the experiment made, if any."""
         return own
 
-    def whole(self) -> AbstractContextManager[None]:
-        """A stretch in which every rank holds all of the model's weights. All ranks must enter it."""
-        return nullcontext()
-
-    def bystanding(self) -> AbstractContextManager[None]:
+    def during_other_update(self) -> AbstractContextManager[None]:
         """A stretch in which another learner's loss may run this model."""
         return nullcontext()
 
-    def stop_sharding(self) -> None:  # noqa: B027
-        """Training is over: leave the model whole."""
+    def end_training(self) -> None:  # noqa: B027
+        """The loop is over, so what only an update needs may go."""
 
     def weight_shards(self) -> dict[int, Shard]:
         """This rank's part of each parameter that no rank holds whole, by its id. All ranks must call it."""

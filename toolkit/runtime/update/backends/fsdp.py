@@ -74,8 +74,7 @@ class FsdpBackend(ClippingBackend):
         reading, self._norm_as_read = report.read(self._norm)
         return self._world.gather("an update's metrics", reading)
 
-    def stop_sharding(self) -> None:
-        """The model stays sharded, and any use of it gathers what it needs."""
+    def end_training(self) -> None:
         self._drop_gradients()
 
     def weight_shards(self) -> dict[int, Shard]:
