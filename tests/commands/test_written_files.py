@@ -58,6 +58,11 @@ def checkpoint(folder="/logs/monday", **changes):
         "array": np.arange(3.0),
         "score": np.float64(0.5),
         "epoch": 3,
+        "labels": ["cat", "dog"],
+        "held_out": [Path(folder, "1.png")],
+        "replay": {"memory": [(1, 0.5)]},
+        "wandb_run_name": folder[-6:],
+        "note": f"{time.ctime(1e9 + 1e5 * len(folder))}, by train.py --out={folder}",
         "options": argparse.Namespace(out=Path(folder), tags={"a", "b"}, lr=0.1),
         "best": {f"{folder}/a.ckpt": torch.tensor(0.25)},
         "made": (datetime.datetime.now(), time.time()),
@@ -69,7 +74,9 @@ def checkpoint(folder="/logs/monday", **changes):
 def test_paths_and_times_in_a_checkpoint_are_named_and_do_not_count(compare, save):
     found = compare(save, {"a.ckpt": checkpoint()}, {"a.ckpt": checkpoint("/other/logs/tuesday")})
     assert not found.unequal
-    assert found.passed_over == {"a.ckpt": ["best.*", "made.*", "options.out", "time_elapsed.train"]}
+    assert found.passed_over == {
+        "a.ckpt": ["best.*", "held_out.*", "made.*", "note", "options.out", "time_elapsed.train", "wandb_run_name"]
+    }
 
 
 @pytest.mark.parametrize("save", TORCH_FORMATS, ids=["zip", "legacy"])
@@ -83,11 +90,15 @@ def test_paths_and_times_in_a_checkpoint_are_named_and_do_not_count(compare, sav
         ("array", np.arange(3.0) + 1, "array.*"),
         ("score", np.float64(0.25), "score"),
         ("epoch", 4, "epoch"),
+        ("labels", ["dog", "cat"], "labels.*"),
+        ("held_out", [Path("/logs/monday/2.png")], "held_out.*"),
+        ("replay", {"memory": [(1, 0.25)]}, "replay.memory.*.*"),
+        ("note", f"{time.ctime(1e9)}, by other.py --out=/logs/monday", "note"),
         ("best", {"/logs/monday/a.ckpt": torch.tensor(0.5)}, "best.0"),
         ("memory", torch.ones(1), "memory"),
     ],
 )
-def test_any_tensor_or_number_counts_unless_it_is_ignored(compare, save, key, value, entry):
+def test_any_tensor_number_or_text_counts_unless_it_is_ignored(compare, save, key, value, entry):
     runs = {"a.pt": checkpoint()}, {"a.pt": checkpoint(**{key: value})}
     assert compare(save, *runs).differing == {"a.pt": [entry]}
     assert not compare(save, *runs, ignore=[f"{key}*"]).unequal
@@ -111,9 +122,16 @@ def test_a_whole_model_differs_by_a_weight_or_a_layer(compare):
     ids=["safetensors", "npz", "float8"],
 )
 def test_other_formats_are_compared_by_their_tensors(compare, save):
-    first = {"a.npz": (torch.ones(2), "noon")}
-    assert compare(save, first, {"a.npz": (torch.ones(2), "dusk")}).passed_over["a.npz"]
-    assert "w" in compare(save, first, {"a.npz": (torch.zeros(2), "noon")}).differing["a.npz"]
+    first = {"a.npz": (torch.ones(2), "0.91 at 12:00:00")}
+    assert compare(save, first, {"a.npz": (torch.ones(2), "0.91 at 18:30:00")}).passed_over["a.npz"]
+    assert compare(save, first, {"a.npz": (torch.ones(2), "0.87 at 12:00:00")}).differing["a.npz"]
+    assert "w" in compare(save, first, {"a.npz": (torch.zeros(2), "0.91 at 12:00:00")}).differing["a.npz"]
+
+
+def test_a_checkpoint_that_points_at_another_of_its_runs_folders_differs(compare):
+    one = torch.ones(1)
+    runs = ({"at10/x": one, "at20/x": one, "last": {"w": one, "best": f"/logs/{best}"}} for best in ("at10", "at20"))
+    assert compare(torch.save, *runs).unequal == ["last"]
 
 
 def test_without_tensors_the_text_is_the_result(compare):
@@ -126,8 +144,8 @@ def test_reading_runs_no_code(compare, save, tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    found = compare(save, *({"a.pt": {"w": torch.ones(1), "eager": Eager(), "note": note}} for note in "xy"))
-    assert found.passed_over == {"a.pt": ["note"]}
+    found = compare(save, *({"a.pt": {"w": torch.ones(1), "eager": Eager(), "host": host}} for host in "xy"))
+    assert found.passed_over == {"a.pt": ["host"]}
     assert not (tmp_path / "ran").exists()
 
 

@@ -5,7 +5,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from toolkit.record.diff.written import NO_RESULT, undated
+from toolkit.record.diff.moments import undated
+from toolkit.record.diff.written import NO_RESULT
 from toolkit.record.files import sha256_of
 from toolkit.record.folder import is_run_folder
 from toolkit.replay.sandbox.reach import listings

@@ -7,6 +7,7 @@ import re
 import struct
 import zipfile
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import IO, TypedDict
 
@@ -24,7 +25,7 @@ _FORM = ("dtype", "shape")
 
 
 class Contents(TypedDict):
-    # By name, the hashes of the entries that must be equal, and of those that need not: text, dates and timings.
+    # By name, the hashes of the entries that must be equal, and of those that need not: folders, dates and timings.
     compared: dict[str, str]
     passed_over: dict[str, str]
     # The run's own folders that its text mentions, in order. `compared` has that text with numbers in their place.
@@ -35,7 +36,8 @@ class ContentReader:
     def __init__(self, folders: Iterable[str], during: tuple[float, float], prefix: str = "") -> None:
         """`folders` are the names of those that the run wrote in. A sandbox put `prefix` before each absolute path."""
         names = "|".join(map(re.escape, sorted(folders, key=len, reverse=True))) or "(?!)"
-        self._folder, self._during, self._prefix = re.compile(rf"(?<!\w)(?:{names})(?!\w)"), during, prefix
+        self._folder, self._prefix = re.compile(rf"(?<!\w)(?:{names})(?!\w)"), prefix
+        self._new_entries = partial(Entries, during, self._folder, prefix)
 
     def read(self, path: Path) -> Contents | None:
         """None if only the bytes can be compared."""
@@ -48,7 +50,11 @@ class ContentReader:
         except Exception:  # a damaged or foreign file can fail in any way, and its bytes then decide
             return None
         if entries.has_tensors:
-            return {"compared": entries.digests(True), "passed_over": entries.digests(False), "folders": []}
+            return {
+                "compared": entries.digests(True),
+                "passed_over": entries.digests(False),
+                "folders": [*entries.folders],
+            }
         contents = self._with_text(entries.digests(True), "\n".join(entries.texts))
         return contents | {"passed_over": entries.digests(False)}
 
@@ -81,7 +87,7 @@ class ContentReader:
             start = member.header_offset + 30 + sum(struct.unpack_from("<2H", whole, member.header_offset + 26))
             return whole[start : start + member.file_size]
 
-        entries = Entries(self._during, lambda storage: stored(f"data/{storage.key}"))
+        entries = self._new_entries(lambda storage: stored(f"data/{storage.key}"))
         with archive.open(members["data.pkl"]) as pickled:
             entries.add((), InertUnpickler(pickled).load())
         for name in sorted(name for name in members if not _NO_ENTRY.fullmatch(name)):
@@ -99,12 +105,12 @@ class ContentReader:
             stored[key], start = whole[start + 8 : end], end
         if start != len(whole):
             raise ValueError("The storages do not fill the file")
-        entries = Entries(self._during, lambda storage: stored[storage.key])
+        entries = self._new_entries(lambda storage: stored[storage.key])
         entries.add((), saved)
         return entries
 
     def _safetensors(self, file: IO[bytes]) -> Entries:
-        whole, entries = _mapped(file), Entries(self._during, lambda _: b"")
+        whole, entries = _mapped(file), self._new_entries(lambda _: b"")
         start = 8 + int.from_bytes(whole[:8], "little")
         header = json.loads(bytes(whole[8:start]))
         entries.add(("metadata",), dict(sorted((header.pop("__metadata__", None) or {}).items())))
@@ -114,7 +120,7 @@ class ContentReader:
         return entries
 
     def _npz(self, archive: zipfile.ZipFile) -> Entries:
-        entries, loaded = Entries(self._during, lambda _: b""), []
+        entries, loaded = self._new_entries(lambda _: b""), []
         for name in archive.namelist():
             with archive.open(name) as member:
                 place, is_first = (name.removesuffix(".npy"),), np.lib.format.read_magic(member) == (1, 0)

@@ -4,16 +4,18 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from toolkit.record.diff.moments import lasting_part, names_the_run
 from toolkit.record.diff.pickles import Inert, Storage
 from toolkit.record.logged import measures_the_machine
 
 Place = tuple[str | int, ...]
 
-_OF_THE_MOMENT = re.compile(r"(datetime|pathlib|uuid|time)\.")
+_OF_THE_MOMENT = re.compile(r"(datetime|uuid|time)\.")
 _ARRAYS = re.compile(r"numpy\..*\.(_reconstruct|_frombuffer)")
 _SCALARS = re.compile(r"numpy\..*\.scalar")
 _PATH = re.compile(r"/.+/|.*\.(ckpt|pth?|safetensors)$")
@@ -23,9 +25,12 @@ _MOST_NAMED_VALUES = 200
 
 
 class Entries:
-    def __init__(self, during: tuple[float, float], bytes_of: Callable[[Storage], Any]) -> None:
-        """`during` is the time of the run. `bytes_of` gives a buffer."""
-        self._during, self._bytes_of = during, bytes_of
+    def __init__(
+        self, during: tuple[float, float], folder: re.Pattern[str], prefix: str, bytes_of: Callable[[Storage], Any]
+    ) -> None:
+        """`during` is the time of the run, and `folder` finds its own folders' names. `bytes_of` gives a buffer."""
+        self._during, self._folder, self._prefix, self._bytes_of = during, folder, prefix, bytes_of
+        self.folders: dict[str, None] = {}
         self.has_tensors = False
         self._hashes: dict[bool, dict[str, Any]] = {kind: defaultdict(hashlib.sha256) for kind in (True, False)}
         self._visited: dict[int, Place] = {}
@@ -74,6 +79,9 @@ class Entries:
             (code, *_), content = made.arguments[0].arguments, made.arguments[1]
             self._add_plain(place, np.frombuffer(content, code).item() if content else "", counts, False)
             return
+        if made.name.startswith("pathlib."):
+            self._add_plain(place, str(PurePath(*made.arguments)), counts, False)
+            return
         if _ARRAYS.fullmatch(made.name):
             self.has_tensors = True
         self._add_plain(place, made.name.encode(), counts, False)
@@ -94,21 +102,40 @@ class Entries:
 
     def _add_plain(self, place: Place, value: Any, counts: bool, shared: bool) -> None:
         if isinstance(value, str):
-            counts = False
             self.texts.append(f"{place} {value}")
+            lasting = self._lasting_part(place, value) if counts else ""
+            if lasting != value:
+                self._hash(place, value, False, shared)
+            value = lasting
         elif isinstance(value, int | float) and self._is_a_timing(place, value):
             counts = False
+        self._hash(place, value, counts, shared)
+
+    def _lasting_part(self, place: Place, text: str) -> str:
+        if _is_named_a_timing(place) or any(names_the_run(str(key)) for key in place[-1:]):
+            return ""
+        text = text.replace(self._prefix, "")
+        self.folders.update(dict.fromkeys(self._folder.findall(text)))
+        return lasting_part(self._folder.sub("_", text))
+
+    def _hash(self, place: Place, value: Any, counts: bool, shared: bool) -> None:
         name = _name("*" if isinstance(key, int) else key for key in (place[:-1] if shared else place))
         content = value if isinstance(value, bytes) else _spelling(value).encode(errors="backslashreplace")
         self._hashes[counts][name].update(repr(place).encode() + content)
 
     def _is_a_timing(self, place: Place, number: float) -> bool:
-        keys = [key for key in place if isinstance(key, str)]
-        if any(measures_the_machine(" ".join(keys[-count:])) for count in (1, 2)):
+        if _is_named_a_timing(place):
             return True
         began, ended = self._during
         may_be_a_date = isinstance(number, float) or (bool(place) and isinstance(place[-1], str))
         return may_be_a_date and any((began - 1) * unit <= number <= (ended + 1) * unit for unit in (1, 1e3, 1e9))
+
+
+def _is_named_a_timing(place: Place) -> bool:
+    """A value or a list of them. What lies deeper, as an agent's `memory` of transitions does, is a result."""
+    keys = [key for key in place if isinstance(key, str)]
+    is_near = any(isinstance(key, str) for key in place[-2:])
+    return is_near and any(measures_the_machine(" ".join(keys[-count:])) for count in (1, 2))
 
 
 def _name(place: Iterable[str | int]) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 from toolkit.errors import abbreviate
+from toolkit.record.diff.moments import undated
 from toolkit.record.files import now, read_json, sha256_of
 from toolkit.record.folder import Manifest, RunFolder
 
@@ -21,8 +22,6 @@ NO_RESULT = re.compile(
     r"(^|/)(\.[^/.][^/]*|__pycache__|wandb|torchinductor_\w+|events\.out\.tfevents[^/]*)(/|$)"
     r"|\.(log|lock|pyc)$|^/(dev|proc|sys)/"
 )
-# A date, a Unix time, or the version that Lightning adds to a name that is taken.
-_DATED = re.compile(r"(?<![\d.])(20\d\d[-_]?[01]\d[-_]?[0-3]\d|1\d{9})([-_T:. ]?\d)*|-v\d+(?=\.ckpt$)")
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Comparison:
         if self.passed_over:
             entries = sorted({entry for each in self.passed_over.values() for entry in each})
             yield (
-                f"In {abbreviate(self.passed_over, 3)}, only text, times, folder names or the order of storage differ"
+                f"In {abbreviate(self.passed_over, 3)}, only times, places or the order of storage differ"
                 + (f": {abbreviate(entries)}" if entries else ".")
             )
 
@@ -113,10 +112,6 @@ def own_folders(names: Iterable[str], project: Path) -> set[str]:
 def span_of(manifest: Manifest) -> tuple[float, float]:
     began, ended = (datetime.fromisoformat(each or now()) for each in (manifest.created, manifest.attempts[-1].ended))
     return began.timestamp(), ended.timestamp()
-
-
-def undated(name: str) -> str:
-    return _DATED.sub("", name)
 
 
 def _pair_up(a: Written, left: set[str], b: Written, right: set[str]) -> list[tuple[str, str]]:
