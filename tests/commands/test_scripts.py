@@ -10,6 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 
+from toolkit import open_run
+
 import preloaded
 from harness import code_block, copy_as_if_killed, edit_json, files_of, refused, show, toolkit
 
@@ -171,6 +173,8 @@ def test_dated_names_and_compiled_modules_are_no_difference_to_reproduce_or_diff
     assert "differ: folder, saved" in said
     for other in ("runs/b", "runs/again"):
         assert "The results are the same" in toolkit("diff", "runs/a", other, cwd=tmp_path).stdout
+    a, b, again, c = (open_run(tmp_path / "runs" / name).digest for name in ("a", "b", "again", "c"))
+    assert a == b == again != c
     said = toolkit("diff", "runs/a", "runs/c", cwd=tmp_path, code=1).stdout
     assert "1 of 2 written files differ" in said
     assert "these entries differ: w" in said

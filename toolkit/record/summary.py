@@ -179,4 +179,6 @@ def reading(*folders: RunFolder) -> Iterator[None]:
 
 
 def _digest_of_outputs(folder: RunFolder) -> str | None:
-    return sha256_of(folder.outputs) if folder.outputs.exists() else None
+    """A record of the first release knows only the files' bytes."""
+    notes = read_json(folder.script_notes) if folder.script_notes.exists() else {}
+    return notes.get("digest") or (sha256_of(folder.outputs) if folder.outputs.exists() else None)

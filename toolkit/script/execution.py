@@ -14,7 +14,7 @@ from toolkit.launcher.supervisor import Outcome, supervise
 from toolkit.protocol.events import Change
 from toolkit.protocol.job import SCRIPT, Replay
 from toolkit.record.diff.contents import ContentReader, Contents
-from toolkit.record.diff.written import span_of
+from toolkit.record.diff.written import Written, span_of
 from toolkit.record.files import sha256_of, write_json
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.provenance import machine as provenance
@@ -39,6 +39,8 @@ class ScriptNotes:
     # The names of the folders that it wrote in, where another run's may differ.
     folders: list[str] = field(default_factory=list)
     contents: dict[str, Contents | None] = field(default_factory=dict)
+    # Of the outputs' contents, so that equal runs share it. None in an older record.
+    digest: str | None = None
 
 
 class Execution:
@@ -84,10 +86,10 @@ class Execution:
         folder = self._folder
         reader = ContentReader(notes.folders, span_of(self._manifest), prefix)
         contents = {name: reader.read(path) for name, path in sorted(files.items())}
-        write_json(folder.outputs, {name: sha256_of(path) for name, path in sorted(files.items())})
-        write_json(
-            folder.script_notes, asdict(replace(notes, versions=sorted(self.noted["version"]), contents=contents))
-        )
+        hashes = {name: sha256_of(path) for name, path in sorted(files.items())}
+        digest, versions = Written(hashes, contents, set(notes.folders)).digest(), sorted(self.noted["version"])
+        write_json(folder.outputs, hashes)
+        write_json(folder.script_notes, asdict(replace(notes, versions=versions, contents=contents, digest=digest)))
         named = [word.rpartition("=")[2] for word in self._manifest.argv]
         DataHashes(folder, self._experiment.config, self._project).record_reads(read, named, [])
         for setting in sorted(self.noted["switch"]):

@@ -1,5 +1,7 @@
 """Compare the files that two runs of a script wrote. `verify`, `reproduce` and `diff` all decide by this."""
 
+import hashlib
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,6 +47,15 @@ class Written:
 
                 contents[name] = ContentReader(folders, span_of(manifest)).read(path)
         return cls(hashes, contents, folders)
+
+    def digest(self) -> str:
+        """Of what `compare_written` looks at. A folder that a file mentions stands as its place among the run's own."""
+        folders, files = sorted(self.folders), []
+        for end, name in sorted((undated(PurePath(name).name), name) for name in self.hashes):
+            known = self.contents.get(name)
+            held = [known["compared"], list(map(folders.index, known["folders"]))] if known else self.hashes[name]
+            files.append([end, held])
+        return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass
