@@ -32,6 +32,7 @@ from toolkit.protocol.events import (
 from toolkit.protocol.job import SCRIPT, Job
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
 from toolkit.record.performance import Performance
+from toolkit.record.silence import Silence
 
 _START_SECONDS = 600
 FIRST_SILENCE_SECONDS = 60.0
@@ -97,7 +98,7 @@ class _Supervisor:
         self._errors: dict[int, Failure] = {}
         self._last_words: dict[int, deque[str]] = defaultdict(lambda: deque(maxlen=30))
         self._last_sign_of_life = time.monotonic()
-        self._patience = 0
+        self._patience, self._silence = 0, Silence()
         self._last_event, self._notable_silence = time.monotonic(), FIRST_SILENCE_SECONDS
         self._started = False
 
@@ -208,7 +209,7 @@ class _Supervisor:
             last = max(last, self._heartbeat.last_sign_of_life)
         timeout = None if self._job.debug else self._job.config.get("timeout")
         # Until a rank has spoken, the time goes to importing torch, which a short timeout should not have to cover.
-        return timeout is not None and time.monotonic() - last > (
+        return timeout is not None and self._silence.seconds(last) > (
             timeout if self._started else max(timeout, _START_SECONDS)
         )
 
