@@ -275,3 +275,10 @@ def test_a_trees_run_is_verified_reproduced_evaluated_and_swept(trained, tmp_pat
     for _ in range(2):
         toolkit("train", "conf/train.yaml", "-m", "width=2,3", "lr=0.1", "run_dir=sweep", cwd=tmp_path)
     assert len(list(tmp_path.glob("sweep/*"))) == 2
+
+
+def test_a_key_of_ours_that_takes_a_number_or_a_word_takes_the_word_typed(write):
+    config = flat(write, "nproc: 2", "checkpoint.keep=all", "nproc=auto").config
+    assert (config["checkpoint"]["keep"], config["nproc"]) == ("all", "auto")
+    with pytest.raises(ToolkitError, match="is text"):
+        flat(write, "", "seed=all")

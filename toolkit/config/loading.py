@@ -21,6 +21,7 @@ from toolkit.config.files import DEFAULTS
 from toolkit.config.keys import INIT_KEY, Config, flatten
 from toolkit.config.limits import MOST_CONFIGS, Budget
 from toolkit.config.resolving import NeedsEntry, as_written
+from toolkit.config.schema import rules
 from toolkit.config.sources import HYDRAS_OWN, PRIMARY, ConfigFolders, Repository
 from toolkit.errors import ToolkitError, abbreviate, did_you_mean
 
@@ -127,19 +128,17 @@ def check_override_types(source: ConfigFolders, overrides: list[Override], group
     """Text in place of a number or a switch is a slip: `warp=no` would count as true."""
     texts = [each for each in overrides if isinstance(each.value(), str) and not each.is_force_add()]
     texts = [each for each in texts if not source.is_group(each.key_or_group) and "${" not in str(each.value())]
-    texts = [
-        each
-        for each in texts
-        if each.key_or_group not in ("nproc", "run_dir", INIT_KEY) and not each.is_hydra_override()
-    ]
-    texts = [each for each in texts if each.key_or_group not in groups]
+    texts = [each for each in texts if each.key_or_group not in (INIT_KEY, *groups) and not each.is_hydra_override()]
+    # Some of our own keys take either, as checkpoint.keep=all does.
+    ours = flatten(rules())
+    texts = [each for each in texts if not (each.key_or_group in ours and ours[each.key_or_group].holds(each.value()))]
     if not texts:
         return
     before = _flat(source, [each for each in overrides if each not in texts])
     for override in texts:
         key = override.key_or_group
         old: Any = before.get(key)
-        if inner := [name for name in before if name.startswith(f"{key}.") and key != "deepspeed.config"]:
+        if inner := [name for name in before if name.startswith(f"{key}.")]:
             raise ToolkitError(
                 f"{key}={override.value()} would replace a whole section. Set its keys: {abbreviate(inner)}."
             )
