@@ -6,11 +6,13 @@ import sys
 import pytest
 
 from toolkit import ToolkitError
+from toolkit.commands.sweep import expand
 from toolkit.commands.train import train
 from toolkit.config.clashes import with_own_values
 from toolkit.config.compose import compose
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
+from toolkit.runtime.source_import import load_entry
 
 from harness import assert_same_run, copy_as_if_killed, rows, toolkit
 
@@ -282,3 +284,20 @@ def test_a_key_of_ours_that_takes_a_number_or_a_word_takes_the_word_typed(write)
     assert (config["checkpoint"]["keep"], config["nproc"]) == ("all", "auto")
     with pytest.raises(ToolkitError, match="is text"):
         flat(write, "", "seed=all")
+
+
+def test_a_sweep_numbers_its_jobs(write):
+    write({"app.py": "", "flat.yaml": "entry: app.main\nlr: 0\nseed: ${hydra:job.num}\n"})
+    points = expand("flat.yaml", ["lr=1,2,3"])
+    assert [(each.experiment.config["seed"], each.experiment.hydra_job.num) for each in points] == [
+        (0, 0),
+        (1, 1),
+        (2, 2),
+    ]
+
+
+def test_an_entry_that_hydra_still_decorates_is_told_what_to_change(write, tmp_path, monkeypatch):
+    write({"decorated.py": "import hydra\n@hydra.main(version_base=None)\ndef main(cfg): ...\n"})
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ToolkitError, match="Remove the decorator"):
+        load_entry("decorated.main")

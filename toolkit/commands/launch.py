@@ -136,9 +136,8 @@ def _hydra_job(name: str) -> HydraJob:
     # Unresolved, since an override's text may hold an interpolation.
     hydra: Any = OmegaConf.to_container(HydraConfig.get())
     job, choices = hydra["job"], hydra["runtime"]["choices"]
-    return HydraJob(
-        HydraConfig.get().job.name, job["config_name"], hydra["overrides"]["task"], job["override_dirname"], choices
-    )
+    name, num = HydraConfig.get().job.name, HydraConfig.get().job.get("num", 0)  # type: ignore[attr-defined]
+    return HydraJob(name, job["config_name"], hydra["overrides"]["task"], job["override_dirname"], choices, num=num)
 
 
 def _plain(value: Any, key: str) -> Any:

@@ -55,8 +55,8 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
     points: dict[str, Point] = {}
     snapshots: dict[str, Snapshot] = {}
     known: dict[str, InitialWeights | None] = {}
-    for values in BasicSweeper.split_arguments(swept, None)[0]:
-        experiment = compose(name, [*fixed, *values])
+    for num, values in enumerate(BasicSweeper.split_arguments(swept, None)[0]):
+        experiment = compose(name, [*fixed, *values], num)
         config = experiment.config
         if config["entry"] not in snapshots:
             snapshots[config["entry"]] = take_snapshot(config, Path.cwd(), experiment.secrets)

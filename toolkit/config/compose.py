@@ -40,10 +40,10 @@ class Experiment:
     notices: list[str] = field(default_factory=list)
 
 
-def compose(experiment: str, overrides: Sequence[str] = ()) -> Experiment:
-    """`experiment` names a config in ./cfgs or a built-in one, or is the path of a YAML or JSON file."""
+def compose(experiment: str, overrides: Sequence[str] = (), num: int = 0) -> Experiment:
+    """`experiment` names a config in ./cfgs or a built-in one, or is a file's path. `num` is its place in a sweep."""
     primary, folders = _locate(experiment)
-    reading = read_experiment(primary, folders, list(overrides))
+    reading = read_experiment(primary, folders, list(overrides), num)
     if primary.name != HPARAMS:
         return _finish(primary.stem, reading)
     # A past run's config starts a new run; it must not point back at the old folder.

@@ -18,6 +18,8 @@ class HydraJob:
     override_dirname: str = ""
     choices: dict[str, Any] = field(default_factory=dict)
     started: str = field(default_factory=lambda: datetime.now().astimezone().isoformat())
+    # Its place in a sweep, from 0.
+    num: int = 0
 
     def section(self, cwd: str, output_dir: str) -> Config:
         """In the shape of `HydraConfig.get()`."""
@@ -31,6 +33,6 @@ class HydraJob:
             "output_subdir": None,
             "verbose": False,
             "overrides": {"hydra": [], "task": self.overrides},
-            "job": job | {"chdir": False, "id": "0", "num": 0},
+            "job": job | {"chdir": False, "id": str(self.num), "num": self.num},
             "runtime": {"cwd": cwd, "output_dir": output_dir, "choices": self.choices},
         }

@@ -45,23 +45,23 @@ class Reading:
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
 
-def read_experiment(primary: Path, folders: list[Path], overrides: list[str]) -> Reading:
+def read_experiment(primary: Path, folders: list[Path], overrides: list[str], num: int) -> Reading:
     entries: list[object] = []
     try:
-        return _read(primary, folders, overrides, entries)
+        return _read(primary, folders, overrides, num, entries)
     except NeedsEntry as need:
         typed = [each.value() for each in map(parse_override, overrides) if each.key_or_group == "entry"]
         entry = [as_written(read_config(primary)[0]).get("entry"), *typed, *entries][-1]
         if primary.name == HPARAMS or not isinstance(entry, str) or entry.startswith(("???", "toolkit.")):
             raise
         try:
-            return call_after_import(_dotted(entry), _read, primary, folders, overrides, [])
+            return call_after_import(_dotted(entry), _read, primary, folders, overrides, num, [])
         except ImportError as error:
             failure = Secrets.find({}).hide(str(error))
             raise ToolkitError(f"{need} The entry's module may supply it, but cannot be imported: {failure}") from None
 
 
-def _read(primary: Path, folders: list[Path], overrides: list[str], entries: list[object]) -> Reading:
+def _read(primary: Path, folders: list[Path], overrides: list[str], num: int, entries: list[object]) -> Reading:
     """`entries` gets the entry as soon as it is known."""
     parsed = list(map(_single, overrides))
     setup_globals()
@@ -75,15 +75,13 @@ def _read(primary: Path, folders: list[Path], overrides: list[str], entries: lis
     entries.append(entry := written.get("entry"))
     lines = [text for text, each in zip(overrides, parsed, strict=True) if not each.is_hydra_override()]
     name = split_entry(_dotted(str(entry)))[1].rpartition(".")[2]
-    job = HydraJob(name, primary.stem, lines, override_dirname(settings, lines), loaded.choices)
+    job = HydraJob(name, primary.stem, lines, override_dirname(settings, lines), loaded.choices, num=num)
     _add_hydra_section(config, settings, job)
     past = texts(as_written(read_config(primary)[0])) if primary.name == HPARAMS else ()
     recorded = {text for _, text in past if _WAS_DEFERRED.search(text)}
     resolver = Resolver(config, str(primary), datetime.fromisoformat(job.started), recorded)
     resolved, name = _resolve(resolver, written, job, loaded.stated)
     check_override_types(source, parsed, loaded.choices)
-    if numbers := sorted(resolver.hydra_keys & {"job.num", "job.id"}):
-        notices.append(f"${{hydra:{numbers[0]}}} is 0 in every run, also in a sweep. To vary a key, sweep over it.")
     for key in resolved.get(OWN_VALUES, ()) if OWN_VALUES not in written else ():
         notices.append(
             f"'{key}' is the experiment's own. toolkit takes from it only the keys that are named like its own."

@@ -61,7 +61,6 @@ class Resolver:
         self._level = 0
         self._known: dict[str, str] | None = None
         self._times: dict[str, str] = {}
-        self.hydra_keys: set[str] = set()
 
     def resolve(self, key: Any, known: dict[str, str] | None = None) -> Any:
         """`key` may have dots. With `known`, which has the text for each deferred part, the value is final."""
@@ -179,7 +178,6 @@ class Resolver:
             return mark
         if self._started and name == "hydra":
             (key,) = arguments
-            self.hydra_keys.add(key)
             absent = None if key.startswith("runtime.choices.") else ...  # a group may be left out
             if (found := OmegaConf.select(self._config, f"hydra.{key}", default=absent)) is ...:
                 raise ToolkitError(

@@ -51,6 +51,11 @@ def load_entry(entry: str) -> Callable[..., Any]:
             f"entry={entry}, but {module.__file__} has no function '{name}'.{did_you_mean(name, functions)} "
             "It must define one that takes the run."
         )
+    if getattr(function, "__globals__", {}).get("__name__") == "hydra.main":
+        raise ToolkitError(
+            f"entry={entry} is decorated with @hydra.main, so it takes a config, but an entry takes the run. "
+            "Remove the decorator, name the argument run, and begin the function with: cfg = run.config"
+        )
     return function  # type: ignore[no-any-return]
 
 
