@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from toolkit import ToolkitError
+from toolkit.cli.main import main
 from toolkit.commands.sweep import expand
 from toolkit.commands.train import train
 from toolkit.config.clashes import with_own_values
@@ -14,7 +15,7 @@ from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
 from toolkit.runtime.source_import import load_entry
 
-from harness import assert_same_run, copy_as_if_killed, rows, toolkit
+from harness import assert_same_run, copy_as_if_killed, files_of, rows, toolkit
 
 TREE = {
     "conf/train.yaml": """\
@@ -301,3 +302,13 @@ def test_an_entry_that_hydra_still_decorates_is_told_what_to_change(write, tmp_p
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ToolkitError, match="Remove the decorator"):
         load_entry("decorated.main")
+
+
+def test_a_typed_secret_that_the_config_lacks_or_that_is_short_reaches_no_record(write, tmp_path, monkeypatch):
+    write({"app.py": "", "flat.yaml": "entry: app.main\n"})
+    typed = ["hydra.job.env_set.HF_TOKEN=hush12345678", "+db={user:ann,password:hush1}", "run_dir=run"]
+    monkeypatch.setattr(sys, "argv", ["toolkit", "submit", "flat.yaml", "--print", *typed])
+    assert main(sys.argv[1:]) == 0
+    stored = b"".join(files_of(tmp_path / "run").values())
+    assert b"hush" not in stored
+    assert b"{user:ann,password:<secret:" in stored

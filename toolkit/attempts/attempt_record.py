@@ -44,7 +44,7 @@ class AttemptRecord:
             manifest.attempts[-1].status = INTERRUPTED
         self._attempt = Attempt(
             started=now(),
-            command=[self._secrets.hide_in_argument(argument) for argument in sys.argv],
+            command=list(map(self._secrets.with_command(sys.argv).hide_in_argument, sys.argv)),
             host=socket.gethostname(),
             user=user_name(),
             nproc=start.nproc,

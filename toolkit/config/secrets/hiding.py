@@ -17,6 +17,8 @@ from toolkit.errors import ToolkitError
 MARK = re.compile(rb"<secret:(?::|(\w+)((?::\w+)*)>)")
 # Replacing a shorter value wherever it occurs would garble ordinary text.
 _SHORTEST_IN_TEXT = 6
+# As in the override db={password:abc}.
+_IN_A_SECTION = re.compile(r"(?<=[{,])(?P<lead> *(?P<name>\w+) *: *['\"]?)(?P<value>[^\s'\",{}]+)")
 
 
 class Secrets:
@@ -95,7 +97,12 @@ class Secrets:
             return f"{key}={value[0]}<secret:{name}>{value[-1]}"
         if name in self.values and hidden == argument and "${" not in value and "\\" in value:
             return f"{key}=<secret:{name}>"  # Hydra has escapes of its own
-        return hidden
+        return _IN_A_SECTION.sub(self._hide_setting, hidden)
+
+    def _hide_setting(self, setting: re.Match[str]) -> str:
+        value = setting["value"]
+        is_secret = value in self._names and rules.is_secret((setting["name"],), value)
+        return f"{setting['lead']}<secret:{self._names[value]}>" if is_secret else setting[0]
 
     def hide_in_config(self, value: Any, written: Any = None, place: Place = ()) -> Any:
         """A copy that OmegaConf resolves back to `value`, given the secrets' variables.
