@@ -31,6 +31,7 @@ def test_it_loads_what_fits_and_needs_its_parent_no_longer(project, parent):
     said = train(project, *arguments, env={"KILL_AT": "7"}, code=1)
     assert "head.weight was [2, 6] and is [3, 6]" in said
     assert all(first_weights(child)[name].equal(each) for name, each in theirs.items() if name.startswith("body"))
+    assert torch.load(child / "output" / "optimized.pt").equal(theirs["body.0.weight"])
     assert [each.name for each in child.glob("parent/weights/*/*.safetensors")] == ["model.safetensors"]
     assert RunFolder(child).read_manifest().parent.step == 4
     shutil.rmtree(parent)

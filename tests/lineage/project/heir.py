@@ -35,7 +35,13 @@ class Wrapper(nn.ModuleList):
 
 def main(run):
     cfg = run.config
-    learner = run.learner(cfg.name, lambda: build(cfg), lambda params: torch.optim.AdamW(params, cfg.optimizer.lr))
+
+    def optimizer(params):
+        if cfg.backend == "exact" and run.is_main:
+            torch.save(params[0].detach(), run.output_dir / "optimized.pt")
+        return torch.optim.AdamW(params, cfg.optimizer.lr)
+
+    learner = run.learner(cfg.name, lambda: build(cfg), optimizer)
     model = learner.model
     with run.whole_weights():
         first = {name: each.detach().clone() for name, each in model.state_dict().items()}

@@ -91,7 +91,8 @@ class RunState:
         if isinstance(thing, nn.Module):
             # Unwrapped, so that a compiled model's weights load into the plain one.
             self.modules[name] = getattr(thing, "_orig_mod", thing)
-            load_initial_weights(self._context, name, self.modules[name])
+            if name not in self.learners:
+                load_initial_weights(self._context, name, thing)
             self._context.buffers.watch(name, self.modules[name])
         elif isinstance(thing, dict) or (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
             pack(state_of(thing), name, {})  # what cannot be saved should fail now, not at the first checkpoint

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from toolkit.config.validate import NULL, POSITIVE
 from toolkit.errors import ToolkitError
+from toolkit.runtime.checkpoint.initial import load_initial_weights
 from toolkit.runtime.checks.schedule import is_repeated, is_watched
 from toolkit.runtime.checks.side_effects import LOSS, SideEffects
 from toolkit.runtime.context import Context
@@ -46,6 +47,7 @@ class Learner:
         (POSITIVE | NULL).check("clip", clip)
         _check_factories(optimizer, schedule)
         model = place_model(context, name, model)
+        load_initial_weights(context, name, model)  # before an optimizer can copy them
         self.name, self.model, self.updates = name, model, 0
         self.optimizer = as_one_optimizer(name, optimizer(list(model.parameters())))
         self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
