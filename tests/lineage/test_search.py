@@ -19,6 +19,7 @@ def digests(folder):
 def test_a_failure_loses_no_other_run_and_the_best_comes_first(project, parent):
     done = toolkit(*SWEEP, "--jobs", 2, "run_dir=sweep", cwd=project, env={"FAIL": "1"}, code=1)
     assert "planted fault" in done.stderr
+    assert "[lr=0.01] Finished at step 12" in done.stdout
     assert "[2/3] lr=0.001: failed" in done.stdout
     assert digests(project / "sweep")[0.05] == show(parent)["digest"]
     assert [line.split()[:4] for line in done.stdout.splitlines()[-4:]] == [

@@ -18,6 +18,7 @@ from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
 from toolkit.config.overrides import parse_override
 from toolkit.errors import ToolkitError
+from toolkit.launcher.console import RUN_LABEL
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.folder import FAILED, FINISHED, RunFolder
 from toolkit.record.provenance.source import Snapshot, take_snapshot
@@ -81,6 +82,7 @@ def run_sweep(points: list[Point], say: Callable[[str], None], jobs: int = 1) ->
 
     def run(index: int) -> Ended:
         say(title_of(points, index))
+        RUN_LABEL.set(" ".join(points[index].values))
         try:
             return _run_point(points[index], say)
         except ToolkitError as error:

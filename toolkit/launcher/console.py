@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 import time
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,6 +22,8 @@ from toolkit.record.values import spell_bytes, spell_seconds
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_NOTABLE_LINES = 0.5
 _SCREEN = threading.Lock()
+# What a thread's run is called on the screen, in place of its folder's name.
+RUN_LABEL: ContextVar[str] = ContextVar("run_label")
 
 
 def format_metrics(row: Row) -> str:
@@ -62,7 +65,7 @@ class Console:
         self._warm_up: Performance | None = None
         self._shown = Performance()
         # Runs that threads launch share one screen.
-        self._label = "" if in_main_thread() else f"[{log.parent.parent.name}] "
+        self._label = "" if in_main_thread() else f"[{RUN_LABEL.get(log.parent.parent.name)}] "
 
     def say(self, text: str) -> None:
         self.log(text)
