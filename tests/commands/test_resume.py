@@ -4,7 +4,8 @@ import math
 import shutil
 
 import pytest
-import safetensors.torch
+
+from toolkit import open_run
 
 from harness import copy_as_if_killed, edit_json, files_of, refused, rows, show, toolkit
 
@@ -99,7 +100,7 @@ def test_a_loop_left_by_break_is_saved_there_and_stays_ended(project, backend):
     toolkit("train", "checks", "case=break", "nproc=2", *engine, "checkpoint.every=0", "run_dir=run", cwd=project)
     logged = rows(project / "run")
     assert (len(logged), show(project / "run")["checkpoints"]) == (4, [4])
-    assert safetensors.torch.load_file(project / "run/checkpoints/step-00000004/model.safetensors")["weight"].all()
+    assert open_run(project / "run").weights(checkpoint="last")["weight"].all()
     edit_json(project / "run" / "manifest.json", lambda manifest: manifest["attempts"][0].update(status="running"))
     toolkit("resume", "run", cwd=project)
     assert rows(project / "run") == logged
