@@ -190,6 +190,13 @@ def test_a_typed_secret_stays_out_of_the_overrides(write):
     assert "Zq7" not in str(job)
 
 
+@pytest.mark.parametrize("secret", ["Zq7", "Zq7-and-much-more"])
+def test_a_typed_secret_stays_out_of_the_folders_name(write, secret):
+    text = "password: none\nrun_dir: at/${hydra:job.override_dirname}"
+    config = flat(write, text, f"password={secret}", "seed=1").config
+    assert config["run_dir"] == "at/password=<secret:TOOLKIT_SECRET_PASSWORD>,seed=1"
+
+
 @pytest.mark.parametrize(
     ("text", "remedy"),
     [

@@ -1,7 +1,7 @@
 """Turn an experiment's name and overrides into one resolved, validated config."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra.core.utils import setup_globals
@@ -79,15 +79,7 @@ def _finish(name: str, reading: Reading) -> Experiment:
         raise ToolkitError(with_advice(str(error), defaults)) from None
     if config["backend"] == "deepspeed" and (ignored := ignored_keys(config["deepspeed"]["config"] or {})):
         notices.append(f"DeepSpeed has no such settings, so these have no effect: {', '.join(ignored)}.")
-    return Experiment(name, config, secrets, reading.files, spelling, "", _hidden(reading.job, secrets), notices)
-
-
-def _hidden(job: HydraJob, secrets: Secrets) -> HydraJob:
-    secrets = secrets.with_command(job.overrides)
-    dirname, overrides = secrets.hide(job.override_dirname), list(map(secrets.hide_in_argument, job.overrides))
-    for typed, hidden in zip(job.overrides, overrides, strict=True):  # short secrets are known only by their place
-        dirname = dirname.replace(typed.partition("=")[2], hidden.partition("=")[2])
-    return replace(job, name=secrets.hide(job.name), overrides=overrides, override_dirname=dirname)
+    return Experiment(name, config, secrets, reading.files, spelling, "", reading.job.without(secrets), notices)
 
 
 def _locate(experiment: str) -> tuple[Path, list[Path]]:

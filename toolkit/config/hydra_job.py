@@ -1,10 +1,11 @@
 """What Hydra would tell a job about itself. It is kept beside the run's config, and does not define the experiment."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 from toolkit.config.keys import Config
+from toolkit.config.secrets.hiding import Secrets
 
 # In the run's cfgs/.
 HYDRA_JOB_FILE = "hydra-job.json"
@@ -20,6 +21,14 @@ class HydraJob:
     started: str = field(default_factory=lambda: datetime.now().astimezone().isoformat())
     # Its place in a sweep, from 0.
     num: int = 0
+
+    def without(self, secrets: Secrets) -> "HydraJob":
+        """With marks in place of these secrets, and of those among the overrides."""
+        secrets = secrets.with_command(self.overrides)
+        dirname, overrides = secrets.hide(self.override_dirname), list(map(secrets.hide_in_argument, self.overrides))
+        for typed, hidden in zip(self.overrides, overrides, strict=True):  # short secrets are known only by their place
+            dirname = dirname.replace(typed.partition("=")[2], hidden.partition("=")[2])
+        return replace(self, name=secrets.hide(self.name), overrides=overrides, override_dirname=dirname)
 
     def section(self, cwd: str, output_dir: str) -> Config:
         """In the shape of `HydraConfig.get()`."""

@@ -118,7 +118,7 @@ def _add_hydra_section(config: DictConfig, settings: Config, job: HydraJob) -> N
 
 def _resolve(resolver: Resolver, written: Config, job: HydraJob, stated: Config) -> tuple[Config, str]:
     """The launcher reads our keys, so they get their final values. Also returns the job's name."""
-    known = {_CWD: str(Path.cwd()), _DIRNAME: job.override_dirname}
+    known = {_CWD: str(Path.cwd()), _DIRNAME: job.without(Secrets.find({})).override_dirname}
     defaults = read_defaults()
     stated = {
         key: resolver.resolve(key) if isinstance(value, str) and "${" in value else value
