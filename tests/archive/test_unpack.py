@@ -10,7 +10,8 @@ import zipfile
 import pytest
 
 import toolkit as library
-from toolkit.archive.unpack import unpack
+from toolkit.archive.index import Index
+from toolkit.archive.unpack import require_plausible_size, unpack
 from toolkit.cli.main import main
 from toolkit.errors import ToolkitError
 
@@ -156,3 +157,12 @@ def test_a_damaged_or_foreign_file_gets_one_message(archive, tmp_path, capsys):
         (tmp_path / "bad").write_bytes(content)
         assert main(["show", str(tmp_path / "bad")]) == 2
         assert "is damaged, or is not a run that toolkit pack wrote" in capsys.readouterr().err
+
+
+def test_shared_files_count_toward_the_size_once_they_hold_placeholders(tmp_path):
+    file = {"size": 2**27, "sha256": ""}
+    files = {"a": file, "b": file | {"same_as": "a"}, "c": file | {"same_as": "a"}}
+    index = Index(format=1, requirements={"packages": {}, "local": {}}, scrubbed=[], files=files)
+    require_plausible_size(index, 1000, tmp_path)
+    with pytest.raises(ToolkitError, match="is too large"):
+        require_plausible_size(index.model_copy(update={"scrubbed": list(files)}), 1000, tmp_path)

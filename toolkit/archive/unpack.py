@@ -110,7 +110,9 @@ def _write(member: Member, file: File, path: Path) -> bool:
 
 
 def _bytes_in(index: Index) -> int:
-    return sum(file.size for file in index.files.values() if not file.same_as)
+    """A shared file is a link, unless filling in its placeholders makes a copy of it."""
+    scrubbed = set(index.scrubbed)
+    return sum(file.size for name, file in index.files.items() if not file.same_as or name in scrubbed)
 
 
 def _damaged(archive: Path, why: str) -> ToolkitError:
