@@ -237,6 +237,8 @@ def test_text_as_people_and_corpora_write_it(tmp_path, text, expected):
         ("a.txt", "Ann:\nHello.\nAnn:\nHi.", "line 3, continues the turn above it"),
         ("a.jsonl", '[{"who": "Ann", "text": "Hi."}]', "If one of who names it"),
         ("a.jsonl", '[{"role": "A", "content": [{"type": "image"}]}]', "parts of the type image are left out"),
+        ("a.jsonl", '{"system": "Be brief.", "messages": ["Hi."]}', "the field system is left out"),
+        ("a.json", '{"systemInstruction": {"parts": ["Be brief."]}, "contents": ["Hi."]}', "systemInstruction is left"),
     ],
 )
 def test_what_is_doubtful_or_left_out_is_said(tmp_path, capsys, name, content, words):

@@ -10,6 +10,7 @@ from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
+from toolkit.runtime.checkpoint.best import load_best
 from toolkit.runtime.checkpoint.restore import Restore
 from toolkit.runtime.checkpoint.state import Progress, RunState
 from toolkit.runtime.checks.agreement import Wishes, agree, refuse_unequal_data
@@ -97,6 +98,11 @@ class Clock:
             self.phase, self._context.step, self._context.is_last_step = AFTER, None, False
             self._context.after_update = lambda: None
             self._context.streams.seed(AFTER)
+
+    def load_best(self) -> int:
+        if self.phase != AFTER:
+            raise ToolkitError("run.load_best came before the end of run.steps. Call it after the loop.")
+        return load_best(self._context, self._state, self._recorder, self.step)
 
     def finish(self, result: object) -> None:
         """The experiment has returned `result`."""

@@ -19,9 +19,8 @@ from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN
 from toolkit.record.metrics import storable
-from toolkit.runtime.checkpoint.best import load_best
 from toolkit.runtime.checkpoint.state import RunState
-from toolkit.runtime.clock import AFTER, BEFORE, Clock
+from toolkit.runtime.clock import BEFORE, Clock
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader, is_indexed
 from toolkit.runtime.data.loader import Collate, Loader
@@ -198,9 +197,7 @@ class Run:
     def load_best(self) -> int:
         """After the loop, give the models and tracked modules the best checkpoint's weights. Returns its step."""
         self._context.require_all_ranks("run.load_best")
-        if self._clock.phase != AFTER:
-            raise ToolkitError("run.load_best came before the end of run.steps. Call it after the loop.")
-        return load_best(self._context, self._state, self._clock._recorder, self.step)
+        return self._clock.load_best()
 
     def whole_weights(self) -> AbstractContextManager[None]:
         """Marks a stretch that reads or edits weights on all ranks. Sharded ones are gathered on use in any case."""

@@ -1,16 +1,15 @@
 """ZeRO stages 2 and 3. The engine reduces gradients as they appear, so no rank ever holds them all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from toolkit.deepspeed.backend.engine import EngineBackend
 from toolkit.deepspeed.config.plan import Plan
 from toolkit.errors import ToolkitError
-from toolkit.runtime.tensors import map_tensors
 from toolkit.runtime.update.backends.base import Parts
 from toolkit.runtime.update.combined import CombinedMicroBatches
 from toolkit.runtime.update.micro_batches import MicroBatches
@@ -31,7 +30,7 @@ class ShardedGradientsBackend(EngineBackend):
         # The engine averages over ranks, where the micro-batches' shares already sum to one.
         losses = micro_batches.in_lockstep(self._context.world.size, even=True)
         if isinstance(micro_batches, CombinedMicroBatches) and 0 not in micro_batches.own:
-            losses[0] = partial(_with_idle_combining, micro_batches, losses[0])
+            losses[0] = partial(micro_batches.with_idle_combining, losses[0])  # all ranks must use the same parameters
         for loss_of in losses:
             engine.set_gradient_accumulation_boundary(loss_of is losses[-1])
             loss = engine(loss_of)
@@ -79,12 +78,3 @@ class ShardedGradientsBackend(EngineBackend):
                 f"Micro-batches of '{self._name}' used different parameters, which ZeRO stages 2 and 3 would sum "
                 "wrongly. Use deepspeed.stage=1, or another backend."
             )
-
-
-def _with_idle_combining(
-    micro_batches: CombinedMicroBatches, loss_of: Callable[[nn.Module], Tensor], model: nn.Module
-) -> Tensor:
-    """Micro-batch 0 also runs the combining function, and all ranks must use that one's parameters with it."""
-    loss, joined = loss_of(model), map_tensors(Tensor.clone, micro_batches._joined)
-    whole: Tensor = micro_batches._whole_loss(model, joined)["loss"]
-    return loss + whole * 0.0

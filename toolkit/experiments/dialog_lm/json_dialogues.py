@@ -22,6 +22,7 @@ _SPEAKER_KEYS = ("speaker", "role", "from", "name", "author", "sender", "agent",
 _CALL_KEYS = ("tool_calls", "function_call")
 _COLLECTION_KEYS = ("data", "dialogues", "dialogs", *_TURNS_KEYS)
 _DIALOGUE_ID = re.compile(r"(conv|conversation|dialog|dialogue|chat|session|thread)_?id", re.IGNORECASE)
+_SYSTEM_PROMPT = re.compile(r"system(_?(prompt|message|instruction))?", re.IGNORECASE)
 _EXAMPLE = '{"turns": [{"speaker": "Ann", "text": "Hello."}, {"speaker": "Bo", "text": "Hi."}]}'
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -108,6 +109,9 @@ def _holds_turns(value: Any) -> bool:
 
 def _from_record(record: Any, place: str, path: Path) -> Iterable[Dialogue]:
     turns = _first_of(record, _TURNS_KEYS) if isinstance(record, dict) else record
+    for key in filter(_SYSTEM_PROMPT.fullmatch, record if isinstance(record, dict) else ()):
+        if record[key]:
+            notify(f"In {path}, the field {key} is left out. To train on it, make it each dialogue's first turn.")
     if isinstance(turns, list):
         return [[_turn(turn, f"{place} turn {number},", path) for number, turn in enumerate(turns, 1)]]
     if isinstance(turns, str) and isinstance(record, dict):  # a transcript, as in SAMSum

@@ -52,6 +52,12 @@ class CombinedMicroBatches(MicroBatches):
         super().finish(readings)
         return weighted_means([(self._whole_metrics.rows, self._whole_metrics.numbers().tolist())], [1.0])
 
+    def with_idle_combining(self, loss_of: Callable[[nn.Module], Tensor], model: nn.Module) -> Tensor:
+        """The same loss, but it uses the combining function's parameters too, as micro-batch 0 does."""
+        loss = loss_of(model)
+        whole: Tensor = self._whole_loss(model, self._joined)["loss"]
+        return loss + whole * 0.0
+
     def _first_pass(self, model: nn.Module, index: int) -> Any:
         # With gradients on, since some kernels round differently without them. It may edit its inputs.
         encoding = self._call(model, index, copy_of(self._inputs[index]))
