@@ -8,7 +8,8 @@ from typing import Any
 
 from toolkit.config.keys import Config
 
-TRAIN, EVAL, PREDICT, SCRIPT = "train", "eval", "predict", "script"
+# Two of the modes of a job. The others are "eval" and "predict".
+TRAIN, SCRIPT = "train", "script"
 DEBUG_STEPS = 3
 JOB_FILE = "job.json"
 # For the ranks' process groups. The launcher finds hangs, and knows when a long wait is in order.
