@@ -12,7 +12,7 @@ from safetensors.numpy import save
 import toolkit as library
 from toolkit.archive.pack import pack
 from toolkit.archive.private import Private
-from toolkit.archive.requirements import OWN_NEEDS
+from toolkit.archive.requirements import OWN_NEEDS, requirements_of
 from toolkit.errors import ToolkitError
 from toolkit.record.files import sha256_of
 from toolkit.record.find import find_run
@@ -153,3 +153,13 @@ def test_packing_does_not_hide_damage_or_replace_a_file(old_run, tmp_path):
 def test_the_requirements_cover_all_that_toolkit_depends_on():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {package_name(each.partition(">")[0]) for each in declared} <= set(OWN_NEEDS)
+
+
+@pytest.mark.parametrize("origins", [{}, {"local_packages": ["lab-tools"]}], ids=["unknown", "recorded"])
+def test_a_private_package_that_is_gone_is_never_asked_of_an_index(old_run, origins):
+    def with_it(provenance):
+        provenance.update(origins, packages=provenance["packages"] | {"lab-tools": "1.0"})
+
+    edit_json(old_run / "provenance/attempt-2.json", with_it)
+    requirements = requirements_of(RunFolder(old_run))
+    assert "lab-tools" in requirements.local.keys() - requirements.packages.keys()

@@ -24,3 +24,10 @@ def test_an_added_key_at_its_default_and_sharding_leave_an_experiment_the_same()
     same = old | {"init_from": None, "compile": False, "backend": "fsdp"}
     assert (identity(same), differences(old, same)) == (identity(old), {})
     assert differences(old, old | {"compile": True}) == {"compile": (None, True)}
+
+
+def test_a_checkpoint_that_names_a_file_outside_its_folder_is_damaged(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    with checkpoints.writing(1, {"row": {"step": 1}, "files": {"../elsewhere": "0"}}):
+        (tmp_path / "elsewhere").touch()
+    assert checkpoints.at(1).damage() == "checkpoint.json is missing or damaged"

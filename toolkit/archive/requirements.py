@@ -1,13 +1,12 @@
 """The packages that a run used, at the versions that it had."""
 
-import json
 import re
 from importlib import metadata
 
 from toolkit.archive.index import Requirements
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.provenance.machine import package_name, packages
+from toolkit.record.provenance.machine import local_packages, package_name, packages
 from toolkit.record.provenance.schema import read_provenance
 
 # As in pyproject.toml. A rerun cannot start without them.
@@ -32,7 +31,9 @@ def requirements_of(folder: RunFolder) -> Requirements:
     while waiting := (waiting & versions.keys()) - used - _NEVER:
         used |= waiting
         waiting = {each for name in waiting & installed.keys() for each in _dependencies(name)}
-    local = {name for name in used & installed.keys() if _is_local(name)} - {*OWN_NEEDS}
+    # Where the record does not say, a package that is gone may well have been a private one.
+    unknown = {name for name in used - installed.keys() if not name.startswith("nvidia-")}
+    local = used.intersection(provenance.get("local_packages", {*local_packages(), *unknown})) - {*OWN_NEEDS}
     return Requirements(
         packages={name: versions[name] for name in sorted(used - local)},
         local={name: versions[name] for name in sorted(local)},
@@ -69,8 +70,3 @@ def _recorded(folder: RunFolder, of_toolkit: dict[str, str]) -> dict[str, str]:
 def _dependencies(name: str) -> set[str]:
     needed = (each for each in metadata.requires(name) or [] if not re.search(r"\bextra *==", each))
     return {package_name(re.split(r"[^\w.-]", each, maxsplit=1)[0]) for each in needed}
-
-
-def _is_local(name: str) -> bool:
-    origin = json.loads(metadata.distribution(name).read_text("direct_url.json") or "{}")
-    return "dir_info" in origin or "vcs_info" in origin

@@ -46,7 +46,9 @@ class Checkpoint:
             index = dict(json.loads((self.path / INDEX).read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
-        return index if index.pop("checksum", None) == _checksum(index) and index["step"] == self.step else {}
+        is_sound = index.pop("checksum", None) == _checksum(index) and index["step"] == self.step
+        # The folder may come from someone else's archive.
+        return index if is_sound and all(Path(name).name == name != ".." for name in index["files"]) else {}
 
     @property
     def own_row(self) -> Row:

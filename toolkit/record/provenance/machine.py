@@ -1,6 +1,7 @@
 """Where, by whom and with what an attempt ran."""
 
 import getpass
+import json
 import os
 import platform
 import re
@@ -44,6 +45,12 @@ def packages() -> dict[str, str]:
         if name and version:
             found.setdefault(package_name(name[1]), version[1])
     return dict(sorted(found.items()))
+
+
+def local_packages() -> list[str]:
+    """Those that came from a folder or a repository. An index may have a stranger's package under such a name."""
+    origins = ((each, json.loads(each.read_text("direct_url.json") or "{}")) for each in metadata.distributions())
+    return sorted({package_name(each.name) for each, origin in origins if origin.keys() & {"dir_info", "vcs_info"}})
 
 
 def package_name(spelling: str) -> str:
@@ -90,5 +97,6 @@ def collect(project: Path | None, device: str, environment: Mapping[str, str]) -
             if AFFECTS_BITS.fullmatch(name) or _OF_INTEREST.fullmatch(name)
         },
         "packages": packages(),
+        "local_packages": local_packages(),
         "toolkit_sha256": installed_hash(),
     }

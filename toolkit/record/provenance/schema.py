@@ -53,7 +53,8 @@ class Provenance(TypedDict):
     git: Git | None
     environment: dict[str, str]
     packages: dict[str, str]
-    # The hash of toolkit's own code. The first release recorded none.
+    # The first release recorded neither these nor the hash of toolkit's own code.
+    local_packages: NotRequired[list[str]]
     toolkit_sha256: NotRequired[str]
 
 
