@@ -52,6 +52,7 @@ class Campaign:
     def __init__(self, options, project, disk):
         self.random, self.project, self.disk = random.Random(options.seed), project, disk
         self.experiment = (*EXPERIMENT, f"steps={options.steps}")
+        self.most_steps = options.strike_within
         self.seconds_to_start = 3 if options.fresh_interpreters else 0.4
         self.faults, self.strikes_by_backend = Counter(), Counter()
 
@@ -69,7 +70,7 @@ class Campaign:
         ranks, backend = choose.randint(1 + is_shared, 4), "fsdp" if is_shared else choose.choice(["exact", "fsdp"])
         layout = (f"nproc={ranks}", f"backend={backend}", f"workers={choose.choice([0, 0, 1])}", f"run_dir={run}")
         reached = show(run)["step"] if (run / "manifest.json").exists() else 0
-        target, delay = reached + choose.randint(1, 20), choose.random()
+        target, delay = reached + choose.randint(1, self.most_steps), choose.random()
         in_start_up = strike == "kill the launcher" and choose.random() < 0.25
         point = "share" if is_shared else choose.choice(["open", "os.rename", "shutil.rmtree"])
         env = {"KILL_IN_SAVE": f"{point} {target + -target % 4}"} if strike and "save" in strike else {}
@@ -156,6 +157,7 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=300, help="the length of each run")
+    parser.add_argument("--strike-within", type=int, default=20, help="the most steps from a start to its strike")
     parser.add_argument("--fresh-interpreters", action="store_true", help="start Python anew each time, as users do")
     options = parser.parse_args()
     if "CHAOS_UNSHARED" not in os.environ:

@@ -54,6 +54,11 @@ def test_an_exception_on_another_rank_spares_the_checkpoint_that_is_being_writte
     assert show(project / f"failed-{backend}")["checkpoints"] == [2]
 
 
+def test_a_signal_during_the_last_shared_save_spares_it(project):
+    toolkit("train", "cut.yaml", "entry=cut.signalled", "nproc=2", "backend=fsdp", "run_dir=late", cwd=project, code=75)
+    assert show(project / "late")["checkpoints"] == [1]
+
+
 @pytest.mark.long
 def test_one_rank_s_full_disk_stops_the_run_and_a_plain_backend_goes_on(project, alone):
     run = project / "full"

@@ -78,6 +78,8 @@ class Clock:
                     self._end_step()
                 if self._recorder:
                     self._recorder.wait()
+                # A signal would end a rank that went on, and with it the checkpoint that it has a share in.
+                self._context.world.gather("the last save", None)
             if self._stop_requested:  # it came during the last save, and the evaluation may be long
                 signal.raise_signal(signal.SIGTERM)
             self._end_training()

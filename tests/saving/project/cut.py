@@ -146,6 +146,21 @@ def failing(run):
         learner.update(lambda model, x: model(x).sum(), [torch.ones(1, 2)] * 2)
 
 
+def signalled(run):
+    """Rank 1 gets a stop signal during the last save, for which its disk is slow."""
+
+    def strike(event, arguments):
+        if event == "open" and ".partial" in str(arguments[0]) and not run.is_main:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.5)
+
+    sys.addaudithook(strike)
+    learner = run.learner("model", nn.Linear(32, 32), torch.optim.Adam)
+    for _ in run.steps(1):
+        learner.update(lambda model, x: model(x).sum(), [torch.ones(1, 32)] * 2)
+
+
 def language_model(run):
     from transformers import GPT2Config, GPT2LMHeadModel
 
