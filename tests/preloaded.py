@@ -214,6 +214,8 @@ def _become(process):
         os.environ.clear()
         os.environ.update(process.env)
         subprocess.Popen = _LaunchersPopen if process.command[3] == "toolkit" else _UsualPopen
+        if process.command[3] == "toolkit":  # DeepSpeed's warm-up has added setuptools' own packages
+            sys.path[:] = [each for each in sys.path if not each.endswith("_vendor")]
         tempfile.tempdir, sys.argv = None, process.command[3:]
         if process.process_group != -1:
             os.setpgid(0, process.process_group)

@@ -116,5 +116,5 @@ def test_a_recorded_script_verifies_and_is_seeded_as_it_was(release, tmp_path):
     assert "out/draws.npy" in toolkit("verify", "released", cwd=tmp_path).stdout
     shutil.rmtree(tmp_path / "out")
     toolkit("run", "--run-dir", "today", *command, cwd=tmp_path)
-    assert show(tmp_path / "today")["digest"] == show(tmp_path / "released")["digest"]
+    assert (tmp_path / "today/outputs.json").read_text() == (tmp_path / "released/outputs.json").read_text()
     toolkit("diff", "released", "today", cwd=tmp_path)
