@@ -172,6 +172,9 @@ def main():
             toolkit(*campaign.experiment, "nproc=1", "run_dir=../reference", cwd=project)
             while campaign.faults.total() < options.faults:
                 run = campaign.train_through_faults(options.faults)
+                pairs = itertools.zip_longest(rows(run), rows(Path(scratch, "reference")))
+                differing = [(ours, theirs) for ours, theirs in pairs if ours != theirs]
+                assert not differing, f"{differing[0]}\n{(run / 'logs/launcher.log').read_text()[-4000:]}"
                 assert_same_run(run, Path(scratch, "reference"))
                 assert len(rows(run)) == options.steps + 1
                 runs, starts = runs + 1, starts + len(show(run)["attempts"])
