@@ -36,7 +36,10 @@ def compare(release, tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         shown = show(project / "run")
         assert shown["digest"]
-        return shown["digest"], shown["guarantee"], [row | {"fingerprint": None} for row in rows(project / "run")]
+        # The release's digest of a script is of its files' bytes, and today's is of their contents.
+        outputs = project / "run/outputs.json"
+        bits = outputs.read_text() if outputs.exists() else shown["digest"]
+        return bits, shown["guarantee"], [row | {"fingerprint": None} for row in rows(project / "run")]
 
     def compare(*command, files=None):
         assert end_of(command, files or {}, release.env) == end_of(command, files or {}, {})

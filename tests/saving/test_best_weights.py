@@ -52,7 +52,7 @@ def test_the_best_weights_come_back_and_what_is_logged_of_them_does_not_rate_the
 
 def train_the_recipe(folder, *overrides):
     (folder / "lora.py").write_text(code_block(PAGE, "get_peft_model"))
-    (folder / "lora.yaml").write_text(code_block(PAGE, "entry:", "yaml"))
+    (folder / "lora.yaml").write_text(code_block(PAGE, "entry: lora.", "yaml"))
     (folder / "text.txt").write_text(" ".join(random.Random(0).choices(WORDS, k=300)))
     short = ("device=cpu", "length=8", "validate_every=1", "checkpoint.every=1", "checkpoint.keep=200")
     toolkit("train", "lora.yaml", "run_dir=runs/lora", *short, *overrides, cwd=folder, timeout=900)
