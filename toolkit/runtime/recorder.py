@@ -114,12 +114,15 @@ class Recorder:
         self.wait()
         self._check_folder()
         self._write_performance()
-        if self._training and result is not None:
-            self._keep(result)
         last = self._folder.checkpoints.at(self._row.get("step", 0))
-        if self._training and last.index and last.index["row"] != self._row:
-            last.amend(self._row, self._latest)
-            self._folder.checkpoints.prune(self._settings)
+        try:
+            if self._training and result is not None:
+                self._keep(result)
+            if self._training and last.index and last.index["row"] != self._row:
+                last.amend(self._row, self._latest)
+                self._folder.checkpoints.prune(self._settings)
+        except OSError as error:
+            raise self._cannot_write("The evaluation's result", error) from None
 
     def turn_to_best(self) -> Checkpoint | None:
         """The best checkpoint, or None if it is the last. What is logged from now on does not rate the last."""
