@@ -70,6 +70,13 @@ def test_one_rank_s_full_disk_stops_the_run_and_a_plain_backend_goes_on(project,
     toolkit("verify", run, "nproc=3", cwd=project, env=CUT)
 
 
+def test_a_disk_that_fills_up_after_the_last_save_is_explained_and_a_resume_keeps_the_result(project):
+    said = refused("train", "cut.yaml", "entry=cut.out_of_space", "run_dir=late", cwd=project, env={"FULL": "1"})
+    assert "The evaluation's result could not be written" in said
+    toolkit("resume", "late", cwd=project)
+    assert json.loads((project / "late/result.json").read_text()) == {"score": 1}
+
+
 @pytest.mark.long
 def test_from_pretrained_reads_a_checkpoint_in_several_files(project):
     import transformers

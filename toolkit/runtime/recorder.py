@@ -116,6 +116,8 @@ class Recorder:
         self._write_performance()
         last = self._folder.checkpoints.at(self._row.get("step", 0))
         try:
+            if self._training:  # a finished run is not resumed, so nothing would mend its last row after a power cut
+                sync(self._folder.metrics)
             if self._training and result is not None:
                 self._keep(result)
             if self._training and last.index and last.index["row"] != self._row:

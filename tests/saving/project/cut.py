@@ -161,6 +161,21 @@ def signalled(run):
         learner.update(lambda model, x: model(x).sum(), [torch.ones(1, 32)] * 2)
 
 
+def out_of_space(run):
+    """The disk fills up during the evaluation."""
+
+    def strike(event, arguments):
+        if event == "open" and "result.json" in str(arguments[0]):
+            raise OSError(28, "No space left on device", str(arguments[0]))
+
+    learner = run.learner("model", nn.Linear(2, 2), torch.optim.Adam)
+    for _ in run.steps(1):
+        learner.update(lambda model, x: model(x).sum(), [torch.ones(1, 2)])
+    if "FULL" in os.environ:
+        sys.addaudithook(strike)
+    return {"score": 1}
+
+
 def language_model(run):
     from transformers import GPT2Config, GPT2LMHeadModel
 
