@@ -68,6 +68,18 @@ def test_a_damaged_checkpoint_is_skipped_for_the_newest_sound_one(project, unfin
     assert rows(unfinished) == rows(reference)
 
 
+@pytest.mark.parametrize(("kept", "notice"), [(89, None), (87, "the rows of steps 88 to 89 are missing")])
+def test_the_checkpoints_own_row_is_put_back_and_earlier_lost_rows_are_named(
+    project, unfinished, reference, kept, notice
+):
+    lines = (unfinished / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (unfinished / "metrics.jsonl").write_text("".join(lines[: kept + 1]) + lines[kept + 1][:20])
+    printed = toolkit("resume", "run", cwd=project).stderr
+    assert notice in printed if notice else "missing" not in printed
+    assert rows(unfinished) == [row for row in rows(reference) if not kept < row["step"] < 90]
+    assert show(unfinished)["digest"] == show(reference)["digest"]
+
+
 def test_a_folder_with_other_content_is_left_alone(project, unfinished):
     before = files_of(project)
     assert "another experiment (lr: was 0.01, is 0.1)" in refused(

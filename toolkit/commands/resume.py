@@ -25,6 +25,7 @@ from toolkit.record.files import read_json
 from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
 from toolkit.record.inheritance import branch_point, branch_step
 from toolkit.record.integrity import changes_to_copy
+from toolkit.record.metrics import last_step
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
@@ -122,6 +123,8 @@ def resume_owned(
     changes += other_ranks
     if changes:
         data.accept()
+    if checkpoint:
+        _mention_lost_rows(folder, checkpoint)
     folder.make_subfolders()
     folder.checkpoints.rewind(checkpoint)
     start = Start(project, nproc, environment, machine, checkpoint, extended, changes, allow_changes)
@@ -167,6 +170,16 @@ def mention_edits(folder: RunFolder, experiment: Experiment, project: Path, cons
     if edited := [name for name in source.differing(recorded, working) if name in recorded and name.endswith(".py")]:
         names = abbreviate(name.partition("/")[2] for name in edited)
         _notify(f"Edited since the run began: {names}. {consequence}")
+
+
+def _mention_lost_rows(folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """No crash loses these, since they reach the disk before the checkpoint, which also holds its own step's row."""
+    first, last = last_step(folder.metrics) + 1, checkpoint.step - 1
+    if first <= last:
+        _notify(
+            f"{folder.metrics} was cut short: the rows of steps {first} to {last} are missing. The run goes on to "
+            "the same weights, but toolkit verify will report the gap."
+        )
 
 
 def _working_source(experiment: Experiment, project: Path) -> source.Snapshot | None:

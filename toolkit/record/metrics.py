@@ -56,6 +56,10 @@ def rows_backwards(path: Path) -> Iterator[PlacedRow]:
         yield from reversed(list(_placed(io.BytesIO(block), begin)))
 
 
+def last_step(path: Path) -> int:
+    return next((row["step"] for row, _, _ in rows_backwards(path)), 0)
+
+
 def offset_before(path: Path, step: int) -> int:
     """Where the last row before `step` starts, or 0. It is found by bisection."""
     with _open(path) as file:

@@ -6,13 +6,13 @@ from itertools import pairwise
 from toolkit.config.keys import Config
 from toolkit.record.folder import FINISHED, Attempt, Manifest, RunFolder
 from toolkit.record.inheritance import branch_step
-from toolkit.record.metrics import rows_backwards
+from toolkit.record.metrics import last_step
 
 
 class History:
     def __init__(self, original: RunFolder, manifest: Manifest) -> None:
         attempts, config = manifest.attempts, original.read_config()
-        self.last_step: int = next((row["step"] for row, _, _ in rows_backwards(original.metrics)), 0)
+        self.last_step = last_step(original.metrics)
         # A branch's earlier steps are its parent's.
         self.first_step = branch_step(manifest) or 0
         self.finished = attempts[-1].status == FINISHED
