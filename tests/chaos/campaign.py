@@ -22,14 +22,15 @@ from pathlib import Path
 
 import psutil
 
-from toolkit.record.metrics import rows_backwards
+from toolkit.record.metrics import last_step
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import preloaded
-from harness import FRESH, assert_same_run, copy_project, is_alive, rows, show, started, toolkit, wait_until
+from harness import FRESH, ROOT, assert_same_run, copy_project, is_alive, rows, show, started, toolkit, wait_until
 
 EXPERIMENT = ("train", "tricky", "checkpoint.every=4", "checkpoint.keep=2")
+EVIDENCE = ROOT / "build" / "chaos-failure"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STRIKES = [
     "kill the launcher",
@@ -55,9 +56,10 @@ class Campaign:
         self.most_steps = options.strike_within
         self.seconds_to_start = 3 if options.fresh_interpreters else 0.4
         self.faults, self.strikes_by_backend = Counter(), Counter()
+        self.history = []
 
     def train_through_faults(self, wanted):
-        run = self.disk / "run"
+        run, self.history = self.disk / "run", []
         while not self.attempt(run, self.random.choice(STRIKES) if self.faults.total() < wanted else None):
             if self.random.random() < 0.6:
                 self.damage(run, self.random.choice(DAMAGES))
@@ -74,11 +76,12 @@ class Campaign:
         in_start_up = strike == "kill the launcher" and choose.random() < 0.25
         point = "share" if is_shared else choose.choice(["open", "os.rename", "shutil.rmtree"])
         env = {"KILL_IN_SAVE": f"{point} {target + -target % 4}"} if strike and "save" in strike else {}
+        self.history.append(f"After step {reached}, with {' '.join(layout[:3])}: {strike} near step {target}")
         with started(*self.experiment, *layout, cwd=self.project, env=env) as process:
             if in_start_up:
                 time.sleep(self.seconds_to_start * delay)
             elif strike and not env:
-                wait_until(lambda: process.poll() is not None or has_reached(run, target))
+                wait_until(lambda: process.poll() is not None or last_step(run / "metrics.jsonl") >= target)
                 time.sleep(0.05 * delay)
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # it has just finished
                 self.strike(strike, psutil.Process(process.pid), delay)
@@ -126,6 +129,8 @@ class Campaign:
         content = bytearray(file.read_bytes())
         if damage == "tear the last row":
             metrics = run / "metrics.jsonl"
+            if last_step(metrics) < int(newest.name.removeprefix("step-")) or show(run)["status"] == "finished":
+                return  # that row has been synced, so no crash can tear it
             os.truncate(metrics, metrics.read_bytes().rindex(b"\n") - self.random.randint(1, 40))
         elif damage == "flip a bit in a checkpoint" and content:
             content[self.random.randrange(len(content))] ^= 1 << self.random.randrange(8)
@@ -135,10 +140,13 @@ class Campaign:
         else:
             file.unlink()
         self.faults[damage] += 1
+        self.history.append(f"At {newest.name}: {damage}")
 
-
-def has_reached(run, step):
-    return any(row["step"] >= step for row, _, _ in itertools.islice(rows_backwards(run / "metrics.jsonl"), 1))
+    def keep_evidence(self):
+        shutil.rmtree(EVIDENCE, ignore_errors=True)
+        shutil.copytree(self.disk, EVIDENCE, ignore=shutil.ignore_patterns("ballast"))
+        (EVIDENCE / "faults.txt").write_text("\n".join(self.history))
+        print(f"The run that failed is in {EVIDENCE}, with a list of its faults.")
 
 
 def leftovers():
@@ -167,19 +175,21 @@ def main():
         project, disk = copy_project(Path(scratch)), Path(scratch, "disk")
         disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", disk], check=True)
+        campaign, runs, starts = Campaign(options, project, disk), 0, 0
         try:
-            campaign, runs, starts = Campaign(options, project, disk), 0, 0
             toolkit(*campaign.experiment, "nproc=1", "run_dir=../reference", cwd=project)
             while campaign.faults.total() < options.faults:
                 run = campaign.train_through_faults(options.faults)
-                pairs = itertools.zip_longest(rows(run), rows(Path(scratch, "reference")))
-                differing = [(ours, theirs) for ours, theirs in pairs if ours != theirs]
-                assert not differing, f"{differing[0]}\n{(run / 'logs/launcher.log').read_text()[-4000:]}"
+                for ours, theirs in itertools.zip_longest(rows(run), rows(Path(scratch, "reference"))):
+                    assert ours == theirs, f"{ours} is not {theirs}"
                 assert_same_run(run, Path(scratch, "reference"))
                 assert len(rows(run)) == options.steps + 1
                 runs, starts = runs + 1, starts + len(show(run)["attempts"])
                 print(f"Run {runs} ended on the reference digest; {campaign.faults.total()} faults so far", flush=True)
                 shutil.rmtree(run)
+        except Exception:
+            campaign.keep_evidence()
+            raise
         finally:
             subprocess.run(["umount", "--lazy", disk], check=True)
     for fault, count in sorted(campaign.faults.items()):
