@@ -1,6 +1,7 @@
 """Suit glibc's malloc to a run: quick where it can keep what a step has freed, and lean where a model is sharded."""
 
 import ctypes
+import gc
 from collections.abc import Iterable
 
 from torch import nn
@@ -25,6 +26,11 @@ def tune_for_steps(config: Config, ranks: int, models: Iterable[nn.Module]) -> N
     size = sum(each.numel() * each.element_size() for model in models for each in model.parameters())
     if not (_is_sharded(config, ranks) and size >= _LARGE_MODELS):
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
+def give_memory_back() -> None:
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what was freed
 
 
 def _is_sharded(config: Config, ranks: int) -> bool:

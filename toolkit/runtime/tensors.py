@@ -47,6 +47,26 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.layout == torch.strided and tensor.data_ptr() % _ALIGNMENT else tensor
 
 
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In fp32 at the least."""
+    is_wide = tensor.dtype in (torch.float32, torch.float64)
+    return tensor if is_wide else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def others_in_memory_of(tensor: Tensor) -> int:
+    """How many other tensors lie in its storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor`, and `storage` itself
+
+
 def unmapped(value: Any, device: torch.device) -> Any:
     """`value`, with a copy on `device` in place of each tensor that is a view of a file."""
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.deepspeed.backend.slices import Slice
-from toolkit.runtime.sharding.block import address_of
 from toolkit.runtime.sharding.casts import Casts
 from toolkit.runtime.sharding.saved import cast_from
-from toolkit.runtime.tensors import tensors_in
+from toolkit.runtime.tensors import address_of, tensors_in
 
 
 def place_of(slices: dict[int, Slice], tensor: Tensor) -> Callable[[], Tensor] | None:

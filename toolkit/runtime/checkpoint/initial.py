@@ -71,8 +71,7 @@ def _shards_of(context: Context, module: nn.Module) -> dict[int, Shard]:
         return {}
     context.sharder.settle()
     context.world.meet()
-    flats = (flat for block in context.sharder.blocks_of(module.parameters()) for flat in block.flats)
-    return {id(each): shard for flat in flats for each, shard in zip(flat.parameters, flat.shards, strict=True)}
+    return context.sharder.shards_of(module.parameters())
 
 
 def _pair_names(module: str, ours: dict[str, torch.Size], theirs: dict[str, Tensor]) -> dict[str, str]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from toolkit.runtime.tensors import round_up
+
 # For each parameter its gradient, or None where no micro-batch touched it.
 Gradients = list[Tensor | None]
 # Makes a rank's rows, given their width and dtype.
@@ -20,8 +22,8 @@ class Bucket:
 
     def __init__(self, parameters: list[nn.Parameter], places: list[int], ranks: int, allocate: Allocate) -> None:
         self.places, members = places, [parameters[place] for place in places]
-        starts = list(itertools.accumulate((_round_up(each.numel(), _ALIGNMENT) for each in members), initial=0))
-        self.rows = allocate(_round_up(starts[-1] + 1, _ALIGNMENT * ranks), members[0].dtype)
+        starts = list(itertools.accumulate((round_up(each.numel(), _ALIGNMENT) for each in members), initial=0))
+        self.rows = allocate(round_up(starts[-1] + 1, _ALIGNMENT * ranks), members[0].dtype)
         strides = [torch.empty_like(each, device="meta").stride() for each in members]
         self._views = [
             [
@@ -67,7 +69,3 @@ def group(parameters: list[nn.Parameter], order: Iterable[int], least_bytes: int
 
 def dense(gradient: Tensor | None) -> Tensor | None:
     return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

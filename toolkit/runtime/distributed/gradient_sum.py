@@ -12,7 +12,7 @@ from toolkit.runtime.distributed.report import Reading, Report
 from toolkit.runtime.distributed.tree import additions_after, share_of, subtrees
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.fused import clones
-from toolkit.runtime.tensors import aligned
+from toolkit.runtime.tensors import aligned, others_in_memory_of
 
 
 class GradientSum:
@@ -94,7 +94,4 @@ def add_to(left: Gradients, right: Gradients) -> Gradients:
 
 def _is_shared(gradient: Tensor) -> bool:
     """Autograd may give two parameters views of one tensor, and a function may keep the memory that it returns."""
-    if gradient.is_sparse:
-        return False
-    storage = gradient.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # the gradient, and `storage` itself
+    return not gradient.is_sparse and others_in_memory_of(gradient) > 0

@@ -10,6 +10,7 @@ from toolkit.runtime.distributed.world import World
 from toolkit.runtime.sharding.absent import make_absent, make_plain, stand_in_for
 from toolkit.runtime.sharding.casts import Casts
 from toolkit.runtime.sharding.flat import Flat
+from toolkit.runtime.tensors import address_of, others_in_memory_of
 
 MakeFlats = Callable[[list[nn.Parameter], World], list[Flat]]
 
@@ -74,8 +75,7 @@ class Block:
         if any(each._use_count() > 1 + each.requires_grad for each in self.parameters):  # type: ignore[attr-defined]
             return True
         own = [address_of(each) for each in self.parameters]
-        # Two more users are the whole itself and the storage object that asks.
-        return any(_users_of(whole) > 2 + own.count(address_of(whole)) for whole in self.wholes)
+        return any(others_in_memory_of(whole) > own.count(address_of(whole)) for whole in self.wholes)
 
     def is_converted(self) -> bool:
         """Whether the experiment has moved a parameter to another device or dtype."""
@@ -116,12 +116,3 @@ def flats_of(parameters: list[nn.Parameter], world: World) -> list[Flat]:
 def _wait_for(arrivals: list[Callable[[], None]]) -> None:
     while arrivals:
         arrivals.pop()()
-
-
-def address_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def _users_of(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.tensors import round_up
 
 # Parameters and ranks' parts start at multiples of this many elements. Kernels then see the alignment of a tensor of
 # its own, and leave over the same last elements, which they treat with other instructions.
@@ -28,8 +29,8 @@ class Flat:
     @classmethod
     def cut_from(cls, parameters: list[nn.Parameter], world: World) -> "Flat":
         """Copy this rank's part of whole parameters, which have one dtype."""
-        *starts, end = accumulate((_round_up(each.numel(), _ALIGNMENT) for each in parameters), initial=0)
-        length = _round_up(max(end, 1), _ALIGNMENT * world.size) // world.size
+        *starts, end = accumulate((round_up(each.numel(), _ALIGNMENT) for each in parameters), initial=0)
+        length = round_up(max(end, 1), _ALIGNMENT * world.size) // world.size
         values = torch.zeros(length, dtype=parameters[0].dtype, device=world.device)
         flat = cls(parameters, [torch.empty_like(each, device="meta") for each in parameters], starts, values, world)
         flat.keep_own_parts()
@@ -67,7 +68,3 @@ class Flat:
             tuple(min(max(edge - start, 0), like.numel()) for edge in edges)
             for like, start in zip(self.likes, self.starts, strict=True)
         ]
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -1,7 +1,5 @@
 """Shard a learner's model as it arrives. A machine holds one whole copy of a built model at a time, on the host."""
 
-import ctypes
-import gc
 import socket
 from collections.abc import Callable
 
@@ -11,6 +9,7 @@ from torch import nn
 from toolkit.errors import ToolkitError
 from toolkit.runtime.checksum import checksum
 from toolkit.runtime.context import Context
+from toolkit.runtime.host_memory import give_memory_back
 from toolkit.runtime.sharding.absent import Absent
 from toolkit.runtime.sharding.block import MakeFlats, flats_of
 from toolkit.runtime.sharding.blocks import find_parts
@@ -31,7 +30,7 @@ def place_sharded(
             if turn == own_turn:
                 model = build()
                 found = _shard(context, sharder, name, model, flats)
-                _give_memory_back()
+                give_memory_back()
             checksums.update(world.gather(purpose, found))
     if len(checksums - {None}) > 1:
         raise ToolkitError(
@@ -62,13 +61,7 @@ def compiled_refusal(name: str) -> ToolkitError:
 
 
 def _shard(context: Context, sharder: Sharder, name: str, model: nn.Module, flats: MakeFlats) -> int:
-    if context.precision.name == "fp64":
-        model.double()
+    context.precision.widen_model(model)
     found = checksum(each for each in model.parameters() if not sharder.block_of(each))
     sharder.shard(find_parts(name, model, context.job.config.get("fsdp_blocks")), flats)
     return found
-
-
-def _give_memory_back() -> None:
-    gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what was freed

@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.sharding.absent import Absent
-from toolkit.runtime.sharding.block import Block, MakeFlats, address_of
+from toolkit.runtime.sharding.block import Block, MakeFlats
 from toolkit.runtime.sharding.blocks import Part
 from toolkit.runtime.sharding.last_gradients import LastGradients
 from toolkit.runtime.sharding.saved import give_other_hooks_views, saving_places
+from toolkit.runtime.tensors import address_of
 
 # This many bytes of idle blocks may always stay, since gathering small ones again costs more than they weigh.
 LEAST_SPARE = 2**23
@@ -102,6 +104,13 @@ class Sharder:
 
     def blocks_of(self, parameters: Iterable[Tensor]) -> list[Block]:
         return list(dict.fromkeys(filter(None, map(self.block_of, parameters))))
+
+    def shards_of(self, parameters: Iterable[Tensor]) -> dict[int, Shard]:
+        """By a parameter's id, in the order of `parameters`. Those that are not sharded are left out."""
+        wanted = list(parameters)
+        flats = (flat for block in self.blocks_of(wanted) for flat in block.flats)
+        shards = {id(each): shard for flat in flats for each, shard in zip(flat.parameters, flat.shards, strict=True)}
+        return {id(each): shards[id(each)] for each in wanted if id(each) in shards}
 
     def own_parts(self) -> Iterator[Tensor]:
         """This rank's part of each parameter, with any edit that has not been taken in yet."""

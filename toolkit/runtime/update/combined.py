@@ -14,7 +14,7 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.distributed.parcels import Parcel, gather_parcels
 from toolkit.runtime.distributed.report import Reading
 from toolkit.runtime.graph import leaves_of
-from toolkit.runtime.tensors import map_tensors, tensors_in
+from toolkit.runtime.tensors import map_tensors, tensors_in, widened
 from toolkit.runtime.update.metrics import Metrics, as_metrics, weighted_means
 from toolkit.runtime.update.micro_batches import MicroBatches, copy_of
 
@@ -44,7 +44,7 @@ class CombinedMicroBatches(MicroBatches):
         lengths = zip(*([len(tensor) for tensor in tensors_in(each)] for each in encodings), strict=True)
         # For each tensor of an encoding, its gradient in each micro-batch. The backend scales the loss again.
         self._gradients = [
-            None if (whole := gradients.get(id(leaf))) is None else (_widened(whole) / scale).split(list(sizes))
+            None if (whole := gradients.get(id(leaf))) is None else (widened(whole) / scale).split(list(sizes))
             for leaf, sizes in zip(tensors_in(leaves), lengths, strict=True)
         ]
 
@@ -76,7 +76,7 @@ class CombinedMicroBatches(MicroBatches):
         if index == 0 and factor and (self._uses_parameters or self._context.buffers):
             whole = self._whole_loss(model, self._leaves())["loss"]
             self._has_gradient |= self._uses_parameters
-            return loss + _widened(whole) * factor
+            return loss + widened(whole) * factor
         return loss
 
     def _again(self, model: nn.Module, index: int, inputs: Any) -> Tensor:
@@ -121,7 +121,3 @@ def _join(encodings: list[Any]) -> Any:
 
 def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

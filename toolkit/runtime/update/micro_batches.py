@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
@@ -16,7 +15,7 @@ from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Batch
 from toolkit.runtime.data.uploads import Uploads
 from toolkit.runtime.distributed.report import Reading, Report
-from toolkit.runtime.tensors import copy_with_strides, tensors_in
+from toolkit.runtime.tensors import copy_with_strides, tensors_in, widened
 from toolkit.runtime.update.buffers import layouts_digest
 from toolkit.runtime.update.metrics import Metrics, Rows, as_metrics, weighted_means
 from toolkit.runtime.update.shares import own_inputs, sample_count
@@ -132,7 +131,7 @@ class MicroBatches:
             if index in self._spares:
                 self._losses[index] = loss.detach().clone()
         self._has_gradient |= loss.requires_grad
-        return (loss if loss.dtype in (torch.float32, torch.float64) else loss.to(_wider(loss.dtype))) * factor
+        return widened(loss) * factor
 
     def _forward(self, model: nn.Module, index: int, inputs: Any) -> dict[str, Any]:
         return as_metrics(self._call(model, index, inputs))
@@ -158,10 +157,6 @@ class MicroBatches:
         if self._last_run == 0:
             self._kept_buffers = self._context.buffers.copy()
         self._last_run = None
-
-
-def _wider(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def copy_of(micro_batch: Any) -> Any:

@@ -18,7 +18,10 @@ class Precision:
             torch.set_default_dtype(torch.float64)
 
     def place_model(self, model: nn.Module) -> None:
-        model.to(self._device)
+        self.widen_model(model.to(self._device))
+
+    def widen_model(self, model: nn.Module) -> None:
+        """The dtypes of `place_model`, wherever the model is."""
         if self.name == "fp64":
             model.double()
 

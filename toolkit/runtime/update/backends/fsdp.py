@@ -29,13 +29,7 @@ class FsdpBackend(ClippingBackend):
         assert context.sharder is not None
         self._sharder, self._world = context.sharder, context.world
         self._blocks = self._sharder.blocks_of(parts.model.parameters())
-        shards = {
-            id(parameter): shard
-            for block in self._blocks
-            for flat in block.flats
-            for parameter, shard in zip(flat.parameters, flat.shards, strict=True)
-        }
-        self._shards = {id(each): shards[id(each)] for each in parts.model.parameters()}
+        self._shards = self._sharder.shards_of(parts.model.parameters())
         with context.streams.aside():
             for member in members_of(parts.optimizer):
                 require_separate_tensors(parts.name, member, self._world.device)
