@@ -24,6 +24,7 @@ from toolkit.runtime.leaving import OpenLoop, is_leaving_in_order
 from toolkit.runtime.meter import Meter
 from toolkit.runtime.recorder import Recorder
 from toolkit.runtime.signals import Interrupted, deferring_stop_signals
+from toolkit.runtime.update.backends import backend_of
 
 BEFORE, DURING, AFTER = "before", "during", "after"
 
@@ -47,7 +48,7 @@ class Clock:
         self._seam: Seam | None = None
         self._overtime: Overtime | None = None
         self._open_loop = OpenLoop(context, state)
-        tune_for_set_up(context.job.config, context.world.size)
+        tune_for_set_up(backend_of(context.job).gathers_in_steps)
 
     def log(self, values: Row, pictures: dict[str, bytes]) -> None:
         self._logged |= values
@@ -63,7 +64,7 @@ class Clock:
         done = self._begin()
         # Only now, so that what the set-up and the restore have freed goes back to the system.
         if job.device == "cpu":
-            tune_for_steps(job.config, self._context.world.size, self._state.modules.values())
+            tune_for_steps(backend_of(job).gathers_in_steps, self._state.modules.values())
         self._meter.start()
         try:
             with deferring_stop_signals(self._request_stop):

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from toolkit.config.keys import Config, deepspeed_stage
-
 # From glibc's malloc.h.
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 _LARGE_BLOCK = 2**20
@@ -15,24 +13,19 @@ _LARGE_BLOCK = 2**20
 _LARGE_MODELS = 2**26
 
 
-def tune_for_set_up(config: Config, ranks: int) -> None:
+def tune_for_set_up(is_sharded: bool) -> None:
     """glibc seldom reuses the gaps that gathered weights leave, and they add up to several models."""
-    if _is_sharded(config, ranks):
+    if is_sharded:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
-def tune_for_steps(config: Config, ranks: int, models: Iterable[nn.Module]) -> None:
+def tune_for_steps(is_sharded: bool, models: Iterable[nn.Module]) -> None:
     """glibc maps each large block anew, so a gradient or an activation of that size faults in all its pages."""
     size = sum(each.numel() * each.element_size() for model in models for each in model.parameters())
-    if not (_is_sharded(config, ranks) and size >= _LARGE_MODELS):
+    if not (is_sharded and size >= _LARGE_MODELS):
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
 def give_memory_back() -> None:
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what was freed
-
-
-def _is_sharded(config: Config, ranks: int) -> bool:
-    backend = config["backend"]
-    return (backend == "fsdp" and ranks > 1) or (backend == "deepspeed" and deepspeed_stage(config) > 1)

@@ -27,6 +27,7 @@ from toolkit.runtime.kernels.refusals import explain_refusal
 from toolkit.runtime.run import Run
 from toolkit.runtime.signals import Interrupted
 from toolkit.runtime.source_import import import_from_copies, load_entry
+from toolkit.runtime.update.backends import backend_of
 
 
 def main(scratch: str, events: Events) -> None:
@@ -47,7 +48,7 @@ def main(scratch: str, events: Events) -> None:
 def _run(job: Job, scratch: Path, events: Events) -> None:
     torch.set_num_threads(job.config["threads"])
     set_switches(**job.config["determinism"])
-    world = World.join(job, scratch)
+    world = World.join(job, scratch, backend_of(job).deals_in_rounds)
     context = Context(job, world, events)
     if world.rank == 0:
         events.versions(_library_versions(world.device))

@@ -29,6 +29,8 @@ _ELEMENTWISE |= {"DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion
 class EngineBackend(Backend):
     """The engine starts at the first update or restore. Until then the model is plain, and may be copied."""
 
+    has_memory_to_spare = False
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._groups: list[list[nn.Parameter]] = []

@@ -16,6 +16,8 @@ from toolkit.runtime.update.micro_batches import MicroBatches
 
 
 class ShardedGradientsBackend(EngineBackend):
+    gathers_in_steps = True
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         # The numbers of the parameters that got a gradient: in one backward pass, in order, and in one update.

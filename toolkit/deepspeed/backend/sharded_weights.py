@@ -11,7 +11,7 @@ import torch
 from toolkit.deepspeed.backend.saved_weights import free_casts_with, place_of
 from toolkit.deepspeed.backend.sharded import ShardedGradientsBackend
 from toolkit.deepspeed.backend.sharded_reads import ShardedReads
-from toolkit.deepspeed.backend.slices import Slice
+from toolkit.deepspeed.backend.slices import Slice, place_sliced
 from toolkit.deepspeed.config.document import Document
 from toolkit.deepspeed.config.patch import ZERO
 from toolkit.deepspeed.config.plan import Plan
@@ -29,7 +29,7 @@ Hook = tuple[dict[Any, Any], Any, Any]
 
 
 class ShardedWeightsBackend(ShardedGradientsBackend):
-    """The model has been sharded by `place_sliced`."""
+    place = staticmethod(place_sliced)
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)

@@ -27,6 +27,7 @@ from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Loader
 from toolkit.runtime.data.stream import StreamLoader
 from toolkit.runtime.distributed.shards import Shard
+from toolkit.runtime.update.backends import backend_of
 from toolkit.runtime.update.learner import Learner
 from toolkit.runtime.variables.carried import Registered, Variables
 
@@ -126,7 +127,7 @@ class RunState:
 
     def prepare_to_save(self) -> None:
         """Not where weights are sharded: memory is short there, and each rank copies little."""
-        if self._context.world.device.type != "cpu" or self._context.job.config["backend"] not in ("exact", "ddp"):
+        if self._context.world.device.type != "cpu" or not backend_of(self._context.job).has_memory_to_spare:
             return
         weights = {each for module in self.modules.values() for each in module.parameters()}
         moments = sum(

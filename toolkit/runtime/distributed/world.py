@@ -41,7 +41,7 @@ class World:
         self._wire = device if uses_nccl else torch.device("cpu")
 
     @classmethod
-    def join(cls, job: Job, scratch: Path) -> "World":
+    def join(cls, job: Job, scratch: Path, deals_in_rounds: bool) -> "World":
         rank, device, uses_nccl = int(os.environ["RANK"]), torch.device("cpu"), False
         store = _open_store(job, scratch)
         if job.device == "cuda":
@@ -50,7 +50,7 @@ class World:
         dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
         hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
         world = cls(rank, job.world_size, device, uses_nccl, hub)
-        world.deals_in_rounds = job.config["backend"] == "fsdp"
+        world.deals_in_rounds = deals_in_rounds
         return world
 
     def leave(self) -> None:

@@ -18,7 +18,7 @@ from toolkit.runtime.checks.schedule import is_repeated, is_watched
 from toolkit.runtime.checks.side_effects import LOSS, SideEffects
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Batch
-from toolkit.runtime.update.backends import make_backend
+from toolkit.runtime.update.backends import backend_of
 from toolkit.runtime.update.backends.base import Parts
 from toolkit.runtime.update.combined import CombinedMicroBatches, CombineFunction
 from toolkit.runtime.update.loss_scale import LossScale
@@ -53,7 +53,7 @@ class Learner:
         self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
         self._check_optimizer()
         self._context, self._learners = context, learners
-        self.backend = make_backend(Parts(context, name, model, self.optimizer, clip))
+        self.backend = backend_of(context.job)(Parts(context, name, model, self.optimizer, clip))
         self.schedule = self.backend.schedule(self.schedule)
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
         self._overflows = self._calls = 0

@@ -5,33 +5,24 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.config.keys import deepspeed_stage
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
-from toolkit.runtime.sharding.placing import place_sharded, refuse_unshardable
+from toolkit.runtime.sharding.placing import refuse_unshardable
+from toolkit.runtime.update.backends import backend_of
 
 ModelFactory = Callable[[], nn.Module]
 
 
 def place_model(context: Context, name: str, given: nn.Module | ModelFactory) -> nn.Module:
-    is_factory, is_fsdp = callable(given) and not isinstance(given, nn.Module), context.job.config["backend"] == "fsdp"
+    is_factory = callable(given) and not isinstance(given, nn.Module)
 
     def build() -> nn.Module:
         model = _checked(name, given() if is_factory else given)
-        if is_fsdp:
+        if context.job.config["backend"] == "fsdp":
             refuse_unshardable(name, model)
         return model
 
-    if is_fsdp and context.world.size > 1:
-        return place_sharded(context, name, build, in_turns=is_factory)
-    if context.job.config["backend"] == "deepspeed" and deepspeed_stage(context.job.config) == 3:
-        from toolkit.deepspeed.backend.slices import place_sliced
-
-        return place_sliced(context, name, build, in_turns=is_factory)
-    with context.events.patient():  # it may download the weights
-        model = build()
-    context.precision.place_model(model)
-    return model
+    return backend_of(context.job).place(context, name, build, in_turns=is_factory)
 
 
 def _checked(name: str, model: Any) -> nn.Module:

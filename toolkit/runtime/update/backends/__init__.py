@@ -1,19 +1,18 @@
 """A backend owns one learner's update and the state behind it."""
 
-from toolkit.runtime.update.backends.base import Backend, Parts
+from toolkit.protocol.job import Job
+from toolkit.runtime.update.backends.base import Backend
+from toolkit.runtime.update.backends.ddp import DdpBackend
+from toolkit.runtime.update.backends.exact import ExactBackend
+from toolkit.runtime.update.backends.fsdp import FsdpBackend
 
 
-def make_backend(parts: Parts) -> Backend:
-    name = parts.context.job.config["backend"]
+def backend_of(job: Job) -> type[Backend]:
+    name = job.config["backend"]
     if name == "deepspeed":
-        from toolkit.deepspeed.backend import make_deepspeed_backend
+        from toolkit.deepspeed.backend import deepspeed_backend_of
 
-        return make_deepspeed_backend(parts)
-    if name == "fsdp" and parts.context.world.size > 1:  # one rank has nobody to share with
-        from toolkit.runtime.update.backends.fsdp import FsdpBackend
-
-        return FsdpBackend(parts)
-    from toolkit.runtime.update.backends.ddp import DdpBackend
-    from toolkit.runtime.update.backends.exact import ExactBackend
-
-    return DdpBackend(parts) if name == "ddp" else ExactBackend(parts)
+        return deepspeed_backend_of(job.config)
+    if name == "fsdp" and job.world_size > 1:  # one rank has nobody to share with
+        return FsdpBackend
+    return DdpBackend if name == "ddp" else ExactBackend

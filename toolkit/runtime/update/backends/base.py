@@ -42,10 +42,25 @@ class LossModule(nn.Module):
 
 
 class Backend(ABC):
+    # A rank has the whole optimizer, and the memory to keep ready for a checkpoint's copy.
+    has_memory_to_spare = True
+    # Each step makes and frees whole weights or gradients, of which a rank keeps only its part.
+    gathers_in_steps = False
+    # See `World.deals_in_rounds`.
+    deals_in_rounds = False
+
     def __init__(self, parts: Parts) -> None:
         self._context, self._name, self._model = parts.context, parts.name, parts.model
         self._optimizer, self._clip = parts.optimizer, parts.clip
         self.loss_scale_settings: Config = {}
+
+    @staticmethod
+    def place(context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
+        """Build the model and bring it to the device. With `in_turns`, ranks that shard it build one at a time."""
+        with context.events.patient():  # it may download the weights
+            model = build()
+        context.precision.place_model(model)
+        return model
 
     @abstractmethod
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:

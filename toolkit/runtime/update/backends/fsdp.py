@@ -11,7 +11,7 @@ from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.sharding.blocks import refuse_unknown_classes
 from toolkit.runtime.sharding.measures import total_norm
 from toolkit.runtime.sharding.optimizer import ShardedOptimizer
-from toolkit.runtime.sharding.placing import compiled_refusal
+from toolkit.runtime.sharding.placing import compiled_refusal, place_sharded
 from toolkit.runtime.sharding.rounds import Rounds
 from toolkit.runtime.sharding.trial import require_separate_tensors
 from toolkit.runtime.update.backends.base import Parts
@@ -21,7 +21,8 @@ from toolkit.runtime.update.optimizers import members_of
 
 
 class FsdpBackend(ClippingBackend):
-    """The model has been sharded by `place_sharded`."""
+    has_memory_to_spare, gathers_in_steps, deals_in_rounds = False, True, True
+    place = staticmethod(place_sharded)
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
