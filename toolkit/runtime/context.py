@@ -17,6 +17,7 @@ from toolkit.runtime.distributed.world import World
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.rng import RandomStreams
 from toolkit.runtime.sharding.sharder import Sharder
+from toolkit.runtime.toolkit_keys import toolkit_keys
 from toolkit.runtime.update.buffers import Buffers, layouts_digest
 from toolkit.runtime.update.precision import Precision
 from toolkit.runtime.variables.caches import Caches
@@ -27,14 +28,15 @@ T = TypeVar("T")
 class Context:
     def __init__(self, job: Job, world: World, events: Events) -> None:
         self.job, self.world, self.events = job, world, events
-        self.streams = RandomStreams(job.config["seed"], world.device)
-        self.precision = Precision(job.config["precision"], world.device)
+        self.keys = toolkit_keys(job.config)
+        self.streams = RandomStreams(self.keys.seed, world.device)
+        self.precision = Precision(self.keys.precision, world.device)
         self.buffers = Buffers()
         # The learners' models and the tracked modules.
         self.modules: dict[str, nn.Module] = {}
         # From the first sharded model on.
         self.sharder: Sharder | None = None
-        self.own_code = OwnCode(job.config["entry"])
+        self.own_code = OwnCode(self.keys.entry)
         self.caches = Caches(self.own_code)
         self.rank_numbers = RankNumbers(self.own_code)
         self.is_exact = guarantee_of(job.config) == EXACT

@@ -27,6 +27,7 @@ from toolkit.runtime.kernels.refusals import explain_refusal
 from toolkit.runtime.run import Run
 from toolkit.runtime.signals import Interrupted
 from toolkit.runtime.source_import import import_from_copies, load_entry
+from toolkit.runtime.toolkit_keys import toolkit_keys
 from toolkit.runtime.update.backends import backend_of
 
 
@@ -46,8 +47,9 @@ def main(scratch: str, events: Events) -> None:
 
 
 def _run(job: Job, scratch: Path, events: Events) -> None:
-    torch.set_num_threads(job.config["threads"])
-    set_switches(**job.config["determinism"])
+    keys = toolkit_keys(job.config)
+    torch.set_num_threads(keys.threads)
+    set_switches(keys.determinism.kernels, keys.determinism.tf32, keys.determinism.cudnn_benchmark)
     world = World.join(job, scratch, backend_of(job).deals_in_rounds)
     context = Context(job, world, events)
     if world.rank == 0:
@@ -62,7 +64,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     events.alive()
     with context.tracer.installed() if context.tracer else nullcontext():
         context.streams.seed("import")
-        run, entry = Run(context, watch), load_entry(job.config["entry"])
+        run, entry = Run(context, watch), load_entry(keys.entry)
         set_hydra_config(job)
         run._execute(partial(_call, entry))
     world.leave()

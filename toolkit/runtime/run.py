@@ -116,9 +116,9 @@ class Run:
         `workers` (for each rank) and `prefetch` (in batches) default to the config's, and cannot change a result.
         """
         self._require_set_up("run.loader")
-        context, config, name = self._context, self._context.job.config, f"loader {len(self._state.loaders) + 1}"
+        context, name = self._context, f"loader {len(self._state.loaders) + 1}"
         micro_batch_size = batch_size if micro_batch_size is None else micro_batch_size
-        workers = 0 if self.debug else config["workers"] if workers is None else workers
+        workers = 0 if self.debug else context.keys.workers if workers is None else workers
         loader: Loader
         if isinstance(dataset, Iterable) and not is_indexed(dataset):
             if shuffle or weights is not None:
@@ -137,7 +137,7 @@ class Run:
                 weights=weights,
                 collate=collate,
                 workers=workers,
-                prefetch=config["prefetch"] if prefetch is None else prefetch,
+                prefetch=context.keys.prefetch if prefetch is None else prefetch,
             )
         if (count := batch_size // loader.micro_batch_size) < self.world_size:
             self._context.notify(

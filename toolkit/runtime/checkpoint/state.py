@@ -118,7 +118,7 @@ class RunState:
             return
         self._architectures = [Architecture(name, each, name in self.learners) for name, each in self.modules.items()]
         self._set_up = SetUp(
-            seed=self._context.job.config["seed"],
+            seed=self._context.keys.seed,
             learners={name: outline(learner.settings()) for name, learner in self.learners.items()},
             tracked={name: outline(state_of(thing)) for name, thing in self.tracked.items()},
             buffers={name: outline(buffers_of(module)) for name, module in self.modules.items()},

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from toolkit.config.keys import Config
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import switches_turned_back
@@ -24,7 +23,7 @@ class Agreed(NamedTuple):
 
 def agree(context: Context, moment: str, fingerprint: str | None, own: Wishes, usage: Usage = (0.0, 0)) -> Agreed:
     """What any rank wishes for. It takes one small collective, in which `usage` travels too."""
-    _refuse_changed_switches(context.job.config)
+    _refuse_changed_switches(context)
     numbers = context.rank_numbers
     mine = (fingerprint, *own, numbers.take_logged(), usage)
     fingerprints, saves, stops, logged, usages = zip(*context.world.gather(moment, mine), strict=True)
@@ -45,13 +44,14 @@ def refuse_unequal_data(context: Context, moment: str, loader_states: object) ->
         )
 
 
-def _refuse_changed_switches(config: Config) -> None:
-    for setting, override in switches_turned_back(**config["determinism"]).items():
+def _refuse_changed_switches(context: Context) -> None:
+    switches = context.keys.determinism
+    for setting, override in switches_turned_back(switches.kernels, switches.tf32, switches.cudnn_benchmark).items():
         raise ToolkitError(
             f"The experiment set {setting}, which would void the run's guarantee. Remove that, or choose "
             f"speed openly with {override}."
         )
-    if torch.get_num_threads() != config["threads"]:
+    if torch.get_num_threads() != context.keys.threads:
         raise ToolkitError(
             f"The experiment set torch's thread count to {torch.get_num_threads()}, but results depend on it. "
             f"Remove that, and set threads={torch.get_num_threads()} in the config."

@@ -69,7 +69,7 @@ class IndexedLoader(Loader):
         self.size = size_of(dataset, "run.loader")
         if not self.size:
             raise ToolkitError("run.loader got a data set with no samples. Check the data's path and filters.")
-        self._workers, self._prefetch, seed = workers, prefetch, context.job.config["seed"]
+        self._workers, self._prefetch, seed = workers, prefetch, context.keys.seed
         order = (
             SampleOrder(self.size, shuffle, seed, name)
             if weights is None

@@ -20,6 +20,7 @@ from toolkit.runtime.distributed.hub import Hub
 from toolkit.runtime.distributed.tree import share_of
 from toolkit.runtime.fused import Layout, Packing
 from toolkit.runtime.tensors import as_bytes, from_bytes
+from toolkit.runtime.toolkit_keys import toolkit_keys
 
 T = TypeVar("T")
 # Waits for a collective that is under way. Under NCCL it is the device that waits, and not the host.
@@ -201,7 +202,7 @@ def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
     uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
     store.set(f"gpus/{rank}", " ".join(uuids))
     visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
-    chosen = assign_gpus(visible, job.config["share_gpus"])
+    chosen = assign_gpus(visible, toolkit_keys(job.config).share_gpus)
     torch.cuda.set_device(chosen[rank])
     card = torch.cuda.get_device_properties(chosen[rank])
     return torch.device("cuda", chosen[rank]), nccl_can_join(store, rank, job.world_size, card)

@@ -63,5 +63,5 @@ def compiled_refusal(name: str) -> ToolkitError:
 def _shard(context: Context, sharder: Sharder, name: str, model: nn.Module, flats: MakeFlats) -> int:
     context.precision.widen_model(model)
     found = checksum(each for each in model.parameters() if not sharder.block_of(each))
-    sharder.shard(find_parts(name, model, context.job.config.get("fsdp_blocks")), flats)
+    sharder.shard(find_parts(name, model, context.keys.fsdp_blocks), flats)
     return found

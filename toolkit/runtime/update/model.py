@@ -18,7 +18,7 @@ def place_model(context: Context, name: str, given: nn.Module | ModelFactory) ->
 
     def build() -> nn.Module:
         model = _checked(name, given() if is_factory else given)
-        if context.job.config["backend"] == "fsdp":
+        if context.keys.backend == "fsdp":
             refuse_unshardable(name, model)
         return model
 

@@ -1,6 +1,7 @@
 """A backend owns one learner's update and the state behind it."""
 
 from toolkit.protocol.job import Job
+from toolkit.runtime.toolkit_keys import toolkit_keys
 from toolkit.runtime.update.backends.base import Backend
 from toolkit.runtime.update.backends.ddp import DdpBackend
 from toolkit.runtime.update.backends.exact import ExactBackend
@@ -8,7 +9,7 @@ from toolkit.runtime.update.backends.fsdp import FsdpBackend
 
 
 def backend_of(job: Job) -> type[Backend]:
-    name = job.config["backend"]
+    name = toolkit_keys(job.config).backend
     if name == "deepspeed":
         from toolkit.deepspeed.backend import deepspeed_backend_of
 

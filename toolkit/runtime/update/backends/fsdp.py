@@ -47,7 +47,7 @@ class FsdpBackend(ClippingBackend):
 
         if self._rounds is None:
             models = list(self._context.modules.values())
-            refuse_unknown_classes(self._context.job.config.get("fsdp_blocks") or [], models)
+            refuse_unknown_classes(self._context.keys.fsdp_blocks or [], models)
         if any(id(each) not in self._shards for each in self._parameters()):
             raise ToolkitError(f"The optimizer of '{self._name}' has gained a parameter that its model did not have.")
         self._drop_gradients()
