@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from toolkit import open_run
-from toolkit.record.checkpoints import Checkpoints, link_or_copy
+from toolkit.record.checkpoints import Checkpoints
+from toolkit.record.files import link_or_copy
 from toolkit.runtime.checkpoint import fingerprint
 from toolkit.runtime.checkpoint.frozen import WORTH_KEEPING, Earlier
 

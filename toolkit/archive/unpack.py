@@ -13,7 +13,7 @@ from toolkit.archive.formats import UNREADABLE, Member, read_archive
 from toolkit.archive.index import ARCHIVE_FORMAT, INDEX, File, Index
 from toolkit.archive.placeholders import fill_in
 from toolkit.errors import ToolkitError, abbreviate
-from toolkit.record.checkpoints import link_or_copy
+from toolkit.record.files import link_or_copy
 from toolkit.record.folder import RunFolder
 
 _LARGEST_INDEX, _MOST_FILES = 2**25, 50_000

@@ -162,15 +162,6 @@ class Checkpoints:
                 checkpoint.path.rename(self.path / f"damaged-{checkpoint.path.name}-{time.time_ns()}")
 
 
-def link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # a file system without hard links, or a file that has too many
-        shutil.copyfile(source, target)
-    os.utime(target)  # a checkpoint's time is that of its oldest file
-    sync(target)
-
-
 def first_sound(candidates: list[Checkpoint], notify: Callable[[str], None]) -> Checkpoint | None:
     for checkpoint in candidates:
         if not (damage := checkpoint.damage()):

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import shutil
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,17 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """The file keeps its time. `source` may be an `Anchor`'s path, which still reads once the file is deleted."""
+    try:
+        os.link(source.resolve(), target)
+    except OSError:  # another file system or one without hard links, another user's file, or a deleted one
+        shutil.copyfile(source, target)
+        with suppress(OSError):  # such a file system may have no modes either
+            shutil.copystat(source, target)
+    sync(target)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -17,7 +17,7 @@ from toolkit.config.keys import INIT_DIGEST, Config
 from toolkit.errors import ToolkitError
 from toolkit.record.anchor import Anchor
 from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE, Checkpoint, Checkpoints
-from toolkit.record.files import read_json, sha256_of, sync
+from toolkit.record.files import link_or_copy, read_json, sha256_of, sync
 from toolkit.record.folder import BRANCH, Manifest, RunFolder
 from toolkit.record.metrics import MetricsWriter, rows
 
@@ -52,7 +52,7 @@ class HeldCheckpoint:
         checkpoints.path.mkdir(parents=True, exist_ok=True)
         with checkpoints.writing(self.step, self.index | {"files": self._hashes}) as partial:
             for name, file in self._files.items():
-                _link_or_copy(file, partial / name)
+                link_or_copy(file.path, partial / name)
 
     def _damaged(self, damage: str) -> ToolkitError:
         return ToolkitError(
@@ -136,16 +136,7 @@ def pass_on(checkpoints: Iterable[Checkpoint], target: Checkpoints) -> None:
         target.path.mkdir(parents=True, exist_ok=True)
         with target.writing(each.step, each.index) as partial:
             for name in each.index["files"]:
-                _link_or_copy(Anchor(each.path / name), partial / name)
-
-
-def _link_or_copy(file: Anchor, target: Path) -> None:
-    """The file keeps its time, which the run that wrote it still goes by."""
-    try:
-        os.link(file.find() or file.path, target)
-    except OSError:  # another file system, another user's file, or one that was pruned
-        shutil.copy2(file.path, target)
-        sync(target)
+                link_or_copy(each.path / name, partial / name)
 
 
 def _files_of_weights(checkpoint: Checkpoint) -> list[str]:

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
-from toolkit.record.checkpoints import FROZEN, LOOP_VARIABLES, TENSOR_DIGESTS, TRAINING_STATE, link_or_copy
+from toolkit.record.checkpoints import FROZEN, LOOP_VARIABLES, TENSOR_DIGESTS, TRAINING_STATE
+from toolkit.record.files import link_or_copy
 from toolkit.record.folder import RunFolder
 from toolkit.runtime.checkpoint.frozen import Earlier
 from toolkit.runtime.checkpoint.layout import File, by_stem
@@ -128,6 +129,7 @@ class Captured:
         for file in self.files:
             if checkpoint and file.earlier_name:
                 link_or_copy(checkpoint.path / file.earlier_name, folder / file.name)
+                (folder / file.name).touch()  # a checkpoint's time is that of its oldest file
                 receipt.files[file.name] = checkpoint.index["files"][file.earlier_name]
                 listed = (_listed_as(file.stem, name) for name in file.signatures)
                 receipt.digests |= {name: self.earlier.digests[name] for name in listed}
