@@ -5,6 +5,7 @@ import shutil
 import tarfile
 import tomllib
 import zipfile
+from dataclasses import replace
 
 import pytest
 from safetensors.numpy import save
@@ -13,12 +14,15 @@ import toolkit as library
 from toolkit.archive.pack import pack
 from toolkit.archive.private import Private
 from toolkit.archive.requirements import OWN_NEEDS, requirements_of
+from toolkit.commands.init_from import parent_at
 from toolkit.errors import ToolkitError
 from toolkit.record.files import sha256_of
 from toolkit.record.find import find_run
-from toolkit.record.folder import RunFolder
+from toolkit.record.folder import BRANCH, INIT_FROM, RunFolder
+from toolkit.record.inheritance import hold
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance.machine import package_name
+from toolkit.replay.replayer import begin_copy
 
 from harness import ROOT, edit_json, show
 
@@ -125,6 +129,46 @@ def test_the_scan_sees_what_scrubbing_cannot_change(as_author, old_run, tmp_path
         packed(old_run, tmp_path / "a.zip")
     for text in ("the name of ada.txt holds", "header.bin holds the name 'ada'", "deep.bin holds the home folder"):
         assert text in str(refusal.value)
+
+
+@pytest.mark.parametrize("how", ["parent", "original"])
+def test_it_names_nobody_who_made_the_run_that_this_one_comes_from(old_run, tmp_path, how):
+    theirs = RunFolder(shutil.copytree(old_run, tmp_path / "theirs"))
+    edit_json(theirs.path / "manifest.json", lambda each: each["attempts"][0].update(user="impa", host="sheikah3"))
+    ours = RunFolder(old_run).read_manifest()
+    if how == "parent":
+        heir = replace(ours, parent=parent_at(INIT_FROM, theirs.read_manifest(), hold(theirs, "last")))
+    else:
+        (tmp_path / "copy").mkdir()
+        heir = replace(begin_copy(theirs, RunFolder(tmp_path / "copy")), attempts=ours.attempts)
+    grandchild = replace(ours, parent=parent_at(BRANCH, heir, hold(theirs, "last")))
+    add_source(old_run, "project/site.yaml", "{data: /scratch/impa/sets, server: sheikah3}")
+    for number, manifest in enumerate((heir, grandchild)):
+        RunFolder(old_run).write_manifest(manifest)
+        packed(old_run, target := tmp_path / f"{number}.zip")
+        found = members(target)
+        assert found["source/project/site.yaml"] == b"{data: /scratch/ANONYMOUS_USER/sets, server: anonymous}"
+        assert b"makers" not in found["manifest.json"]
+
+
+@pytest.mark.parametrize(
+    ("note", "kept"), [("", "2026-03-01T03:15:00+00:00"), ("${now:%H}", "2026-03-01T09:00:00+05:45")]
+)
+def test_it_tells_no_time_zone_that_a_rerun_can_do_without_and_no_unused_package(old_run, tmp_path, note, kept):
+    (old_run / "cfgs" / "hydra-job.json").write_text('{"started": "2026-03-01T09:00:00+05:45"}')
+    edit_json(old_run / "hparams.json", lambda config: config.update(tags=[note]))
+    edit_json(old_run / "provenance/attempt-1.json", lambda each: each.update(local_packages=["our-labs-viewer"]))
+    packed(old_run, tmp_path / "a.zip")
+    found = members(tmp_path / "a.zip")
+    assert json.loads(found["cfgs/hydra-job.json"])["started"] == kept
+    assert json.loads(found["provenance/attempt-1.json"])["local_packages"] == []
+
+
+def test_an_inherited_output_may_be_called_as_a_checkpoints_index_is(old_run, tmp_path):
+    (old_run / "parent" / "output").mkdir(parents=True)
+    (old_run / "parent" / "output" / "checkpoint.json").write_text('{"best": "/home/ada/best.pt"}')
+    packed(old_run, tmp_path / "a.zip")
+    assert members(tmp_path / "a.zip")["parent/output/checkpoint.json"] == b'{"best": "/ANONYMOUS_HOME/best.pt"}'
 
 
 def test_ordinary_code_and_ordinary_names_are_left_alone(old_run):

@@ -19,6 +19,8 @@ PROJECT, HOME, USER, PYTHON = "/ANONYMOUS_PROJECT", "/ANONYMOUS_HOME", "ANONYMOU
 # For any other name. Nothing takes its place.
 NOBODY = "anonymous"
 _ANY = re.compile("|".join((PROJECT, HOME, USER, PYTHON)))
+# A user's own files, in the source or among inherited outputs, may be called checkpoint.json too.
+_IN_A_CHECKPOINT = re.compile(r"(parent/)?(checkpoints|weights)/step-\d+/[^/]+")
 
 
 def fill_in(folder: RunFolder, names: Iterable[str]) -> None:
@@ -68,7 +70,7 @@ def reseal(folder: RunFolder, changed: list[str]) -> None:
             elif name in index.get("redacted", {}):
                 index["redacted"][name] = index["files"][name]
         write_json(folder.source_index, index)
-    for place in {folder.part(name).parent for name in changed if not name.startswith("source/")}:
+    for place in {folder.part(name).parent for name in changed if _IN_A_CHECKPOINT.fullmatch(name)}:
         if (place / INDEX).exists():
             index = read_json(place / INDEX)
             del index["checksum"]

@@ -72,9 +72,10 @@ class Private:
         """`keep` holds texts that the author has declared harmless."""
         manifest, config = folder.read_manifest(), folder.read_config()
         self._keep = {text.lower() for text in keep}
-        users = {user_name(), *(each.user for each in manifest.attempts)}
+        makers = [each.rpartition("@") for each in manifest.makers()]
+        users = {user_name(), *(user for user, _, _ in makers)}
         people = users | _git_user(manifest.project) | {config.get("wandb", {}).get("entity") or ""}
-        hosts = {socket.gethostname(), *(each.host for each in manifest.attempts)}
+        hosts = {socket.gethostname(), *(host for _, _, host in makers)}
         hosts |= {part for host in hosts for part in host.split(".", 1)}
         names = dict.fromkeys(hosts, "host") | dict.fromkeys(people, "name")
         names = {name: kind for name, kind in names.items() if name != NOBODY and re.search(r"[^\W\d]", name)}

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 from toolkit.archive.index import CODE_FOLDER, INDEX, REQUIREMENTS
 from toolkit.archive.placeholders import NOBODY, PROJECT, PYTHON, for_reading, reseal, rewrite
 from toolkit.archive.private import Private, is_text
+from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.record.checkpoints import TENSOR_DIGESTS
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import MANIFEST, RunFolder
@@ -50,6 +52,7 @@ def scrub(copy: RunFolder, private: Private, used_packages: Collection[str], red
     _empty_the_manifest(copy, private)
     _empty_the_provenance(copy, used_packages)
     _forget_where_toolkit_lay(copy)
+    _forget_the_time_zone(copy)
     changed = [MANIFEST]
     for name in names_in(copy):
         path = copy.part(name)
@@ -71,6 +74,10 @@ def scrub(copy: RunFolder, private: Private, used_packages: Collection[str], red
 def _empty_the_manifest(copy: RunFolder, private: Private) -> None:
     manifest = read_json(copy.part(MANIFEST))
     manifest |= {"project": PROJECT, "launch_id": None}
+    manifest.pop("original_makers", None)
+    ancestor = manifest
+    while ancestor := ancestor.get("parent"):
+        ancestor.pop("makers", None)
     for attempt in manifest["attempts"]:
         words = [Path(word).name for word in attempt["command"][:1]] + attempt["command"][1:]
         command = [for_reading(private.scrub(word)) for word in words]
@@ -89,6 +96,8 @@ def _empty_the_provenance(copy: RunFolder, used_packages: Collection[str]) -> No
         provenance["git"] = None
         provenance["image"] = provenance["image"] and {"name": None, "id": provenance["image"]["id"]}
         provenance["packages"] = {name: each for name, each in provenance["packages"].items() if name in used_packages}
+        if "local_packages" in provenance:
+            provenance["local_packages"] = [name for name in provenance["local_packages"] if name in used_packages]
         variables = provenance["environment"].items()
         provenance["environment"] = {name: value for name, value in variables if AFFECTS_BITS.fullmatch(name)}
         write_json(copy.provenance(number), provenance)
@@ -99,3 +108,11 @@ def _forget_where_toolkit_lay(copy: RunFolder) -> None:
     index = read_json(copy.source_index)
     if Path(index["bases"].get("package", "")).name == "toolkit":
         write_json(copy.source_index, index | {"bases": index["bases"] | {"package": "/toolkit"}})
+
+
+def _forget_the_time_zone(copy: RunFolder) -> None:
+    """Unless the run asks for `${now:...}`, which a rerun must resolve as it did."""
+    path, askers = copy.cfgs / HYDRA_JOB_FILE, (copy.hparams, *copy.source.rglob("*.py"))
+    if path.exists() and not any(b"${now:" in each.read_bytes() for each in askers):
+        job = read_json(path)
+        write_json(path, job | {"started": datetime.fromisoformat(job["started"]).astimezone(UTC).isoformat()})

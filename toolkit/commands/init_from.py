@@ -44,7 +44,8 @@ def pin_weights(
 
 
 def parent_at(kind: str, manifest: Manifest, checkpoint: HeldCheckpoint) -> Parent:
-    return Parent(kind, manifest.id, manifest.name, checkpoint.step, checkpoint.index["digest"], parent=manifest.parent)
+    step, digest = checkpoint.step, checkpoint.index["digest"]
+    return Parent(kind, manifest.id, manifest.name, step, digest, parent=manifest.parent, makers=manifest.makers())
 
 
 def _as_typed(experiment: Experiment) -> str:

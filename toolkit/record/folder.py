@@ -58,6 +58,8 @@ class Parent:
     # Those changes only raise `steps` or `epochs`.
     is_extension: bool = False
     parent: "Parent | None" = None
+    # That run's `Manifest.makers`.
+    makers: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, content: dict[str, Any] | None) -> "Parent | None":
@@ -84,9 +86,16 @@ class Manifest:
     launch_id: str | None = None
     # The id of the run that this one replays.
     reproduces: str | None = None
+    # That run's `makers`.
+    original_makers: list[str] = field(default_factory=list)
     parent: Parent | None = None
     attempts: list[Attempt] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
+
+    def makers(self) -> list[str]:
+        """Each USER@HOST of this run and of those that it comes from, whose names its files may hold too."""
+        own = (f"{each.user}@{each.host}" for each in self.attempts)
+        return sorted({*own, *self.original_makers, *(self.parent.makers if self.parent else [])})
 
 
 def is_run_folder(path: Path) -> bool:
@@ -252,8 +261,9 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         content = asdict(manifest)
-        if manifest.parent is None:  # the first release refuses a key that it does not know
-            del content["parent"]
+        for key in ("parent", "original_makers"):
+            if not content[key]:  # the first release refuses a key that it does not know
+                del content[key]
         write_json(self.part(MANIFEST), content)
 
     def status(self, manifest: Manifest) -> str:

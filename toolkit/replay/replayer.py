@@ -137,6 +137,7 @@ def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:
         created=now(),
         project=str(working_folder(manifest)),
         reproduces=manifest.id,
+        original_makers=manifest.makers(),
         launch_id=None,
         attempts=[],
     )
