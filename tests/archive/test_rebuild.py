@@ -10,10 +10,12 @@ import zipfile
 import numpy as np
 import pytest
 
-from toolkit.archive.rebuild import Environment, describe_unmatched
+from toolkit.archive.index import Requirements
+from toolkit.archive.rebuild import Environment, describe_unmatched, rebuild
 from toolkit.errors import ToolkitError
+from toolkit.record.folder import RunFolder
 
-from harness import TOOLKIT, show, toolkit
+from harness import ROOT, TOOLKIT, show, toolkit
 
 
 def add_wheel(folder, name, version):
@@ -41,6 +43,22 @@ def test_it_takes_the_nearest_version_and_says_what_it_could_not_match(tmp_path,
     ]
     with pytest.raises(ToolkitError, match="pip can install no version of numpy"):
         environment.install({"numpy": "2.0"}, print)
+
+
+@pytest.mark.long
+def test_an_environment_that_lacks_a_version_is_kept_and_gets_it_later(tmp_path, monkeypatch):
+    for name, value in {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path, "XDG_CACHE_HOME": tmp_path / "cache"}.items():
+        monkeypatch.setenv(name, str(value))
+    needs = Requirements(packages={"built": "1.0+cu126"}, local={}), {}
+    monkeypatch.setattr("toolkit.archive.rebuild.needs_of", lambda folder, say: needs)
+    run = RunFolder(ROOT / "tests" / "release" / "stored" / "format-1")
+    add_wheel(tmp_path, "built", "1.0")
+    environment = rebuild(run, print)
+    assert environment.packages()["built"] == "1.0"
+    (environment.path / "mine").touch()
+    add_wheel(tmp_path, "built", "1.0+cu126")
+    assert rebuild(run, print).packages()["built"] == "1.0+cu126"
+    assert (environment.path / "mine").exists()
 
 
 @pytest.mark.long

@@ -19,7 +19,7 @@ from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.machine import package_name
 from toolkit.record.provenance.schema import read_provenance
 
-# Its presence says that the environment has all that was asked for, so it can be used again.
+# Its presence says that the environment was made to the end, so it can be used again.
 _COMPLETE = "complete"
 # Compiling all of torch takes longer than installing it, and a run imports a small part.
 _INSTALL = ("-m", "pip", "install", "--no-user", "--no-compile", "--no-input", "--quiet")
@@ -60,8 +60,14 @@ class Environment:
                     break
             if name in OWN_NEEDS:
                 self._require(done, f"pip can install no version of {name}")
-        # Another build may depend on more. If the versions conflict, they may have done so in the run too.
-        self._pip(*(f"{name}=={version}" for name, version in self.packages().items() if name in wanted))
+        self._add_dependencies(wanted)
+
+    def retry_unmatched(self, wanted: dict[str, str]) -> None:
+        """pip's settings may have changed since, or an index may be back."""
+        found = self.packages()
+        unmatched = [f"{name}=={version}" for name, version in wanted.items() if found.get(name) != version]
+        if [each for each in unmatched if not self._pip("--no-deps", each).returncode]:
+            self._add_dependencies(wanted)
 
     def add_toolkit(self, files: dict[str, Path]) -> None:
         (site,) = self.path.glob("lib/python*/site-packages")
@@ -76,6 +82,10 @@ class Environment:
 
     def python_version(self) -> str:
         return self._run(self.python, "--version").stdout.split()[-1]
+
+    def _add_dependencies(self, wanted: dict[str, str]) -> None:
+        """Another build may depend on more. If the versions conflict, they may have done so in the run too."""
+        self._pip(*(f"{name}=={version}" for name, version in self.packages().items() if name in wanted))
 
     def _pip(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         return self._run(self.python, *_INSTALL, *arguments)
@@ -104,16 +114,14 @@ def rebuild(folder: RunFolder, say: Say) -> Environment:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (environment.path / _COMPLETE).exists():
             say(f"Using the environment in {environment.path}")
+            environment.retry_unmatched(wanted)
         else:
             say(f"Installing {len(wanted)} packages in {environment.path}")
             environment.create(interpreter)
             environment.install(wanted, say)
             environment.add_toolkit(code)
-        unmatched = describe_unmatched(wanted, environment.packages())
-        if unmatched:
-            (environment.path / _COMPLETE).unlink(missing_ok=True)
-        else:
             (environment.path / _COMPLETE).touch()
+        unmatched = describe_unmatched(wanted, environment.packages())
     if (found := environment.python_version()) != python:
         unmatched.append(f"Python was {python}, and is {found}")
     unmatched += [f"{name} {each} came from a folder or a repository" for name, each in requirements.local.items()]
