@@ -103,6 +103,15 @@ def test_equal_weights_with_other_logged_values(reference, twin):
     command("diff", reference, twin, "--ignore", "dr*")
 
 
+def test_what_the_runs_returned_is_compared(reference, twin, tmp_path):
+    other = copy_run(reference, tmp_path / "other")
+    for run, score in ((twin, 0.5), (other, 0.75)):
+        (run / "result.json").write_text(json.dumps({"score": score, "count": 3}))
+    found = as_json("diff", twin, other, code=1)["first_differing_values"]
+    assert found == {"step": 100, "values": {"result.score": [0.5, 0.75]}}
+    command("diff", twin, other, "--ignore", "score")
+
+
 def test_a_killed_run_agrees_as_far_as_it_got(reference, twin):
     write_rows(drop_checkpoints(twin), rows(reference)[:41])
     with (twin / "metrics.jsonl").open("a") as file:

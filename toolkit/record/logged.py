@@ -1,7 +1,8 @@
 """A run's logged values and its result, step by step, and the names that plainly measure the machine."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from itertools import takewhile
 from typing import Any
@@ -31,10 +32,13 @@ def measures_the_machine(name: str) -> bool:
     return _MACHINE.fullmatch(" ".join(re.findall(r"[^\W\d_]+", name.lower()))) is not None
 
 
+def is_ignored(name: str, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(each, glob) for glob in globs for each in (name, name.removeprefix(f"{RESULT}.")))
+
+
 def logged(folder: RunFolder, first: int, last: int, with_result: bool) -> Iterator[Row]:
     """A row for each step from `first` to `last`. The result joins the last, under names such as `result.score`."""
-    stored = rows_from(folder.metrics, first) if folder.metrics.exists() else iter(())
-    rows = takewhile(lambda row: row["step"] <= last, stored)
+    rows = takewhile(lambda row: row["step"] <= last, rows_from(folder.metrics, first))
     row = next(rows, None)
     for step in range(first, last + 1):
         values = {"step": step}

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 from toolkit.errors import abbreviate
 from toolkit.record.diff.compare import differing_tensors, tensor_digests
-from toolkit.record.logged import RESULT, describe_change, differing_names, measures_the_machine
+from toolkit.record.logged import describe_change, differing_names, is_ignored, measures_the_machine
 from toolkit.record.metrics import Row
 from toolkit.replay.plan import Window
 from toolkit.replay.replayer import Replayer, Say
@@ -129,9 +128,7 @@ class Judge:
 
     def _excuse(self, trial: Trial, name: str, replayed: Row) -> str | None:
         value = replayed.get(name)
-        if any(
-            fnmatchcase(each, pattern) for pattern in self._ignore for each in (name, name.removeprefix(f"{RESULT}."))
-        ):
+        if is_ignored(name, self._ignore):
             return "as --ignore asks"
         if measures_the_machine(name):
             return "as their names measure the machine"

@@ -1,41 +1,41 @@
 """Where two runs' results part: the first step that differs, and the tensors that do."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from toolkit.record.checkpoints import TENSOR_DIGESTS, Checkpoint
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
+from toolkit.record.logged import is_ignored, logged
 from toolkit.record.metrics import Row, unequal_rows
 
 
 def first_divergent_step(a: RunFolder, b: RunFolder) -> int | None:
-    """The first step of both runs after which their weights differ. A step that only one has is no difference.
-
-    Rows that hold no fingerprint, as an unmodified script's, are compared by the values that both logged.
-    """
+    """The first step of both runs after which their weights differ. A step that only one has is no difference."""
     for row_a, row_b in unequal_rows(a.metrics, b.metrics, trust_fingerprints=True):
-        step: int = row_a["step"]
-        if "fingerprint" in row_a and "fingerprint" in row_b:
-            if row_a["fingerprint"] != row_b["fingerprint"]:
-                return step
-        elif step > 0 and _differing_values(row_a, row_b):  # row 0 is the set-up's, not a step's
-            return step
+        if "fingerprint" in _differing_values(row_a, row_b):
+            return int(row_a["step"])
     return None
 
 
 def first_differing_values(
-    a: RunFolder, b: RunFolder, ignore: Sequence[str] = ()
+    a: RunFolder, b: RunFolder, ignore: Sequence[str], shared_end: int | None
 ) -> tuple[int, dict[str, tuple[Any, Any]]] | None:
-    """The first step at which a metric that both runs logged differs, with those values. `ignore` holds globs."""
+    """The first step at which a metric that both runs logged differs, with those values. `ignore` holds globs.
+
+    If both end at one step, the `shared_end`, then what they returned counts as logged there.
+    """
 
     @cache
     def counts(name: str) -> bool:
-        return name != "fingerprint" and not any(fnmatchcase(name, pattern) for pattern in ignore)
+        return name != "fingerprint" and not is_ignored(name, ignore)
 
-    for row_a, row_b in unequal_rows(a.metrics, b.metrics):
+    pairs: Iterable[tuple[Row, Row]] = unequal_rows(a.metrics, b.metrics)
+    if shared_end is not None:
+        pairs = chain(pairs, zip(*(logged(each, shared_end, shared_end, True) for each in (a, b)), strict=True))
+    for row_a, row_b in pairs:
         if values := {name: pair for name, pair in _differing_values(row_a, row_b).items() if counts(name)}:
             return row_a["step"], values
     return None

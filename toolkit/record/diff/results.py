@@ -34,7 +34,7 @@ class Results:
 
 def compare_results(a: Summary, b: Summary, ignore: Sequence[str] = ()) -> Results:
     """`ignore` holds globs of the metrics and output files that are expected to differ, such as timings."""
-    values = first_differing_values(a.folder, b.folder, ignore)
+    values = first_differing_values(a.folder, b.folder, ignore, a.step if a.step == b.step else None)
     # Each format has its own kind of fingerprint.
     same_kind = a.format_version == b.format_version
     by_fingerprint = same_kind and bool(a.fingerprint and b.fingerprint)
