@@ -8,6 +8,7 @@ from toolkit.commands.init_from import pin_weights
 from toolkit.config.compose import compose
 from toolkit.config.keys import identity
 from toolkit.record.folder import RunFolder
+from toolkit.record.inheritance import HeldCheckpoint
 
 from harness import assert_same_run, edit_json, long, refused, show, toolkit
 
@@ -112,6 +113,14 @@ def test_an_experiments_own_key_stays_its_own(project, parent, monkeypatch):
     assert pinned("init_from=runs/parent")[1].parent.step == 4
     with pytest.raises(ToolkitError, match="is not a run"):
         pinned("init_from=runs/parnet")
+
+
+def test_a_checkpoint_that_is_a_link_to_nowhere_is_damaged(tmp_path):
+    checkpoints = RunFolder(tmp_path).checkpoints
+    checkpoints.path.mkdir()
+    checkpoints.at(4).path.symlink_to(tmp_path / "a disk that is gone")
+    with pytest.raises(ToolkitError, match="is damaged"):
+        HeldCheckpoint(checkpoints.at(4))
 
 
 def test_held_weights_outlive_their_checkpoint(project, parent, monkeypatch):

@@ -29,7 +29,7 @@ class HeldCheckpoint:
         """Raises FileNotFoundError if it is gone already."""
         self.step, self.index, self._path = checkpoint.step, checkpoint.index, checkpoint.path
         if not self.index:
-            checkpoint.path.stat()
+            checkpoint.path.lstat()  # a link that leads nowhere is damage, and would be chosen again for ever
             raise self._damaged("its index is missing or damaged")
         try:
             names = _files_of_weights(checkpoint) if weights_only else self.index["files"]
