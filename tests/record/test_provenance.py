@@ -7,6 +7,7 @@ from toolkit.errors import ToolkitError
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance import machine, toolkit_code
 from toolkit.record.provenance.schema import read_provenance
+from toolkit.record.provenance.source_files import source_files
 
 from harness import ROOT, edit_json
 
@@ -42,3 +43,9 @@ def test_the_hash_of_toolkit_follows_its_code_wherever_it_lies(tmp_path):
     assert toolkit_code.hash_of(toolkit_code.files_below(copy)) == toolkit_code.installed_hash()
     (copy / "runtime" / "rng.py").write_text("")
     assert toolkit_code.hash_of(toolkit_code.files_below(copy)) != toolkit_code.installed_hash()
+
+
+def test_a_line_of_gitignore_that_is_no_pattern_is_passed_over(tmp_path):
+    (tmp_path / ".gitignore").write_text("data\\\n!\n[z-a].py\nprivate.py\n")
+    (tmp_path / "private.py").touch(), (tmp_path / "train.py").touch()
+    assert list(source_files(tmp_path, None)) == [tmp_path / "train.py"]

@@ -89,7 +89,7 @@ def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Pat
     seen.add(folder.resolve())
     if (folder / ".gitignore").is_file():
         lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        ignores = [(folder, GitIgnoreSpec.from_lines(lines)), *ignores]
+        ignores = [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines))), *ignores]
     with os.scandir(folder) as listing:
         entries = sorted((entry for entry in listing if not entry.name.startswith(".")), key=lambda each: each.name)
     for entry in entries:
@@ -103,6 +103,15 @@ def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Pat
                 yield from _walk(path, ignores, seen, top=False)
         elif _is_source(entry.name) and entry.is_file() and not _ignored(Path(entry.path), "", ignores):
             yield Path(entry.path)
+
+
+def _is_pattern(line: str) -> bool:
+    """git passes over one that it cannot read, such as a Windows path that ends in a backslash."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (ValueError, re.error):
+        return False
+    return True
 
 
 def _is_source(name: str) -> bool:
