@@ -42,8 +42,11 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
     partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     sync(partial)
     partial.replace(path)

@@ -47,7 +47,7 @@ class Axis:
             unit = 10.0 ** math.floor(math.log10(rough))
             gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
             values = [gap * count for count in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
-        return list(zip(self.place(np.array(values)).round(1).tolist(), _labels(values), strict=True))
+        return list(zip(self.place(np.array(values)).round(1).tolist(), map(_label, values), strict=True))
 
     def _powers(self) -> list[float]:
         first, last = math.ceil(math.log10(self.low)), math.floor(math.log10(self.high))
@@ -117,12 +117,9 @@ def _points(xs: Floats, ys: Floats) -> list[tuple[str, str]]:
     return [(f"{x:.4g}", f"{round(y, 1):g}") for x, y in zip(xs.tolist(), ys.tolist(), strict=True)]
 
 
-def _labels(values: list[float]) -> list[str]:
-    """With as few digits as spell each value."""
-    return [_label(float(f"{value:.9g}")) for value in values]
-
-
 def _label(value: float) -> str:
+    """With as few digits as spell it."""
+    value = float(f"{value:.9g}")
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if max(size, 1e4) <= abs(value) < 1000 * size:
             return f"{value / size:.9g}{suffix}"

@@ -10,6 +10,7 @@ from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
 from toolkit.record.logged import is_ignored, logged
 from toolkit.record.metrics import Row, unequal_rows
+from toolkit.record.provenance.source import differing
 
 
 def first_divergent_step(a: RunFolder, b: RunFolder) -> int | None:
@@ -43,8 +44,7 @@ def first_differing_values(
 
 def differing_tensors(a: Checkpoint, b: Checkpoint) -> list[str]:
     """The names of the tensors that differ, or that only one checkpoint has."""
-    in_a, in_b = tensor_digests(a), tensor_digests(b)
-    return sorted(name for name in in_a.keys() | in_b.keys() if in_a.get(name) != in_b.get(name))
+    return differing(tensor_digests(a), tensor_digests(b))
 
 
 def tensor_digests(checkpoint: Checkpoint) -> dict[str, str]:

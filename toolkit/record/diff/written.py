@@ -15,6 +15,7 @@ from toolkit.errors import abbreviate
 from toolkit.record.diff.moments import undated
 from toolkit.record.files import now, read_json, sha256_of
 from toolkit.record.folder import Manifest, RunFolder
+from toolkit.record.provenance.source import differing
 
 if TYPE_CHECKING:
     from toolkit.record.diff.contents import Contents
@@ -102,14 +103,14 @@ def compare_written(a: Written, b: Written, ignore: Sequence[str]) -> Comparison
             found.equal.append(old)
         elif not (one and other):
             found.differing[old] = []
-        elif (entries := list(filter(counts, _unequal(one["compared"], other["compared"])))) or any(
+        elif (entries := list(filter(counts, differing(one["compared"], other["compared"])))) or any(
             ours != theirs and (ours in b.folders or theirs in a.folders)
             for ours, theirs in zip(one["folders"], other["folders"], strict=False)
         ):
             found.differing[old] = list(filter(None, entries))
         else:
             found.equal.append(old)
-            found.passed_over[old] = _unequal(one["passed_over"], other["passed_over"])
+            found.passed_over[old] = differing(one["passed_over"], other["passed_over"])
     found.only_in_a, found.only_in_b = sorted(left), sorted(right)
     return found
 
@@ -148,7 +149,3 @@ def _by_end(run: Written, names: set[str], depth: int) -> dict[tuple[str, ...], 
     for name in sorted(names, key=content):
         groups[tuple(map(undated, name.split("/")[-depth:]))].append(name)
     return groups
-
-
-def _unequal(a: dict[str, str], b: dict[str, str]) -> list[str]:
-    return sorted(name for name in a.keys() | b.keys() if a.get(name) != b.get(name))

@@ -18,7 +18,7 @@ from typing import TypedDict
 
 from toolkit.config.keys import Config, data_root
 from toolkit.errors import ToolkitError, abbreviate
-from toolkit.record.files import read_json, sync
+from toolkit.record.files import read_json, write_text
 from toolkit.record.folder import RunFolder, is_run_folder
 from toolkit.record.provenance.places import HUB, HubFile, Places, normal
 from toolkit.record.provenance.source_files import TOOLKIT
@@ -387,7 +387,4 @@ def _peers(folder: RunFolder) -> list[RunFolder]:
 def _write_lines(path: Path, content: Mapping[str, object]) -> None:
     """JSON with a line for each key. Indenting all of it would take ten times as long."""
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    sync(partial)
-    partial.replace(path)
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
