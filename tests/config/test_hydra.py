@@ -4,18 +4,20 @@ import json
 import sys
 
 import pytest
+from omegaconf import OmegaConf
 
 from toolkit import ToolkitError
 from toolkit.cli.main import main
 from toolkit.commands.sweep import expand
 from toolkit.commands.train import train
 from toolkit.config.clashes import with_own_values
-from toolkit.config.compose import compose
+from toolkit.config.compose import compose, compose_mapping
 from toolkit.config.entry_process import end_entry_processes
+from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import identity
 from toolkit.runtime.source_import import load_entry
 
-from harness import assert_same_run, copy_as_if_killed, files_of, rows, toolkit
+from harness import assert_same_run, copy_as_if_killed, files_of, refused, rows, toolkit
 
 TREE = {
     "conf/train.yaml": """\
@@ -319,3 +321,64 @@ def test_a_typed_secret_that_the_config_lacks_or_that_is_short_reaches_no_record
     stored = b"".join(files_of(tmp_path / "run").values())
     assert b"hush" not in stored
     assert b"{user:ann,password:<secret:" in stored
+
+
+LEFT_OPEN = """\
+checkpoint: ???
+task: ???
+title: ${task}-${seed}
+env: {size: '???'}
+copy_of: ${env}
+batch_size: ???
+micro_batch_size: 2
+"""
+FILLING = """\
+import pytest
+from omegaconf import ReadonlyConfigError
+
+def main(run):
+    config = run.config
+    config.task, config.env.size, config.micro_batch_size = "walk", 3, 1
+    assert (config.title, config.copy_of.size, config.get("checkpoint")) == ("walk-0", 3, None)
+    for _ in run.steps(1):
+        with pytest.raises(ReadonlyConfigError):
+            config.env.size = 4
+    return config.batch_size
+"""
+
+
+def test_the_set_up_fills_in_missing_values_and_reading_another_stops_the_run(write, tmp_path):
+    write({"app.py": FILLING, "flat.yaml": f"entry: app.main\n{LEFT_OPEN}"})
+    said = refused("train", "flat.yaml", "run_dir=run", cwd=tmp_path)
+    assert f"'batch_size' has no value, and {tmp_path / 'app.py'}:11 reads it" in said
+    assert compose("run/hparams.json").config == compose("flat.yaml").config
+
+
+def test_a_missing_checkpoint_is_the_experiments_own_key(write):
+    for typed, value in (("checkpoint=last.pt", "last.pt"), ("checkpoint.keep=3", "???")):
+        config = flat(write, LEFT_OPEN, typed).config
+        assert (config["checkpoint"]["keep"], with_own_values(config)["checkpoint"]) == (3, value)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("seed: ???", "seed"),
+        ("steps: ???", "steps"),
+        ("data: {root: '???'}", "data.root"),
+        ("seed: ${a}", "a"),
+        ("data: {root: 'x${a}'}", "a"),
+    ],
+)
+def test_what_toolkit_reads_must_have_a_value_at_the_start(write, text, key):
+    with pytest.raises(ToolkitError, match=f"'{key}' has no value. Set it in flat.yaml"):
+        flat(write, f"a: ???\n{text}")
+    assert flat(write, f"a: ???\n{text}", f"{key}=1").config["entry"] == "app.main"
+
+
+def test_a_scripts_config_may_have_missing_values_too():
+    given = OmegaConf.create(LEFT_OPEN.replace("checkpoint", "weights") + "seed: 1")
+    config = compose_mapping("app", given, "app.main", HydraJob()).config
+    assert (config["task"], config["title"], config["copy_of"]) == ("???", "${task}-${seed}", "${env}")
+    with pytest.raises(ToolkitError, match="'seed' has no value"):
+        compose_mapping("app", OmegaConf.create({"seed": "???"}), "app.main", HydraJob())

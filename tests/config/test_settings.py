@@ -95,6 +95,7 @@ def read(request):
         (Renaming, {"shape": [1, 2]}, Renaming(shape=[1, 2])),
         (Annotated[int, BeforeValidator(lambda text: int(text[:-1]) * 1000)], "2k", 2000),
         (Callable | None, None, None),
+        (Adam, {"name": "adam", "lr": 1, "warmup": "???", "other": "${.warmup}"}, Adam("adam", 1.0, 0)),
     ],
 )
 def test_a_value_gets_its_declared_type(read, kind, value, expected):
@@ -111,6 +112,8 @@ def test_a_value_gets_its_declared_type(read, kind, value, expected):
         (bool, "no", "'x' is \"no\", but must be true or false."),
         (bool, 1, "'x' is 1, but must be true or false."),
         (str, 5, "'x' is 5, but must be text."),
+        (str, "???", "'x' has no value, since it is or needs a ???. Set x=VALUE."),
+        (list[str], ["a", "???"], "'x' has no value"),
         (Path, 5, "'x' is 5, but must be text."),
         (Colour, "green", "must be one of red, blue."),
         (int | Literal["auto"], "4", "'x' is \"4\", but must be a whole number, or auto."),

@@ -15,7 +15,7 @@ from toolkit.attempts.recorded import (
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED, REPEATABLE
-from toolkit.config.keys import differences
+from toolkit.config.keys import LENGTHS, differences
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.placement import place, rank_environment
@@ -32,8 +32,6 @@ from toolkit.record.provenance.data import DATA_ROOT, DataHashes
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.restore_check import check_restore, needs_check
 from toolkit.trackers.mirrors import require_trackers
-
-_LENGTHS = ("steps", "epochs")
 
 
 def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False, edited_source: bool = False) -> Ended:
@@ -138,7 +136,7 @@ def nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | N
 
 
 def raised_lengths(changed: Differences) -> list[str]:
-    numbers = [key for key in _LENGTHS if key in changed and all(isinstance(n, int | float) for n in changed[key])]
+    numbers = [key for key in LENGTHS if key in changed and all(isinstance(n, int | float) for n in changed[key])]
     return [key for key in numbers if changed[key][1] > changed[key][0]]
 
 

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from omegaconf import MISSING
+
 from toolkit.attempts.attempt import Ended, run_attempt
 from toolkit.attempts.attempt_record import AttemptRecord, Start
 from toolkit.attempts.recorded import describe_differences
@@ -147,7 +149,8 @@ def _refuse_mistyped_keys(experiment: Experiment) -> None:
     if HPARAMS in experiment.files:
         return
     config = experiment.config
-    meant, own = near_misses(config, experiment.spelling), config.get(OWN_VALUES, {})
+    meant = near_misses(config, experiment.spelling)
+    own = {key: value for key, value in config.get(OWN_VALUES, {}).items() if value != MISSING}
     unread = unread_keys([*meant, *own], config, Path.cwd(), experiment.given_class) if meant or own else []
     for key in (key for key in unread if key in own):
         raise ToolkitError(

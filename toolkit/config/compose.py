@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from toolkit.config.clashes import fill_nulls, with_advice
 from toolkit.config.files import BUILT_IN, HPARAMS, SUFFIXES, config_names, find_config, read_defaults
 from toolkit.config.hydra_job import HydraJob
-from toolkit.config.keys import Config, flatten
+from toolkit.config.keys import LENGTHS, Config, flatten
 from toolkit.config.overrides import parse_override
 from toolkit.config.reading import Reading, read_experiment
 from toolkit.config.resolving import Resolver, as_written
@@ -56,8 +56,9 @@ def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> 
     """A config that a script made itself, with our keys filled in where it has none."""
     setup_globals()
     config, resolver = read_defaults(), Resolver(given, "the config")
+    ours = {*config, *LENGTHS}
     for key in as_written(given):
-        value = resolver.resolve(key)
+        value = resolver.resolve(key, {} if key in ours else None)
         # argparse gives None for an option that was left out, and each rank is told its own local_rank.
         if key != "local_rank" and (value is not None or key not in config):
             is_section = isinstance(config.get(key), dict) and isinstance(value, dict)

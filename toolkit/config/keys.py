@@ -15,6 +15,8 @@ OPERATIONAL = frozenset(
     {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
     | {"max_restarts", "checkpoint", "tags", "tensorboard", "wandb", "fsdp_blocks"}
 )
+# The experiment's own keys that a resume may raise.
+LENGTHS = ("steps", "epochs")
 # toolkit writes these into the config of a run that starts from another's weights, or from its whole state.
 INIT_KEY, INIT_DIGEST, BRANCH_DIGEST = "init_from", "init_digest", "branch_digest"
 # Keys that came after the first release, with their defaults. At its default, such a key counts as absent.

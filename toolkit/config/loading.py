@@ -13,11 +13,11 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from toolkit.config.clashes import SHARED_SECTIONS
-from toolkit.config.files import DEFAULTS
+from toolkit.config.files import DEFAULTS, read_defaults
 from toolkit.config.keys import INIT_KEY, Config, flatten
 from toolkit.config.limits import MOST_CONFIGS, Budget
 from toolkit.config.resolving import NeedsEntry, as_written
@@ -84,9 +84,13 @@ def _merge(source: ConfigFolders, overrides: list[Override]) -> Loaded:
     repository.cache = counting.cache
     _refuse_too_much([str(each.config_path) for each in defaults], repository)
     stated: Config = {}
+    ours = list(read_defaults())
     for default in (each for each in defaults if each.config_path != DEFAULTS):
-        _note_shared_sections(loader._load_single_config(default, repository).config, stated)
+        _note_stated(loader._load_single_config(default, repository).config, ours, stated)
     config = loader._compose_config_from_defaults_list(defaults, repository)
+    for key in stated.keys() - {*SHARED_SECTIONS}:
+        if stated.pop(key) == MISSING:  # its author wants it chosen, and the merge has let our default stand
+            config[key] = MISSING
     # It needs no `+`, yet has no default: `config.get("init_from", "scratch")` must give the experiment's own.
     if any(each.key_or_group == INIT_KEY for each in listed.config_overrides) and INIT_KEY not in as_written(config):
         with open_dict(config):
@@ -96,11 +100,12 @@ def _merge(source: ConfigFolders, overrides: list[Override]) -> Loaded:
     return Loaded(config, dict(listed.overrides.known_choices), stated)
 
 
-def _note_shared_sections(config: Any, stated: Config) -> None:
-    shared = as_written(OmegaConf.masked_copy(config, list(SHARED_SECTIONS))) if OmegaConf.is_dict(config) else {}
-    for key, value in shared.items():
+def _note_stated(config: Any, keys: list[str], stated: Config) -> None:
+    found = as_written(OmegaConf.masked_copy(config, keys)) if OmegaConf.is_dict(config) else {}
+    for key, value in found.items():
         is_merged = isinstance(value, dict) and isinstance(stated.get(key), dict)
-        stated[key] = stated[key] | value if is_merged else value
+        if value != MISSING or key not in stated:
+            stated[key] = stated[key] | value if is_merged else value
 
 
 def _refuse_too_much(paths: list[str], repository: IConfigRepository) -> None:
@@ -124,11 +129,11 @@ def _explain(error: Exception, source: ConfigFolders, overrides: list[Override])
     return f"The config cannot be composed: {str(error).replace(PRIMARY, 'the experiment').strip()}{detail}"
 
 
-def check_override_types(source: ConfigFolders, overrides: list[Override], groups: dict[str, Any]) -> None:
-    """Text in place of a number or a switch is a slip: `warp=no` would count as true."""
+def check_override_types(source: ConfigFolders, overrides: list[Override], untyped: list[str]) -> None:
+    """Text in place of a number or a switch is a slip: `warp=no` would count as true. `untyped` keys take any."""
     texts = [each for each in overrides if isinstance(each.value(), str) and not each.is_force_add()]
     texts = [each for each in texts if not source.is_group(each.key_or_group) and "${" not in str(each.value())]
-    texts = [each for each in texts if each.key_or_group not in (INIT_KEY, *groups) and not each.is_hydra_override()]
+    texts = [each for each in texts if each.key_or_group not in (INIT_KEY, *untyped) and not each.is_hydra_override()]
     # Some of our own keys take either, as checkpoint.keep=all does.
     ours = flatten(rules())
     texts = [each for each in texts if not (each.key_or_group in ours and ours[each.key_or_group].holds(each.value()))]

@@ -9,14 +9,14 @@ from pathlib import Path
 from hydra import __version__ as hydra_version
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from toolkit.config.clashes import OWN_VALUES, is_foreign
 from toolkit.config.entry_process import call_after_import
 from toolkit.config.files import HPARAMS, read_config, read_defaults
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.hydra_settings import override_dirname, take_settings
-from toolkit.config.keys import Config, flatten, split_entry
+from toolkit.config.keys import LENGTHS, Config, flatten, split_entry
 from toolkit.config.loading import check_override_types, load
 from toolkit.config.overrides import parse_override
 from toolkit.config.resolving import NeedsEntry, Resolver, as_written, deferred
@@ -81,7 +81,7 @@ def _read(primary: Path, folders: list[Path], overrides: list[str], num: int, en
     recorded = {text for _, text in past if _WAS_DEFERRED.search(text)}
     resolver = Resolver(config, str(primary), datetime.fromisoformat(job.started), recorded)
     resolved, name = _resolve(resolver, written, job, loaded.stated)
-    check_override_types(source, parsed, loaded.choices)
+    check_override_types(source, parsed, [*loaded.choices, *_left_open(loaded.stated)])
     for key in resolved.get(OWN_VALUES, ()) if OWN_VALUES not in written else ():
         notices.append(
             f"'{key}' is the experiment's own. toolkit takes from it only the keys that are named like its own."
@@ -97,6 +97,11 @@ def _single(text: str) -> Override:
             f"text with a comma: \"{override.key_or_group}='a,b'\"."
         )
     return override
+
+
+def _left_open(stated: Config) -> list[str]:
+    """A merge drops `checkpoint: ???` in favour of our section, but its author means a key of their own."""
+    return [key for key, value in stated.items() if value == MISSING]
 
 
 def _dotted(entry: str) -> str:
@@ -128,7 +133,7 @@ def _resolve(resolver: Resolver, written: Config, job: HydraJob, stated: Config)
     # An override may have changed a section's kind.
     shared = [key for key in stated if is_foreign(stated[key], defaults[key])]
     shared = [key for key in shared if isinstance(stated[key], dict) == isinstance(written[key], dict)]
-    ours = {*defaults, "steps", "epochs"} - {*shared}
+    ours = {*defaults, *LENGTHS} - {*shared}
     final = {key: resolver.resolve(key, known) for key in written if key in ours}
     own = {key: resolver.resolve(key) for key in shared}
     for key, value in own.items():
@@ -136,12 +141,13 @@ def _resolve(resolver: Resolver, written: Config, job: HydraJob, stated: Config)
         final[key] = defaults[key] | {name: resolver.resolve(f"{key}.{name}", known) for name in names}
         if isinstance(stated[key], dict):  # without our defaults, so that `wandb.init(**config.wandb)` works
             own[key] = {name: item for name, item in value.items() if name in stated[key] or name not in names}
+    own = dict.fromkeys(_left_open(stated), MISSING) | own
     if _OUTPUT_DIR in (run_dir := str(final.get("run_dir"))):
         final["run_dir"] = run_dir.replace(_OUTPUT_DIR, str(resolver.resolve("hydra.run_dir", known)))
     config = {key: final[key] if key in final else resolver.resolve(key) for key in written}
     config |= {OWN_VALUES: own} if own else {}
     data = config.get("data")
-    if isinstance(data, dict) and DEFERRED in str(data.get("root")):
+    if isinstance(data, dict) and (DEFERRED in str(data.get("root")) or data.get("root") == MISSING):
         # A relative path, so that the working folder does not define the experiment.
         data["root"] = final["data.root"] = resolver.resolve("data.root", known | {_CWD: "."})
     for place, text in texts(final):

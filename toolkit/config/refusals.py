@@ -108,6 +108,8 @@ def explain(refusal: Refusal, root: Schema) -> str:
         return f"'{key}' is not a known key.{did_you_mean(refusal.path[-1], known)} {holder} takes: {', '.join(known)}."
     if refusal.is_missing:
         return f"The config has no '{key}'{rule and f', which must be {rule}'}. Add it with +{key}=VALUE."
+    if error["type"] == "missing":
+        return f"'{key}' has no value, since it is or needs a ???."
     found = f"'{key}'" if key else "The config"
     if refusal.path[-1:] == ("[key]",):
         found = f"The key '{refusal.path[-2]}' in '{'.'.join(refusal.path[:-2])}'"

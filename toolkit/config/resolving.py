@@ -1,7 +1,8 @@
 """Resolve a config's interpolations once, within the limits, and defer those that only a rank can resolve.
 
 A value is deferred if it holds the run's folder, the working folder, the time or the command line, none of which may
-define the experiment, or if it is an object that JSON cannot store. It then stays an interpolation in the record.
+define the experiment, if it is an object that JSON cannot store, or if it needs a `???` that the program may fill in.
+It then stays an interpolation in the record.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from yaml import YAMLError
 
 from toolkit.config.keys import Config
 from toolkit.config.limits import Budget
+from toolkit.config.missing import missing_key
 from toolkit.config.secrets.hiding import escape
 from toolkit.config.secrets.rules import DEFERRED
 from toolkit.errors import ToolkitError
@@ -44,7 +46,7 @@ def deferred(interpolation: str) -> str:
 
 
 class Resolver:
-    """Without `started`, nothing is deferred. With it, `config.hydra` answers `${hydra:...}`.
+    """Without `started`, only what needs a `???` is deferred. With it, `config.hydra` answers `${hydra:...}`.
 
     The texts in `recorded` were deferred by an earlier run, and stay so.
     """
@@ -60,32 +62,30 @@ class Resolver:
         self._sections: dict[int, tuple[Node, Any, bool]] = {}
         self._level = 0
         self._known: dict[str, str] | None = None
+        self._is_required = False
         self._times: dict[str, str] = {}
 
     def resolve(self, key: Any, known: dict[str, str] | None = None) -> Any:
-        """`key` may have dots. With `known`, which has the text for each deferred part, the value is final."""
-        self._known = known if self._started else {}
+        """`key` may have dots. With `known`, the text for each deferred part, the value is final and has no `???`."""
+        self._known, self._is_required = known if self._started else {}, known is not None
         self._sections.clear()
         try:
             with self._watching():
                 node: Any = self._config
                 for part in [key] if key in self._config.keys() else key.split("."):  # noqa: SIM118 (`in` resolves)
                     node = node._dereference_node()._get_child(part)
-                value = self._value(node, 1, in_target=False)[0]
+                value = self._value(node, 1)[0]
         except _Escape as escaped:
             raise escaped.args[0] from None
         self._total.add(value, level=1)
         return _map_texts(value, _template if self._known is None else self._filled)
 
-    def _value(self, node: Any, level: int, in_target: bool) -> tuple[Any, bool]:
-        """Plain data, and whether an interpolation in it stays as it was written."""
+    def _value(self, node: Any, level: int) -> tuple[Any, bool]:
+        """Plain data, and whether a `???` or an interpolation in it stays as it was written."""
         self._budget.spend(level=level)
         if node._is_missing():
-            if in_target:  # `instantiate` may be given it as an argument
-                return MISSING, False
-            key = node._get_full_key(None)
-            example = "my_module.main" if key == "entry" else "VALUE"
-            raise ToolkitError(f"'{key}' has no value. Set it in {self._origin}, or pass {key}={example}.")
+            self._refuse_if_required(node._get_full_key(None))
+            return MISSING, True
         if node._is_interpolation():
             return self._interpolated(node, level)
         if not isinstance(node, Container) or node._is_none():
@@ -93,8 +93,7 @@ class Resolver:
         if id(node) not in self._sections:
             is_dict = isinstance(node, DictConfig)
             keys = list(node.keys() if isinstance(node, DictConfig) else range(len(node)))  # type: ignore[arg-type]
-            in_target = in_target or "_target_" in keys
-            items = [self._value(node._get_child(key), level + 1, in_target) for key in keys]
+            items = [self._value(node._get_child(key), level + 1) for key in keys]
             values = [value for value, _ in items]
             content = dict(zip(keys, values, strict=True)) if is_dict else values
             self._sections[id(node)] = node, content, any(stays for _, stays in items)
@@ -103,10 +102,8 @@ class Resolver:
     def _interpolated(self, node: Node, level: int) -> tuple[Any, bool]:
         try:
             target = node._dereference_node()
-            value, stays = (
-                self._value(target, level, False) if isinstance(target, Container) else (target._value(), False)
-            )
-            if self._known is not None:
+            value, stays = self._value(target, level) if isinstance(target, Container) else (target._value(), False)
+            if not stays and self._known is not None:
                 return _plain(value), False
             if not stays and (isinstance(target, Container) or _is_storable(value)):
                 return value, False
@@ -114,8 +111,15 @@ class Resolver:
             if escaped.args:
                 raise
         except OmegaConfBaseException as error:
-            raise self._explain(node._get_full_key(None), str(error)) from None
+            if not (key := missing_key(error)):
+                raise self._explain(node._get_full_key(None), str(error)) from None
+            self._refuse_if_required(key)
         return _Verbatim(deferred(node._value())), True
+
+    def _refuse_if_required(self, key: str) -> None:
+        if self._is_required:
+            example = "my_module.main" if key == "entry" else "VALUE"
+            raise ToolkitError(f"'{key}' has no value. Set it in {self._origin}, or pass {key}={example}.") from None
 
     def _explain(self, key: str, error: str) -> ToolkitError:
         if variable := re.search(r"Environment variable '(.+?)' not found", error):

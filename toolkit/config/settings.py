@@ -3,13 +3,14 @@
 import json
 import re
 from dataclasses import is_dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from toolkit.config.clashes import with_own_values
 from toolkit.config.keys import Config
+from toolkit.config.missing import without_missing
 from toolkit.config.refusals import Refusal, Schema, explain, likeliest, place, schema_of
 from toolkit.config.schema import ToolkitKeys
 from toolkit.config.secrets.hiding import Secrets
@@ -23,7 +24,7 @@ _CONVERTED = ("int_type", "float_type", "bool_type")
 def read_settings(declared: type[T], stored: Config) -> T:
     """Messages quote `stored`, the record's form of the config, in which a secret is only its variable's name."""
     (adapter, schema), stored = _describe(declared), with_own_values(stored)
-    config = cast(Config, OmegaConf.to_container(OmegaConf.create(stored), resolve=True))
+    config = without_missing(OmegaConf.create(stored))
     if schema.get("additionalProperties") is False:
         ours = ToolkitKeys.model_fields.keys() - schema["properties"].keys()
         config = {key: value for key, value in config.items() if key not in ours}

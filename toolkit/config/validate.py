@@ -62,7 +62,8 @@ def validate(config: Config) -> Config:
 def batch_sizes(section: Config, prefix: str = "") -> list[tuple[str, Any, Any]]:
     """Each section that sets both `batch_size` and `micro_batch_size`, with the two values."""
     sizes = (section.get("batch_size"), section.get("micro_batch_size"))
-    found = [] if None in sizes else [(prefix, *sizes)]
+    is_open = any(size in (None, "???") or "${" in str(size) for size in sizes)  # `run.loader` checks those
+    found = [] if is_open else [(prefix, *sizes)]
     for key, value in section.items():
         if isinstance(value, dict):
             found += batch_sizes(value, f"{prefix}{key}.")

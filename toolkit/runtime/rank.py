@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from toolkit.config.missing import missing_key
 from toolkit.config.secrets.hiding import reveal
 from toolkit.errors import ToolkitError
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
@@ -92,6 +93,8 @@ def _describe(error: BaseException) -> dict[str, str]:
         return {"message": str(error), "traceback": ""}
     if refusal := explain_refusal(error, "set determinism.kernels=false, which lowers the guarantee to recorded"):
         return {"message": refusal, "traceback": ""}
+    if key := missing_key(error):
+        return {"message": _explain_missing(key, error), "traceback": ""}
     # The frames that led to the experiment are of no use to its author.
     frames = error.__traceback__
     while (
@@ -102,6 +105,15 @@ def _describe(error: BaseException) -> dict[str, str]:
         "message": traceback.format_exception_only(error)[-1].strip().splitlines()[0],
         "traceback": "".join(traceback.format_exception(type(error), error, frames)),
     }
+
+
+def _explain_missing(key: str, error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    reader = [each for each in frames if not {"omegaconf", "hydra"} & {*Path(each.filename).parts}][-1]
+    return (
+        f"'{key}' has no value, and {reader.filename}:{reader.lineno} reads it. Replace its ??? in the config, "
+        f"pass {key}=VALUE, or have your code set it first."
+    )
 
 
 def _exit(code: int) -> NoReturn:

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from toolkit.config.clashes import with_own_values
+from toolkit.config.missing import has_missing
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
@@ -42,7 +43,7 @@ class Run:
         job, world = context.job, context.world
         self.config: DictConfig = OmegaConf.create(with_own_values(job.config))
         OmegaConf.set_struct(self.config, True)
-        OmegaConf.set_readonly(self.config, True)
+        OmegaConf.set_readonly(self.config, not has_missing(job.config))  # the set-up may fill those in
         self.dir = Path(job.run_dir)
         self.output_dir = Path(job.output_dir)
         self.mode, self.debug = job.mode, job.debug
@@ -165,6 +166,7 @@ class Run:
         """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing."""
         self._context.require_all_ranks("run.steps")
         whole(0).check("steps", total)
+        OmegaConf.set_readonly(self.config, True)  # a resume would lose what a step changed
         return Steps(partial(self._clock.steps, total), total if self.mode == TRAIN else 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:

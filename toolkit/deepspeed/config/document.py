@@ -32,7 +32,7 @@ def read_deepspeed_config(source: Mapping[str, Any] | str | Path) -> Config:
         source = read_config(path)[0]
     if isinstance(source, DictConfig):
         resolver = Resolver(source, "the DeepSpeed config")
-        source = {key: resolver.resolve(key) for key in as_written(source)}
+        source = {key: resolver.resolve(key, {}) for key in as_written(source)}
     if not isinstance(source, Mapping):
         raise ToolkitError(f"A DeepSpeed config is a dict or the path of a JSON file, not {type(source).__name__}.")
     return copy.deepcopy(dict(source))
