@@ -2,7 +2,9 @@
 
 import json
 import math
+import shutil
 from importlib.util import find_spec
+from zipfile import ZipFile
 
 import pytest
 from experiments.tiny import DIALOG
@@ -57,6 +59,40 @@ def test_predict_continues_a_prompt_and_keeps_the_tokenizer_on_other_data(refere
     folder = use_copy(reference, tmp_path, "predict", f"data.root={other}", "samples.prompt='Ada: Just two teas.'")
     samples = (folder / "samples.txt").read_text().split("\n\n---\n\n")
     assert [sample.split("\n\n")[0] for sample in samples] == ["Ada: Just two teas."] * 3
+
+
+def other_corpus(folder):
+    (folder / "other.txt").write_text("---\n".join(f"A: Is it {n}?\nB: It is {n}.\n" for n in range(200)))
+    return "data.root=other.txt"
+
+
+def tokenizer_of(run_dir):
+    return (run_dir / "data/tokenizer.json").read_text()
+
+
+def test_a_run_on_inherited_weights_has_their_tokenizer_wherever_it_goes(reference, tmp_path):
+    parent = shutil.copytree(reference, tmp_path / "parent")
+    child = DIALOG.train("init_from=parent", other_corpus(tmp_path), "steps=12", "nproc=2", cwd=tmp_path)
+    assert tokenizer_of(child) == tokenizer_of(parent)
+    shutil.rmtree(parent)
+    toolkit("pack", "run", "-o", "run.zip", cwd=tmp_path)
+    assert not [name for name in ZipFile(tmp_path / "run.zip").namelist() if "/data/windows/" in name]
+    toolkit("reproduce", "run.zip", "nproc=1", "--run-dir", "again", cwd=tmp_path)
+    assert_same_run(tmp_path / "again", child)
+
+
+@pytest.mark.long
+def test_a_branch_on_other_data_keeps_the_tokenizer_through_resume_verify_and_eval(reference, tmp_path):
+    last = rows(reference)[-1]["step"]
+    toolkit("branch", reference, other_corpus(tmp_path), f"steps={last + 25}", "run_dir=run", "nproc=1", cwd=tmp_path)
+    branch, killed = tmp_path / "run", copy_as_if_killed(tmp_path / "run", tmp_path / "killed")
+    assert tokenizer_of(branch) == tokenizer_of(reference)
+    shutil.rmtree(killed / "data")
+    toolkit("resume", "killed", cwd=tmp_path)
+    assert_same_run(killed, branch)
+    toolkit("verify", "run", cwd=tmp_path)
+    toolkit("eval", "run", "--checkpoint", "last", cwd=tmp_path)
+    assert rows(next(branch.glob("output/eval-*")))[-1]["val/loss"] == rows(branch)[-1]["val/loss"]
 
 
 def test_a_bad_line_stops_the_run_before_its_first_step(tmp_path):

@@ -9,7 +9,7 @@ from experiments.tiny import DYN, SIDE
 from PIL import Image
 from safetensors.numpy import load_file
 
-from harness import refused, rows
+from harness import edit_json, refused, rows
 
 STEPS = 60
 
@@ -49,6 +49,18 @@ def test_predict_renders_the_test_cameras_and_the_animation(reference, tmp_path)
     folder = DYN.use_copy(reference, tmp_path, "predict")
     assert np.stack([Image.open(path) for path in (folder / "test").iterdir()]).shape == (10, SIDE, SIDE, 3)
     assert (folder / "animation.gif").is_file()
+
+
+def test_a_trained_field_keeps_its_scale_and_a_new_run_takes_its_own(reference, tmp_path):
+    """Validation has its own depths here, so those of training could only rescale the scene."""
+    scene = shutil.copytree(reference / "data", tmp_path / "scene")
+    edit_json(scene / "transforms_train.json", lambda document: document.update(far=10))
+    edit_json(scene / "transforms_val.json", lambda document: document.update(far=6))
+    folder = DYN.use_copy(reference, tmp_path, "eval", f"data.root={scene}")
+    assert rows(folder)[-1]["val/psnr"] == max(row.get("val/psnr", 0) for row in rows(reference))
+    DYN.train("init_from=run", "data.root=scene", "steps=1", "nproc=1", "run_dir=child", cwd=tmp_path)
+    (kept,) = tmp_path.glob("child/checkpoints/*/kept-values.json")
+    assert json.loads(json.loads(kept.read_text())["scene placement"]) == [[0, 0, 0], 0.5]
 
 
 def test_a_static_scene_trains_without_a_warp_in_float64(reference, tmp_path):

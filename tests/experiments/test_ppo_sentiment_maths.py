@@ -156,11 +156,14 @@ def test_cloning_keeps_the_best_of_the_whole_batch(share, kept):
 
 
 def test_a_run_keeps_its_revision_when_the_branch_moves(tmp_path, monkeypatch):
-    run = SimpleNamespace(dir=tmp_path, is_main=True, mode="train")
+    run = SimpleNamespace(dir=tmp_path, is_main=True, mode="train", keep=lambda _, make: make())
     for head in ("first", "second"):
         monkeypatch.setattr(pretrained, "hf_hub_download", lambda *_, head=head, **__: f"snapshots/{head}/config.json")
         assert pretrained._commit_of(run, "some/model") == "first"
     assert json.loads((tmp_path / "models.json").read_text()) == {"some/model": "first"}
+    run.keep = lambda *_: "the parent's"
+    assert pretrained._commit_of(run, "some/model") == "the parent's"
+    assert json.loads((tmp_path / "models.json").read_text()) == {"some/model": "the parent's"}
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):

@@ -4,7 +4,6 @@ import json
 import shutil
 from contextlib import nullcontext
 from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +17,7 @@ from toolkit.experiments.ppo_sentiment.pretrained import load_frozen
 from toolkit.experiments.ppo_sentiment.reward import Reward
 from toolkit.experiments.ppo_sentiment.rollouts import Sampler
 
-from harness import long, rows
+from harness import long, refused, rows
 
 
 @pytest.fixture
@@ -74,9 +73,14 @@ def test_eval_repeats_the_best_score_and_predict_continues_a_prompt(ppo, referen
     assert all(text.startswith("The book") for text in texts)
 
 
+def test_inherited_blocks_cannot_land_at_another_depth(ppo, reference, tmp_path):
+    command = ppo.command(f"init_from={reference}", "policy.tuned_layers=2", "steps=1", "nproc=1")
+    assert "starts from the weights of 1" in refused(*command, cwd=tmp_path, preload=ppo.preload)
+
+
 def test_unfit_models_are_refused_by_name(tmp_path):
     save_tiny_models(tmp_path)
-    run = SimpleNamespace(main_first=nullcontext, record_data=Path.exists, log=dict, device="cpu")
+    run = SimpleNamespace(main_first=nullcontext, log=dict, device="cpu")
     policy, reward = str(tmp_path / "policy"), str(tmp_path / "reward")
     with pytest.raises(ToolkitError, match=r"has no weights for score\.weight"):
         load_frozen(run, "reward", policy, "AutoModelForSequenceClassification")

@@ -29,7 +29,8 @@ def link_parts(folder: RunFolder, steps: Collection[int], copy: RunFolder) -> No
 
     def is_packed(path: Path) -> bool:
         is_other_checkpoint = path.parent == folder.checkpoints.path and path not in chosen
-        return not (is_other_checkpoint or _LEFT_OUT.fullmatch(str(path.relative_to(folder.path))))
+        is_cache = (path / "CACHEDIR.TAG").exists()
+        return not (is_other_checkpoint or is_cache or _LEFT_OUT.fullmatch(str(path.relative_to(folder.path))))
 
     for parent, folders, files in os.walk(folder.path, followlinks=True):
         folders[:] = [name for name in folders if name != "__pycache__" and is_packed(Path(parent, name))]

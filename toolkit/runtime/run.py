@@ -154,6 +154,15 @@ class Run:
         for name, thing in named.items():
             self._state.add(name, thing)
 
+    def keep(self, name: str, make: Callable[[], T], *, inherit: bool = True) -> T:
+        """A JSON value that the weights depend on. Rank 0 makes it once, and each checkpoint passes it on.
+
+        With `inherit=False`, a run that only starts from these weights makes its own.
+        """
+        self._require_set_up("run.keep")
+        value: T = self._state.kept.keep(name, make, inherit)
+        return value
+
     def record_data(self, path: str | Path) -> None:
         """Hash a file or folder that is read during training, and that does not lie under `data.root`."""
         self._require_set_up("run.record_data")

@@ -16,6 +16,8 @@ from toolkit.experiments.dialog_lm.tokenizer import TurnTokenizer
 from toolkit.experiments.dialog_lm.windows import Windows, cut_windows, write_windows
 
 TOKENIZER, WINDOWS = Path("data", "tokenizer.json"), Path("data", "windows")
+# The windows are the corpus in another form. This standard mark keeps them out of archives.
+_CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 
 
 class Corpus(NamedTuple):
@@ -28,8 +30,9 @@ def prepare_corpus(run: toolkit.Run, settings: Settings) -> Corpus:
     data, shape = settings.data, settings.model
     with run.main_first():
         files = corpus_files(data.root or _generated_corpus(run.dir / "data" / "cafe.jsonl"))
-        split = cache(lambda: Split(files, data.held_out))
-        tokenizer = _tokenizer(run, settings.tokenizer, split)
+    split = cache(lambda: Split(files, data.held_out))
+    tokenizer = TurnTokenizer(run.keep("tokenizer", lambda: _make_tokenizer(run, settings.tokenizer, split)))
+    with run.main_first():
         stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         inputs = (stats, data.held_out, shape.context, shape.turns, tokenizer.definition)
         stamp = hashlib.sha256(repr(inputs).encode()).hexdigest()
@@ -42,6 +45,8 @@ def prepare_corpus(run: toolkit.Run, settings: Settings) -> Corpus:
                 for side, dialogue in split()
                 for window in cut_windows(map(tokenizer.encode, dialogue), shape.context, shape.turns)
             )
+            if run.mode == "train":
+                _write_atomically(run.dir / TOKENIZER, tokenizer.definition)
             _replace_windows(folder, windows, stamp)
     return Corpus(tokenizer, Windows(folder, "train"), Windows(folder, "val"))
 
@@ -52,13 +57,16 @@ def _generated_corpus(path: Path) -> Path:
     return path
 
 
-def _tokenizer(run: toolkit.Run, settings: TokenizerSettings, split: Callable[[], Split]) -> TurnTokenizer:
-    path = run.dir / TOKENIZER
-    # Saved weights are tied to their tokenizer. Until there are any, it follows the data, which may have been mended.
-    if run.is_main and not (path.exists() and any(run.dir.glob("checkpoints/*"))):
-        turns = split().training_turns(settings.characters)
-        _write_atomically(path, TurnTokenizer.train(turns, settings.vocabulary).definition)
-    return TurnTokenizer(path.read_text(encoding="utf-8"))
+def _make_tokenizer(run: toolkit.Run, settings: TokenizerSettings, split: Callable[[], Split]) -> str:
+    """Weights that exist already are tied to their tokenizer, so a new one would not fit them."""
+    if not (run.config.get("init_digest") or any(run.dir.glob("checkpoints/step-*"))):
+        return TurnTokenizer.train(split().training_turns(settings.characters), settings.vocabulary).definition
+    if not (run.dir / TOKENIZER).exists():
+        raise toolkit.ToolkitError(
+            "The checkpoint that this run starts from holds no tokenizer, so its embeddings cannot be matched to "
+            "tokens. Train its run again with this version of dialog_lm."
+        )
+    return (run.dir / TOKENIZER).read_text(encoding="utf-8")
 
 
 def _is_stamped(folder: Path, stamp: str) -> bool:
@@ -69,6 +77,7 @@ def _replace_windows(folder: Path, windows: Iterable[tuple[str, list[int]]], sta
     """The stamp goes first and comes last, so files that a kill cut short are never trusted."""
     (folder / "stamp").unlink(missing_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / "CACHEDIR.TAG").write_text(_CACHE_TAG)
     write_windows(folder, windows)
     for path in folder.iterdir():
         _flush(path)

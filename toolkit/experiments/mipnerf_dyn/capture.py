@@ -59,9 +59,7 @@ def _centred(whole: Transforms) -> Transforms:
         if np.median(depths) > 0:
             near, far = float(_NEAR_SHARE * depths[depths > 0].min()), float(_FAR_SHARE * depths.max())
             notify(f"{whole.path}: by where its cameras look, 'near' is {near:.3g} and 'far' is {far:.3g}.")
-            poses[:, :3, 3] -= centre
-            frames = [replace(frame, pose=pose) for frame, pose in zip(whole.frames, poses, strict=True)]
-            return replace(whole, near=near, far=far, frames=frames)
+            return replace(whole, near=near, far=far, centre=centre.tolist())
     notify(
         f"The cameras of {whole.path} look at no common point, so only depths from {whole.near:g} to {whole.far:g} "
         "are rendered. If the scene lies elsewhere, add 'near' and 'far' to the file."

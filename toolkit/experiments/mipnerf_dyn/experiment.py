@@ -68,4 +68,7 @@ def _open_scene(run: toolkit.Run, settings: Settings) -> Scene:
         root = run.dir / "data"
         with run.main_first():
             spheres.ensure_scene(root)
-    return Scene(root, settings.data.downscale)
+    scene = Scene(root, settings.data.downscale)
+    # Other cameras must not move a trained field. A new run on its weights may well be of another scene.
+    scene.placement = run.keep("scene placement", lambda: scene.placement, inherit=False)
+    return scene

@@ -71,7 +71,9 @@ class Scene:
         path = root / "transforms.json" if is_capture else self._path("train")
         first = read_transforms(path, default_near=DEFAULT_NEAR, default_far=DEFAULT_FAR)
         self._known = split_capture(first) if is_capture else {"train": first}
-        self._train = self._known["train"]
+        self._train = train = self._known["train"]
+        # The point of the files' world that is the field's origin, and the field's length for one of theirs.
+        self.placement = (train.centre, (DEFAULT_FAR - DEFAULT_NEAR) / (train.far - train.near))
 
     @property
     def moves(self) -> bool:
@@ -92,13 +94,13 @@ class Scene:
                 f"{transforms.path} gives its frames no 'time', but {self._train.path.name} does. Add the times."
             )
         width, height = self._image_size(transforms)
-        scale = (DEFAULT_FAR - DEFAULT_NEAR) / (self._train.far - self._train.near)
+        centre, scale = self.placement
         lenses = [frame.intrinsics.lens(width, height, self._downscale) for frame in transforms.frames]
         camera = Camera(
             width, height, torch.tensor(lenses, dtype=torch.float64), transforms.near * scale, transforms.far * scale
         )
         poses = torch.from_numpy(np.stack([frame.pose for frame in transforms.frames]))
-        poses[:, :3, 3] *= scale
+        poses[:, :3, 3] = (poses[:, :3, 3] - poses.new_tensor(centre)) * scale
         times = poses.new_tensor([frame.time or 0.0 for frame in transforms.frames])
         return Split(name, camera, poses, times, [frame.image for frame in transforms.frames], self._downscale)
 

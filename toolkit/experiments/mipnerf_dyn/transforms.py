@@ -1,6 +1,7 @@
 """Parse and check one `transforms*.json`, as NeRF-synthetic, D-NeRF, instant-ngp and nerfstudio write it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class Transforms:
     near: float
     far: float
     frames: list[Frame]
+    centre: Sequence[float] = (0.0, 0.0, 0.0)
 
     @property
     def has_times(self) -> bool:

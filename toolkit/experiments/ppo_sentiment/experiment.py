@@ -23,6 +23,7 @@ def main(run: toolkit.Run) -> None:
     if run.mode == "predict" and settings.predict.prompt is not None:
         held_out = [settings.predict.prompt]
 
+    _require_the_same_layers(run, settings.policy.tuned_layers)
     # Neither pretrained model is registered with the run, so neither is checkpointed.
     network, tokenizer = load_frozen(run, "policy", settings.policy.model, "AutoModelForCausalLM")
     frozen = FrozenModel(network, tokenizer, settings.policy.tuned_layers, settings.policy.temperature)
@@ -53,6 +54,14 @@ def main(run: toolkit.Run) -> None:
     untuned = evaluator.score(frozen.reference, run.output_dir / "reference_samples.jsonl")
     scores |= {f"reference_{name}": value for name, value in untuned.items() if name != "kl"}
     run.log(scores, prefix="val/", reward_gain=scores["reward"] - untuned["reward"])
+
+
+def _require_the_same_layers(run: toolkit.Run, count: int) -> None:
+    """The tuned blocks are numbered from the lowest, so with another count their weights would land at other depths."""
+    if (saved := run.keep("policy.tuned_layers", lambda: count)) != count:
+        raise toolkit.ToolkitError(
+            f"policy.tuned_layers is {count}, but the run starts from the weights of {saved}. Set it to {saved}."
+        )
 
 
 def _make_algorithm(frozen: FrozenModel, settings: Settings) -> Ppo | Cloning:

@@ -27,8 +27,9 @@ def load_frozen(run: toolkit.Run, role: str, model: str, auto_class: str) -> tup
     messages.disable_progress_bar()
     messages.set_verbosity_error()
     folder = Path(model).expanduser()
-    with run.main_first(), _explained(role, model):
+    with _explained(role, model):
         name, revision = (str(folder), None) if folder.is_dir() else (model.partition("@")[0], _commit_of(run, model))
+    with run.main_first(), _explained(role, model):
         network, report = getattr(transformers, auto_class).from_pretrained(
             name, revision=revision, dtype=torch.get_default_dtype(), output_loading_info=True
         )
@@ -45,18 +46,21 @@ def load_frozen(run: toolkit.Run, role: str, model: str, auto_class: str) -> tup
 
 
 def _commit_of(run: toolkit.Run, model: str) -> str:
-    """A branch may move, so only the run's first start asks the hub."""
+    """The hub's branch may move, so only the first start asks. A run that inherits the weights gets the same commit."""
     path = run.dir / REVISIONS
     commits: dict[str, str] = json.loads(path.read_bytes()) if path.exists() else {}
-    if model not in commits:
-        name, _, revision = model.partition("@")
-        # The hub's cache keeps each file in a folder that is named after its commit.
-        commits[model] = Path(hf_hub_download(name, "config.json", revision=revision or None)).parent.name
-        if run.is_main and run.mode == "train":
-            partial = path.with_suffix(".partial")
-            partial.write_text(json.dumps(commits, indent=2))
-            partial.replace(path)
-    return commits[model]
+    commit = run.keep(f"commit of {model}", lambda: commits.get(model) or _ask_the_hub(model))
+    if run.is_main and run.mode == "train" and commits.get(model) != commit:
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(commits | {model: commit}, indent=2))
+        partial.replace(path)
+    return commit
+
+
+def _ask_the_hub(model: str) -> str:
+    name, _, revision = model.partition("@")
+    # The hub's cache keeps each file in a folder that is named after its commit.
+    return Path(hf_hub_download(name, "config.json", revision=revision or None)).parent.name
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from toolkit.runtime.checkpoint.changed_settings import outline
 from toolkit.runtime.checkpoint.fingerprint import Fingerprint
 from toolkit.runtime.checkpoint.frozen import FrozenWeights
 from toolkit.runtime.checkpoint.initial import load_initial_weights, require_a_shared_name
+from toolkit.runtime.checkpoint.kept import KEPT_VALUES, KeptValues
 from toolkit.runtime.checkpoint.layout import Source
 from toolkit.runtime.checkpoint.packing import pack
 from toolkit.runtime.checkpoint.saved_module import (
@@ -70,6 +71,7 @@ class RunState:
         self._context = context
         self._saver = Saver(context)
         self.frozen = FrozenWeights(context.world, context.modules)
+        self.kept = KeptValues(context)
         self.learners: dict[str, Learner] = {}
         self.fingerprints = Fingerprint(context, self.learners)
         self.loaders: list[Loader] = []
@@ -231,6 +233,8 @@ class RunState:
         )
         contents.structures[TRAINING_STATE] = {"progress": vars(progress), "learners": learners, **structure}
         contents.structures[LOOP_VARIABLES] = {"set_up": vars(self._set_up), **vars(found)}
+        if self.kept.texts:
+            contents.structures[KEPT_VALUES] = self.kept.texts
         if config := transformers_config(self.modules.get("model")):
             contents.structures["config"] = config
 
