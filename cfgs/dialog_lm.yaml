@@ -11,7 +11,7 @@ compile: false  # true trains with torch.compile; see docs/gpu.md
 steps: null  # null trains for `epochs`
 
 data:
-  root: null  # a .jsonl or .txt file, or a folder of them; null generates a corpus
+  root: null  # a .json, .jsonl or .txt file, or a folder of them; null generates a corpus
 
 samples:
   prompt: null  # a first turn, such as "ROMEO: Who is there?"; null takes them from held-out dialogues

@@ -9,7 +9,7 @@ entry: toolkit.experiments.mipnerf_dyn.main
 compile: false  # true trains with torch.compile; see docs/gpu.md
 
 data:
-  root: null  # a NeRF-synthetic or D-NeRF folder; null generates a scene
+  root: null  # a NeRF-synthetic, D-NeRF, instant-ngp or nerfstudio folder; null generates a scene
   downscale: 1
 
 model:

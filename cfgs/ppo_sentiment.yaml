@@ -10,7 +10,7 @@ entry: toolkit.experiments.ppo_sentiment.main
 compile: false  # true trains with torch.compile; see docs/gpu.md
 
 data:
-  root: null  # a text file with a sentence on each line, or a folder of them; null uses the built-in prompts
+  root: null  # a .txt, .tsv or .csv file of sentences, or a folder of them; null uses the built-in prompts
   prompt_words: 3
   held_out: 0.2
 

@@ -1,4 +1,4 @@
-"""A mip-NeRF of a moving scene, trained on a NeRF-synthetic or D-NeRF folder."""
+"""A mip-NeRF of a moving scene, trained on a NeRF-synthetic, D-NeRF, instant-ngp or nerfstudio folder."""
 
 from toolkit.experiments.mipnerf_dyn.experiment import main
 
