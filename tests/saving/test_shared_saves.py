@@ -71,10 +71,10 @@ def test_one_rank_s_full_disk_stops_the_run_and_a_plain_backend_goes_on(project,
 
 
 def test_a_disk_that_fills_up_after_the_last_save_is_explained_and_a_resume_keeps_the_result(project):
-    said = refused("train", "cut.yaml", "entry=cut.out_of_space", "run_dir=late", cwd=project, env={"FULL": "1"})
+    said = refused("train", "cut.yaml", "entry=cut.out_of_space", "run_dir=filled", cwd=project, env={"FULL": "1"})
     assert "The evaluation's result could not be written" in said
-    toolkit("resume", "late", cwd=project)
-    assert json.loads((project / "late/result.json").read_text()) == {"score": 1}
+    toolkit("resume", "filled", cwd=project)
+    assert json.loads((project / "filled/result.json").read_text()) == {"score": 1}
 
 
 @pytest.mark.long
