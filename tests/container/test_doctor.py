@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from toolkit.commands.doctor import check_architectures, check_driver, check_gpus, check_pins
+from toolkit.commands.doctor import _check_loaded_libraries, check_architectures, check_driver, check_gpus, check_pins
 from toolkit.commands.doctor_versions import mismatches
 
 from harness import ROOT, toolkit
@@ -75,3 +75,10 @@ def test_versions_match_by_whole_numbers():
     found = {"torch": "2.13.0+cpu", "cudnn": "9.20.0", "nccl": "2.29.7"}
     assert mismatches(pins, found) == ["nccl is 2.29.7, but should be 2.29.70"]
     assert mismatches(found, found) == []
+
+
+def test_what_a_library_prints_at_its_exit_hides_no_version(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("class version: cuda = None\n__version__ = '0'")
+    (tmp_path / "deepspeed.py").write_text("import atexit\natexit.register(print, 'On NFS')\n__version__ = '7'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert list(_check_loaded_libraries())[-1].text == "Version 7 imports."

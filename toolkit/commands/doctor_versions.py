@@ -6,6 +6,7 @@ of pins it fails unless they match. The image's build runs it before toolkit is 
 
 import ctypes
 import json
+import os
 import re
 import sys
 from importlib import import_module
@@ -71,4 +72,5 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         _require(Path(sys.argv[1]))
     else:
-        print(json.dumps(loaded_versions()))
+        print(json.dumps(loaded_versions()), flush=True)
+        os._exit(0)  # the answer must be the last line, and DeepSpeed may print at its exit
