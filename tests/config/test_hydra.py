@@ -382,3 +382,15 @@ def test_a_scripts_config_may_have_missing_values_too():
     assert (config["task"], config["title"], config["copy_of"]) == ("???", "${task}-${seed}", "${env}")
     with pytest.raises(ToolkitError, match="'seed' has no value"):
         compose_mapping("app", OmegaConf.create({"seed": "???"}), "app.main", HydraJob())
+
+
+def test_a_sweep_takes_a_groups_options_by_glob(write):
+    write({"app.py": "", "conf/net/wide.yaml": "in_features: 9", "conf/net/old.yaml": "in_features: 1"})
+    points = expand("conf/train.yaml", ["net=glob(*,exclude=old)"])
+    assert [each.values for each in points] == [["net=small"], ["net=wide"]]
+    write({"flat.yaml": "entry: app.main\ndefaults: [size: '???']\nhydra: {searchpath: ['file://more']}"})
+    write({"size/a.yaml": "x: 1", "more/size/b.yaml": "x: 2"})
+    assert [each.values for each in expand("flat.yaml", ["size=glob(*)"])] == [["size=a"], ["size=b"]]
+    for empty in ("net=glob(big*)", "width=glob(*)", "width=range(3,1)"):
+        with pytest.raises(ToolkitError, match="has no values to sweep over"):
+            expand("conf/train.yaml", [empty])

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.config.compose import HPARAMS, Experiment
+from toolkit.config.compose import Experiment
+from toolkit.config.files import HPARAMS
 from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS, find_run, runs_at_or_under, runs_under

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice, product
 from math import prod
 from pathlib import Path
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.types import Glob, Override
 
 from toolkit.attempts.attempt import Ended
 from toolkit.commands.init_from import InitialWeights, pin_weights
@@ -13,7 +14,7 @@ from toolkit.commands.rank_zero import is_rank_zero, on_rank_zero
 from toolkit.commands.resume import describe_outdated, outdated
 from toolkit.commands.side_by_side import shares_for, side_by_side
 from toolkit.commands.train import given_folder, train
-from toolkit.config.compose import Experiment, compose
+from toolkit.config.compose import Experiment, compose, group_options
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
 from toolkit.config.overrides import parse_override
@@ -45,18 +46,14 @@ def single(name: str, overrides: list[str], goes_on: bool = False) -> Point:
 def expand(name: str, overrides: list[str]) -> list[Point]:
     """Before the first run starts, every config is checked, and the source and any initial weights are frozen."""
     parsed = [parse_override(text) for text in overrides]
-    swept = [each for each in parsed if each.is_sweep_override()]
-    for override in swept:
-        if override.is_interval_sweep() or not (override.is_choice_sweep() or override.is_range_sweep()):
-            raise ToolkitError(f"'{override.key_or_group}' must list its values, as a,b,c or range(1,4).")
-    counts = (sum(1 for _ in zip(range(MOST_RUNS + 1), each.sweep_iterator(), strict=False)) for each in swept)
-    if prod(counts) > MOST_RUNS:
-        raise ToolkitError(f"This sweep has more than {MOST_RUNS} runs. Split it into smaller ones.")
     fixed = [str(each.input_line) for each in parsed if not each.is_sweep_override()]
+    swept = {each.get_key_element(): _choices(each, name, fixed) for each in parsed if each.is_sweep_override()}
+    if prod(map(len, swept.values())) > MOST_RUNS:
+        raise ToolkitError(f"This sweep has more than {MOST_RUNS} runs. Split it into smaller ones.")
     points: dict[str, Point] = {}
     snapshots: dict[str, Snapshot] = {}
     known: dict[str, InitialWeights | None] = {}
-    for num, values in enumerate(BasicSweeper.split_arguments(swept, None)[0]):
+    for num, values in enumerate(product(*swept.values())):
         experiment = compose(name, [*fixed, *values], num)
         config = experiment.config
         if config["entry"] not in snapshots:
@@ -100,6 +97,22 @@ def run_sweep(points: list[Point], say: Callable[[str], None], jobs: int = 1) ->
 
 def title_of(points: list[Point], index: int) -> str:
     return f"[{index + 1}/{len(points)}] {' '.join(points[index].values)}"
+
+
+def _choices(override: Override, name: str, fixed: list[str]) -> list[str]:
+    """One override for each of the values. A range is cut off once it is too long."""
+    if not override.is_discrete_sweep():
+        raise ToolkitError(f"'{override.key_or_group}' must list its values, as a,b,c or range(1,4).")
+    if isinstance(glob := override.value(), Glob):
+        values = glob.filter(group_options(name, override.key_or_group, fixed))
+    else:
+        values = list(islice(override.sweep_string_iterator(), MOST_RUNS + 1))
+    if not values:
+        raise ToolkitError(
+            f"'{override.input_line}' has no values to sweep over. A range counts up unless its step is negative, "
+            "and glob() matches the files of a config group."
+        )
+    return [f"{override.get_key_element()}={value}" for value in values]
 
 
 def _run_point(point: Point, say: Callable[[str], None]) -> Ended:

@@ -18,8 +18,9 @@ from toolkit.commands.init_from import InitialWeights, pin_weights
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.resume import raised_lengths, restart_after_failures, resume_owned
 from toolkit.config.clashes import OWN_VALUES
-from toolkit.config.compose import HPARAMS, Experiment
+from toolkit.config.compose import Experiment
 from toolkit.config.entry_process import end_entry_processes
+from toolkit.config.files import HPARAMS
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import INIT_DIGEST, INIT_KEY, differences, identity

@@ -1,6 +1,7 @@
 """Turn an experiment's name and overrides into one resolved, validated config."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,16 +12,16 @@ from toolkit.config.clashes import fill_nulls, with_advice
 from toolkit.config.files import BUILT_IN, HPARAMS, SUFFIXES, config_names, find_config, read_defaults
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import LENGTHS, Config, flatten
+from toolkit.config.loading import load
 from toolkit.config.overrides import parse_override
 from toolkit.config.reading import Reading, read_experiment
 from toolkit.config.resolving import Resolver, as_written
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.config.sources import ConfigFolders
 from toolkit.config.validate import validate
 from toolkit.deepspeed.config.document import read_deepspeed_config
 from toolkit.deepspeed.config.known_keys import ignored_keys
 from toolkit.errors import ToolkitError, did_you_mean
-
-__all__ = ["HPARAMS", "Experiment", "compose", "compose_mapping"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,16 @@ def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> 
             is_section = isinstance(config.get(key), dict) and isinstance(value, dict)
             config[key] = config[key] | value if is_section else value
     return _finish(name, Reading(config | {"entry": entry}, as_written(given), job))
+
+
+def group_options(experiment: str, group: str, overrides: Sequence[str]) -> list[str]:
+    """The names of a group's files. A user's experiment gets built-in ones only if it has none of its own."""
+    source = ConfigFolders(*_locate(experiment))
+    # This adds the folders of hydra.searchpath, also if it then fails for want of the group's choice.
+    with suppress(ToolkitError):
+        load(source, list(map(parse_override, overrides)))
+    own = [each for each in source.folders if each != BUILT_IN or source.primary.is_relative_to(BUILT_IN)]
+    return config_names(own, group) or config_names([BUILT_IN], group)
 
 
 def _finish(name: str, reading: Reading) -> Experiment:
