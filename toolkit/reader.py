@@ -3,9 +3,9 @@
 import os
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS, find_run, folder_at, known_as, runs_at_or_under
 from toolkit.record.folder import RunFolder
@@ -33,7 +33,7 @@ def open_run(run: str | os.PathLike[str]) -> RunRecord:
 
 def find_runs(folder: str | os.PathLike[str] = "runs") -> list[RunRecord]:
     """The runs in `folder`, at any depth, oldest first. One that cannot be read is left out with a warning."""
-    root = Path(_as_text(folder, "find_runs", "a folder that holds runs")).expanduser()
+    root = typed_path(_as_text(folder, "find_runs", "a folder that holds runs"))
     if not root.exists() and root != RUNS:
         raise ToolkitError(f"'{root}' is not a folder. Give a folder that holds runs.")
     found = []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from toolkit.cli.terminal import say, say_table
 from toolkit.config.keys import OPERATIONAL
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
 from toolkit.record.listing import (
@@ -58,7 +59,7 @@ def print_runs(options: argparse.Namespace) -> None:
 
 
 def _roots(names: list[str]) -> list[Path]:
-    roots = [Path(name).expanduser() for name in names]
+    roots = [typed_path(name) for name in names]
     for root in roots:
         if not root.exists():
             advice = f"To filter, write --where '{root}'." if "=" in str(root) else "Give a folder that holds runs."

@@ -22,12 +22,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for group in (training, proof, packing, submit, records, tracking, doctor):
         group.add_commands(commands)
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if "LOCAL_RANK" in os.environ:  # the DeepSpeed launcher passes it as an argument too
-        words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+    if words and words[0].startswith(("--local_rank=", "--local-rank=")):  # the DeepSpeed launcher puts it first
+        del words[0]
     # Only a command's own parser can take options between its overrides. What follows `run` is another program's.
     mixes = bool(words) and words[0] in commands.choices and words[0] != "run"
-    options = commands.choices[words[0]].parse_intermixed_args(words[1:]) if mixes else parser.parse_args(words)
     try:
+        options = commands.choices[words[0]].parse_intermixed_args(words[1:]) if mixes else parser.parse_args(words)
         return int(options.handler(options))
     except ToolkitError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from toolkit.cli.arguments import Commands, add_command, add_overrides, add_run
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 
 _say = partial(print, flush=True)
@@ -38,12 +39,14 @@ def add_commands(commands: Commands) -> None:
     verify.add_argument(
         "--locate", action="store_true", help="find the cause: lost state, ranks, workers or an operation"
     )
-    reproduce.add_argument("--run-dir", type=Path, metavar="DIR", help="the new run's folder (default: under ./runs)")
+    reproduce.add_argument(
+        "--run-dir", type=typed_path, metavar="DIR", help="the new run's folder (default: under ./runs)"
+    )
     reproduce.add_argument("--rebuild", action="store_true", help="rerun in a new environment with the run's packages")
 
     parser = add_command(commands, "run", _run, "record and seed an unmodified script")
     parser.usage = "toolkit run [--run-dir DIR] [--seed N] [--nproc N] [--source-limit-mb MB] -- COMMAND ..."
-    parser.add_argument("--run-dir", type=Path, metavar="DIR", help="the record's folder (default: under ./runs)")
+    parser.add_argument("--run-dir", type=typed_path, metavar="DIR", help="the record's folder (default: under ./runs)")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
     parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks, with torchrun's variables")
     parser.add_argument("--source-limit-mb", type=float, default=50, metavar="MB", help="the most source to copy")

@@ -1,10 +1,10 @@
 """The commands that only read records: show, ls, diff and report."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from toolkit.cli.arguments import Commands, add_command, add_run
+from toolkit.config.paths import typed_path
 
 _STATUSES = ("running", "finished", "interrupted", "failed", "damaged")
 _RUN = "a run folder, the start of a run's id, or 'latest'"
@@ -36,7 +36,9 @@ def add_commands(commands: Commands) -> None:
 
     parser = add_command(commands, "report", _report, "write one self-contained HTML page about some runs")
     parser.add_argument("runs", metavar="RUN", nargs="+", help=_RUN)
-    parser.add_argument("-o", "--output", type=Path, default="report.html", metavar="FILE", help="default: %(default)s")
+    parser.add_argument(
+        "-o", "--output", type=typed_path, default="report.html", metavar="FILE", help="default: %(default)s"
+    )
     parser.add_argument("--title", help="the page's heading")
     parser.add_argument("--pictures", type=int, default=12, metavar="N", help="for each run (default: %(default)s)")
 
@@ -59,7 +61,7 @@ def _report(options: argparse.Namespace) -> int:
     from toolkit.record.find import find_run
     from toolkit.report.page import write_report
 
-    path = options.output.expanduser()
+    path = options.output
     write_report([find_run(name) for name in options.runs], path, options.title, options.pictures)
     say(f"Wrote {path} ({path.stat().st_size / 1000:,.0f} kB)")
     return 0

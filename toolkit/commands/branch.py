@@ -28,6 +28,7 @@ from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import BRANCH_DIGEST, differences, identity
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.cluster.environment import launch_id
@@ -113,7 +114,7 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
     config[BRANCH_DIGEST] = origin.digest
     manifest = _new_manifest(theirs, experiment, origin)
 
-    run_dir = config["run_dir"] and Path(config["run_dir"]).expanduser()
+    run_dir = config["run_dir"] and typed_path(config["run_dir"])
     if run_dir and run_dir.resolve().is_relative_to(parent.path.resolve()):
         raise ToolkitError(f"{run_dir} is the parent's folder, or lies in it. Give the branch another run_dir.")
     folder = RunFolder(run_dir or new_run_path(f"{manifest.name}-branch", manifest.id))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from toolkit.commands.side_by_side import share_of, shares_for
 from toolkit.commands.train import train
@@ -127,7 +128,13 @@ def _as_config(config: Any) -> DictConfig:
     if isinstance(config, DictConfig):
         return config
     Budget("The config").add(config)
-    return DictConfig(_plain(config or {}, "config"))
+    try:
+        return DictConfig(_plain(config or {}, "config"))
+    except OmegaConfBaseException as error:  # its own words may quote a secret
+        raise ToolkitError(
+            f"toolkit.launch cannot take the config's '{error.full_key or error.key}'. Keys must be text, and a "
+            "'${' that begins no interpolation must be written as '\\${'."
+        ) from None
 
 
 def _hydra_job(name: str) -> HydraJob:
@@ -141,6 +148,8 @@ def _hydra_job(name: str) -> HydraJob:
 
 
 def _plain(value: Any, key: str) -> Any:
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {name: _plain(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -24,6 +24,7 @@ from toolkit.config.files import HPARAMS
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import INIT_DIGEST, INIT_KEY, differences, identity
+from toolkit.config.paths import typed_path
 from toolkit.config.typos import near_misses
 from toolkit.errors import ToolkitError
 from toolkit.launcher.cluster import joined
@@ -125,7 +126,7 @@ def _train(
 def given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | None:
     """`run_dir`, or the run that this start should go on with: a requeued or restarted job finds its own."""
     if experiment.config["run_dir"]:
-        return RunFolder(Path(experiment.config["run_dir"]).expanduser())
+        return RunFolder(typed_path(experiment.config["run_dir"]))
     job, may_be_restart = launch_id(os.environ)
     if not (continue_twin or may_be_restart):
         return None

@@ -14,6 +14,7 @@ from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import LENGTHS, Config, flatten
 from toolkit.config.loading import load
 from toolkit.config.overrides import parse_override
+from toolkit.config.paths import typed_path
 from toolkit.config.reading import Reading, read_experiment
 from toolkit.config.resolving import Resolver, as_written
 from toolkit.config.secrets.hiding import Secrets
@@ -96,7 +97,7 @@ def _finish(name: str, reading: Reading) -> Experiment:
 
 def _locate(experiment: str) -> tuple[Path, list[Path]]:
     folders = [Path("cfgs"), BUILT_IN]
-    path = Path(experiment).expanduser()
+    path = typed_path(experiment)
     if path.suffix.lower() in SUFFIXES and path.is_file():
         # In a subfolder of ./cfgs, a file's defaults list may count from either place.
         return path, [path.parent, *folders]

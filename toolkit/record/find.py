@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.folder import Manifest, RunFolder, is_run_folder
 
@@ -100,7 +101,7 @@ def readable_runs(root: Path = RUNS) -> list[tuple[RunFolder, Manifest]]:
 
 def find_run(name: str) -> RunFolder:
     """`name` is the path of a run folder or an archive, the start of the id of a run under ./runs, or `latest`."""
-    folder = RunFolder(Path(name).expanduser())
+    folder = RunFolder(typed_path(name))
     if folder.holds_a_run():
         return folder
     runs = readable_runs()

@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 
 from toolkit.config.files import BUILT_IN, config_names, read_config
 from toolkit.config.keys import Config
+from toolkit.config.paths import typed_path
 from toolkit.config.resolving import Resolver, as_written
 from toolkit.errors import ToolkitError, did_you_mean
 
@@ -21,7 +22,7 @@ def read_deepspeed_config(source: Mapping[str, Any] | str | Path) -> Config:
     """A plain copy of a dict, of a JSON file, or of a preset from cfgs/deepspeed."""
     if isinstance(source, str | Path):
         folders = [Path("cfgs", "deepspeed"), PRESETS]
-        candidates = [Path(source).expanduser(), *(folder / f"{source}.json" for folder in folders)]
+        candidates = [typed_path(str(source)), *(folder / f"{source}.json" for folder in folders)]
         path = next(filter(Path.is_file, candidates), None)
         if path is None:
             presets = config_names(folders)

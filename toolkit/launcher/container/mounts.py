@@ -8,6 +8,7 @@ from typing import Any
 
 from toolkit.config.compose import Experiment
 from toolkit.config.keys import data_root
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
 
@@ -46,7 +47,7 @@ def mounts_for(experiment: Experiment, project: Path) -> list[Mount]:
 
 
 def _mount(text: str, project: Path, read_only: bool) -> Mount:
-    path = project / Path(text).expanduser()
+    path = project / typed_path(text)
     return Mount(path.resolve(), _as_seen_inside(path, project), read_only)
 
 
