@@ -333,12 +333,13 @@ batch_size: ???
 micro_batch_size: 2
 """
 FILLING = """\
-import pytest
+import dataclasses, pytest
 from omegaconf import ReadonlyConfigError
 
 def main(run):
     config = run.config
-    config.task, config.env.size, config.micro_batch_size = "walk", 3, 1
+    config.task, config.env.size = "walk", 3
+    assert run.settings(dataclasses.make_dataclass("Settings", [("task", str, "stand")])).task == "walk"
     assert (config.title, config.copy_of.size, config.get("checkpoint")) == ("walk-0", 3, None)
     for _ in run.steps(1):
         with pytest.raises(ReadonlyConfigError):
@@ -350,8 +351,14 @@ def main(run):
 def test_the_set_up_fills_in_missing_values_and_reading_another_stops_the_run(write, tmp_path):
     write({"app.py": FILLING, "flat.yaml": f"entry: app.main\n{LEFT_OPEN}"})
     said = refused("train", "flat.yaml", "run_dir=run", cwd=tmp_path)
-    assert f"'batch_size' has no value, and {tmp_path / 'app.py'}:11 reads it" in said
+    assert f"'batch_size' has no value, and {tmp_path / 'app.py'}:12 reads it" in said
     assert compose("run/hparams.json").config == compose("flat.yaml").config
+
+
+def test_the_set_up_may_not_change_a_value_that_the_record_holds(write, tmp_path):
+    code = "def main(run):\n    run.config.task, run.config.seed, run.config.sizes[1] = 'walk', 5, 3\n"
+    write({"app.py": code, "flat.yaml": f"entry: app.main\nsizes: [.nan, 2]\n{LEFT_OPEN}"})
+    assert "The set-up changed seed, sizes.1 in run.config" in refused("train", "flat.yaml", cwd=tmp_path)
 
 
 def test_a_missing_checkpoint_is_the_experiments_own_key(write):

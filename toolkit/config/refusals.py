@@ -115,7 +115,7 @@ def explain(refusal: Refusal, root: Schema) -> str:
         found = f"The key '{refusal.path[-2]}' in '{'.'.join(refusal.path[:-2])}'"
     is_about_a_section = isinstance(refusal.value, dict) and "error" in error.get("ctx", {})
     if key and refusal.value is not _ABSENT and not is_about_a_section:
-        found += f" is {json.dumps(refusal.value)}, but"
+        found += f" is {json.dumps(refusal.value, default=str)}, but"
     if rule and (WORDING in refusal.schema or _TOLD_BY_THE_SCHEMA.fullmatch(error["type"])):
         return f"{found} must be {rule}."
     if demand := re.match(r"\w+ should (.*)", error["msg"]):

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-from toolkit.config.clashes import with_own_values
 from toolkit.config.keys import Config
 from toolkit.config.missing import without_missing
 from toolkit.config.refusals import Refusal, Schema, explain, likeliest, place, schema_of
@@ -22,8 +21,8 @@ _CONVERTED = ("int_type", "float_type", "bool_type")
 
 
 def read_settings(declared: type[T], stored: Config) -> T:
-    """Messages quote `stored`, the record's form of the config, in which a secret is only its variable's name."""
-    (adapter, schema), stored = _describe(declared), with_own_values(stored)
+    """Messages quote `stored`, the unresolved config, in which a secret is only its variable's name."""
+    adapter, schema = _describe(declared)
     config = without_missing(OmegaConf.create(stored))
     if schema.get("additionalProperties") is False:
         ours = ToolkitKeys.model_fields.keys() - schema["properties"].keys()

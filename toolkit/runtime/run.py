@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from toolkit.config.clashes import with_own_values
-from toolkit.config.missing import has_missing
+from toolkit.config.keys import Config
+from toolkit.config.missing import has_missing, require_only_filled
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
@@ -78,7 +79,7 @@ class Run:
         """An instance of a dataclass or pydantic model, filled from the config and checked against its types."""
         from toolkit.config.settings import read_settings  # pydantic takes a while to import
 
-        return read_settings(declared, self._context.job.config)
+        return read_settings(declared, cast(Config, OmegaConf.to_container(self.config)))
 
     def learner(
         self,
@@ -175,7 +176,7 @@ class Run:
         """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing."""
         self._context.require_all_ranks("run.steps")
         whole(0).check("steps", total)
-        OmegaConf.set_readonly(self.config, True)  # a resume would lose what a step changed
+        self._close_config()
         return Steps(partial(self._clock.steps, total), total if self.mode == TRAIN else 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:
@@ -232,6 +233,7 @@ class Run:
         try:
             self._context.streams.seed(BEFORE)
             result = main(self)
+            self._close_config()
             self._clock.finish(result)
         except Exception:
             self._clock.abandon()
@@ -239,6 +241,10 @@ class Run:
         for loader in self._state.loaders:
             loader.close()
         return result
+
+    def _close_config(self) -> None:
+        require_only_filled(self.config, with_own_values(self._context.job.config))
+        OmegaConf.set_readonly(self.config, True)  # a resume would lose what a step changed
 
     def _record_data(self) -> None:
         if self._data_watch:

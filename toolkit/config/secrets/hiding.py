@@ -46,7 +46,7 @@ class Secrets:
     @classmethod
     def named_by(cls, stored: Config) -> "Secrets":
         """The environment's secrets, and those that a stored config takes from it."""
-        names = re.findall(r"(?<!\\)(?:\\{4})*\$\{oc\.env:(\w+)\}", json.dumps(stored))
+        names = re.findall(r"(?<!\\)(?:\\{4})*\$\{oc\.env:(\w+)\}", json.dumps(stored, default=str))
         return cls(cls.find({}).values | {name: os.environ[name] for name in names if name in os.environ})
 
     @classmethod
