@@ -5,6 +5,7 @@ from omegaconf import OmegaConf
 
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
+from toolkit.config.dependents import dependent_overrides
 from toolkit.config.files import BUILT_IN
 from toolkit.config.keys import identity
 from toolkit.config.schema import read_toolkit_keys
@@ -71,6 +72,15 @@ def test_a_past_runs_config_keeps_its_values_and_starts_a_new_run(write, monkeyp
     monkeypatch.setenv("PLACE", "second")
     assert compose("old/hparams.json").config == past | {"run_dir": None}
     assert (past["place"], OmegaConf.create(past).template) == ("first", "${kept}")
+
+
+def test_a_branchs_override_reaches_the_keys_that_interpolate_it(write, tmp_path):
+    text = r"""{prompt: "it's \"${lr}\"\n\t\\ \\${kept}", groups: [{lr: '${lr}', on_it: null}]}"""
+    write("cfgs/mine.yaml", f"{BASE}more: {text}")
+    old = compose("mine").config
+    write("old/hparams.json", json.dumps(old))
+    implied = dependent_overrides(old, old | {"lr": 2}, tmp_path / "cfgs", "mine", [])
+    assert compose("old/hparams.json", ["lr=2", *implied]).config == compose("mine", ["lr=2"]).config
 
 
 def test_the_schema_and_the_defaults_have_the_same_keys():

@@ -3,6 +3,9 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from toolkit.config.compose import compose
 from toolkit.config.files import SUFFIXES, find_config
@@ -29,4 +32,13 @@ def dependent_overrides(old: Config, new: Config, folder: Path, name: str, overr
 
 def _setting(config: Config, keys: Iterable[str]) -> list[str]:
     flat = flatten(config)
-    return [f"++{key}={json.dumps(flat[key], ensure_ascii=False)}" for key in keys if key in flat]
+    return [f"++{key}={_spelt(flat[key])}" for key in keys if key in flat]
+
+
+def _spelt(value: Any) -> str:
+    """In Hydra's grammar, which has neither JSON's escapes nor its quoted keys."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spelt(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_spelt, value))}]"
+    return QuotedString(value, Quote.single).with_quotes() if isinstance(value, str) else json.dumps(value)
