@@ -18,12 +18,12 @@ Differences = dict[str, tuple[Any, Any]]
 
 def recorded_experiment(folder: RunFolder, overrides: list[str], for_new_run: bool = False) -> Experiment:
     """The run's config with `overrides` applied, and its secrets read from the environment again."""
-    folder.read_manifest()  # a newer format is refused as such, not for its unknown keys
-    if is_script(folder.read_config()):
+    manifest = folder.read_manifest()  # a newer format is refused as such, not for its unknown keys
+    if is_script(recorded := folder.read_config()):
         raise ToolkitError(
             f"{folder.path} is a recorded script, which has no checkpoints of ours. Try toolkit reproduce."
         )
-    recorded, experiment = folder.read_config(), compose(str(folder.hparams), overrides)
+    experiment = compose(str(folder.hparams), overrides)
     if not for_new_run:
         if experiment.config["run_dir"] is not None:
             raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
@@ -37,7 +37,7 @@ def recorded_experiment(folder: RunFolder, overrides: list[str], for_new_run: bo
             )
     root = data_root(experiment.config)
     # The ranks work in the run's project, but a typed path counts from where it was typed.
-    if root and root != data_root(recorded) and working_folder(folder.read_manifest()) != Path.cwd():
+    if root and root != data_root(recorded) and working_folder(manifest) != Path.cwd():
         experiment.config["data"]["root"] = str(Path(root).absolute())
     return experiment
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import sys
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +16,7 @@ from toolkit.commands.init_from import parent_at
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.resume import (
     mention_edits,
+    notify,
     nproc_that_the_bits_depend_on,
     raised_lengths,
     restart_after_failures,
@@ -78,7 +78,7 @@ def _experiment(parent: RunFolder, overrides: list[str]) -> Experiment:
     try:
         implied = dependent_overrides(parent.read_config(), experiment.config, parent.cfgs, manifest.name, typed)
     except ToolkitError as error:
-        _notify(f"Only the keys that you name change, and none that interpolates them. {error}")
+        notify(f"Only the keys that you name change, and none that interpolates them. {error}")
         implied = []
     if implied:
         experiment = recorded_experiment(parent, [*overrides, *implied], for_new_run=True)
@@ -186,7 +186,7 @@ def _require_steps_left(held: HeldCheckpoint, changes: list[str], steps: tuple[A
             f"Raise steps, or {advice}"
         )
     if held.step == progress["total"] and steps[0] == steps[1]:
-        _notify(f"Step {held.step} is the run's last. Unless the branch is longer, only the code after the loop runs.")
+        notify(f"Step {held.step} is the run's last. Unless the branch is longer, only the code after the loop runs.")
 
 
 def _new_manifest(theirs: Manifest, experiment: Experiment, origin: Parent) -> Manifest:
@@ -226,7 +226,3 @@ def _copy_record_of_inputs(parent: RunFolder, folder: RunFolder) -> None:
     for file in (parent.data_hashes, notes / "inputs.json", *notes.glob(DataHashes.journal(parent, "*").name)):
         if file.exists():
             shutil.copyfile(file, folder.path / file.relative_to(parent.path))
-
-
-def _notify(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -50,7 +50,7 @@ def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> E
     for number in range(1, most + 1):
         if ended.outcome.status != FAILED or ended.outcome.bad_input or ended.outcome.stop_requested:
             break
-        _notify(f"{ended.outcome.report}\nRestart {number} of {most}.")
+        notify(f"{ended.outcome.report}\nRestart {number} of {most}.")
         ended = resume_owned(ended.folder, experiment, lock)
     return ended
 
@@ -72,15 +72,15 @@ def resume_owned(
     extended = {key: list(changed.pop(key)) for key in raised_lengths(changed)}
     # A branch may hold an earlier checkpoint too, as its best. It cannot go on from that one.
     checkpoints = [each for each in folder.checkpoints.newest_first() if each.step >= (branch_step(manifest) or 0)]
-    checkpoint = first_sound(checkpoints, _notify) or branch_point(folder, manifest)
+    checkpoint = first_sound(checkpoints, notify) or branch_point(folder, manifest)
     whole = not checkpoints or checkpoint is checkpoints[0]
     if manifest.attempts[-1].status == FINISHED and whole and not (extended or changed):
         stale = outdated(folder, experiment, _working_source(experiment, project if as_recorded else Path.cwd()))
         if stale and not as_recorded:
             raise ToolkitError(f"{describe_outdated(folder, stale)} Train into another folder, or undo that.")
-        _notify(f"{folder.path} is finished already. To train it further, raise steps.")
+        notify(f"{folder.path} is finished already. To train it further, raise steps.")
         if stale:
-            _notify(describe_outdated(folder, stale))
+            notify(describe_outdated(folder, stale))
         return Ended(folder, Outcome(FINISHED))
 
     recorded = read_provenance(folder)
@@ -107,7 +107,7 @@ def resume_owned(
     is_as_before = not (changes or other_ranks or edited_source) and manifest.guarantee != RECORDED
     has_own_steps = checkpoint and checkpoint.step != branch_step(manifest)
     if checkpoint and has_own_steps and is_as_before and needs_check(folder, checkpoint, bool(extended)):
-        changes += filter(None, [check_restore(folder, checkpoint, config, _notify)])
+        changes += filter(None, [check_restore(folder, checkpoint, config, notify)])
     if changes and not allow_changes:
         raise ToolkitError(
             f"Resuming {folder.path} would void its guarantee ({manifest.guarantee}):\n"
@@ -167,14 +167,14 @@ def mention_edits(folder: RunFolder, experiment: Experiment, project: Path, cons
     recorded, working = source.recorded_hashes(folder), snapshot.hashes()
     if edited := [name for name in source.differing(recorded, working) if name in recorded and name.endswith(".py")]:
         names = abbreviate(name.partition("/")[2] for name in edited)
-        _notify(f"Edited since the run began: {names}. {consequence}")
+        notify(f"Edited since the run began: {names}. {consequence}")
 
 
 def _mention_lost_rows(folder: RunFolder, checkpoint: Checkpoint) -> None:
     """No crash loses these, since they reach the disk before the checkpoint, which also holds its own step's row."""
     first, last = last_step(folder.metrics) + 1, checkpoint.step - 1
     if first <= last:
-        _notify(
+        notify(
             f"{folder.metrics} was cut short: the rows of steps {first} to {last} are missing. The run goes on to "
             "the same weights, but toolkit verify will report the gap."
         )
@@ -200,5 +200,5 @@ def _adopt_edits(folder: RunFolder, experiment: Experiment, project: Path, attem
     return [f"source: edited {abbreviate(edited)}"]
 
 
-def _notify(text: str) -> None:
+def notify(text: str) -> None:
     print(text, file=sys.stderr)

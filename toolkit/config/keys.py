@@ -44,6 +44,11 @@ def is_script(config: Config) -> bool:
     return "entry" not in config
 
 
+def dotted(entry: str) -> str:
+    """`module:function` is another spelling of `module.function`."""
+    return entry if ".py:" in entry else entry.replace(":", ".")
+
+
 def split_entry(entry: str) -> tuple[str | None, str, str]:
     """The script's path if `entry` has the form `path.py:function`, the module's name, and the function's."""
     script, colon, function = entry.rpartition(":")

@@ -16,7 +16,7 @@ from toolkit.config.entry_process import call_after_import
 from toolkit.config.files import HPARAMS, read_config, read_defaults
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.hydra_settings import override_dirname, take_settings
-from toolkit.config.keys import LENGTHS, Config, flatten, split_entry
+from toolkit.config.keys import LENGTHS, Config, dotted, flatten, split_entry
 from toolkit.config.loading import check_override_types, load
 from toolkit.config.overrides import parse_override
 from toolkit.config.resolving import NeedsEntry, Resolver, as_written, deferred
@@ -55,7 +55,7 @@ def read_experiment(primary: Path, folders: list[Path], overrides: list[str], nu
         if primary.name == HPARAMS or not isinstance(entry, str) or entry.startswith(("???", "toolkit.")):
             raise
         try:
-            return call_after_import(_dotted(entry), _read, primary, folders, overrides, num, [])
+            return call_after_import(dotted(entry), _read, primary, folders, overrides, num, [])
         except ImportError as error:
             failure = Secrets.find({}).hide(str(error))
             raise ToolkitError(f"{need} The entry's module may supply it, but cannot be imported: {failure}") from None
@@ -74,7 +74,7 @@ def _read(primary: Path, folders: list[Path], overrides: list[str], num: int, en
     written = as_written(config)
     entries.append(entry := written.get("entry"))
     lines = [text for text, each in zip(overrides, parsed, strict=True) if not each.is_hydra_override()]
-    name = split_entry(_dotted(str(entry)))[1].rpartition(".")[2]
+    name = split_entry(dotted(str(entry)))[1].rpartition(".")[2]
     job = HydraJob(name, primary.stem, lines, override_dirname(settings, lines), loaded.choices, num=num)
     _add_hydra_section(config, settings, job)
     past = texts(as_written(read_config(primary)[0])) if primary.name == HPARAMS else ()
@@ -102,10 +102,6 @@ def _single(text: str) -> Override:
 def _left_open(stated: Config) -> list[str]:
     """A merge drops `checkpoint: ???` in favour of our section, but its author means a key of their own."""
     return [key for key, value in stated.items() if value == MISSING]
-
-
-def _dotted(entry: str) -> str:
-    return entry if ".py:" in entry else entry.replace(":", ".")
 
 
 def _add_hydra_section(config: DictConfig, settings: Config, job: HydraJob) -> None:

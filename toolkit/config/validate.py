@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from toolkit.config.keys import Config, data_root
+from toolkit.config.keys import Config, data_root, dotted
 from toolkit.errors import ToolkitError
 
 MOST_RANKS = 256
@@ -33,7 +33,7 @@ def whole(least: int, most: int | None = None) -> Rule:
 
 
 def one_of(*choices: str) -> Rule:
-    return Rule(choices[0] if len(choices) == 1 else "one of " + ", ".join(choices), lambda value: value in choices)
+    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
 
 
 NULL = Rule("null", lambda value: value is None)
@@ -82,8 +82,8 @@ def check_batch_sizes(batch_size: Any, micro_batch_size: Any, prefix: str = "") 
 
 
 def _settle_spellings(config: Config) -> None:
-    if isinstance(config.get("entry"), str) and ".py:" not in config["entry"]:
-        config["entry"] = config["entry"].replace(":", ".")
+    if isinstance(config.get("entry"), str):
+        config["entry"] = dotted(config["entry"])
     if config.get("device") in ("gpu", "cuda:0"):
         config["device"] = "cuda"
     sections = {name: value if isinstance(value := config.get(name), dict) else {} for name in ("checkpoint", "data")}

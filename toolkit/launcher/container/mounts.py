@@ -1,14 +1,13 @@
 """The host's folders that a run needs in its container. Each keeps its path, so that the config means the same."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from toolkit.config.compose import Experiment
 from toolkit.config.keys import data_root
 from toolkit.config.paths import typed_path
+from toolkit.config.secrets.rules import texts
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
 
@@ -31,7 +30,7 @@ def mounts_for(experiment: Experiment, project: Path) -> list[Mount]:
     if _is_system(project):
         raise ToolkitError(f"{project} cannot be mounted over the image's own. Run toolkit in your project's folder.")
     config = experiment.config
-    named = [*map(str, experiment.files.values()), *_texts(config)]
+    named = [*map(str, experiment.files.values()), *(text for _, text in texts(config))]
     named_mounts = (_mount(text, project, read_only=True) for text in named if _exists(text, project))
     mounts = [each for each in named_mounts if not each.target.is_relative_to(project) and not _is_system(each.target)]
     if (root := data_root(config)) and _exists(root, project):
@@ -68,11 +67,3 @@ def _exists(text: str, project: Path) -> bool:
 
 def _is_system(path: Path) -> bool:
     return path in _SYSTEM_FOLDERS or any(path.is_relative_to(tree) for tree in _SYSTEM_TREES)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)

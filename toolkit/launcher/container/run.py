@@ -71,7 +71,8 @@ def _wants_gpus(device: str, image: "Image", info: dict[str, Any]) -> bool:
 
 def _environment(experiment: Experiment, arguments: list[str]) -> dict[str, str]:
     """Only what the config reads or the libraries need: the rest of the environment may be private."""
-    texts = [*arguments, json.dumps(experiment.config), *(path.read_text() for path in experiment.files.values())]
+    files = (path.read_text(encoding="utf-8") for path in experiment.files.values())
+    texts = [*arguments, json.dumps(experiment.config), *files]
     read = set(_READ_BY_CONFIG.findall("\n".join(texts)))
     passed = (name for name in os.environ if name in read or _PASSED_ON.fullmatch(name) or AFFECTS_BITS.fullmatch(name))
     return {name: os.environ[name] for name in passed} | {"HOME": str(Path.home()), "USER": user_name()}
