@@ -121,6 +121,21 @@ def test_code_that_names_its_author_is_refused_until_it_may_be_rewritten(old_run
     assert stored_problems(find_run(str(tmp_path / "a.zip"))) == []
 
 
+def test_a_name_in_a_kept_vocabulary_is_not_replaced_unasked(old_run, tmp_path):
+    words = json.dumps({"words": json.dumps(["ad", "ada"])})
+    last = RunFolder(old_run).checkpoints.at(6)
+    (last.path / "kept-values.json").write_text(words)
+    last.index["files"]["kept-values.json"] = sha256_of(last.path / "kept-values.json")
+    last.amend(last.index["row"], last.index["latest"])
+    (old_run / "words.json").write_text(words)
+    with pytest.raises(ToolkitError, match=r"kept-values.json:1 holds the name 'ada'\n.*--redact-code"):
+        packed(old_run, tmp_path / "a.zip")
+    packed(old_run, tmp_path / "a.zip", keep=["ada"])
+    assert members(tmp_path / "a.zip")["checkpoints/step-00000006/kept-values.json"] == words.encode()
+    assert "kept-values.json, words.json" in packed(old_run, tmp_path / "b.zip", redact_code=True)
+    assert stored_problems(find_run(str(tmp_path / "b.zip"))) == []
+
+
 def test_the_scan_sees_what_scrubbing_cannot_change(as_author, old_run, tmp_path):
     (old_run / "ada.txt").write_text("nothing")
     (old_run / "header.bin").write_bytes(save({}, {"made in": "/scratch/ada/runs"}))

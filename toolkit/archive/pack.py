@@ -18,14 +18,13 @@ from toolkit.record.folder import RUNNING, RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance import toolkit_code
 from toolkit.record.provenance.schema import read_provenance
-from toolkit.record.provenance.source_files import CODE
 
 Say = Callable[[str], None]
 # Smaller files are stored each time, so that more of an archive is whole when it is unzipped by hand.
 _WORTH_SHARING = 2**20
 _MOST_FINDINGS = 20
-# A change to these is news to the author. The other files are toolkit's own notes.
-_AUTHORS_OWN = ("source/", "checkpoints/", "parent/", "metrics.", "result.", "data.")
+# A change to any other file is news to the author.
+_OUR_NOTES = ("cfgs/", "provenance/", "hparams.json", "manifest.json", "outputs.json", "script.json", "source.json")
 
 
 def pack(
@@ -125,16 +124,16 @@ def _describe(copy: RunFolder) -> dict[str, File]:
 def _scan(archive: Path, private: Private) -> None:
     """Reads the finished file, so nothing depends on which parts scrubbing thought of."""
     findings: dict[str, None] = {}
-    in_code = False
+    needs_consent = False
     for member in read_archive(archive):
         name = member.name.partition("/")[2]
         findings |= dict.fromkeys(f"the name of {name} holds {each}" for each in private.in_text(member.header))
         for line, each in private.in_file(name, member.content) if member.content else []:
             findings[f"{name}{f':{line}' if line else ''} holds {each}"] = None
-            in_code |= name.startswith("source/") and Path(name).suffix in CODE
+            needs_consent |= scrub.needs_consent(name)
     if findings:
         rest = [f"and {len(findings) - _MOST_FINDINGS} more"] * (len(findings) > _MOST_FINDINGS)
-        redact = "Code is rewritten only if you pass --redact-code. " * in_code
+        redact = "Code and the values of run.keep are rewritten only if you pass --redact-code.\n" * needs_consent
         raise ToolkitError(
             "\n  ".join(
                 ["Nothing was written, since the archive would give you away:", *[*findings][:_MOST_FINDINGS], *rest]
@@ -147,7 +146,7 @@ def _say_changes(folder: RunFolder, copy: RunFolder, changed: list[str], private
     old, new = flatten(folder.read_config()), flatten(copy.read_config())
     if keys := [key for key in old if repr(old[key]) != repr(new.get(key))]:
         say(f"Names and paths were replaced in these settings: {abbreviate(keys, 20)}")
-    if files := [name for name in changed if name.startswith(_AUTHORS_OWN)]:
+    if files := [name for name in changed if not name.startswith(_OUR_NOTES)]:
         say(f"Names and paths were replaced in these files: {abbreviate(files, 20)}")
     if private.ordinary:
         say(f"These names are ordinary words, so they may stay in code and settings: {abbreviate(private.ordinary)}")

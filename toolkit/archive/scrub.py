@@ -10,7 +10,7 @@ from toolkit.archive.index import CODE_FOLDER, INDEX, REQUIREMENTS
 from toolkit.archive.placeholders import NOBODY, PROJECT, PYTHON, for_reading, reseal, rewrite
 from toolkit.archive.private import Private, is_text
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
-from toolkit.record.checkpoints import TENSOR_DIGESTS
+from toolkit.record.checkpoints import KEPT_VALUES, TENSOR_DIGESTS
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import MANIFEST, RunFolder
 from toolkit.record.provenance.machine import AFFECTS_BITS
@@ -21,6 +21,7 @@ from toolkit.record.provenance.source_files import CODE
 _LEFT_OUT = re.compile(
     rf"(logs|output|summaries|wandb|{INDEX}|{REQUIREMENTS}|provenance/source-until-attempt-\d+)(/.*)?|(.*/)?\..*"
 )
+_KNOWN_BY_HASH = (f"{CODE_FOLDER}/", "overwritten/")
 
 
 def link_parts(folder: RunFolder, steps: Collection[int], copy: RunFolder) -> None:
@@ -57,19 +58,23 @@ def scrub(copy: RunFolder, private: Private, used_packages: Collection[str], red
     changed = [MANIFEST]
     for name in names_in(copy):
         path = copy.part(name)
-        # These are known by their hashes.
-        if name.startswith((f"{CODE_FOLDER}/", "overwritten/")) or path.name == TENSOR_DIGESTS:
+        if name.startswith(_KNOWN_BY_HASH) or path.name == TENSOR_DIGESTS:
             continue
         with path.open("rb") as file:
             if not is_text(file.read(2**20)):
                 continue
             file.seek(0)
-            if path.suffix in CODE and not (redact_code and any(private.in_file(name, file))):
+            if needs_consent(name) and not (redact_code and any(private.in_file(name, file))):
                 continue
         if rewrite(path, private.scrub):
             changed.append(name)
     reseal(copy, changed)
     return sorted(set(changed))
+
+
+def needs_consent(name: str) -> bool:
+    """Whether it takes --redact-code to rewrite this file. A name may be a word of the code, or of a vocabulary."""
+    return not name.startswith(_KNOWN_BY_HASH) and (Path(name).suffix in CODE or name.endswith(f"/{KEPT_VALUES}.json"))
 
 
 def _empty_the_manifest(copy: RunFolder, private: Private) -> None:

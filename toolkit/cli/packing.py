@@ -18,7 +18,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--checkpoint", action="append", default=[], metavar="WHICH", help="best (the default), last, all or a step"
     )
-    parser.add_argument("--redact-code", action="store_true", help="replace names and paths in your code too")
+    parser.add_argument("--redact-code", action="store_true", help="replace names in your code and kept values too")
     parser.add_argument("--keep", action="append", default=[], metavar="TEXT", help="a name or address that may stay")
 
     parser = add_command(commands, "unpack", _unpack, "make a run folder of an archive")

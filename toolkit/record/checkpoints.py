@@ -27,6 +27,8 @@ FROZEN = "frozen-weights.json"
 TRAINING_STATE = "training-state"
 # What the run found by itself. It may hold timings, so it is no part of the digest.
 LOOP_VARIABLES = "loop-variables"
+# The stem of the file with the values of `run.keep`. It holds no tensor, so it is no part of the digest either.
+KEPT_VALUES = "kept-values"
 _FOLDER_NAME = re.compile(r"step-(\d+)")
 
 

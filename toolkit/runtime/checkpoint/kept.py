@@ -8,10 +8,8 @@ from typing import Any
 
 from toolkit.config.secrets.hiding import reveal
 from toolkit.errors import ToolkitError
+from toolkit.record.checkpoints import KEPT_VALUES
 from toolkit.runtime.context import Context
-
-# The stem of their file in a checkpoint. It holds no tensor, so it is no part of the digest.
-KEPT_VALUES = "kept-values"
 
 
 class KeptValues:

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN
-from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE
+from toolkit.record.checkpoints import KEPT_VALUES, LOOP_VARIABLES, TRAINING_STATE
 from toolkit.runtime.checkpoint.captured import Captured, is_finite
 from toolkit.runtime.checkpoint.changed_settings import outline
 from toolkit.runtime.checkpoint.fingerprint import Fingerprint
 from toolkit.runtime.checkpoint.frozen import FrozenWeights
 from toolkit.runtime.checkpoint.initial import load_initial_weights, require_a_shared_name
-from toolkit.runtime.checkpoint.kept import KEPT_VALUES, KeptValues
+from toolkit.runtime.checkpoint.kept import KeptValues
 from toolkit.runtime.checkpoint.layout import Source
 from toolkit.runtime.checkpoint.packing import pack
 from toolkit.runtime.checkpoint.saved_module import (
