@@ -82,6 +82,14 @@ def test_an_edited_data_file_is_a_cause_and_a_moved_data_set_is_not(reference, t
     assert causes(as_json("diff", "here", "there")) == [("data", "data.root/b.json")]
 
 
+def test_a_kept_value_that_differs_is_a_cause(reference, twin, tmp_path):
+    other = copy_run(reference, tmp_path / "other")
+    for run, words in ((twin, '["a", "b"]'), (other, '["b", "a"]')):
+        (run / "checkpoints/step-00000100/kept-values.json").write_text(json.dumps({"words": words, "mean": "0.5"}))
+    assert causes(as_json("diff", twin, other)) == [("data", "run.keep('words')")]
+    assert causes(as_json("diff", twin, drop_checkpoints(other))) == []
+
+
 def test_a_divergence_without_a_cause_points_to_locate(reference, twin):
     diverge(twin, 7)
     text = command("diff", reference, twin, code=1).out

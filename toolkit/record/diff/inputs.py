@@ -1,6 +1,7 @@
 """What went into two runs differently: config, source, data, packages and hardware."""
 
 import difflib
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -8,6 +9,7 @@ from typing import Any
 
 from toolkit.config.guarantee import EXACT
 from toolkit.config.keys import differences, flatten
+from toolkit.record.checkpoints import KEPT_VALUES
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DATA_ROOT
@@ -45,6 +47,8 @@ class _Inputs:
             for label, files in _read_or(folder.data_hashes, {}).items()
             for name, entry in files.items()
         } | _read_or(folder.script_notes, {}).get("overwritten", {})
+        newest = folder.checkpoints.newest_first()
+        self.kept: dict[str, str] = _read_or(newest[0].path / f"{KEPT_VALUES}.json", {}) if newest else {}
 
     def may_have_read(self, source_file: str) -> bool:
         path = PurePath(source_file)
@@ -82,6 +86,10 @@ def _source(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
 def _data(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
     for name, in_a, in_b in _unequal(a.data, b.data):
         yield Difference("data", name, in_a, in_b, True)
+    for name, *texts in _unequal(a.kept, b.kept):
+        if None not in texts:  # a run may have no checkpoint yet
+            in_a, in_b = (hashlib.sha256(text.encode()).hexdigest() for text in texts)
+            yield Difference("data", f"run.keep({name!r})", in_a, in_b, True)
 
 
 def _machine(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
