@@ -123,6 +123,13 @@ def test_a_checkpoint_that_is_a_link_to_nowhere_is_damaged(tmp_path):
         HeldCheckpoint(checkpoints.at(4))
 
 
+def test_no_other_weights_take_the_place_of_the_best_whose_index_is_damaged(project, parent, monkeypatch):
+    monkeypatch.chdir(project)
+    (parent / "checkpoints/step-00000004/checkpoint.json").write_text("{")
+    with pytest.raises(ToolkitError, match="step-00000004 is damaged"):
+        pinned("init_from=runs/parent")
+
+
 def test_held_weights_outlive_their_checkpoint(project, parent, monkeypatch):
     monkeypatch.chdir(project)
     _, weights = pinned("init_from=runs/parent")

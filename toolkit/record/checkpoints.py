@@ -74,6 +74,11 @@ class Checkpoint:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as readers:
             return next(filter(None, readers.map(self._damage_to, self.index["files"])), None)
 
+    def refusal(self, damage: str) -> ToolkitError:
+        return ToolkitError(
+            f"The checkpoint {self.path} is damaged: {damage}. Restore it from a copy, or choose another step."
+        )
+
     def _damage_to(self, name: str) -> str | None:
         if not (self.path / name).is_file():
             return f"{name} is missing"
@@ -121,6 +126,23 @@ class Checkpoints:
         steps = ", ".join(str(each.step) for each in reversed(stored))
         advice = f"Choose best, last, or one of the steps {steps}." if stored else "Train or resume the run first."
         raise ToolkitError(f"{self.path.parent} has no sound checkpoint '{which}'. {advice}")
+
+    def named(self, which: str, settings: Config) -> Checkpoint:
+        """Unlike `choose`, it gives a damaged one, since another would pass for the weights that were asked for."""
+        run, stored = self.path.parent, self.newest_first()
+        if not stored:
+            raise ToolkitError(f"{run} has no checkpoint. Wait for its first, or resume the run if it has stopped.")
+        if which == "best":
+            unreadable = [each for each in stored if not each.index]  # any of these may be the best
+            return (unreadable or self.best_first(settings) or stored)[0]
+        for each in stored:
+            if which in ("last", each.path.name) or (which.isdecimal() and int(which) == each.step):
+                return each
+        steps = ", ".join(str(each.step) for each in reversed(stored))
+        raise ToolkitError(
+            f"{run} has no checkpoint '{which}'. Choose best, last, or one of the steps {steps}. To have more to "
+            "choose from, train with checkpoint.keep_every=N."
+        )
 
     @contextmanager
     def writing(self, step: int, index: dict[str, Any]) -> Iterator[Path]:

@@ -27,22 +27,22 @@ class HeldCheckpoint:
 
     def __init__(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
         """Raises FileNotFoundError if it is gone already."""
-        self.step, self.index, self._path = checkpoint.step, checkpoint.index, checkpoint.path
+        self.step, self.index = checkpoint.step, checkpoint.index
         if not self.index:
             checkpoint.path.lstat()  # a link that leads nowhere is damage, and would be chosen again for ever
-            raise self._damaged("its index is missing or damaged")
+            raise checkpoint.refusal("its index is missing or damaged")
         try:
             names = _files_of_weights(checkpoint) if weights_only else self.index["files"]
             self._files = {name: Anchor(checkpoint.path / name) for name in names}
         except FileNotFoundError as error:
             checkpoint.path.stat()
-            raise self._damaged(f"{Path(error.filename).name} is missing") from None
+            raise checkpoint.refusal(f"{Path(error.filename).name} is missing") from None
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as readers:
             found = readers.map(sha256_of, [each.path for each in self._files.values()])
             self._hashes = dict(zip(self._files, found, strict=True))
         for name, sha256 in self._hashes.items():
             if sha256 != self.index["files"][name]:
-                raise self._damaged(f"{name} does not match its checksum")
+                raise checkpoint.refusal(f"{name} does not match its checksum")
 
     def progress(self) -> dict[str, Any]:
         """`step`, the loop's `total`, and whether it was `left_early`."""
@@ -54,29 +54,11 @@ class HeldCheckpoint:
             for name, file in self._files.items():
                 link_or_copy(file.path, partial / name)
 
-    def _damaged(self, damage: str) -> ToolkitError:
-        return ToolkitError(
-            f"The checkpoint {self._path} is damaged: {damage}. Restore it from a copy, or choose another step."
-        )
-
 
 def hold(folder: RunFolder, which: str, weights_only: bool = False) -> HeldCheckpoint:
     """`which` is `best` (the last, if no step logged the metric), `last` or a step."""
     while True:
-        stored = folder.checkpoints.newest_first()
-        best = folder.checkpoints.best_first(folder.read_config().get("checkpoint", {})) if which == "best" else []
-        named = [
-            each for each in stored if which in ("best", "last") or which.lstrip("0") == str(each.step).lstrip("0")
-        ]
-        if not named:
-            steps = ", ".join(str(each.step) for each in reversed(stored))
-            raise ToolkitError(
-                f"{folder.path} has no checkpoint '{which}'. Choose best, last, or one of the steps {steps}. To have "
-                "more to choose from, train with checkpoint.keep_every=N."
-                if stored
-                else f"{folder.path} has no checkpoint. Wait for its first, or resume the run if it has stopped."
-            )
-        chosen = (best or named)[0]
+        chosen = folder.checkpoints.named(which, folder.read_config().get("checkpoint", {}))
         try:
             return HeldCheckpoint(chosen, weights_only)
         except FileNotFoundError:  # a live run has pruned it meanwhile

@@ -21,36 +21,25 @@ def read_weights(folder: RunFolder, name: str, which: str) -> dict[str, Any]:
     while True:
         stored = folder.checkpoints.newest_first()
         try:
-            return _state_dict(_choose(folder, stored, which), name)
+            return _state_dict(_choose(folder, which), name)
         except (ToolkitError, OSError, RuntimeError):
             if all(each.path.exists() for each in stored):  # or else a live run has pruned one meanwhile
                 raise
 
 
-def _choose(folder: RunFolder, stored: list[Checkpoint], which: str) -> Checkpoint:
+def _choose(folder: RunFolder, which: str) -> Checkpoint:
     config = folder.read_config()
     if is_script(config):
         raise ToolkitError(
             f"{folder.path} records a script, so it has no checkpoints. Load the files that the script wrote; "
             "the record's `outputs` names them."
         )
-    if not stored:
-        raise ToolkitError(f"{folder.path} has no checkpoint. Wait for its first, or resume the run if it has stopped.")
-    if which == "best":
-        unreadable = [each for each in stored if not each.index]  # any of these may be the best
-        return (unreadable or folder.checkpoints.best_first(config["checkpoint"]) or stored)[0]
-    for each in stored:
-        if which in ("last", str(each.step), each.path.name):
-            return each
-    steps = ", ".join(str(each.step) for each in reversed(stored))
-    raise ToolkitError(
-        f"{folder.path} has no checkpoint '{which}'. Choose 'best', 'last', or one of the steps {steps}."
-    )
+    return folder.checkpoints.named(which, config["checkpoint"])
 
 
 def _state_dict(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     if not checkpoint.index:
-        raise _damaged(checkpoint, f"{INDEX} is missing or damaged")
+        raise checkpoint.refusal(f"{INDEX} is missing or damaged")
     packed = json.loads(_checked(checkpoint, f"{TRAINING_STATE}.json").read_bytes())["modules"]
     # The optimizers' large file is needed only for tensors within a module's `get_extra_state`.
     tensors = _tensors(checkpoint, TRAINING_STATE) if '{"tensor":' in json.dumps(packed) else {}
@@ -71,13 +60,7 @@ def _tensors(checkpoint: Checkpoint, stem: str) -> dict[str, torch.Tensor]:
 def _checked(checkpoint: Checkpoint, file: str) -> Path:
     path = checkpoint.path / file
     if not path.is_file():
-        raise _damaged(checkpoint, f"{file} is missing")
+        raise checkpoint.refusal(f"{file} is missing")
     if sha256_of(path) != checkpoint.index["files"].get(file):
-        raise _damaged(checkpoint, f"{file} does not match its checksum")
+        raise checkpoint.refusal(f"{file} does not match its checksum")
     return path
-
-
-def _damaged(checkpoint: Checkpoint, damage: str) -> ToolkitError:
-    return ToolkitError(
-        f"The checkpoint {checkpoint.path} is damaged: {damage}. Restore it from a copy, or choose another step."
-    )
