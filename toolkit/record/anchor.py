@@ -5,8 +5,6 @@ import os
 import weakref
 from pathlib import Path
 
-_DESCRIPTORS = Path("/proc/self/fd")
-
 
 class Anchor:
     """While it is held, the kernel gives its inode to nothing else, even if it is deleted."""
@@ -19,7 +17,7 @@ class Anchor:
             weakref.finalize(self, os.close, held)
         self.identity = _identity(os.fstat(held))
         # Leads to it wherever it is moved, but only in this process and while this object lives.
-        self.path = _DESCRIPTORS / str(held) if _DESCRIPTORS.is_dir() else self.origin
+        self.path = Path(f"/proc/self/fd/{held}")
 
     def is_at(self, path: Path) -> bool:
         try:

@@ -71,7 +71,7 @@ def new_run_path(name: str, run_id: str) -> Path:
     return _runs_folder() / f"{safe_name}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id}"
 
 
-def runs_under(root: Path = RUNS) -> Iterator[RunFolder]:
+def runs_under(root: Path) -> Iterator[RunFolder]:
     for parent, children, _ in os.walk(root):
         folders = [RunFolder(Path(parent, child)) for child in sorted(children) if is_run_folder(Path(parent, child))]
         yield from (folder for folder in folders if folder.holds_a_run())
@@ -88,10 +88,10 @@ def runs_at_or_under(roots: Iterable[Path]) -> list[RunFolder]:
     return list(found.values())
 
 
-def readable_runs(root: Path = RUNS) -> list[tuple[RunFolder, Manifest]]:
+def readable_runs() -> list[tuple[RunFolder, Manifest]]:
     """Oldest first. One damaged run must not hide the others, so it is passed over."""
     found = []
-    for folder in runs_under(root):
+    for folder in runs_under(RUNS):
         try:
             found.append((folder, folder.read_manifest()))
         except ToolkitError:

@@ -77,7 +77,7 @@ def beating(descriptor: int) -> Iterator[None]:
         thread.join()
 
 
-def is_held(path: Path, last_host: str | None = None) -> bool:
+def is_held(path: Path, last_host: str | None) -> bool:
     """A quick answer, for which the machines' clocks must roughly agree. `hold` does not rely on them."""
     if not path.exists():
         return False

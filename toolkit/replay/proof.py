@@ -21,10 +21,10 @@ def verify(
     original: RunFolder,
     overrides: list[str],
     say: Say,
-    after: str | None = None,
-    steps: int | None = None,
-    find_cause: bool = False,
-    ignore: Sequence[str] = (),
+    after: str | None,
+    steps: int | None,
+    find_cause: bool,
+    ignore: Sequence[str],
 ) -> bool:
     """Check the stored files, and replay `steps` steps from the checkpoint `after` (a step, or `start`)."""
     problems = stored_problems(original)
@@ -48,9 +48,7 @@ def verify(
     return verdict.equal and not problems
 
 
-def reproduce(
-    original: RunFolder, overrides: list[str], say: Say, run_dir: Path | None = None, ignore: Sequence[str] = ()
-) -> bool:
+def reproduce(original: RunFolder, overrides: list[str], say: Say, run_dir: Path | None, ignore: Sequence[str]) -> bool:
     """Run it all again, into a new run folder."""
     with replaying(original, overrides) as replayer:
         _say_known_changes(replayer, say)

@@ -91,8 +91,8 @@ class Replayer:
         after: Checkpoint | None,
         until: int | None,
         settings: Config,
-        traced: bool = False,
-        clock_origin: float | None = None,
+        traced: bool,
+        clock_origin: float | None,
     ) -> Outcome:
         """Replay into `folder` from `after` (None: the start) through `until` (None: the experiment's end)."""
         manifest = folder.read_manifest() if folder.holds_a_run() else begin_copy(self.original, folder)

@@ -57,7 +57,7 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
 
 def _provenance(about: Summary, machine: Provenance) -> dict[str, str]:
     folder = about.folder
-    hardware, git, image = machine["hardware"], machine.get("git"), machine.get("image")
+    hardware, git, image = machine["hardware"], machine["git"], machine["image"]
     source = read_json(folder.source_index)["files"] if folder.source_index.exists() else {}
     data = read_json(folder.data_hashes) if folder.data_hashes.exists() else {}
     gpus = [f"{hardware['gpus'].count(name)} x {name}" for name in dict.fromkeys(hardware["gpus"])]

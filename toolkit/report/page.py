@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 import toolkit
+from toolkit.config.guarantee import EXACT
 from toolkit.config.keys import OPERATIONAL, Config
 from toolkit.errors import ToolkitError
 from toolkit.record.best import Best, main_metric
@@ -29,7 +30,7 @@ _MOST_CHARTS = 60
 _COLOURS = 10
 
 
-def write_report(folders: list[RunFolder], path: Path, title: str | None = None, most_pictures: int = 12) -> None:
+def write_report(folders: list[RunFolder], path: Path, title: str | None, most_pictures: int) -> None:
     if most_pictures < 0:
         raise ToolkitError(f"--pictures is {most_pictures}, but must be a whole number from 0 up.")
     _require_free(path)
@@ -153,7 +154,7 @@ def _config_differences(runs: list[Entry]) -> list[dict[str, Any]]:
 def _is_decisive(key: str, runs: list[Entry]) -> bool:
     """Whether it can change a result."""
     if key == "nproc":
-        return any(run.about.guarantee != "exact" for run in runs)
+        return any(run.about.guarantee != EXACT for run in runs)
     return key.partition(".")[0] not in OPERATIONAL
 
 

@@ -7,7 +7,7 @@ from toolkit.record.folder import RunFolder
 from toolkit.trackers.mirrors import Mirrors, require_trackers
 
 
-def catch_up(folder: RunFolder, wandb_mode: str | None = None) -> bool:
+def catch_up(folder: RunFolder, wandb_mode: str | None) -> bool:
     """`wandb_mode` stands in for the run's own, this once. Returns whether every tracker now has all of the run."""
     folder.read_manifest()
     config = folder.read_config()

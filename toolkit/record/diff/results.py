@@ -32,7 +32,7 @@ class Results:
         return bool(found) or self.first_divergent_step is not None or self.a.step != self.b.step
 
 
-def compare_results(a: Summary, b: Summary, ignore: Sequence[str] = ()) -> Results:
+def compare_results(a: Summary, b: Summary, ignore: Sequence[str]) -> Results:
     """`ignore` holds globs of the metrics and output files that are expected to differ, such as timings."""
     values = first_differing_values(a.folder, b.folder, ignore, a.step if a.step == b.step else None)
     # Each format has its own kind of fingerprint.

@@ -22,7 +22,6 @@ CODE = {".py", ".pyx", ".pyi", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", 
 CONFIG = {".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".gin", ".jinja", ".lock"}
 _BUILD_FILE = re.compile(r"Makefile|Dockerfile.*|(requirements|constraints).*\.txt")
 _CREDENTIALS = re.compile(r"secret|credential|service.?account|(^|[_.-])(token|api.?keys?)\.", re.IGNORECASE)
-_NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 # Only at the top of a project: deeper down, these are ordinary package names.
 _OUTPUTS = {"build", "dist", "lightning_logs", "mlruns", "multirun", "outputs", "wandb"}
 _PROJECT_MARKS = (".git", "pyproject.toml", "cfgs")
@@ -95,11 +94,11 @@ def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Pat
     for entry in entries:
         if entry.is_dir():
             path = Path(entry.path)
-            excluded = entry.name in _NEVER_SOURCE or _ignored(path, "/", ignores) or not os.access(path, os.R_OK)
+            excluded = is_installed(path) or _ignored(path, "/", ignores) or not os.access(path, os.R_OK)
             is_package = not excluded and any(path.glob("*.py"))
             # A linked folder without code is nearly always data or scratch space.
             excluded = excluded or (not is_package and (entry.is_symlink() or (top and entry.name in _OUTPUTS)))
-            if not (excluded or path.resolve() in seen or _is_environment(path) or is_run_folder(path)):
+            if not (excluded or path.resolve() in seen or is_run_folder(path)):
                 yield from _walk(path, ignores, seen, top=False)
         elif _is_source(entry.name) and entry.is_file() and not _ignored(Path(entry.path), "", ignores):
             yield Path(entry.path)
@@ -119,8 +118,9 @@ def _is_source(name: str) -> bool:
     return suffix in CODE or (suffix in CONFIG and not _CREDENTIALS.search(name)) or bool(_BUILD_FILE.fullmatch(name))
 
 
-def _is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+def is_installed(folder: Path) -> bool:
+    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
+    return is_environment or folder.name in ("__pycache__", "node_modules", "site-packages")
 
 
 def _ignored(path: Path, slash: str, ignores: list[tuple[Path, GitIgnoreSpec]]) -> bool:

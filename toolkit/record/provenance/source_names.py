@@ -15,7 +15,7 @@ _ANY_MODULE = {"import_module", "__import__", "iter_modules", "walk_packages", "
 _ANY_FUNCTION = {"getattr", "globals", "locals", "vars", "getmembers", "__dict__"}
 
 
-def unread_keys(keys: Iterable[str], config: Config, project: Path, given_class: str = "") -> list[str]:
+def unread_keys(keys: Iterable[str], config: Config, project: Path, given_class: str) -> list[str]:
     """Those of `keys` that no code within the entry's reach names. Where that cannot be told, none.
 
     The fields of `given_class` only state the config, as the keys of a dict do.

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from toolkit.record.provenance.source_files import is_installed
+
 Listing = dict[Path, os.stat_result]
 
 
@@ -40,7 +42,7 @@ def listings(project: Path, places: Iterable[Path], enters: Callable[[Path], boo
                     found[each] = each.lstat()
         yield path, found
         leads_on = (each for each, info in found.items() if stat.S_ISDIR(info.st_mode) or stat.S_ISLNK(info.st_mode))
-        queue.extend(each for each in sorted(leads_on) if enters(each) and not _is_installed(each))
+        queue.extend(each for each in sorted(leads_on) if enters(each) and not is_installed(each))
 
 
 def _with_namesakes(path: Path, project: Path) -> list[Path]:
@@ -51,8 +53,3 @@ def _with_namesakes(path: Path, project: Path) -> list[Path]:
 
 def _is_virtual(path: Path) -> bool:
     return path.parts[1:2] in (("proc",), ("sys",), ("dev",)) and not path.is_relative_to("/dev/shm")
-
-
-def _is_installed(folder: Path) -> bool:
-    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
-    return is_environment or folder.name in ("__pycache__", "node_modules", "site-packages")
