@@ -86,11 +86,16 @@ def in_one_piece(task, work, turns, device):
 def at_the_floor(task, work, turns, device):
     """Only the passes and the optimizer, on batches that are loaded already. No tool can do with less."""
     net, size = WithLoss(work).to(device), work.micro_batch_size
-    optimizer, accumulation = make_optimizer(net.parameters()), work.batch_size // size // task.ranks
+    accumulation = work.batch_size // size // task.ranks
     samples = (torch.randint(len(work.dataset), (size,)).tolist() for _ in range(16 * accumulation))
     batches = itertools.cycle(
         [map_tensors(lambda tensor: tensor.to(device), work.dataset.__getitems__(each)) for each in samples]
     )
+    take_steps(net, batches, accumulation, task, turns, device)
+
+
+def take_steps(net, batches, accumulation, task, turns, device):
+    optimizer = make_optimizer(net.parameters())
     for _ in range(task.steps):
         turns.before_step()
         for batch in itertools.islice(batches, accumulation):
@@ -140,16 +145,11 @@ def with_fsdp2(task, work, turns, device):
     net, mesh = WithLoss(work).to(device), init_device_mesh(device.type, (task.ranks,))
     for module in (*(each for each in net.modules() if isinstance(each, Block | Bottleneck)), net):
         fully_shard(module, mesh=mesh)
-    optimizer, accumulation = make_optimizer(net.parameters()), work.batch_size // work.micro_batch_size // task.ranks
+    accumulation = work.batch_size // work.micro_batch_size // task.ranks
     order = BatchSampler(DistributedSampler(work.dataset), work.micro_batch_size, True)
     loader = DataLoader(work.dataset, batch_sampler=order, **loader_options(task, device))
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    for _ in range(task.steps):
-        turns.before_step()
-        for batch in itertools.islice(batches, accumulation):
-            (loss_of(net, batch, task, device) / accumulation).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    take_steps(net, batches, accumulation, task, turns, device)
 
 
 def with_accelerate(task, work, turns, device):
