@@ -50,7 +50,7 @@ class Checkpoint:
             return {}
         is_sound = index.pop("checksum", None) == _checksum(index) and index["step"] == self.step
         # The folder may come from someone else's archive.
-        return index if is_sound and all(Path(name).name == name != ".." for name in index["files"]) else {}
+        return index if is_sound and all("/" not in name and name.strip(".") for name in index["files"]) else {}
 
     @property
     def own_row(self) -> Row:
