@@ -1,8 +1,9 @@
 """Measure the steps by the host's clock and counters. Nothing here waits for a GPU or for another rank."""
 
-import resource
+import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -39,4 +40,6 @@ class Meter:
     def _peak_memory(self) -> int:
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # getrusage would give the peak of the program that started this one. gVisor tells only the present figure.
+        found = re.findall(rb"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_bytes())
+        return max(map(int, found), default=0) * 1024
