@@ -11,7 +11,7 @@ from toolkit.runtime.distributed.tree import fold
 from toolkit.runtime.sharding.blocks import find_parts
 from toolkit.runtime.sharding.running_sum import RunningSum
 
-from harness import rows, toolkit
+from harness import assert_same_run, rows, toolkit
 
 
 def test_no_rank_holds_the_whole_model_and_they_build_it_in_turns(programs):
@@ -43,13 +43,22 @@ def test_what_cannot_be_exact_is_refused_before_the_first_step(programs):
     [
         (["entry=probes.edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
         (["entry=probes.edit_on_one_rank"], "The ranks' weights differ in 'model.1'"),
+        (["entry=probes.edit_on_one_rank_before_an_update"], "The ranks' weights differ in 'model.1'"),
         pytest.param(["entry=probes.train_small", "fsdp_blocks=[Liner]"], "Linear", marks=pytest.mark.long),
     ],
 )
 def test_an_edit_is_never_lost_in_silence(programs, overrides, message):
-    output = toolkit("train", "probes.yaml", *overrides, cwd=programs, code=2).output
+    output = toolkit("train", "probes.yaml", *overrides, cwd=programs, code=2, timeout=60).output
     assert message in output
     assert "Traceback" not in output
+
+
+@pytest.mark.long
+def test_edits_count_while_one_rank_holds_the_weights_and_after_a_failed_map(programs):
+    for ranks in (1, 2):
+        overrides = ("entry=probes.edits_out_of_step", f"nproc={ranks}", f"run_dir=edited-{ranks}")
+        toolkit("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
+    assert_same_run(programs / "edited-2", programs / "edited-1")
 
 
 def test_an_exception_on_one_rank_is_all_that_is_reported(programs):

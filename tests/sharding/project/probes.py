@@ -1,5 +1,6 @@
 """Experiments that look at the sharded backend from inside, or that it must stop."""
 
+import contextlib
 import copy
 import gc
 import json
@@ -133,6 +134,33 @@ def edit_in_forward(run):
 
 def edit_on_one_rank(run):
     train_small(run, after=lambda model: run.is_main and model[1].weight.data.zero_())
+
+
+def edit_on_one_rank_before_an_update(run):
+    learner = run.learner("model", small, adam)
+    for _ in run.steps(2):
+        if run.is_main:
+            learner.model[1].weight.data.zero_()
+        learner.update(lambda model, x: model(x).sum(), [torch.ones(2, 3), torch.ones(2, 3)])
+
+
+def edits_out_of_step(run):
+    """Rank 0 has every block at hand, so it is through with its edits before the other has handed in its first."""
+    learner = run.learner("model", small, adam)
+    layers, kept = list(learner.model), []
+
+    def edit():
+        for layer in (*reversed(layers), *layers):
+            layer.weight.data.mul_(0.9)
+
+    for step in run.steps(3):
+        kept[:] = learner.model.state_dict().values() if run.is_main and step < 3 else []
+        with contextlib.suppress(ZeroDivisionError):
+            run.map(lambda divisor: 1 / divisor, [step - 2] * 2)
+        edit()
+        run.log(learner.update(lambda model, x: model(x).sum(), [torch.ones(2, 3), torch.ones(2, 3)]))
+        edit()
+        kept.clear()
 
 
 def fail_on_one_rank(run):

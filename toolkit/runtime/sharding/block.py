@@ -32,7 +32,7 @@ class Block:
         self.wholes: list[Tensor] = []
         self._arrivals: list[Callable[[], None]] = []
         self._stand_ins = [stand_in_for(like, world.device) for flat in flats for like in flat.likes]
-        # Of the weights as they were when last looked at; None while edits are not looked for.
+        # Of the weights as the shards have them; None while edits are not looked for.
         self._checksum: int | None = None
 
     @torch.inference_mode(False)
@@ -89,12 +89,16 @@ class Block:
     def stop_watching(self) -> None:
         self._checksum = None
 
-    def take_edit(self) -> int | None:
-        """The weights' new checksum, if it has changed since it was last taken."""
+    def edit(self) -> int | None:
+        """The weights' checksum, if they are no longer as the shards have them."""
         if self._checksum is None or (now := checksum(self.parameters)) == self._checksum:
             return None
-        self._checksum = now
         return now
+
+    def keep_edit(self, edit: int) -> None:
+        for flat in self.flats:
+            flat.keep_own_parts()
+        self._checksum = edit
 
     def _views(self) -> Iterator[Tensor]:
         for flat, whole in zip(self.flats, self.wholes, strict=True):

@@ -40,6 +40,8 @@ class Request(NamedTuple):
     gradient_of: int | None = None
     # A block that the experiment has edited on this rank, and its new checksum.
     edit: tuple[int, int] | None = None
+    # This rank is in `settle`, or in the work that follows it.
+    edits_no_more: bool = False
     # A bit for each block whose gradient this rank has finished.
     finished: int = 0
 
@@ -149,16 +151,19 @@ class Sharder:
         self._is_working, self._refuses_edits = True, refuses_edits
         for block in self._held.values():
             block.stop_watching()
-        with saving_places(self):
-            yield
-        self.settle()
-        self._is_working = self._refuses_edits = False
-        for block in self._held.values():
-            block.watch_for_edits()
+        try:
+            with saving_places(self):
+                yield
+        finally:  # the experiment may catch an error, and go on to edit
+            self.settle()
+            self._is_working = self._refuses_edits = False
+            for block in self._held.values():
+                if block.is_present:
+                    block.watch_for_edits()
 
     def settle(self) -> None:
         """Take in the experiment's edits, and free all that can be. All ranks must call it."""
-        self._make_room([], spare=0)
+        self._make_room([], spare=0, is_settling=True)
         self._last_used = None
         self.forget_casts()
         while self._discarded:
@@ -171,7 +176,7 @@ class Sharder:
     def stop_refusing_edits(self) -> None:
         """Looking for them costs two passes over each block."""
         for block in self._held.values() if self._refuses_edits else ():
-            self._take_in_edit(block)
+            self._take_in_edit(block, is_settling=False)
             block.stop_watching()
         self._refuses_edits = False
 
@@ -275,7 +280,7 @@ class Sharder:
             while self.gradients.has(block) and not self.gradients.is_shown(block):
                 self._ask(Request(gradient_of=block.number))
 
-    def _make_room(self, needed: list[Block], spare: int) -> None:
+    def _make_room(self, needed: list[Block], spare: int, is_settling: bool = False) -> None:
         """Up to `spare` bytes of the last used blocks stay, for a model that goes to and fro between small ones."""
         idle = [each for each in reversed(self._held.values()) if not each.running and each not in needed]
         while idle and idle[0].nbytes <= spare:
@@ -283,42 +288,46 @@ class Sharder:
         for block in sorted(idle, key=lambda each: each.number):
             if block.is_converted() or block.is_private:
                 continue
-            self._take_in_edit(block)
-            if not (block.is_private or block.has_views()):
+            if self._take_in_edit(block, is_settling) and not block.has_views():
                 for whole in block.wholes:
                     self._by_address.pop((address_of(whole), whole.dtype), None)
                 self.gradients.hide(block)
                 self._held.pop(block.number).free()
 
-    def _take_in_edit(self, block: Block) -> None:
-        if (edit := block.take_edit()) is None:
-            return
+    def _take_in_edit(self, block: Block, is_settling: bool) -> bool:
+        """Returns whether the shards now have the block's weights. Ranks that are out of step try again later."""
+        if (edit := block.edit()) is None:
+            return True
         if self._is_working:
             raise ToolkitError(
                 f"A forward pass changes the weights of '{block.name}', which are spread over the ranks. Change them "
                 "in the loop, or use backend=exact."
             )
-        if self._is_made_by_all(Request(edit=(block.number, edit))):
-            for flat in block.flats:
-                flat.keep_own_parts()
-        elif self.is_training:
+        if self._is_made_by_all(Request(edit=(block.number, edit), edits_no_more=is_settling)):
+            block.keep_edit(edit)
+            return True
+        if is_settling and self.is_training:
             raise ToolkitError(
                 f"The ranks' weights differ in '{block.name}'. Look for an edit that depends on run.rank or on an "
                 f"unseeded generator.{self._own_code.here()}"
             )
-        else:
-            block.is_private = True
+        block.is_private = is_settling
+        return False
 
-    def _is_made_by_all(self, edit: Request) -> bool:
-        """A rank that is still reading weights may yet come to the same edit."""
+    def _is_made_by_all(self, own: Request) -> bool:
+        """A rank that is still reading weights may yet come to the same edit. So may one that is still editing."""
         while True:
-            self._serve(asked := self._world.ask(edit))
-            if all(each is None or each.edit for each in asked):
-                return set(asked) == {edit}
+            self._serve(asked := self._world.ask(own))
+            if all(each and each.edit == own.edit for each in asked):
+                return True
+            if all(each is None or each.edits_no_more or (each.edit and not own.edits_no_more) for each in asked):
+                return False
 
     def _ask(self, request: Request) -> bool:
         """Returns whether the needed block is on its way."""
-        request = request._replace(finished=self.backward.finished() if self.backward else 0)
+        request = request._replace(
+            edits_no_more=self._is_working, finished=self.backward.finished() if self.backward else 0
+        )
         return request.needed in self._serve(self._world.ask(request))
 
     def _serve(self, asked: list[Request | None]) -> list[int]:
