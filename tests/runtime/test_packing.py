@@ -11,7 +11,7 @@ import torch
 
 from toolkit import ToolkitError
 from toolkit.record.files import sha256_of
-from toolkit.runtime.checkpoint.packing import pack, refill, unpack
+from toolkit.runtime.checkpoint.packing import map_text, pack, refill, unpack
 from toolkit.runtime.checkpoint.staging import Staging
 from toolkit.runtime.checkpoint.tensor_files import read_tensors, write_tensors
 
@@ -54,6 +54,11 @@ def test_a_tensor_without_elements_to_store_is_refused_by_its_path():
 def test_an_object_is_refused_by_its_path():
     with pytest.raises(ToolkitError, match="'state/hooks/0' is function"):
         pack({"hooks": [lambda: 0]}, "state", {})
+
+
+def test_all_text_is_mapped_but_the_name_of_a_stored_tensor():
+    packed = {"tensor": "kept", "state": pack(torch.ones(1), "name", {})}
+    assert map_text(str.upper, packed) == {"tensor": "KEPT", "state": {"tensor": "name", "on_gpu": False}}
 
 
 def test_staging_memory_is_used_again_and_never_by_two_at_once():

@@ -155,7 +155,7 @@ def map_text(function: Callable[[str], str], packed: Any) -> Any:
     """`packed`, with `function` applied to the text that it holds."""
     if isinstance(packed, list):
         return [map_text(function, item) for item in packed]
-    if isinstance(packed, dict) and "tensor" not in packed:
+    if isinstance(packed, dict) and packed.keys() != {"tensor", "on_gpu"}:
         return {kind: map_text(function, content) for kind, content in packed.items()}
     return function(packed) if isinstance(packed, str) else packed
 
