@@ -15,7 +15,7 @@ class Seam:
     def __init__(self, context: Context, restored_step: int | None) -> None:
         """Make it before the rows that follow the checkpoint are dropped."""
         self._context, self._restored_step = context, restored_step
-        folder = self._folder = RunFolder.pinned(FolderWatch.in_rank(context.job).anchor)
+        folder = RunFolder.pinned(FolderWatch.in_rank(context.job).anchor)
         self._path = folder.seam
         self._evidence: dict[int, Row] = {}
         if restored_step is not None and not (context.job.changed or context.job.extended):
