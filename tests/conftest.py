@@ -31,6 +31,13 @@ def project(tmp_path):
     return copy_project(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def programs(request, tmp_path_factory):
+    """A copy of the folder `project` beside the test file, which that file's tests share."""
+    project, ignored = request.path.with_name("project"), shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(project, tmp_path_factory.mktemp(project.parent.name) / "project", ignore=ignored)
+
+
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
     """`once(name, fill)` is a folder that `fill` has filled. All files and xdist's workers share it, to read."""

@@ -6,6 +6,8 @@ import pytest
 
 from harness import copy_as_if_killed, refused, rows, show, toolkit
 
+pytest.importorskip("deepspeed")
+
 ZERO_3 = ("backend=deepspeed", "deepspeed.stage=3")
 
 
