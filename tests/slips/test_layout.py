@@ -32,6 +32,9 @@ def test_one_rank_stops_with_the_cause_and_its_line(programs, name, cause):
     ("name", "layout", "cause"),
     [
         ("cached_augmentation", "nproc=1", "has cached a random one"),
+        ("unseeded_stream", "nproc=1", "its first batch was read twice"),
+        ("generator_in_a_streams_collate", "nproc=1", "its first batch was read twice"),
+        ("stream_unseeded_later", "nproc=2", "The stream gave the ranks different samples"),
         ("loss_by_rank", "nproc=2", "gives one micro-batch different results on different ranks"),
         ("map_by_rank", "nproc=2", "gives one item different results on different ranks"),
         ("score_by_rank", "nproc=2", "The ranks logged different values of 'score'"),

@@ -160,6 +160,31 @@ def generator_in_the_data(run):
     train(run, samples=Noisy())
 
 
+class Stream:
+    """Shuffled by the generator that `generator_for` gives each epoch."""
+
+    def __init__(self, generator_for):
+        self.generator_for, self.epochs = generator_for, 0
+
+    def __iter__(self):
+        self.epochs += 1
+        yield from torch.linspace(-1, 1, 80).view(40, 2)[self.generator_for(self.epochs).permutation(40)]
+
+
+def unseeded_stream(run):
+    train(run, samples=Stream(lambda epoch: np.random.default_rng()))
+
+
+def stream_unseeded_later(run):
+    train(run, samples=Stream(lambda epoch: np.random.default_rng(None if epoch > 1 else 0)))
+
+
+def generator_in_a_streams_collate(run):
+    noise = random.Random(0)
+    data = run.loader(Stream(np.random.default_rng), 8, 2, collate=lambda rows: torch.stack(rows) + noise.random())
+    next(data)
+
+
 class Remembered(Samples):
     @functools.cache  # noqa: B019
     def __getitem__(self, index):

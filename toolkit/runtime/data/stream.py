@@ -7,13 +7,19 @@ import copy
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.checks.schedule import is_repeated
+from toolkit.runtime.checks.twins import twins_differ
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Collate, Loader, one_thread
+from toolkit.runtime.rng import RandomStreams
 from toolkit.runtime.tensors import value_digest
 
 _END = object()
@@ -48,7 +54,7 @@ class StreamLoader(Loader):
         self._is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._epoch = self._offset = self._to_skip = 0
         self._samples: Iterator[Any] | None = None
-        self._compared = False
+        self._loads = 0
         self._first_state = self._anchor = self.state_dict()
         # The batches since the anchor and since the beginning, and a digest of the last one's end.
         self._since = self._batches = 0
@@ -104,9 +110,12 @@ class StreamLoader(Loader):
             self.stream.load_state_dict(copy.deepcopy(state["dataset"]))
 
     def _load(self) -> list[Any]:
-        loaded = []
+        context, loaded = self._context, []
+        self._loads += 1
+        if self._loads == 1 and context.is_exact and context.job.checkpoint is None:  # a resume has its seam
+            self._compare_two_readings()
         for index, samples in enumerate(self._next_batch()):
-            if not self._compared:
+            if index == 0 and (is_repeated(self._loads) or context.is_last_step):
                 self._compare_with_other_ranks(samples)
             if index in self._own:
                 loaded.append(self._collate(samples))
@@ -146,10 +155,27 @@ class StreamLoader(Loader):
                 )
             self._epoch, self._offset, self._samples = self._epoch + 1, 0, None
 
+    def _compare_two_readings(self) -> None:
+        """In forks, since a stream may give each sample only once. One collates less, as another rank would."""
+        world, left_out = self._context.world, min(1, self._count - 1)
+
+        def read(first: int) -> object:
+            self._context.streams = RandomStreams(self._context.keys.seed, torch.device("cpu"))  # a fork has no CUDA
+            micro_batches = map(self._collate, islice(self._next_batch(), first, None))
+            return list(map(value_digest, micro_batches))[left_out - first :]
+
+        with self._context.events.patient():
+            differ = world.rank == 0 and twins_differ(partial(read, 0), partial(read, left_out))
+        if any(world.gather("a stream's first batch", differ)):
+            raise ToolkitError(
+                "The stream gave different samples when its first batch was read twice, so the run could not be "
+                "repeated. Seed any generator or shuffle of its own, and let its collate function keep no state."
+                + self._context.own_code.here()
+            )
+
     def _compare_with_other_ranks(self, samples: list[Any]) -> None:
-        self._compared = True
         digests = value_digest(samples)
-        if any(other != digests for other in self._context.world.gather("a stream's first batch", digests)):
+        if any(other != digests for other in self._context.world.gather("a stream's batch", digests)):
             raise ToolkitError(
                 "The stream gave the ranks different samples, so the result would depend on their number. "
                 "Do not split it by rank, and seed any generator of its own: the loader shares it out."

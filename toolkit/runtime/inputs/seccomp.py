@@ -21,11 +21,21 @@ from toolkit.runtime.inputs.log import OpenLog
 
 SWITCH = "TOOLKIT_SECCOMP"
 LISTENER = "from toolkit.runtime.inputs.listener import main; main()"
-_LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
-_ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
-_SET_FILTER, _NO_NEW_PRIVILEGES = 1, 38
+LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
+ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
+_SET_FILTER, NO_NEW_PRIVILEGES = 1, 38
 # Without the first flag, kernels before 5.16 slow all arithmetic of a filtered process with a Spectre mitigation.
 _KEEP_SPECULATION, _NEW_LISTENER, _ONLY_KILL_INTERRUPTS = 4, 8, 32
+
+
+class Filter(ctypes.Structure):
+    """A program of the kernel's packet filter, as seccomp takes it."""
+
+    _fields_ = (("length", ctypes.c_ushort), ("code", ctypes.c_char_p))
+
+    @classmethod
+    def of(cls, program: list[tuple[int, int, int, int]]) -> "Filter":
+        return cls(len(program), b"".join(struct.pack("HBBI", *each) for each in program))
 
 
 def report_opens(log: OpenLog) -> str | None:
@@ -75,21 +85,20 @@ def _obstacle() -> str | None:
 def _install_filter() -> int:
     architecture, seccomp, calls = SYSCALLS[os.uname().machine]
     program = [
-        (_LOAD, 0, 0, 4),
-        (_JUMP_IF_EQUAL, 0, len(calls) + 1, architecture),
-        (_LOAD, 0, 0, 0),
-        *((_JUMP_IF_EQUAL, len(calls) - index, 0, number) for index, number in enumerate(calls)),
-        (_RETURN, 0, 0, _ALLOW),
-        (_RETURN, 0, 0, _NOTIFY),
+        (LOAD, 0, 0, 4),
+        (JUMP_IF_EQUAL, 0, len(calls) + 1, architecture),
+        (LOAD, 0, 0, 0),
+        *((JUMP_IF_EQUAL, len(calls) - index, 0, number) for index, number in enumerate(calls)),
+        (RETURN, 0, 0, ALLOW),
+        (RETURN, 0, 0, _NOTIFY),
     ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
-    described = struct.pack("HP", len(program), ctypes.addressof(code))
+    described = Filter.of(program)
     libc, flags = ctypes.CDLL(None, use_errno=True), _KEEP_SPECULATION | _NEW_LISTENER
     for wanted in (flags | _ONLY_KILL_INTERRUPTS, flags):  # the first needs Linux 5.19
-        arguments = (*map(ctypes.c_long, (seccomp, _SET_FILTER, wanted)), described)
+        arguments = (*map(ctypes.c_long, (seccomp, _SET_FILTER, wanted)), ctypes.byref(described))
         notices: int = libc.syscall(*arguments)
         if notices < 0 and ctypes.get_errno() == errno.EACCES:
-            libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+            libc.prctl(NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
             notices = libc.syscall(*arguments)
         if notices >= 0:
             return notices
