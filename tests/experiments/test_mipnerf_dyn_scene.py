@@ -16,7 +16,9 @@ from toolkit.experiments.mipnerf_dyn.pixels import Pixels
 from toolkit.experiments.mipnerf_dyn.scene import Scene
 from toolkit.experiments.nerf.pictures import over_background, read_rgba
 
-SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
+from harness import SHARED, edit_json, files_of
+
+SHARED_DATA = SHARED / "data"
 COUNTS = {"train": 3, "val": 2, "test": 1}
 POSE = [[1, 0, 0, 0.5], [0, 1, 0, 0], [0, 0, 1, 4], [0, 0, 0, 1]]
 
@@ -36,10 +38,7 @@ def root(tmp_path):
 
 
 def edit(root, change, split="train"):
-    path = root / f"transforms_{split}.json"
-    document = json.loads(path.read_text())
-    change(document)
-    path.write_text(json.dumps(document))
+    edit_json(root / f"transforms_{split}.json", change)
 
 
 def top(**fields):
@@ -215,9 +214,6 @@ def test_the_nearest_generated_sphere_shows_where_its_centre_projects(tmp_path):
 
 
 def test_an_interrupted_generation_leaves_no_scene_and_is_redone(tmp_path, monkeypatch):
-    def contents(folder):
-        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
-
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
@@ -227,5 +223,5 @@ def test_an_interrupted_generation_leaves_no_scene_and_is_redone(tmp_path, monke
         spheres.ensure_scene(tmp_path / "redone", COUNTS, size=8)
     assert not (tmp_path / "redone").exists()
     spheres.ensure_scene(tmp_path / "redone", COUNTS, size=8)
-    assert contents(tmp_path / "redone") == contents(tmp_path / "whole")
+    assert files_of(tmp_path / "redone") == files_of(tmp_path / "whole")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["redone", "whole"]

@@ -1,11 +1,13 @@
 """The experiment through the real command, at a tiny size."""
 
+import shutil
+
 import numpy as np
 import pytest
 from experiments.tiny import SIDE, SNARF
 from PIL import Image
 
-from harness import rows
+from harness import refused, rows
 
 STEPS = 30
 
@@ -37,3 +39,14 @@ def test_predict_renders_every_test_pose_and_their_animation(reference, tmp_path
     assert np.stack([Image.open(path) for path in (folder / "test").iterdir()]).shape == (16, SIDE, SIDE, 3)
     with Image.open(folder / "animation.gif") as animation:
         assert animation.n_frames == 16
+
+
+@pytest.mark.long
+def test_trained_weights_refuse_another_skeleton_and_a_new_run_takes_it(reference, tmp_path):
+    shutil.copytree(reference, tmp_path / "run")
+    for path in shutil.copytree(reference / "data", tmp_path / "other").glob("*/meta_data.npz"):
+        with np.load(path) as archive:
+            arrays = dict(archive)
+        np.savez(path, **arrays | {"rest_tails": 1.1 * arrays["rest_tails"]})
+    assert "otherwise than the trained model" in refused("eval", "run", "data.root=other", "nproc=1", cwd=tmp_path)
+    SNARF.train("init_from=run", "data.root=other", "steps=1", "nproc=1", "run_dir=child", cwd=tmp_path)

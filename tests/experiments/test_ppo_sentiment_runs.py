@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from experiments.tiny import sentiment
 from experiments.tiny_models import save_tiny_models
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from toolkit import ToolkitError
 from toolkit.experiments.ppo_sentiment.policy import FrozenModel
@@ -76,6 +76,17 @@ def test_eval_repeats_the_best_score_and_predict_continues_a_prompt(ppo, referen
 def test_inherited_blocks_cannot_land_at_another_depth(ppo, reference, tmp_path):
     command = ppo.command(f"init_from={reference}", "policy.tuned_layers=2", "steps=1", "nproc=1")
     assert "starts from the weights of 1" in refused(*command, cwd=tmp_path, preload=ppo.preload)
+
+
+@pytest.mark.long
+def test_inherited_blocks_follow_their_model_to_another_folder_but_fit_no_other_model(ppo, reference, tmp_path):
+    moved = shutil.copytree(rows(reference)[0]["policy_model"], tmp_path / "moved")
+    overrides = [f"init_from={reference}", "policy.model=moved", "steps=0", "evaluation.episodes=1", "nproc=1"]
+    ppo.train(*overrides, "precision=fp64", "run_dir=accepted", cwd=tmp_path)
+    weights = load_file(moved / "model.safetensors")
+    weights["transformer.h.0.mlp.c_fc.weight"] = 2 * weights["transformer.h.0.mlp.c_fc.weight"]
+    save_file(weights, moved / "model.safetensors", {"format": "pt"})
+    assert "on top of another model" in refused(*ppo.command(*overrides), cwd=tmp_path, preload=ppo.preload)
 
 
 def test_unfit_models_are_refused_by_name(tmp_path):

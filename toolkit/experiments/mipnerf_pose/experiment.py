@@ -21,8 +21,11 @@ def main(run: toolkit.Run) -> None:
     reported = "test" if run.mode == "predict" else settings.evaluation.split
     splits = _read_splits(run, settings, reported)
     views = splits["train"].views
+    motion = views[0].motion
+    # Trained weights fit only their own skeleton. A new run on them may well be of another animal.
+    motion.require_skeleton(run.keep("skeleton", lambda: motion.skeleton, inherit=False), "the trained model")
 
-    model = PosedMipNerf(settings.model, settings.pos_enc, settings.snarf, bone_count=len(views[0].motion.rest_tails))
+    model = PosedMipNerf(settings.model, settings.pos_enc, settings.snarf, bone_count=len(motion.rest_tails))
     if settings.compile:  # around the trunk, the samples near the body decide what runs
         compile_for_training(model.field.trunk, any_rows=True)
     learner = run.learner(

@@ -37,12 +37,16 @@ class Motion:
     def pose(self, frame: int) -> Pose:
         return make_pose(self.matrices[frame], self.tails[frame], self.rest_matrices, self.rest_tails)
 
-    def require_skeleton_of(self, other: "Motion") -> None:
-        pairs = ((self.rest_matrices, other.rest_matrices), (self.rest_tails, other.rest_tails))
-        if not all(own.shape == theirs.shape and own.allclose(theirs, atol=TOLERANCE) for own, theirs in pairs):
+    @property
+    def skeleton(self) -> list[list[float]]:
+        """Each bone's matrix and tail at rest, in one row."""
+        return torch.cat([self.rest_matrices.flatten(1), self.rest_tails], dim=1).tolist()
+
+    def require_skeleton(self, skeleton: list[list[float]], owner: str) -> None:
+        if len(skeleton) != len(self.rest_tails) or not np.allclose(self.skeleton, skeleton, atol=TOLERANCE):
             raise ToolkitError(
-                f"{self.path} rests its {len(self.rest_tails)} weighted bones otherwise than {other.path} does its "
-                f"{len(other.rest_tails)}. All actions share one skeleton: export them from the same rig."
+                f"{self.path} rests its {len(self.rest_tails)} weighted bones otherwise than {owner} does its "
+                f"{len(skeleton)}. All actions share one skeleton: export them from the same rig."
             )
 
 

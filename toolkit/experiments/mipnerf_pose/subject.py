@@ -67,7 +67,7 @@ class Subject:
             motion = read_motion(self._root / name / "meta_data.npz")
             self._actions[name] = CameraFile(self._root / name / "camera.json"), motion
             _, first_motion = next(iter(self._actions.values()))
-            motion.require_skeleton_of(first_motion)
+            motion.require_skeleton(first_motion.skeleton, str(first_motion.path))
         return self._actions[name]
 
     def _list_path(self, name: str) -> Path:

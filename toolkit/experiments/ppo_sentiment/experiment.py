@@ -10,11 +10,11 @@ from toolkit.experiments.ppo_sentiment.cloning import Cloning
 from toolkit.experiments.ppo_sentiment.evaluation import Evaluator
 from toolkit.experiments.ppo_sentiment.policy import FrozenModel, Top
 from toolkit.experiments.ppo_sentiment.ppo import Ppo
-from toolkit.experiments.ppo_sentiment.pretrained import load_frozen
+from toolkit.experiments.ppo_sentiment.pretrained import checksum_of, load_frozen
 from toolkit.experiments.ppo_sentiment.prompts import read_prompts
 from toolkit.experiments.ppo_sentiment.reward import Reward
 from toolkit.experiments.ppo_sentiment.rollouts import Sampler, summarise
-from toolkit.experiments.ppo_sentiment.settings import PpoSettings, Settings
+from toolkit.experiments.ppo_sentiment.settings import PolicySettings, PpoSettings, Settings
 
 
 def main(run: toolkit.Run) -> None:
@@ -23,10 +23,10 @@ def main(run: toolkit.Run) -> None:
     if run.mode == "predict" and settings.predict.prompt is not None:
         held_out = [settings.predict.prompt]
 
-    _require_the_same_layers(run, settings.policy.tuned_layers)
     # Neither pretrained model is registered with the run, so neither is checkpointed.
     network, tokenizer = load_frozen(run, "policy", settings.policy.model, "AutoModelForCausalLM")
     frozen = FrozenModel(network, tokenizer, settings.policy.tuned_layers, settings.policy.temperature)
+    _require_the_same_trunk(run, settings.policy, checksum_of(network))
     network, tokenizer = load_frozen(run, "reward", settings.reward.model, "AutoModelForSequenceClassification")
     sampler = Sampler(frozen, Reward(network, tokenizer, settings.reward.label), settings.policy.new_tokens)
     sampler.check_room(prompts + held_out)
@@ -56,8 +56,14 @@ def main(run: toolkit.Run) -> None:
     run.log(scores, prefix="val/", reward_gain=scores["reward"] - untuned["reward"])
 
 
-def _require_the_same_layers(run: toolkit.Run, count: int) -> None:
-    """The tuned blocks are numbered from the lowest, so with another count their weights would land at other depths."""
+def _require_the_same_trunk(run: toolkit.Run, settings: PolicySettings, checksum: str) -> None:
+    """Tuned blocks would also load on top of another model or at other depths, but they fit only their own place."""
+    if run.keep("policy.model", lambda: checksum) != checksum:
+        raise toolkit.ToolkitError(
+            f"policy.model is {settings.model}, but the run starts from weights that were tuned on top of another "
+            "model. Set it to that one, which is in the first row of that run's metrics.jsonl."
+        )
+    count = settings.tuned_layers
     if (saved := run.keep("policy.tuned_layers", lambda: count)) != count:
         raise toolkit.ToolkitError(
             f"policy.tuned_layers is {count}, but the run starts from the weights of {saved}. Set it to {saved}."

@@ -1,5 +1,6 @@
 """Load frozen models through transformers, at revisions that stay the same for the life of a run."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ except ModuleNotFoundError as missing:
     ) from None
 
 REVISIONS = "models.json"
+_SAMPLED_WEIGHTS = 1024
 
 
 def load_frozen(run: toolkit.Run, role: str, model: str, auto_class: str) -> tuple[Any, Any]:
@@ -43,6 +45,12 @@ def load_frozen(run: toolkit.Run, role: str, model: str, auto_class: str) -> tup
         raise toolkit.ToolkitError(f"{role}.model={model} has no tokenizer. Save it there with save_pretrained.")
     run.log({f"{role}_model": f"{name}@{revision}" if revision else model})
     return network.to(run.device).eval().requires_grad_(False), tokenizer
+
+
+def checksum_of(network: torch.nn.Module) -> str:
+    """Of the start of each tensor. It tells models apart, whatever their name, folder and the run's precision."""
+    starts = [weights.flatten()[:_SAMPLED_WEIGHTS] for _, weights in sorted(network.named_parameters())]
+    return hashlib.sha256(torch.cat(starts).float().numpy(force=True).tobytes()).hexdigest()
 
 
 def _commit_of(run: toolkit.Run, model: str) -> str:
