@@ -51,7 +51,7 @@ def test_a_users_file_wins_over_a_built_in_one(write):
     ("name", "content"),
     [
         ("un été/a b.yml", "\ufeff" + BASE.replace("\n", "\r\n")),
-        ("v1.2.yaml", "---\n" + BASE),
+        ("v1.2.yaml", "---\n# Note:\xa0copied\n" + BASE),
         ("tabs.json", "\ufeff" + json.dumps(OmegaConf.to_container(OmegaConf.create(BASE)), indent="\t")),
     ],
 )
@@ -120,6 +120,7 @@ def test_identity_ignores_what_cannot_change_a_result():
         (["mine", "lr=fast"], "'lr' is a number"),
         (["mine", "warp=no"], "'warp' is true or false"),
         (["mine", "lr=1,2"], "several values"),
+        (["mine", "checkpoint.keep=0"], "or all. toolkit reads"),
         (["mine", "lr"], "not an override"),
         (["mine", "~seed"], "every run needs it"),
         (["mine", "lr=${nothing}"], "cannot be resolved"),
@@ -142,6 +143,8 @@ def test_bad_arguments(arguments, message):
         ("a.yaml", BASE + "lr_at: {5: 0.1}\n", "'lr_at' has the key 5"),
         ("a.yaml", BASE + "defaults: [a]\n", "leads back"),
         ("a.yaml", BASE + "name:\xa0x\n", "no-break space"),
+        ("a.yaml", BASE + "model:\n\xa0\xa0width: 1\n", "no-break space in line 9"),
+        ("a.yaml", BASE + "model:\n  width:\xa01\n", "no-break space in line 9"),
         ("a.yaml", "- 1\n", "'key: value' pairs"),
         ("a.yaml", BASE + "determinism: full\n", "'determinism' is \"full\", but must be a section"),
         ("a.json", '{"entry": "a.b",}', "line 1"),

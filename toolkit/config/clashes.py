@@ -46,5 +46,5 @@ def with_advice(message: str, defaults: Config) -> str:
     named = re.match(r"'(\w+)", message)
     if not named or named[1] not in (*defaults, "steps") or named[1] == "entry" or "was removed" in message:
         return message
-    hint = _HINTS.get(named[1], "")
+    hint = _HINTS.get(message.split("'")[1], "")  # none fits a key within a section
     return f"{message}{hint} toolkit reads '{named[1]}' itself: if yours means something else, rename it."

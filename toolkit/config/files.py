@@ -1,13 +1,14 @@
 """Find and read config files, in any form that users save."""
 
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from yaml import ScalarToken, YAMLError, scan
 
 from toolkit.config.keys import Config
 from toolkit.config.limits import MOST_CHARACTERS, MOST_LEVELS, Budget
@@ -49,6 +50,7 @@ def read_config(path: Path) -> tuple[DictConfig, str]:
         else:
             budget.add_yaml(text)
             content = OmegaConf.create(text)
+            _refuse_no_break_spaces(path, text)
     except RecursionError:
         budget.spend(level=MOST_LEVELS + 1)
     except UnicodeDecodeError:
@@ -67,6 +69,16 @@ def read_config(path: Path) -> tuple[DictConfig, str]:
 
 def read_defaults() -> Config:
     return cast(Config, OmegaConf.to_container(read_config(BUILT_IN / f"{DEFAULTS}.yaml")[0]))
+
+
+def _refuse_no_break_spaces(path: Path, text: str) -> None:
+    """Text from a web page has them. YAML takes them for letters, so a key would silently leave its section."""
+    for token in scan(text) if "\xa0" in text else ():
+        if isinstance(token, ScalarToken) and token.plain and re.match(r"(\S+:)?\xa0", token.value):
+            raise ToolkitError(
+                f"{path} has a no-break space in line {token.start_mark.line + 1}. Type a plain space there, or put "
+                "the text in quotes."
+            )
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -118,7 +118,7 @@ def _patch_clipping(document: Document, clip: float | None) -> None:
 
 
 def _patch_zero(document: Document, stage: int | None, parameters: int | None, hidden_size: int | None) -> None:
-    for name, value in (("stage", stage), (f"{ZERO}.stage", document.stated(f"{ZERO}.stage"))):
+    for name, value in ((f"{ZERO}.stage", document.stated(f"{ZERO}.stage")), ("stage", stage)):
         (whole(0, 3) | NULL).check(name, value)
     if stage is not None:
         document.settle(f"{ZERO}.stage", stage, f"deepspeed.stage={stage}")
