@@ -45,6 +45,14 @@ def test_it_takes_the_nearest_version_and_says_what_it_could_not_match(tmp_path,
         environment.install({"numpy": "2.0"}, print)
 
 
+def test_a_cache_in_an_unknown_users_home_is_refused(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "~no-such-user/cache")
+    needs = Requirements(packages={}, local={}), {}
+    monkeypatch.setattr("toolkit.archive.rebuild.needs_of", lambda folder, say: needs)
+    with pytest.raises(ToolkitError, match="Write ~/"):
+        rebuild(RunFolder(ROOT / "tests" / "release" / "stored" / "format-1"), print)
+
+
 @pytest.mark.long
 def test_an_environment_that_lacks_a_version_is_kept_and_gets_it_later(tmp_path, monkeypatch):
     for name, value in {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path, "XDG_CACHE_HOME": tmp_path / "cache"}.items():

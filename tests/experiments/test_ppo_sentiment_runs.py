@@ -97,6 +97,9 @@ def test_unfit_models_are_refused_by_name(tmp_path):
         load_frozen(run, "reward", policy, "AutoModelForSequenceClassification")
     with pytest.raises(ToolkitError, match="cannot be loaded"):
         load_frozen(run, "policy", reward, "AutoModelForCausalLM")
+    kept = SimpleNamespace(dir=tmp_path, keep=lambda name, make: make())
+    with pytest.raises(ToolkitError, match="~no-such-user/a cannot be loaded"):  # nor is it a name on the hub
+        load_frozen(kept, "policy", "~no-such-user/a", "AutoModelForCausalLM")
 
     classifier = load_frozen(run, "reward", reward, "AutoModelForSequenceClassification")
     with pytest.raises(ToolkitError, match="the reward model has NEGATIVE, POSITIVE"):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from toolkit.archive.pack import Say, needs_of
 from toolkit.archive.requirements import OWN_NEEDS
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 from toolkit.record.files import sha256_of
 from toolkit.record.folder import RunFolder
@@ -107,7 +108,7 @@ def rebuild(folder: RunFolder, say: Say) -> Environment:
     wanted, python = requirements.packages, read_provenance(folder)["versions"]["python"]
     interpreter = _interpreter_for(python)
     key = json.dumps([interpreter, wanted, {name: sha256_of(path) for name, path in code.items()}], sort_keys=True)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "toolkit" / "environments"
+    cache = typed_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").absolute() / "toolkit" / "environments"
     environment = Environment(cache / hashlib.sha256(key.encode()).hexdigest()[:12])
     cache.mkdir(parents=True, exist_ok=True)
     with environment.path.with_suffix(".lock").open("a") as lock:

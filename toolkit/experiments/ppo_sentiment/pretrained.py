@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +29,7 @@ def load_frozen(run: toolkit.Run, role: str, model: str, auto_class: str) -> tup
     messages: Any = transformers.logging
     messages.disable_progress_bar()
     messages.set_verbosity_error()
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for an unknown user)
     with _explained(role, model):
         name, revision = (str(folder), None) if folder.is_dir() else (model.partition("@")[0], _commit_of(run, model))
     with run.main_first(), _explained(role, model):
