@@ -239,6 +239,10 @@ def test_text_as_people_and_corpora_write_it(tmp_path, text, expected):
         ("a.jsonl", '[{"role": "A", "content": [{"type": "image"}]}]', "parts of the type image are left out"),
         ("a.jsonl", '{"system": "Be brief.", "messages": ["Hi."]}', "the field system is left out"),
         ("a.json", '{"systemInstruction": {"parts": ["Be brief."]}, "contents": ["Hi."]}', "systemInstruction is left"),
+        ("a.jsonl", '{"utterances": ["Hi."], "speakers": ["Ann"]}', "the field speakers is left out"),
+        ("a.jsonl", '{"dialog": ["Hi."], "response": "Hello."}', "the field response is left out"),
+        ("a.jsonl", '[{"role": "user", "name": "Ann", "content": "Hi."}]', "its name is left out"),
+        ("a.json", json.dumps([{"chat_id": each, "from": "A", "text": "Hi."} for each in (1, 2, 1)]), "Sort by id"),
     ],
 )
 def test_what_is_doubtful_or_left_out_is_said(tmp_path, capsys, name, content, words):

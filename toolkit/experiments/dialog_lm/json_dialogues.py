@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
@@ -23,6 +24,9 @@ _CALL_KEYS = ("tool_calls", "function_call")
 _COLLECTION_KEYS = ("data", "dialogues", "dialogs", *_TURNS_KEYS)
 _DIALOGUE_ID = re.compile(r"(conv|conversation|dialog|dialogue|chat|session|thread)_?id", re.IGNORECASE)
 _SYSTEM_PROMPT = re.compile(r"system(_?(prompt|message|instruction))?", re.IGNORECASE)
+# Some corpora keep a part of the dialogue beside its list of turns.
+_BESIDE_TURNS = ("speakers", "roles", "response", "chosen")
+_REMEMBERED_IDS = 1000
 _EXAMPLE = '{"turns": [{"speaker": "Ann", "text": "Hello."}, {"speaker": "Bo", "text": "Hi."}]}'
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -79,10 +83,14 @@ def _document_records(document: Any) -> list[Any]:
 
 
 def _dialogues(records: Iterable[Record], path: Path) -> Iterator[Dialogue]:
+    recent: deque[list[Any]] = deque(maxlen=_REMEMBERED_IDS)
     for (are_turns, identity), group in groupby(records, lambda record: _grouping(record[1])):
         if not are_turns:
             yield from (dialogue for place, record in group for dialogue in _from_record(record, place, path))
             continue
+        if identity and identity in recent:
+            notify(f"In {path}, turns with one dialogue's id stand apart, and count as several dialogues. Sort by id.")
+        recent.append(identity)
         turns = (_turn(record, place, path) for place, record in group)
         while passage := list(islice(turns, None if identity else PASSAGE_TURNS)):
             yield passage
@@ -113,6 +121,8 @@ def _from_record(record: Any, place: str, path: Path) -> Iterable[Dialogue]:
         if record[key]:
             notify(f"In {path}, the field {key} is left out. To train on it, make it each dialogue's first turn.")
     if isinstance(turns, list):
+        for key in filter(record.get, _BESIDE_TURNS) if isinstance(record, dict) else ():
+            notify(f"In {path}, the field {key} is left out. To train on it, write it into the turns.")
         return [[_turn(turn, f"{place} turn {number},", path) for number, turn in enumerate(turns, 1)]]
     if isinstance(turns, str) and isinstance(record, dict):  # a transcript, as in SAMSum
         lines = [(place, line.strip()) for line in _checked(turns, place).split("\n")]
@@ -134,6 +144,8 @@ def _turn(turn: Any, place: str, path: Path) -> str:
             notify(f"In {path}, the tool calls of turns that also have a text are left out.")
     if not isinstance(text, str) or not isinstance(speaker, str | int | None):
         raise ToolkitError(f"{place} must be a string, or an object with a speaker's name and text, as in {_EXAMPLE}")
+    if fields.get("name") and speaker == fields.get("role") != fields["name"]:
+        notify(f"In {path}, a turn's role is its speaker, and its name is left out. To use that, rename it to speaker.")
     if speaker is None and (unread := sorted(fields.keys() - {*_TEXT_KEYS, *_SPEAKER_KEYS})):
         notify(f"In {path}, turns have no speaker. If one of {', '.join(unread)} names it, rename that to speaker.")
     return _checked(text.strip() if speaker in (None, "") else f"{str(speaker).strip()}: {text.strip()}".strip(), place)
