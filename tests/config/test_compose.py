@@ -143,8 +143,12 @@ def test_bad_arguments(arguments, message):
         ("a.yaml", BASE + "lr_at: {5: 0.1}\n", "'lr_at' has the key 5"),
         ("a.yaml", BASE + "defaults: [a]\n", "leads back"),
         ("a.yaml", BASE + "name:\xa0x\n", "no-break space"),
-        ("a.yaml", BASE + "model:\n\xa0\xa0width: 1\n", "no-break space in line 9"),
-        ("a.yaml", BASE + "model:\n  width:\xa01\n", "no-break space in line 9"),
+        *(
+            ("a.yaml", f"{BASE}model:\n{line}\n", "no-break space or its like in line 9")
+            for line in ("\xa0\xa0a: 1", "\u3000a: 1", "  a:\xa01", "  a\xa0: 1", "  a: false\xa0", "  a: 1\xa0# b")
+        ),
+        ("a.yaml", BASE + "sizes:\n  -\xa01\n", "no-break space or its like in line 9"),
+        ("a.yaml", BASE + "\xa0\na: 1\n", "Line 8 has a no-break space"),
         ("a.yaml", "- 1\n", "'key: value' pairs"),
         ("a.yaml", BASE + "determinism: full\n", "'determinism' is \"full\", but must be a section"),
         ("a.json", '{"entry": "a.b",}', "line 1"),

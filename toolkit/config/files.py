@@ -18,6 +18,9 @@ BUILT_IN = Path(str(resources.files("toolkit.cfgs")))
 DEFAULTS = "toolkit_defaults"
 SUFFIXES = (".yaml", ".yml", ".json")
 HPARAMS = "hparams.json"
+# A no-break space, an ideographic one and their like: YAML takes them for letters.
+_ODD_SPACE = r"[^\S\x00-\x7f\x85\u2028\u2029]"
+_IN_PLACE_OF_A_SPACE = re.compile(rf"(^-?|:){_ODD_SPACE}|{_ODD_SPACE}(#|$)")
 
 
 def find_config(name: str, folders: list[Path]) -> Path | None:
@@ -33,7 +36,7 @@ def find_config(name: str, folders: list[Path]) -> Path | None:
 
 
 def config_names(folders: list[Path], group: str = "") -> list[str]:
-    files = (path for folder in folders for path in (folder / group).glob("*") if path.suffix in SUFFIXES)
+    files = (path for folder in folders for path in (folder / group).glob("[!.]*") if path.suffix in SUFFIXES)
     return sorted({path.stem for path in files} - {DEFAULTS})
 
 
@@ -57,8 +60,9 @@ def read_config(path: Path) -> tuple[DictConfig, str]:
         raise ToolkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
         advice = "Indent with spaces, not tabs." if "\\t" in str(error) else "Mend the file and try again."
-        if isinstance(error, YAMLError) and ":\xa0" in text:
-            advice = "A colon is followed by a no-break space. Type a plain space there."
+        if isinstance(error, YAMLError) and (odd := re.search(_ODD_SPACE, text)):
+            line = text.count("\n", 0, odd.start()) + 1
+            advice += f" Line {line} has a no-break space or its like, which YAML takes for a letter."
         raise ToolkitError(f"{path} cannot be read: {_problem(error)}. {advice}") from None
     except AssertionError:  # OmegaConf's answer to a file that holds a lone number
         content = None
@@ -72,12 +76,12 @@ def read_defaults() -> Config:
 
 
 def _refuse_no_break_spaces(path: Path, text: str) -> None:
-    """Text from a web page has them. YAML takes them for letters, so a key would silently leave its section."""
-    for token in scan(text) if "\xa0" in text else ():
-        if isinstance(token, ScalarToken) and token.plain and re.match(r"(\S+:)?\xa0", token.value):
+    """Text from a web page has them. A key would silently leave its section, and `false` would become text."""
+    for token in scan(text) if re.search(_ODD_SPACE, text) else ():
+        if isinstance(token, ScalarToken) and token.plain and (odd := _IN_PLACE_OF_A_SPACE.search(token.value)):
             raise ToolkitError(
-                f"{path} has a no-break space in line {token.start_mark.line + 1}. Type a plain space there, or put "
-                "the text in quotes."
+                f"{path} has a no-break space or its like in line {token.start_mark.line + 1}: {odd[0]!a}. Type a "
+                "plain space there, or put the text in quotes."
             )
 
 
