@@ -15,6 +15,7 @@ from toolkit.config.compose import compose, compose_mapping
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import identity
+from toolkit.config.missing import require_only_filled
 from toolkit.runtime.source_import import load_entry
 
 from harness import assert_same_run, copy_as_if_killed, files_of, refused, rows, toolkit
@@ -361,6 +362,37 @@ def test_the_set_up_may_not_change_a_value_that_the_record_holds(write, tmp_path
     assert "The set-up changed seed, sizes.1 in run.config" in refused("train", "flat.yaml", cwd=tmp_path)
 
 
+INTERPOLATING = OmegaConf.to_container(OmegaConf.create(LEFT_OPEN)) | {
+    "seed": 0,
+    "near": {"a": 1, "b": ["${..a}", "${oc.env:HOME}/x"], "cost": "\\${kept}", "all": "${oc.dict.values:env}"},
+}
+
+
+@pytest.mark.parametrize("order", ["resolve", "resolve fill", "fill resolve", "title"])
+def test_the_set_up_may_resolve_the_config_or_fill_in_a_key_that_needs_a_missing_value(order):
+    config = OmegaConf.create(INTERPOLATING)
+    acts = {
+        "resolve": lambda: OmegaConf.resolve(config),
+        "fill": lambda: config.merge_with({"task": "walk", "env": {"size": 3}}),
+        "title": lambda: setattr(config, "title", "mine"),
+    }
+    for act in order.split():
+        acts[act]()
+    for _ in range(2):  # as the loop begins, and at the end
+        require_only_filled(config, INTERPOLATING)
+        OmegaConf.set_readonly(config, True)
+    assert OmegaConf.to_container(config) != INTERPOLATING
+
+
+@pytest.mark.parametrize("key", ["title", "copy_of", "near.b.0", "near.b.1", "near.cost"])
+def test_the_set_up_may_not_replace_an_interpolation_by_another_value(key):
+    config = OmegaConf.create(INTERPOLATING)
+    config.task = "walk"
+    OmegaConf.update(config, key, "other")
+    with pytest.raises(ToolkitError, match=f"changed {key} in"):
+        require_only_filled(config, INTERPOLATING)
+
+
 def test_a_missing_checkpoint_is_the_experiments_own_key(write):
     for typed, value in (("checkpoint=last.pt", "last.pt"), ("checkpoint.keep=3", "???")):
         config = flat(write, LEFT_OPEN, typed).config
@@ -398,6 +430,19 @@ def test_a_sweep_takes_a_groups_options_by_glob(write):
     write({"flat.yaml": "entry: app.main\ndefaults: [size: '???']\nhydra: {searchpath: ['file://more']}"})
     write({"size/a.yaml": "x: 1", "more/size/b.yaml": "x: 2"})
     assert [each.values for each in expand("flat.yaml", ["size=glob(*)"])] == [["size=a"], ["size=b"]]
-    for empty in ("net=glob(big*)", "width=glob(*)", "width=range(3,1)"):
+    write({"size/50.yaml": "x: 50", "size/._a.yaml": "\0"})  # macOS leaves the second one
+    assert [each.experiment.config["size"]["x"] for each in expand("flat.yaml", ["size=glob(*)"])] == [50, 1, 2]
+    for empty in ("net=glob(big*)", "width=glob(*)", "width=range(3,1)", "width=range(1,3,0)"):
         with pytest.raises(ToolkitError, match="has no values to sweep over"):
             expand("conf/train.yaml", [empty])
+
+
+def test_a_sweep_misreads_neither_a_repeated_key_nor_values_with_accents(write):
+    write({"app.py": ""})
+    points = expand("conf/train.yaml", ["width=1,2", "+who='José','Ann'", "+city=Köln", "width=5"])
+    assert [(each.experiment.config["width"], each.experiment.config["who"]) for each in points] == [
+        (5, "José"),
+        (5, "Ann"),
+    ]
+    with pytest.raises(ToolkitError, match="Put each value in quotes"):
+        expand("conf/train.yaml", ["+who=José,Ann"])

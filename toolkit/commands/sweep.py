@@ -6,7 +6,7 @@ from itertools import islice, product
 from math import prod
 from pathlib import Path
 
-from hydra.core.override_parser.types import Glob, Override
+from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
 from toolkit.attempts.attempt import Ended
 from toolkit.commands.init_from import InitialWeights, pin_weights
@@ -47,7 +47,14 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
     """Before the first run starts, every config is checked, and the source and any initial weights are frozen."""
     parsed = [parse_override(text) for text in overrides]
     fixed = [str(each.input_line) for each in parsed if not each.is_sweep_override()]
-    swept = {each.get_key_element(): _choices(each, name, fixed) for each in parsed if each.is_sweep_override()}
+    for text, each in zip(overrides, parsed, strict=True):
+        if each.input_line != text and "," in text:  # Hydra could not parse it, so it became one text
+            raise ToolkitError(
+                f"The commas in '{each.key_or_group}' may separate values or belong to one. Put each value in "
+                f"quotes: \"{each.key_or_group}='a','b'\"."
+            )
+    last = {each.get_key_element(): each for each in parsed}
+    swept = {key: _choices(each, name, fixed) for key, each in last.items() if each.is_sweep_override()}
     if prod(map(len, swept.values())) > MOST_RUNS:
         raise ToolkitError(f"This sweep has more than {MOST_RUNS} runs. Split it into smaller ones.")
     points: dict[str, Point] = {}
@@ -103,8 +110,10 @@ def _choices(override: Override, name: str, fixed: list[str]) -> list[str]:
     """One override for each of the values. A range is cut off once it is too long."""
     if not override.is_discrete_sweep():
         raise ToolkitError(f"'{override.key_or_group}' must list its values, as a,b,c or range(1,4).")
-    if isinstance(glob := override.value(), Glob):
-        values = glob.filter(group_options(name, override.key_or_group, fixed))
+    if isinstance(sweep := override.value(), Glob):
+        values = list(map(_as_text, sweep.filter(group_options(name, override.key_or_group, fixed))))
+    elif isinstance(sweep, RangeSweep) and not sweep.step:
+        values = []
     else:
         values = list(islice(override.sweep_string_iterator(), MOST_RUNS + 1))
     if not values:
@@ -113,6 +122,11 @@ def _choices(override: Override, name: str, fixed: list[str]) -> list[str]:
             "and glob() matches the files of a config group."
         )
     return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def _as_text(option: str) -> str:
+    """The grammar would read the name of 50.yaml as a number."""
+    return option if parse_override(f"a={option}").value() == option else repr(option)
 
 
 def _run_point(point: Point, say: Callable[[str], None]) -> Ended:

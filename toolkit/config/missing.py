@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from copy import deepcopy
+from functools import reduce
+from operator import getitem
+from typing import Any, cast
 
-from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from toolkit.config.keys import Config
-from toolkit.config.secrets.rules import Place, texts
+from toolkit.config.secrets.rules import texts
 from toolkit.errors import ToolkitError, abbreviate
 
 
@@ -18,25 +21,40 @@ def has_missing(config: Config) -> bool:
 
 def require_only_filled(config: DictConfig, stored: Config) -> None:
     """A changed value would make the record false, and would reach neither toolkit nor the keys that interpolate it."""
-    if has_missing(stored) and (keys := list(_overwritten(stored, OmegaConf.to_container(config), ()))):
+    if not has_missing(stored):
+        return
+    if keys := list(_overwritten(stored, OmegaConf.to_container(config), (), deepcopy(config))):
         raise ToolkitError(
             f"The set-up changed {abbreviate(keys)} in run.config, but may only fill in a ???, since the record holds "
             "the other values. Write ??? there in the config, or change a copy: copy.deepcopy(run.config)."
         )
 
 
-def _overwritten(stored: Any, now: Any, place: Place) -> Iterator[str]:
+def _overwritten(stored: Any, now: Any, place: tuple[Any, ...], scratch: DictConfig | None) -> Iterator[str]:
+    """`scratch` is a copy of the config in which to resolve `stored`, unless that is resolved already."""
     if isinstance(stored, dict) and isinstance(now, dict):
         for key, item in stored.items():
-            yield from _overwritten(item, now.get(key, MISSING), (*place, key))
+            yield from _overwritten(item, now.get(key, MISSING), (*place, key), scratch)
     elif isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
         for index, item in enumerate(stored):
-            yield from _overwritten(item, now[index], (*place, str(index)))
-    # `OmegaConf.resolve` replaces an interpolation. NaN differs from itself; its spelling does not.
-    elif (
-        stored not in (MISSING, now) and repr(stored) != repr(now) and not (isinstance(stored, str) and "${" in stored)
-    ):
-        yield ".".join(place)
+            yield from _overwritten(item, now[index], (*place, index), scratch)
+    elif stored in (MISSING, now) or repr(stored) == repr(now):  # NaN differs from itself; its spelling does not
+        return
+    # `OmegaConf.resolve` replaces an interpolation by its value, or by ??? if it needs one.
+    elif scratch is not None and isinstance(stored, str) and "${" in stored:
+        yield from _overwritten(_value_at(place, stored, scratch), now, place, None)
+    elif scratch is not None or now != MISSING:
+        yield ".".join(map(str, place))
+
+
+def _value_at(place: tuple[Any, ...], interpolation: str, scratch: DictConfig) -> Any:
+    section = reduce(getitem, place[:-1], cast(Any, scratch))
+    with read_write(section):
+        section[place[-1]] = interpolation
+    try:
+        return without_missing(section[place[-1]])
+    except OmegaConfBaseException as error:
+        return MISSING if missing_key(error) else interpolation
 
 
 def missing_key(error: BaseException) -> str | None:
