@@ -11,7 +11,7 @@ from toolkit.runtime.distributed.tree import fold
 from toolkit.runtime.sharding.blocks import find_parts
 from toolkit.runtime.sharding.running_sum import RunningSum
 
-from harness import assert_same_run, rows, toolkit
+from harness import assert_same_run, refused, rows, toolkit
 
 
 def test_no_rank_holds_the_whole_model_and_they_build_it_in_turns(programs):
@@ -59,6 +59,18 @@ def test_edits_count_while_one_rank_holds_the_weights_and_after_a_failed_map(pro
         overrides = ("entry=probes.edits_out_of_step", f"nproc={ranks}", f"run_dir=edited-{ranks}")
         toolkit("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
     assert_same_run(programs / "edited-2", programs / "edited-1")
+
+
+def test_a_rank_that_is_still_in_a_failing_map_may_yet_make_the_edit(programs):
+    for ranks in (1, 2):
+        overrides = ("entry=probes.edit_ahead_of_a_failing_map", f"nproc={ranks}", f"run_dir=ahead-{ranks}")
+        toolkit("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
+    assert_same_run(programs / "ahead-2", programs / "ahead-1")
+
+
+def test_an_error_in_the_loss_that_one_rank_catches_does_not_hang_the_others(programs):
+    message = refused("train", "probes.yaml", "entry=probes.catch_on_one_rank", cwd=programs, timeout=60)
+    assert "Rank 0 is at a backward pass while rank 1 is at" in message
 
 
 def test_an_exception_on_one_rank_is_all_that_is_reported(programs):

@@ -163,5 +163,30 @@ def edits_out_of_step(run):
         kept.clear()
 
 
+def edit_ahead_of_a_failing_map(run):
+    """Rank 0 has left the map and hands in its edit, while the other still asks for weights there."""
+    learner = run.learner("model", small, adam)
+
+    def fail(passes):
+        for _ in range(passes):
+            learner.model(torch.ones(3))
+        raise ValueError
+
+    sharder.LEAST_SPARE = 0
+    for _ in run.steps(1):
+        with contextlib.suppress(ValueError):
+            run.map(fail, [0, 9])
+        learner.model[1].weight.data.mul_(0.9)
+
+
+def catch_on_one_rank(run):
+    learner = run.learner("model", small, adam)
+    for _ in run.steps(1):
+        with contextlib.suppress(ZeroDivisionError):
+            learner.update(
+                lambda model, x: model(x).sum() * (1 / float(x.sum())), [torch.ones(2, 3), torch.zeros(2, 3)]
+            )
+
+
 def fail_on_one_rank(run):
     train_small(run, after=lambda model: run.rank and 1 / 0)

@@ -40,7 +40,7 @@ class Request(NamedTuple):
     gradient_of: int | None = None
     # A block that the experiment has edited on this rank, and its new checksum.
     edit: tuple[int, int] | None = None
-    # This rank is in `settle`, or in the work that follows it.
+    # This rank is in `settle`, or waits for the others' gradients. One that only reads may be behind, and edit later.
     edits_no_more: bool = False
     # A bit for each block whose gradient this rank has finished.
     finished: int = 0
@@ -155,6 +155,7 @@ class Sharder:
             with saving_places(self):
                 yield
         finally:  # the experiment may catch an error, and go on to edit
+            self.backward = None
             self.settle()
             self._is_working = self._refuses_edits = False
             for block in self._held.values():
@@ -225,7 +226,9 @@ class Sharder:
 
     def ask_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
-            self._ask(Request())
+            self._serve(asked := self._world.ask(self._with_finished(Request(edits_no_more=True))))
+            if None in asked:  # that rank caught an error and left the update, so this reports where it is
+                self._world.gather("a backward pass", None)
 
     def _enter(self, module: nn.Module, arguments: Any) -> None:
         if torch.compiler.is_compiling():
@@ -325,15 +328,15 @@ class Sharder:
 
     def _ask(self, request: Request) -> bool:
         """Returns whether the needed block is on its way."""
-        request = request._replace(
-            edits_no_more=self._is_working, finished=self.backward.finished() if self.backward else 0
-        )
-        return request.needed in self._serve(self._world.ask(request))
+        return request.needed in self._serve(self._world.ask(self._with_finished(request)))
+
+    def _with_finished(self, request: Request) -> Request:
+        return request._replace(finished=self.backward.finished()) if self.backward else request
 
     def _serve(self, asked: list[Request | None]) -> list[int]:
         """Every rank does the same here. Of several needs the earliest is met, which brings the ranks into step."""
         requests = [each or Request() for each in asked]
-        first = max if self.backward and any(each.finished for each in requests) else min
+        first = max if any(each.finished for each in requests) else min
         needed = first((each.needed for each in requests if each.needed is not None), default=None)
         ahead = first(
             (each.ahead for each in requests if each.needed == needed and each.ahead is not None), default=None
