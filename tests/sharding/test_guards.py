@@ -42,6 +42,8 @@ def test_what_cannot_be_exact_is_refused_before_the_first_step(programs):
     ("overrides", "message"),
     [
         (["entry=probes.edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
+        (["entry=probes.late_edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
+        (["entry=probes.edit_in_map"], "A forward pass changes the weights of 'model.1'"),
         (["entry=probes.edit_on_one_rank"], "The ranks' weights differ in 'model.1'"),
         (["entry=probes.edit_on_one_rank_before_an_update"], "The ranks' weights differ in 'model.1'"),
         pytest.param(["entry=probes.train_small", "fsdp_blocks=[Liner]"], "Linear", marks=pytest.mark.long),
@@ -61,6 +63,7 @@ def test_edits_count_while_one_rank_holds_the_weights_and_after_a_failed_map(pro
     assert_same_run(programs / "edited-2", programs / "edited-1")
 
 
+@pytest.mark.long
 def test_a_rank_that_is_still_in_a_failing_map_may_yet_make_the_edit(programs):
     for ranks in (1, 2):
         overrides = ("entry=probes.edit_ahead_of_a_failing_map", f"nproc={ranks}", f"run_dir=ahead-{ranks}")

@@ -132,6 +132,22 @@ def edit_in_forward(run):
     train_small(run, loss)
 
 
+def late_edit_in_forward(run):
+    learner = run.learner("model", small, adam)
+
+    def loss(model, x):
+        if step == 2:
+            model[1].bias.data = model[1].bias.data * 0
+        return model(x).sum()
+
+    for step in run.steps(3):  # noqa: B007
+        learner.update(loss, [torch.ones(2, 3), torch.ones(2, 3)])
+
+
+def edit_in_map(run):
+    train_small(run, after=lambda model: run.map(lambda _: model[1].weight.zero_().sum(), range(2)))
+
+
 def edit_on_one_rank(run):
     train_small(run, after=lambda model: run.is_main and model[1].weight.data.zero_())
 

@@ -10,7 +10,7 @@ from toolkit.runtime.distributed.world import World
 from toolkit.runtime.sharding.absent import make_absent, make_plain, stand_in_for
 from toolkit.runtime.sharding.casts import Casts
 from toolkit.runtime.sharding.flat import Flat
-from toolkit.runtime.tensors import address_of, others_in_memory_of
+from toolkit.runtime.tensors import address_of, as_bytes, others_in_memory_of
 
 MakeFlats = Callable[[list[nn.Parameter], World], list[Flat]]
 
@@ -94,6 +94,16 @@ class Block:
         if self._checksum is None or (now := checksum(self.parameters)) == self._checksum:
             return None
         return now
+
+    def own_part_differs(self) -> Tensor:
+        """It reads far less than `edit` does, and the host does not wait for the answer."""
+        found = self.wholes[0].new_zeros((), dtype=torch.uint8)
+        for flat in self.flats:
+            for parameter, shard in zip(flat.parameters, flat.shards, strict=True):
+                if len(shard.values):
+                    part = as_bytes(shard.part_of(parameter.detach(), self._world.rank))
+                    found |= (part ^ as_bytes(shard.values).to(part.device)).max()
+        return found
 
     def keep_edit(self, edit: int) -> None:
         for flat in self.flats:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from itertools import compress
 from operator import and_
 from typing import Any, NamedTuple, Protocol
 
@@ -82,6 +83,8 @@ class Sharder:
         self._last_used: Block | None = None
         self._discarded: list[Callable[[], None]] = []
         self._is_working = self._refuses_edits = False
+        # For each block that the present work has used, whether it has edited this rank's part.
+        self._edited_in_work: dict[Block, Tensor] = {}
         Absent.keeper, world.serve = self, self._serve
         # Hooks on the modules themselves would turn off the fused path of torch's transformer layers.
         register_module_forward_pre_hook(self._enter)
@@ -161,6 +164,9 @@ class Sharder:
             for block in self._held.values():
                 if block.is_present:
                     block.watch_for_edits()
+            edited, self._edited_in_work = self._edited_in_work, {}
+        if edited and any(flags := torch.stack(list(edited.values())).tolist()):
+            raise _edit_refusal(next(compress(edited, flags)))
 
     def settle(self) -> None:
         """Take in the experiment's edits, and free all that can be. All ranks must call it."""
@@ -291,7 +297,10 @@ class Sharder:
         for block in sorted(idle, key=lambda each: each.number):
             if block.is_converted() or block.is_private:
                 continue
-            if self._take_in_edit(block, is_settling) and not block.has_views():
+            is_freed = self._take_in_edit(block, is_settling) and not block.has_views()
+            if self._is_working and block.is_present and (is_freed or is_settling):
+                self._edited_in_work[block] = block.own_part_differs() | self._edited_in_work.get(block, 0)
+            if is_freed:
                 for whole in block.wholes:
                     self._by_address.pop((address_of(whole), whole.dtype), None)
                 self.gradients.hide(block)
@@ -302,10 +311,7 @@ class Sharder:
         if (edit := block.edit()) is None:
             return True
         if self._is_working:
-            raise ToolkitError(
-                f"A forward pass changes the weights of '{block.name}', which are spread over the ranks. Change them "
-                "in the loop, or use backend=exact."
-            )
+            raise _edit_refusal(block)
         if self._is_made_by_all(Request(edit=(block.number, edit), edits_no_more=is_settling)):
             block.keep_edit(edit)
             return True
@@ -358,3 +364,10 @@ class Sharder:
         if self.backward and (finished := reduce(and_, (each.finished for each in requests))):
             self.backward.send(finished)
         return numbers
+
+
+def _edit_refusal(block: Block) -> ToolkitError:
+    return ToolkitError(
+        f"A forward pass changes the weights of '{block.name}', which are spread over the ranks. Change them in the "
+        "loop, and not in the loss or in run.map's function, or use backend=exact."
+    )
