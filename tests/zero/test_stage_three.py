@@ -62,6 +62,12 @@ def test_a_forward_pass_keeps_few_weights(programs, precision):
     assert 0 < shares["in_map"] < 0.6
 
 
+@pytest.mark.long
+def test_a_caught_error_in_the_loss_stops_the_run_before_an_edit_is_lost(programs):
+    message = refused("train", "uneven.yaml", "entry=uneven.catch", *ZERO_3, "nproc=1", cwd=programs)
+    assert "caught an error from learner.update" in message
+
+
 def test_a_list_of_optimizers_is_refused_above_stage_0(programs):
     assert "takes only one" in refused("train", "weighed.yaml", "muon=true", *ZERO_3, "nproc=1", cwd=programs)
 

@@ -1,5 +1,7 @@
 """Ranks use the weights unequally: in run.map, in another learner's loss, in the loop and after it."""
 
+import contextlib
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -58,6 +60,14 @@ def generate(model, prompt):
     for _ in range(int(prompt[0]) % 3):
         logits = logits + model(prompt[None]).mean(1, keepdim=True)
     return logits
+
+
+def catch(run):
+    learner = run.learner("model", nn.Linear(2, 2), sgd)
+    for _ in run.steps(1):
+        with contextlib.suppress(ZeroDivisionError):
+            learner.update(lambda model, x: model(x).sum() * (1 / 0), [torch.ones(1, 2)])
+        learner.model.weight.data.zero_()
 
 
 def main(run):

@@ -170,6 +170,11 @@ class Sharder:
 
     def settle(self) -> None:
         """Take in the experiment's edits, and free all that can be. All ranks must call it."""
+        if self.lent and not self._is_working:
+            raise ToolkitError(
+                "The experiment caught an error from learner.update, but ZeRO stage 3 cannot go on after one, since "
+                "its engine still has the weights. Check the batch before the update, or use backend=fsdp."
+            )
         self._make_room([], spare=0, is_settling=True)
         self._last_used = None
         self.forget_casts()
