@@ -234,6 +234,8 @@ def test_text_as_people_and_corpora_write_it(tmp_path, text, expected):
     ("name", "content", "words"),
     [
         ("a.txt", "Ann: Hello.\n**Bo**: Hi.", "line 2, continues the turn above it"),
+        ("a.txt", "Ann: Hello.\nBo\tHi.", "line 2, continues the turn above it"),
+        ("a.txt", "Ann: Hello.\nBo: Hi.\nAnn:/sigh", "line 3, continues the turn above it"),
         ("a.txt", "Ann:\nHello.\nAnn:\nHi.", "line 3, continues the turn above it"),
         ("a.jsonl", '[{"who": "Ann", "text": "Hi."}]', "If one of who names it"),
         ("a.jsonl", '[{"role": "A", "content": [{"type": "image"}]}]', "parts of the type image are left out"),

@@ -20,7 +20,8 @@ _LABEL = re.compile(rf"{_NAME}[ \xa0]?(?::(?=\s|$)|{_WIDE_COLON})\s*(.*)")
 # With no space after the colon. It is not a time of day, an address or a path.
 _TIGHT_LABEL = re.compile(rf"{_NAME} ?:(?!(?<=\d:)\d|[/\\:])(.+)")
 _MOST_WORDS_IN_TIGHT_LABEL = 3
-_EARLY_COLON = re.compile(rf".{{1,50}}?(?::(?![\d/])|{_WIDE_COLON})")
+_BEFORE_A_MARK = re.compile(rf"(.{{1,50}}?) ?[:\t{_WIDE_COLON}]")
+_EARLY_MARK = re.compile(rf".{{1,50}}?(?::(?![\d/])|[\t{_WIDE_COLON}])")
 _SEPARATOR = "---"
 _END_OF_UTTERANCE, _END_OF_TURN = "__eou__", "__eot__"
 
@@ -66,7 +67,7 @@ def labelled_turns(lines: Iterable[tuple[str, str]], path: Path) -> Iterator[Dia
             if not turns:
                 raise ToolkitError(f"{place} has no speaker: '{line[:40]}'. Begin it with a label such as 'Ann: '.")
             turns[-1].append(line)
-            if not has_notified and (colon := _EARLY_COLON.match(line)) and (may_be_label or colon[0][:-1] in speakers):
+            if not has_notified and (_names_one_of(speakers, line) or (may_be_label and _EARLY_MARK.match(line))):
                 has_notified = True
                 notify(
                     f"{place} continues the turn above it, as do the lines like it in {path.name}: '{line[:40]}'. "
@@ -85,6 +86,10 @@ def _label(line: str, speakers: set[str], previous: str | None) -> re.Match[str]
     words = label[1].split()
     is_name = len(words) == 1 if previous[0].islower() else not any(word[0].islower() for word in words)
     return label if is_name and len(words) <= _MOST_WORDS_IN_TIGHT_LABEL else None
+
+
+def _names_one_of(speakers: set[str], line: str) -> bool:
+    return bool((start := _BEFORE_A_MARK.match(line)) and start[1] in speakers)
 
 
 def _joined(turns: list[list[str]]) -> Dialogue:
