@@ -50,5 +50,33 @@ def test_a_twin_that_does_more_than_read_files_has_no_say_and_no_effect(tmp_path
         assert (pipe.read(9), path.read_text(), shared[:]) == (b"sample.", "kept", b"\0")
 
 
-def test_a_twin_that_waits_for_a_thread_is_given_up():
-    assert not twins_differ(threading.Event().wait, lambda: "another result", seconds=0.05)
+def test_a_twin_that_waits_for_a_thread_is_soon_given_up():
+    def poll():
+        while True:
+            time.sleep(0.01)
+
+    began = time.monotonic()
+    assert not twins_differ(threading.Event().wait, poll, seconds=60)
+    assert time.monotonic() - began < 30
+
+
+def test_a_twin_that_computes_for_too_long_is_given_up():
+    assert not twins_differ(lambda: sum(range(10**12)), lambda: "another result", seconds=0.05)
+
+
+def test_both_twins_begin_at_one_moment_though_a_thread_reads_on(tmp_path):
+    with (tmp_path / "data").open("w+b", buffering=0) as file:
+        ahead, done = [], threading.Event()
+
+        def prefetch():
+            while not done.wait(0.0001):
+                ahead.append(file.seek(1, os.SEEK_CUR))
+
+        def work():
+            return len(ahead), file.tell()
+
+        (thread := threading.Thread(target=prefetch)).start()
+        verdicts = [twins_differ(work, work) for _ in range(3)]
+        done.set()
+        thread.join()
+    assert ahead and not any(verdicts)

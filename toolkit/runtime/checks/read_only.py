@@ -25,12 +25,11 @@ _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 def become_read_only(but_for: int) -> None:
     """`but_for` is a descriptor that stays as it is. Raises where the kernel cannot do this."""
+    detach(but_for)
     libc = ctypes.CDLL(None)
-    libc.prctl(_SET_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs short, the parent must not be the one to go
     for number in (signal.SIGSYS, signal.SIGSEGV):  # without a core dump
         libc.signal(number, libc._exit)
-    _detach_descriptors(but_for)
     for start, end in re.findall(rb"(?m)^(\w+)-(\w+) rw.s ", Path("/proc/self/maps").read_bytes()):
         libc.mprotect(*map(ctypes.c_ulong, (int(start, 16), int(end, 16) - int(start, 16), mmap.PROT_READ)))
     sys.dont_write_bytecode = True
@@ -40,8 +39,12 @@ def become_read_only(but_for: int) -> None:
         raise OSError("seccomp is not available")
 
 
-def _detach_descriptors(but_for: int) -> None:
-    """A file that is being read gets a position of its own. All else can no longer be read, and is written in vain."""
+def detach(but_for: int) -> None:
+    """A file that is being read gets a position of its own. All else can no longer be read, and is written in vain.
+
+    The fork also ends with its parent.
+    """
+    ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     nowhere = os.open(os.devnull, os.O_WRONLY)
     for link in list(Path("/proc/self/fd").iterdir()):
         if (number := int(link.name)) == but_for or not os.path.lexists(link):
