@@ -1,7 +1,6 @@
 """The integer behind a step's fingerprint: a checksum of weights, made on their device."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache
 from itertools import groupby, islice
 from operator import attrgetter
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
+from toolkit.runtime.powers import Powers
 from toolkit.runtime.tensors import as_bytes, inner_tensors
 
 MODULUS = 2**32
@@ -18,6 +18,7 @@ _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
 # Words at a time: on a CPU what fits its cache, on a GPU enough to hide the launches. The result is the same.
 _CHUNK = {"cpu": 2**17}
 _GPU_CHUNK = 2**23
+_POWERS = Powers(_BASE, torch.int32, _CHUNK["cpu"], _GPU_CHUNK)
 
 
 def checksum(tensors: Iterable[Tensor], start: int = 0) -> int:
@@ -36,7 +37,7 @@ def begin_checksum(parts: Iterable[tuple[Iterable[Tensor], int]]) -> list[Tensor
     for tensors, start in parts:
         for chunk in _chunks(_unwrapped(tensors)):
             # A flipped sign bit would cancel every other one, unless it reached the lower bits too.
-            mixed, factor = (chunk >> 16).add_(chunk), _factor(start)
+            mixed, factor = (chunk >> 16).add_(chunk), _POWERS.at(start)
             earlier = columns.get(chunk.device)
             if earlier is not None and len(earlier) >= len(chunk):
                 (earlier if len(earlier) == len(chunk) else earlier[: len(chunk)]).add_(mixed, alpha=factor)
@@ -45,7 +46,7 @@ def begin_checksum(parts: Iterable[tuple[Iterable[Tensor], int]]) -> list[Tensor
                 if earlier is not None:
                     mixed[: len(earlier)].add_(earlier)
             start += len(chunk)
-    return [each.mul_(_powers(device)[: len(each)]).sum(dtype=torch.int32) for device, each in columns.items()]
+    return [each.mul_(_POWERS.on(device)[: len(each)]).sum(dtype=torch.int32) for device, each in columns.items()]
 
 
 def read_checksums(begun: list[list[Tensor]]) -> list[int]:
@@ -94,19 +95,6 @@ def _cut(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
     words, most = _words(_flatten_dense_tensors(tensors)), _CHUNK.get(device.type, _GPU_CHUNK)
     for piece in words.split(most) if words.numel() > most else [words]:
         yield piece.int()
-
-
-@cache
-def _powers(device: torch.device) -> Tensor:
-    powers = torch.ones(1, dtype=torch.int32, device=device)
-    while len(powers) < _CHUNK.get(device.type, _GPU_CHUNK):
-        powers = torch.cat([powers, powers * _factor(len(powers))])
-    return powers
-
-
-def _factor(position: int) -> int:
-    """As a signed 32-bit number."""
-    return (pow(_BASE, position, MODULUS) + MODULUS // 2) % MODULUS - MODULUS // 2
 
 
 def _read(sums: list[Tensor]) -> list[int]:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,12 +15,15 @@ from toolkit.runtime.checkpoint.layout import File, Source, bytes_in, identity
 from toolkit.runtime.checkpoint.tensor_files import is_storable
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.powers import Powers
 from toolkit.runtime.tensors import as_bytes, in_memory_order, inner_tensors
 
 # Fewer bytes of a module are not worth a second file.
 WORTH_KEEPING = 8 * 2**20
 _MODULUS = 2**64
 _BASE = 0x9E3779B97F4A7C15
+# As many as fit a CPU's cache, or hide a GPU's launches.
+_POWERS = Powers(_BASE, torch.int64, 2**16, 2**22)
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
 
 
@@ -105,22 +107,9 @@ def _sum_of(source: Source, rank: int) -> Tensor:
     """
     values, first = (source.values, source.cuts[rank]) if isinstance(source, Shard) else (in_memory_order(source), 0)
     words = as_bytes(values).view(_INTEGER_OF_WIDTH.get(values.element_size(), torch.int32))
-    start, powers = first * max(1, values.element_size() // 4), _powers(words.device)
+    start, powers = first * max(1, values.element_size() // 4), _POWERS.on(words.device)
     total = torch.zeros((), dtype=torch.int64, device=words.device)
     for piece in words.split(len(powers)):
-        total.add_(piece.long().mul_(powers[: len(piece)]).sum(), alpha=_power(start))
+        total.add_(piece.long().mul_(powers[: len(piece)]).sum(), alpha=_POWERS.at(start))
         start += len(piece)
     return total
-
-
-@cache
-def _powers(device: torch.device) -> Tensor:
-    """As many as fit a CPU's cache, or hide a GPU's launches."""
-    powers = torch.ones(1, dtype=torch.int64, device=device)
-    while len(powers) < (2**16 if device.type == "cpu" else 2**22):
-        powers = torch.cat([powers, powers * _power(len(powers))])
-    return powers
-
-
-def _power(exponent: int) -> int:
-    return (pow(_BASE, exponent, _MODULUS) + _MODULUS // 2) % _MODULUS - _MODULUS // 2

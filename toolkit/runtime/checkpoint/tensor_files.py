@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -51,11 +52,16 @@ def is_storable(tensor: Tensor) -> bool:
     """Whether a file can hold it as it is."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         return False
+    return is_storable_dtype(tensor.dtype) and not hasattr(tensor, "__tensor_flatten__")
+
+
+@cache
+def is_storable_dtype(dtype: torch.dtype | np.dtype[Any]) -> bool:
     try:
-        _spelling(tensor.dtype)
-    except (KeyError, ValueError):
+        _spelling(dtype if isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(1, dtype)).dtype)
+    except (TypeError, ValueError, KeyError):
         return False
-    return not hasattr(tensor, "__tensor_flatten__")
+    return True
 
 
 @cache

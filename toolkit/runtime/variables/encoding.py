@@ -7,17 +7,17 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property, partial, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from toolkit.runtime.checkpoint.packing import pack, unpack
+from toolkit.runtime.checkpoint.tensor_files import is_storable_dtype
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.variables.contents import (
     GENERATORS,
@@ -85,7 +85,7 @@ class Encoder:
 
     def encode_contents(self, tensor: Tensor) -> Any:
         """The elements of a tensor that the set-up made, where `encode` would only refer to it."""
-        if not _is_storable(tensor.dtype):
+        if not is_storable_dtype(tensor.dtype):
             raise CannotCarry(tensor, matters=True)
         return pack(tensor, str(len(self.tensors)), self.tensors)
 
@@ -121,9 +121,9 @@ class Encoder:
         kind: Any = type(value)
         if kind is np.memmap:
             raise CannotCarry(value, matters=False)
-        if kind in _PACKED_AS_IS or (isinstance(value, np.ndarray | np.generic) and _is_storable(value.dtype)):
+        if kind in _PACKED_AS_IS or (isinstance(value, np.ndarray | np.generic) and is_storable_dtype(value.dtype)):
             return as_usual(value)
-        if kind in (Tensor, nn.Parameter) and has_contents(value) and _is_storable(value.dtype):
+        if kind in (Tensor, nn.Parameter) and has_contents(value) and is_storable_dtype(value.dtype):
             if seen := self._by_memory.get(_memory_of(value)):
                 return {"view_of": path_of(seen)}
             trains = value.requires_grad and value.is_leaf
@@ -273,13 +273,3 @@ def _look_up(name: str) -> Any:
 
 def _memory_of(tensor: Tensor) -> object:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-@cache
-def _is_storable(dtype: Any) -> bool:
-    try:
-        empty = torch.empty(1, dtype=dtype) if isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(1, dtype))
-        safetensors.torch.save({"": empty})
-    except (TypeError, ValueError, KeyError):
-        return False
-    return True
