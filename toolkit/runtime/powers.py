@@ -8,7 +8,7 @@ class Powers:
     """Of `base`, wrapping around as the integers of `dtype` do."""
 
     def __init__(self, base: int, dtype: torch.dtype, count_on_cpu: int, count_on_gpu: int) -> None:
-        self._base, self._dtype, self._modulus = base, dtype, 256**dtype.itemsize
+        self._base, self._dtype, self._modulus = base, dtype, 1 << 8 * dtype.itemsize
         self._count_on_cpu, self._count_on_gpu = count_on_cpu, count_on_gpu
         self._tables: dict[torch.device, Tensor] = {}
 
