@@ -11,7 +11,7 @@ from toolkit.runtime.distributed.tree import fold
 from toolkit.runtime.sharding.blocks import find_parts
 from toolkit.runtime.sharding.running_sum import RunningSum
 
-from harness import assert_same_run, refused, rows, toolkit
+from harness import assert_same_run, long, refused, rows, toolkit
 
 
 def test_no_rank_holds_the_whole_model_and_they_build_it_in_turns(programs):
@@ -71,9 +71,11 @@ def test_a_rank_that_is_still_in_a_failing_map_may_yet_make_the_edit(programs):
     assert_same_run(programs / "ahead-2", programs / "ahead-1")
 
 
-def test_an_error_in_the_loss_that_one_rank_catches_does_not_hang_the_others(programs):
-    message = refused("train", "probes.yaml", "entry=probes.catch_on_one_rank", cwd=programs, timeout=60)
-    assert "Rank 0 is at a backward pass while rank 1 is at" in message
+@pytest.mark.parametrize("backend", ["fsdp", "exact", long("ddp"), long("deepspeed")])
+def test_an_error_in_the_loss_that_one_rank_catches_does_not_hang_the_others(programs, backend):
+    overrides = ("entry=probes.catch_on_one_rank", f"backend={backend}", "nproc=3")
+    message = refused("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
+    assert "caught an error from learner.update (ZeroDivisionError" in message
 
 
 def test_an_exception_on_one_rank_is_all_that_is_reported(programs):

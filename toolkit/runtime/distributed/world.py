@@ -3,7 +3,8 @@
 import io
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
@@ -39,6 +40,7 @@ class World:
         self.deals_in_rounds = False
         # With sharded weights: what every rank does about the requests that some ranks have made.
         self.serve: Callable[[list[Any]], object] | None = None
+        self._error_in_update: str | None = None
         self._wire = device if uses_nccl else torch.device("cpu")
 
     @classmethod
@@ -65,6 +67,15 @@ class World:
     def holds(self, value: object) -> TypeGuard[Tensor]:
         """Whether `value` is a tensor on this rank's device."""
         return isinstance(value, Tensor) and value.device == self.device
+
+    @contextmanager
+    def in_update(self) -> Iterator[None]:
+        """After an error in this block the other ranks may still wait in it, so this rank cannot meet them again."""
+        try:
+            yield
+        except Exception as error:
+            self._error_in_update = f"{type(error).__name__}: {error}"
+            raise
 
     def gather(self, purpose: str, value: T) -> list[T]:
         """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
@@ -142,6 +153,12 @@ class World:
         return pickle.loads(content)  # from this run's own ranks, never from a file
 
     def _exchange(self, message: bytes) -> tuple[Any, Any]:
+        if self._error_in_update:
+            raise ToolkitError(
+                f"The experiment caught an error from learner.update ({self._error_in_update}), but several ranks "
+                "cannot go on after one, since only some may have met it. Check the batch before the update, or catch "
+                "the error inside the loss function."
+            )
         gather_bytes = self.hub.gather if self.hub else self._gather_over_gloo
         purposes, values = zip(*map(self.decode, gather_bytes(message)), strict=True)
         return purposes, values

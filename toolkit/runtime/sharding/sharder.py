@@ -237,9 +237,7 @@ class Sharder:
 
     def ask_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
-            self._serve(asked := self._world.ask(self._with_finished(Request(edits_no_more=True))))
-            if None in asked:  # that rank caught an error and left the update, so this reports where it is
-                self._world.gather("a backward pass", None)
+            self._ask(Request(edits_no_more=True))
 
     def _enter(self, module: nn.Module, arguments: Any) -> None:
         if torch.compiler.is_compiling():
@@ -339,10 +337,8 @@ class Sharder:
 
     def _ask(self, request: Request) -> bool:
         """Returns whether the needed block is on its way."""
-        return request.needed in self._serve(self._world.ask(self._with_finished(request)))
-
-    def _with_finished(self, request: Request) -> Request:
-        return request._replace(finished=self.backward.finished()) if self.backward else request
+        request = request._replace(finished=self.backward.finished() if self.backward else 0)
+        return request.needed in self._serve(self._world.ask(request))
 
     def _serve(self, asked: list[Request | None]) -> list[int]:
         """Every rank does the same here. Of several needs the earliest is met, which brings the ranks into step."""

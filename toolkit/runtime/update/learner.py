@@ -98,7 +98,12 @@ class Learner:
                 micro_batches = MicroBatches(context, key, loss_fn, batch, shares, watched)
             if watched and context.is_exact:
                 micro_batches.keep_copies()
-            with torch.enable_grad(), context.reading_weights(repeated), ExitStack() as others:
+            with (
+                context.world.in_update(),
+                torch.enable_grad(),
+                context.reading_weights(repeated),
+                ExitStack() as others,
+            ):
                 for other in self._learners:
                     if other is not self:
                         others.enter_context(other.backend.during_other_update())
