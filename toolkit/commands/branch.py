@@ -50,6 +50,7 @@ from toolkit.record.metrics import MetricsWriter, rows_from
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes, Notes
+from toolkit.record.provenance.journal import journal_of
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.history import History
 from toolkit.replay.outputs import Outputs, likely_outputs
@@ -223,6 +224,6 @@ def _inherit(parent: RunFolder, folder: RunFolder, held: list[HeldCheckpoint], o
 
 def _copy_record_of_inputs(parent: RunFolder, folder: RunFolder) -> None:
     notes = parent.provenance(1).parent
-    for file in (parent.data_hashes, notes / "inputs.json", *notes.glob(DataHashes.journal(parent, "*").name)):
+    for file in (parent.data_hashes, notes / "inputs.json", *notes.glob(journal_of(parent, "*").name)):
         if file.exists():
             shutil.copyfile(file, folder.path / file.relative_to(parent.path))

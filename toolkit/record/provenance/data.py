@@ -1,40 +1,37 @@
 """The record of a run's inputs, and how the files differ from it now."""
 
 # Paths are plain text here, since a million of them may pass.
-# ruff: noqa: PTH113, PTH116, PTH117, PTH118, PTH120, PTH122, PTH123
+# ruff: noqa: PTH113, PTH117, PTH118, PTH120, PTH122
 
 import contextlib
-import hashlib
 import json
 import os
 import re
-import stat
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict
 
 from toolkit.config.keys import Config, data_root
-from toolkit.errors import ToolkitError, abbreviate
+from toolkit.errors import abbreviate
 from toolkit.record.files import read_json, write_text
 from toolkit.record.folder import RunFolder, is_run_folder
+from toolkit.record.provenance.file_hashes import FileHash, files_below, hash_all
+from toolkit.record.provenance.journal import (
+    EXPECTED,
+    entries,
+    journal_of,
+    peers_of,
+    read_journals,
+    written_by,
+    written_by_peers,
+)
 from toolkit.record.provenance.places import HUB, HubFile, Places, normal
 from toolkit.record.provenance.source_files import TOOLKIT
 
 # Recorded under its key and not its path, so that a data set may move.
 DATA_ROOT = "data.root"
 _MOST_LONE_FILES = 100
-_HASHING_THREADS = 8
-_EXPECTED = "expected"
-
-
-class FileHash(TypedDict):
-    # Empty if the content that the run read was gone before it could be hashed.
-    sha256: str
-    # Size, inode and the times of the last write and change. While they stand, the file is not read again.
-    stamp: list[int]
 
 
 @dataclass
@@ -83,22 +80,17 @@ class DataHashes:
                 self.trees[label] = files
         self.notes = Notes(**read_json(self._notes_path)) if self._notes_path.exists() else Notes()
         # The run's own files, and whether each was written after the set-up.
-        self.written = _written_by(folder)
+        self.written = written_by(folder)
         self._forget_rewritten()
 
     @property
     def _notes_path(self) -> Path:
         return self._folder.provenance(1).with_name("inputs.json")
 
-    @staticmethod
-    def journal(folder: RunFolder, rank: int | str) -> Path:
-        """Takes a line before a rank first writes a file, so that no kill can make that file look like an input."""
-        return folder.provenance(1).with_name(f"written-{rank}.jsonl")
-
     def keep_expecting(self, label: str) -> None:
         """The run wrote this file from a wrong version of it, so that write must not excuse the next resume."""
-        with open(self.journal(self._folder, 0), "a") as journal:
-            journal.write(json.dumps([label, _EXPECTED]) + "\n")
+        with journal_of(self._folder, 0).open("a") as journal:
+            journal.write(json.dumps([label, EXPECTED]) + "\n")
 
     def locate(self, label: str) -> str:
         if label.startswith(HUB):
@@ -166,7 +158,7 @@ class DataHashes:
         found = {label: now["sha256"] for label, now in self.hash_files(made).items()}
         changed = {label for label in found if found[label] != made[label]["sha256"]}
         rewritten, inputs = set[str](), set[str]()
-        for peer in _peers(self._folder) if changed else []:
+        for peer in peers_of(self._folder) if changed else []:
             theirs = DataHashes(peer, {}, Path(self.project))
             rewritten |= {label for label, each in theirs.notes.made.items() if each["sha256"] == found.get(label)}
             inputs |= theirs.files.keys()
@@ -200,7 +192,7 @@ class DataHashes:
         return found
 
     def hash_files(self, known: Mapping[str, FileHash | None]) -> dict[str, FileHash]:
-        return _hash_all([(label, self.locate(label), entry) for label, entry in known.items()])
+        return hash_all([(label, self.locate(label), entry) for label, entry in known.items()])
 
     def save(self) -> None:
         content = dict(self.trees)
@@ -215,9 +207,9 @@ class DataHashes:
 
     def _forget_rewritten(self) -> None:
         rewritten, expected = set[str](), set[str]()
-        for name, content in _journals(self._folder).items():
-            for label, late in _entries(content[self.notes.journal_sizes.get(name, 0) :]):
-                (expected if late == _EXPECTED else rewritten).add(label)
+        for name, content in read_journals(self._folder).items():
+            for label, late in entries(content[self.notes.journal_sizes.get(name, 0) :]):
+                (expected if late == EXPECTED else rewritten).add(label)
             self.notes.journal_sizes[name] = len(content)
         for label in rewritten - expected:
             self.notes.left.pop(label, None)
@@ -238,7 +230,7 @@ class DataHashes:
 
     def _drop_own_files(self, kinds: dict[str, set[str]]) -> None:
         """What the set-up put under `data.root`, such as a download, stays data unless the run's peers write it too."""
-        peers = _written_by_peers(self._folder)
+        peers = written_by_peers(self._folder)
         kinds["new"] -= self.written.keys() | _with_parents(peers)
         kinds["missing"] -= peers
         kinds["changed"] -= {name for name, late in self.written.items() if late or name in peers or name in self.files}
@@ -246,8 +238,8 @@ class DataHashes:
     def _hash_tree(self, label: str) -> dict[str, FileHash]:
         root, known = self.locate(label), self.trees.get(label, {})
         if os.path.isfile(root):
-            return _hash_all([(".", root, known.get("."))])
-        return _hash_all([(name, f"{root}/{name}", known.get(name)) for name in sorted(_files_below(root))])
+            return hash_all([(".", root, known.get("."))])
+        return hash_all([(name, f"{root}/{name}", known.get(name)) for name in sorted(files_below(root))])
 
 
 def describe(kinds: Mapping[str, set[str]]) -> list[str]:
@@ -267,8 +259,8 @@ def moved_branch(label: str, commit: str, branch_file: str) -> str | None:
 
 def list_folder(path: str) -> list[str]:
     try:
-        with os.scandir(path) as entries:
-            return data_among(path, [entry.name + "/" * entry.is_dir() for entry in entries])
+        with os.scandir(path) as listing:
+            return data_among(path, [entry.name + "/" * entry.is_dir() for entry in listing])
     except OSError:
         return []
 
@@ -277,47 +269,6 @@ def data_among(folder: str, names: list[str]) -> list[str]:
     """Of the `names` in a folder, where a subfolder's ends in a slash."""
     kept = (name for name in names if not (name.startswith((".", "__pycache__")) or name.endswith((".py", ".lock"))))
     return sorted(name for name in kept if not (name.endswith("/") and is_run_folder(Path(folder, name))))
-
-
-def _hash_all(wanted: list[tuple[str, str, FileHash | None]]) -> dict[str, FileHash]:
-    """For each name, path and earlier hash, the present hash. Leaves out what is no readable file."""
-
-    def hash_share(first: int) -> dict[str, FileHash]:
-        found = {}
-        for name, path, known in wanted[first::_HASHING_THREADS]:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                status = os.stat(path)
-                stamp = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-                if known and known["stamp"] == stamp:
-                    found[name] = known
-                elif stat.S_ISREG(status.st_mode):
-                    found[name] = {"sha256": _sha256(path), "stamp": stamp}
-        return found
-
-    with ThreadPoolExecutor(_HASHING_THREADS, "toolkit-inputs") as pool:
-        shares = pool.map(hash_share, range(min(_HASHING_THREADS, len(wanted))))
-    found = {name: entry for share in shares for name, entry in share.items()}
-    return {name: found[name] for name, _, _ in wanted if name in found}
-
-
-def _sha256(path: str) -> str:
-    """Unlike hashlib.file_digest, which clears a large buffer first, this is quick for a small file."""
-    digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(2**18):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def _files_below(root: str) -> Iterator[str]:
-    seen = set()
-    for parent, folders, files in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen or is_run_folder(Path(parent)):
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
-        yield from (f"{parent}/{name}"[len(root) + 1 :] for name in files if not name.startswith("."))
 
 
 def _continues(series: list[str], name: str) -> bool:
@@ -343,44 +294,6 @@ def _with_parents(labels: Iterable[str]) -> set[str]:
         while label and label not in found:
             found.add(label)
             label = label.rpartition("/")[0]
-    return found
-
-
-def _written_by(folder: RunFolder) -> dict[str, bool]:
-    written: dict[str, bool] = {}
-    for content in _journals(folder).values():
-        for label, late in _entries(content):
-            written[label] = bool(late) or written.get(label, False)
-    return written
-
-
-def _journals(folder: RunFolder) -> dict[str, bytes]:
-    pattern = DataHashes.journal(folder, "*")
-    return {journal.name: journal.read_bytes() for journal in pattern.parent.glob(pattern.name)}
-
-
-def _entries(journal: bytes) -> Iterator[tuple[str, bool | str]]:
-    for line in journal.splitlines():
-        with contextlib.suppress(ValueError):  # torn by a power cut
-            label, late = json.loads(line)
-            yield label, late
-
-
-def _written_by_peers(folder: RunFolder) -> set[str]:
-    """The runs of one experiment, such as a sweep's, may share a cache."""
-    found = set[str]()
-    for peer in _peers(folder):
-        with contextlib.suppress(OSError):
-            found.update(_written_by(peer))
-    return found
-
-
-def _peers(folder: RunFolder) -> list[RunFolder]:
-    name, found = folder.read_manifest().name, []
-    for peer in map(RunFolder, folder.path.absolute().parent.iterdir()):
-        with contextlib.suppress(ToolkitError, OSError):
-            if peer.path.name != folder.path.name and peer.holds_a_run() and peer.read_manifest().name == name:
-                found.append(peer)
     return found
 
 

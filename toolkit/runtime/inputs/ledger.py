@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from toolkit.record.provenance.data import DataHashes, FileHash, commit_in, data_among, describe, moved_branch
+from toolkit.record.provenance.data import DataHashes, commit_in, data_among, describe, moved_branch
+from toolkit.record.provenance.file_hashes import FileHash
 from toolkit.record.provenance.places import HUB, HUB_REPO, HubFile
 from toolkit.runtime.inputs.log import EDIT, IMPORT, LIST, READ, WRITE, stamp_of
 

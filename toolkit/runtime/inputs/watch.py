@@ -19,6 +19,7 @@ from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DataHashes, Notes
+from toolkit.record.provenance.journal import journal_of
 from toolkit.record.provenance.places import EVERYTHING, Places, normal
 from toolkit.record.provenance.source_files import TOOLKIT
 from toolkit.runtime.inputs.fallback import InotifyWatch, audit_opens
@@ -60,7 +61,7 @@ class DataWatch:
         places.rules |= dict.fromkeys(self._copies, EVERYTHING)
         self._lines, self._loop_began = memory_file("toolkit-opens"), memory_file("toolkit-loop")
         fcntl.fcntl(self._lines, fcntl.F_SETFL, os.O_APPEND)
-        journal = DataHashes.journal(self._folder, context.world.rank)
+        journal = journal_of(self._folder, context.world.rank)
         appending = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._journal = journal.name, appending
         self._log = OpenLog(places, os.path.realpath(job.project), self._lines, appending, self._loop_began)
