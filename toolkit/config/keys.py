@@ -113,7 +113,7 @@ def _defining(config: Config, absent: Config = _ADDED) -> Config:
     # The weights count, and not where they were found. Without their digest, the key is the experiment's own.
     ignored = OPERATIONAL | {INIT_KEY} if config.get(INIT_DIGEST) else OPERATIONAL
     flat = flatten({key: value for key, value in config.items() if key not in ignored})
-    flat = {key: value for key, value in flat.items() if absent.get(key, ...) is not value}
+    flat = {key: value for key, value in flat.items() if repr(absent.get(key, ...)) != repr(value)}  # 0 is not False
     if flat.get("backend") == "fsdp":  # it gives the same bits
         flat["backend"] = "exact"
     return {key: _SECRET.sub("<secret>", value) if isinstance(value, str) else value for key, value in flat.items()}
