@@ -18,6 +18,7 @@ def tiny(request, once):
     [
         ("nproc=2 workers=1", "nproc=3 workers=0"),
         long("nproc=4 workers=0", "nproc=2 workers=2"),
+        long("nproc=3 backend=fsdp", "nproc=2"),
     ],
 )
 def test_a_kill_and_a_resume_on_other_ranks_change_nothing(tiny, once, tmp_path, before, after):
