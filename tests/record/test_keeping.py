@@ -8,12 +8,18 @@ from toolkit.record.checkpoints import Checkpoints
 
 @pytest.mark.parametrize(
     ("settings", "kept"),
-    [({"keep": 2}, [7, 6]), ({"keep": "all"}, [7, 6, 5, 4, 3, 2, 1]), ({"keep": 1, "keep_every": 3}, [7, 6, 3])],
+    [
+        ({"keep": 2}, [7, 6]),
+        ({"keep": "all"}, [7, 6, 5, 4, 3, 2, 1]),
+        ({"keep": 1, "keep_every": 3}, [7, 6, 3]),
+        ({"keep": 1, "best_metric": "loss"}, [7, 3]),
+        ({"keep": 2, "best_metric": "loss", "best_mode": "max"}, [7, 6]),
+    ],
 )
 def test_pruning_leaves_what_is_to_be_kept(tmp_path, settings, kept):
     checkpoints = Checkpoints(tmp_path)
     for step in range(1, 8):
-        with checkpoints.writing(step, {"row": {"step": step}}):
+        with checkpoints.writing(step, {"row": {"step": step, "loss": abs(step - 3)}}):
             pass
         checkpoints.prune({"best_metric": None, "best_mode": "min"} | settings)
     assert [each.step for each in checkpoints.newest_first()] == kept
