@@ -266,6 +266,9 @@ def main():
     loops[task.tool](task, work, Turns(task), device)
     if rank == 0:
         write_digest(task, work.model)
+    if dist.is_initialized():
+        dist.barrier()
+        os._exit(0)  # gloo's threads may abort an interpreter that ends in order
 
 
 if __name__ == "__main__":
