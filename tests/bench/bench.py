@@ -128,7 +128,9 @@ def print_step_times(options, rank_counts, scratch):
 
 def print_sharded_step_times(options, ranks, scratch):
     print(f"\n{table_row('Model', 'Ranks', '`fsdp`, ms', 'FSDP2')}\n|---|---|---|---|")
-    for model in (each for each in ("transformer", "resnet") if each in options.models):
+    # The deep one is large enough for our ranks to keep returning freed memory to the system.
+    models = ("transformer", "deep_transformer", "resnet")
+    for model in (each for each in models if each.removeprefix("deep_") in options.models):
         for row in step_times(model, ranks, options, scratch, "our_fsdp", ["fsdp2"]):
             print(table_row(f"`{model}`", ranks, f"{row['our_ms']:.3g}", ratio_of(row)), flush=True)
 

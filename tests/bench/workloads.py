@@ -119,7 +119,7 @@ def regression(width, samples, dropout, noise):
     return Workload(model, dataset, lambda model, batch: mse_loss(model(batch[0]), batch[1]), 128, 32)
 
 
-def transformer(size):
+def transformer(size, deeper=1):
     """On a GPU, GPT-2's 124 million parameters. On a CPU, 10 million and short sequences, so that traffic counts."""
     on_gpu = size == "gpu"
     vocabulary, length, width, depth = (50304, 1024, 768, 12) if on_gpu else (2000, 32, 384, 5)
@@ -128,7 +128,8 @@ def transformer(size):
     def loss(model, batch):
         return cross_entropy(model(batch[0][:, :-1]).flatten(0, 1), batch[0][:, 1:].flatten())
 
-    return Workload(Gpt(vocabulary, length, width, depth, on_gpu), Rows(tokens), loss, *((32, 8) if on_gpu else (8, 2)))
+    model = Gpt(vocabulary, length, width, depth * deeper, on_gpu)
+    return Workload(model, Rows(tokens), loss, *((32, 8) if on_gpu else (8, 2)))
 
 
 def resnet(size):
@@ -162,6 +163,7 @@ def build(task):
         "wide_mlp": lambda: regression(round(1000 * scale**0.5), 4096, 0.0, 0.0),
         "augmented": lambda: regression(64, 1024, 0.1, 0.1),
         "transformer": lambda: transformer(size),
+        "deep_transformer": lambda: transformer(size, deeper=5),
         "resnet": lambda: resnet(size),
         "mipnerf_dyn": lambda: mipnerf_dyn(task.scratch, size),
     }[task.workload]()

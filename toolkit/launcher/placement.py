@@ -76,6 +76,9 @@ def rank_environment(config: Config, recorded: Mapping[str, str] | None = None) 
     # By default glibc returns each freed activation to the kernel, and the next step pays to fault it in again.
     environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
     environment.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
+    if config.get("backend") == "fsdp" and choose_device(config) == "cpu":
+        # Scraps in glibc's caches keep the gaps that gathered weights leave from merging, so the heap would only grow.
+        environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
     # A thread pool that a tokenizer starts would not survive the fork of the loader's workers.
     environment.setdefault("TOKENIZERS_PARALLELISM", "false")
     return environment | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}

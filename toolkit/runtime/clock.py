@@ -64,7 +64,8 @@ class Clock:
         done = self._begin()
         # Only now, so that what the set-up and the restore have freed goes back to the system.
         if job.device == "cpu":
-            tune_for_steps(backend_of(job).gathers_in_steps, self._state.modules.values())
+            backend = backend_of(job)
+            tune_for_steps(backend.gathers_in_steps and not backend.trims_heap, self._state.modules.values())
         self._meter.start()
         try:
             with deferring_stop_signals(self._request_stop):

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import mmap
 from collections.abc import Iterable
+from pathlib import Path
 
 from torch import nn
 
@@ -19,13 +21,34 @@ def tune_for_set_up(is_sharded: bool) -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
-def tune_for_steps(is_sharded: bool, models: Iterable[nn.Module]) -> None:
+def tune_for_steps(leaves_gaps: bool, models: Iterable[nn.Module]) -> None:
     """glibc maps each large block anew, so a gradient or an activation of that size faults in all its pages."""
     size = sum(each.numel() * each.element_size() for model in models for each in model.parameters())
-    if not (is_sharded and size >= _LARGE_MODELS):
+    if not (leaves_gaps and size >= _LARGE_MODELS):
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
+class HeapCeiling:
+    """Freed memory stays for the next block, until it exceeds an allowance above the most that was ever in use."""
+
+    def __init__(self) -> None:
+        self._most_in_use = 0
+
+    def enforce(self, allowance: int) -> None:
+        """Left alone, the gaps between gathered blocks add up to several models."""
+        if _resident() > self._most_in_use + max(allowance, _LARGE_MODELS):
+            _trim()
+            self._most_in_use = max(self._most_in_use, _resident())
 
 
 def give_memory_back() -> None:
     gc.collect()
+    _trim()
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+def _trim() -> None:
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what was freed

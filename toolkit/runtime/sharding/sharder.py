@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from toolkit.errors import ToolkitError
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.host_memory import HeapCeiling
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.sharding.absent import Absent
 from toolkit.runtime.sharding.block import Block, MakeFlats
@@ -85,6 +86,7 @@ class Sharder:
         self._is_working = self._refuses_edits = False
         # For each block that the present work has used, whether it has edited this rank's part.
         self._edited_in_work: dict[Block, Tensor] = {}
+        self._heap = HeapCeiling()
         Absent.keeper, world.serve = self, self._serve
         # Hooks on the modules themselves would turn off the fused path of torch's transformer layers.
         register_module_forward_pre_hook(self._enter)
@@ -351,6 +353,8 @@ class Sharder:
         own, numbers = requests[self._world.rank], [each for each in dict.fromkeys((needed, ahead)) if each is not None]
         while self._discarded:
             self._discarded.pop()()
+        if self._world.device.type == "cpu":
+            self._heap.enforce(allowance=sum(each.nbytes for each in self.blocks) // self._world.size)
         for number in numbers:
             block, keep = self.blocks[number], number in (own.needed, own.ahead)
             keep &= number == own.needed or not block.wholes

@@ -46,6 +46,8 @@ class Backend(ABC):
     has_memory_to_spare = True
     # Each step makes and frees whole weights or gradients, of which a rank keeps only its part.
     gathers_in_steps = False
+    # The sharder does that gathering, and returns the gaps that it leaves in the heap to the system.
+    trims_heap = False
     # See `World.deals_in_rounds`.
     deals_in_rounds = False
 

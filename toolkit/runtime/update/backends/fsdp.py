@@ -21,7 +21,8 @@ from toolkit.runtime.update.optimizers import members_of
 
 
 class FsdpBackend(ClippingBackend):
-    has_memory_to_spare, gathers_in_steps, deals_in_rounds = False, True, True
+    has_memory_to_spare = False
+    gathers_in_steps = trims_heap = deals_in_rounds = True
     place = staticmethod(place_sharded)
 
     def __init__(self, parts: Parts) -> None:
