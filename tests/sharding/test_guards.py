@@ -56,19 +56,12 @@ def test_an_edit_is_never_lost_in_silence(programs, overrides, message):
 
 
 @pytest.mark.long
-def test_edits_count_while_one_rank_holds_the_weights_and_after_a_failed_map(programs):
+@pytest.mark.parametrize("probe", ["edits_out_of_step", "edit_ahead_of_a_failing_map"])
+def test_edits_count_while_the_ranks_are_out_of_step(programs, probe):
     for ranks in (1, 2):
-        overrides = ("entry=probes.edits_out_of_step", f"nproc={ranks}", f"run_dir=edited-{ranks}")
+        overrides = (f"entry=probes.{probe}", f"nproc={ranks}", f"run_dir={probe}-{ranks}")
         toolkit("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
-    assert_same_run(programs / "edited-2", programs / "edited-1")
-
-
-@pytest.mark.long
-def test_a_rank_that_is_still_in_a_failing_map_may_yet_make_the_edit(programs):
-    for ranks in (1, 2):
-        overrides = ("entry=probes.edit_ahead_of_a_failing_map", f"nproc={ranks}", f"run_dir=ahead-{ranks}")
-        toolkit("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
-    assert_same_run(programs / "ahead-2", programs / "ahead-1")
+    assert_same_run(programs / f"{probe}-2", programs / f"{probe}-1")
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "exact", long("ddp"), long("deepspeed")])
