@@ -64,7 +64,7 @@ def test_the_folder_has_its_parts(run):
     }
     assert set(files_of(run / "logs")) == {"launcher.log", "rank0.log", "rank1.log"}
     assert set(files_of(run / "cfgs")) == {"reader.yaml", "checks.yaml", "toolkit_defaults.yaml", "hydra-job.json"}
-    assert json.loads((run / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((run / "manifest.json").read_text())["format_version"] == 3
     assert show(run)["attempts"][0]["command"][1:4] == [
         "train",
         "reader",

@@ -66,6 +66,20 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """The result may depend on the number of ranks, and the run cannot tell. The text quotes the line."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class NeedsOneRank:
+    """The experiment does something that is right on one rank, and that would stop it on several."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Failure:
     message: str
     # Empty where the experiment was refused its input.
@@ -82,7 +96,7 @@ class Exit:
     code: int
 
 
-Event = Alive | Patience | Progress | Notice | Versions | Change | Failure | Exit
+Event = Alive | Patience | Progress | Notice | Versions | Change | Doubt | NeedsOneRank | Failure | Exit
 Listener = Callable[[Event], None]
 _TYPES: dict[str, type[Event]] = {kind.__name__: kind for kind in get_args(Event)}
 

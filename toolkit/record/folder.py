@@ -16,7 +16,7 @@ from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import read_json, write_json
 
 # A run keeps the version that it began with, also when it is resumed or reproduced.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 LOCK = ".toolkit.lock"
 RUNNING, FINISHED, INTERRUPTED, FAILED = "running", "finished", "interrupted", "failed"

@@ -210,6 +210,10 @@ class Clock:
             overtime.end()
 
     @property
+    def is_after_a_stop(self) -> bool:
+        return self._overtime is not None
+
+    @property
     def _proves_resumes(self) -> bool:
         job = self._context.job
         return self._training and not (job.replay or job.debug) and guarantee_of(job.config) != RECORDED

@@ -75,6 +75,11 @@ class Run:
         """0 before the loop, the current step within it, and the last or restored step after it."""
         return self._clock.step
 
+    @property
+    def repeating(self) -> bool:
+        """True in a replay, and in the steps after a stop, which the resume takes again."""
+        return self._context.job.replay is not None or self._clock.is_after_a_stop
+
     def settings(self, declared: type[T]) -> T:
         """An instance of a dataclass or pydantic model, filled from the config and checked against its types."""
         from toolkit.config.settings import read_settings  # pydantic takes a while to import
