@@ -5,6 +5,7 @@ device: auto
 backend: exact
 precision: fp32
 threads: 1
+per_rank: []
 
 determinism:
   kernels: true

@@ -61,8 +61,8 @@ def make_job(
 
 def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, lock: int) -> Ended:
     job = make_job(TRAIN, folder, manifest, experiment, start)
-    record = AttemptRecord(folder, manifest, experiment, start)
     console = Console(experiment.config["console"], folder.logs / "launcher.log")
+    record = AttemptRecord(folder, manifest, experiment, start, console.log if start.replay else console.say)
     _introduce(folder, manifest, job, start, console)
     try:
         with Mirrors(folder, experiment.config, experiment.secrets, console) as mirrors:

@@ -1,20 +1,23 @@
 """Note an attempt's start, what it changed and how it ended in the run's record."""
 
 import contextlib
+import shlex
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from toolkit.config.compose import Experiment
-from toolkit.config.guarantee import RECORDED, guarantee_of
+from toolkit.config.guarantee import EXACT, RECORDED, guarantee_of
 from toolkit.config.keys import identity
 from toolkit.launcher.supervisor import Outcome
-from toolkit.protocol.events import Change, Event, Versions
+from toolkit.protocol.events import Change, Doubt, Event, NeedsOneRank, Versions
 from toolkit.protocol.job import Replay
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import now, write_json
+from toolkit.record.findings import standing_of
 from toolkit.record.folder import FINISHED, INTERRUPTED, RUNNING, Attempt, Manifest, RunFolder
 from toolkit.record.provenance.machine import user_name
 from toolkit.record.provenance.schema import Provenance
@@ -37,9 +40,16 @@ class Start:
 
 
 class AttemptRecord:
-    def __init__(self, folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        manifest: Manifest,
+        experiment: Experiment,
+        start: Start,
+        say: Callable[[str], None] = print,
+    ) -> None:
         self._folder, self._manifest, self._secrets = folder, manifest, experiment.secrets
-        self._provenance = start.provenance
+        self._provenance, self._say = start.provenance, say
         if manifest.attempts and manifest.attempts[-1].status == RUNNING:
             manifest.attempts[-1].status = INTERRUPTED
         self._attempt = Attempt(
@@ -56,6 +66,8 @@ class AttemptRecord:
         manifest.identity = identity(experiment.config)
         if not self._attempt.from_step:  # all of the result comes from this attempt, whatever came before
             manifest.guarantee = guarantee_of(experiment.config)
+            if start.changes:
+                manifest.doubts, manifest.needs_one_rank = [], []
         self._write_provenance()
         # A first manifest must find its config beside it; a changed config must not land before its mention.
         if len(manifest.attempts) == 1:
@@ -69,12 +81,29 @@ class AttemptRecord:
             self._write_provenance()
         elif isinstance(event, Change):
             self._note_changes([event.text])
+        elif isinstance(event, Doubt) and (text := self._keep(event.text, self._manifest.doubts)):
+            if self._manifest.guarantee == EXACT:
+                self._say(
+                    f"{text}\nSo the run's guarantee is '{standing_of(self._folder, self._manifest).guarantee}'. If "
+                    "the result does not depend on the number of ranks, a replay on other ranks shows that and makes "
+                    f"the run 'exact' again: toolkit reproduce {shlex.quote(str(self._folder.path))}"
+                )
+        elif isinstance(event, NeedsOneRank) and (text := self._keep(event.text, self._manifest.needs_one_rank)):
+            self._say(f"{text}\nThat is right on one rank, so resume, verify and reproduce will use one rank too.")
 
     def end(self, outcome: Outcome) -> None:
         self._attempt.status, self._attempt.ended, self._attempt.error = outcome.status, now(), outcome.error
         # On a full disk, the failure itself is the news; the run then reads as interrupted.
         with contextlib.nullcontext() if outcome.status == FINISHED else contextlib.suppress(OSError):
             self._folder.write_manifest(self._manifest)
+
+    def _keep(self, text: str, kept: list[str]) -> str | None:
+        """Returns the text as it is kept, if it is new. Every rank may send it, in every attempt."""
+        if (text := self._secrets.hide(text)) in kept:
+            return None
+        kept.append(text)
+        self._folder.write_manifest(self._manifest)
+        return text
 
     def _note_changes(self, changes: list[str]) -> None:
         self._attempt.changes += changes

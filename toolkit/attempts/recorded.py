@@ -47,6 +47,10 @@ def working_folder(manifest: Manifest) -> Path:
     return Path(manifest.project) if Path(manifest.project).is_dir() else Path.cwd()
 
 
+def describe_need_of_one_rank(manifest: Manifest) -> str:
+    return "\n".join(["Using one rank, since the run would be stopped on several:", *manifest.needs_one_rank])
+
+
 def describe_differences(changed: Differences) -> list[str]:
     spelt = {key: [json.dumps(value, ensure_ascii=False) for value in pair] for key, pair in changed.items()}
     return [f"{key}: was {old}, is {new}" for key, (old, new) in spelt.items()]

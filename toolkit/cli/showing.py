@@ -23,6 +23,10 @@ def print_run(options: argparse.Namespace) -> None:
 def _summary_lines(summary: Summary) -> list[tuple[str, object]]:
     steps, best = summary.checkpoints, summary.best_checkpoint
     lines = [(key, getattr(summary, key)) for key in ("name", "id", "path", "status", "step", "guarantee")]
+    lines += [("", summary.guarantee_reason)] if summary.guarantee_reason else []
+    lines += [("doubt", text) for text in summary.doubts]
+    lines += [("needs one rank", text) for text in summary.needs_one_rank]
+    lines += [("verified", f"{each.time[:19]}Z, {each}") for each in summary.verified]
     if summary.tags:
         lines.append(("tags", ", ".join(summary.tags)))
     lines += [("" if index else "lineage", line) for index, line in enumerate(summary.describe_lineage())]

@@ -8,13 +8,14 @@ from toolkit.attempts.attempt_record import Start
 from toolkit.attempts.recorded import (
     Differences,
     describe_differences,
+    describe_need_of_one_rank,
     outside_changes,
     recorded_experiment,
     working_folder,
 )
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.config.compose import Experiment
-from toolkit.config.guarantee import RECORDED, REPEATABLE
+from toolkit.config.guarantee import EXACT, RECORDED, REPEATABLE
 from toolkit.config.keys import LENGTHS, differences
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster import joined
@@ -22,6 +23,7 @@ from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.checkpoints import Checkpoint, first_sound
 from toolkit.record.files import read_json
+from toolkit.record.findings import standing_of
 from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
 from toolkit.record.inheritance import branch_point, branch_step
 from toolkit.record.integrity import changes_to_copy
@@ -85,8 +87,12 @@ def resume_owned(
 
     recorded = read_provenance(folder)
     require_trackers(config)
-    bound_nproc = nproc_that_the_bits_depend_on(manifest, checkpoint)
-    device, nproc = place(config, bound_nproc, joined.joined_size())
+    guarantee = standing_of(folder, manifest).guarantee
+    bound_nproc = nproc_that_the_bits_depend_on(manifest, checkpoint) if guarantee == REPEATABLE else None
+    wanted = 1 if manifest.needs_one_rank and config["nproc"] == "auto" else config["nproc"]
+    device, nproc = place(config | {"nproc": wanted}, bound_nproc, joined.joined_size())
+    if manifest.needs_one_rank and nproc == 1:
+        notify(describe_need_of_one_rank(manifest))
     environment = rank_environment(config, recorded["environment"] if checkpoint else None)
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)
@@ -104,13 +110,13 @@ def resume_owned(
     other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
     if config["nproc"] != nproc:
         changes, other_ranks = changes + other_ranks, []
-    is_as_before = not (changes or other_ranks or edited_source) and manifest.guarantee != RECORDED
+    is_as_before = not (changes or other_ranks or edited_source) and guarantee != RECORDED
     has_own_steps = checkpoint and checkpoint.step != branch_step(manifest)
     if checkpoint and has_own_steps and is_as_before and needs_check(folder, checkpoint, bool(extended)):
         changes += filter(None, [check_restore(folder, checkpoint, config, notify)])
     if changes and not allow_changes:
         raise ToolkitError(
-            f"Resuming {folder.path} would void its guarantee ({manifest.guarantee}):\n"
+            f"Resuming {folder.path} would void its guarantee ({guarantee}):\n"
             + "".join(f"  - {change}\n" for change in changes)
             + f"Undo that, or go on without the guarantee: toolkit resume --allow-changes {folder.path}"
         )
@@ -118,7 +124,13 @@ def resume_owned(
         changes += _adopt_edits(folder, experiment, project, len(manifest.attempts))
     else:
         mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
-    changes += other_ranks
+    if other_ranks and manifest.guarantee == EXACT:  # only a doubt binds it, so this may prove to be no change
+        notify(
+            f"The result may depend on the number of ranks ({other_ranks[0]}), so the run's guarantee is "
+            f"'{RECORDED}' until toolkit reproduce passes on other ranks."
+        )
+    else:
+        changes += other_ranks
     if changes:
         data.accept()
     if checkpoint:
@@ -130,7 +142,8 @@ def resume_owned(
 
 
 def nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | None) -> int | None:
-    if manifest.guarantee != REPEATABLE or checkpoint is None:
+    is_doubted = manifest.guarantee == EXACT and manifest.doubts
+    if not (manifest.guarantee == REPEATABLE or is_doubted) or checkpoint is None:
         return None
     return next((each.nproc for each in reversed(manifest.attempts) if each.from_step < checkpoint.step), None)
 

@@ -18,4 +18,4 @@ def guarantee_of(config: Config) -> str:
     fixed_order = config["backend"] in ("exact", "fsdp") or (
         config["backend"] == "deepspeed" and deepspeed_stage(config) < 2
     )
-    return EXACT if fixed_order else REPEATABLE
+    return EXACT if fixed_order and not config.get("per_rank") else REPEATABLE

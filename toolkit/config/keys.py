@@ -20,7 +20,7 @@ LENGTHS = ("steps", "epochs")
 # toolkit writes these into the config of a run that starts from another's weights, or from its whole state.
 INIT_KEY, INIT_DIGEST, BRANCH_DIGEST = "init_from", "init_digest", "branch_digest"
 # Keys that came after the first release, with their defaults. At its default, such a key counts as absent.
-_ADDED: Config = {INIT_KEY: None, "compile": False}
+_ADDED: Config = {INIT_KEY: None, "compile": False, "per_rank": []}
 _SECRET = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
 
 

@@ -88,6 +88,7 @@ class ToolkitKeys(Section):
     determinism: Determinism
     threads: Annotated[int, Field(ge=1, le=1024)]
     deepspeed: DeepSpeed
+    per_rank: Annotated[list[Text], _worded("a list of the names of variables, such as [seen,meter.total]")]
     # Not among the defaults, and of any type, since many experiments have an `init_from` of their own.
     init_from: Any = None
     init_digest: Text | None = None

@@ -76,6 +76,7 @@ class Manifest:
     name: str
     created: str
     identity: str
+    # What the config and the resumes allow. `findings.standing_of` gives the one that stands.
     guarantee: str
     # The working folder of the ranks; relative paths in the config count from it.
     project: str
@@ -89,6 +90,9 @@ class Manifest:
     # That run's `makers`.
     original_makers: list[str] = field(default_factory=list)
     parent: Parent | None = None
+    # What the ranks said in `Doubt` and `NeedsOneRank` events.
+    doubts: list[str] = field(default_factory=list)
+    needs_one_rank: list[str] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
@@ -166,6 +170,7 @@ class RunFolder:
     outputs = _Part("outputs.json")
     script_notes = _Part("script.json")
     result = _Part("result.json")
+    findings = _Part("verified.jsonl")
     source = _Part("source")
     source_index = _Part("source.json")
     cfgs = _Part("cfgs")
@@ -261,7 +266,7 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         content = asdict(manifest)
-        for key in ("parent", "original_makers"):
+        for key in ("parent", "original_makers", "doubts", "needs_one_rank"):
             if not content[key]:  # the first release refuses a key that it does not know
                 del content[key]
         write_json(self.part(MANIFEST), content)

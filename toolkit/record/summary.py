@@ -13,6 +13,7 @@ from toolkit.record.best import Best, find_best
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import read_json, sha256_of
 from toolkit.record.find import folder_at, known_as
+from toolkit.record.findings import Finding, read_findings, standing_of
 from toolkit.record.folder import BRANCH, RUNNING, Attempt, Parent, RunFolder
 from toolkit.record.metrics import Row, latest_metrics, rows
 from toolkit.record.performance import Performance, durations, read_performance
@@ -32,6 +33,11 @@ class Summary:
     fingerprint: str | None = field(repr=False)
     digest: str | None = field(repr=False)
     guarantee: str = field(repr=False)
+    # Why the guarantee is lower than the config's, if a doubt or a replay lowered it.
+    guarantee_reason: str | None = field(repr=False)
+    # Why the result may depend on the number of ranks, for as long as no replay has settled that.
+    doubts: tuple[str, ...] = field(repr=False)
+    needs_one_rank: tuple[str, ...] = field(repr=False)
     tags: tuple[str, ...] = field(repr=False)
     format_version: int = field(repr=False)
     config: Config = field(repr=False, compare=False)
@@ -51,6 +57,7 @@ class Summary:
             newest = next((each.index for each in stored if each.index), None)
             latest = latest_metrics(folder.metrics, newest["latest"] if newest else {})
             tags = [*config.get("tags", []), *config.get("wandb", {}).get("tags", [])]
+            standing = standing_of(folder, manifest)
             return cls(
                 id=str(manifest.id),
                 name=str(manifest.name),
@@ -60,7 +67,10 @@ class Summary:
                 created=str(manifest.created),
                 fingerprint=latest.pop("fingerprint", None),
                 digest=newest["digest"] if newest else _digest_of_outputs(folder),
-                guarantee=manifest.guarantee,
+                guarantee=standing.guarantee,
+                guarantee_reason=standing.reason,
+                doubts=standing.doubts,
+                needs_one_rank=tuple(manifest.needs_one_rank),
                 tags=tuple(dict.fromkeys(map(str, tags))),
                 format_version=manifest.format_version,
                 config=config,
@@ -125,6 +135,11 @@ class Summary:
             return dict(read_json(self.folder.outputs)) if self.folder.outputs.exists() else None
 
     @cached_property
+    def verified(self) -> list[Finding]:
+        """What `verify` and `reproduce` have found, the oldest first."""
+        return read_findings(self.folder)
+
+    @cached_property
     def result(self) -> Any:
         """What the experiment's function returned, or None."""
         return read_json(self.folder.result) if self.folder.result.exists() else None
@@ -154,10 +169,14 @@ class Summary:
         names = ("id", "name", "path", "created", "status", "step", "fingerprint", "digest", "guarantee", "tags")
         fields = {name: getattr(self, name) for name in names}
         best = asdict(self.best) if self.best else None
+        fields["verified"] = [asdict(each) for each in self.verified]
         return fields | {"path": str(self.path), "metrics": self.latest_as_stored, "best": best}
 
     def full_json(self) -> dict[str, Any]:
         return self.brief_json() | {
+            "guarantee_reason": self.guarantee_reason,
+            "doubts": self.doubts,
+            "needs_one_rank": self.needs_one_rank,
             "checkpoints": self.checkpoints,
             "best_checkpoint": self.best_checkpoint,
             "parent": asdict(self.parent) if self.parent else None,

@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
-from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import choose_device, place
 from toolkit.record.checkpoints import Checkpoint
@@ -71,7 +70,7 @@ def plan_window(replayer: Replayer, after: str | None, steps: int | None, say: S
 def recorded_layout(replayer: Replayer, step: int) -> Layout:
     """The layout of the step after `step` or, if this machine is too small for it, the nearest that may replace it."""
     config, nproc = replayer.experiment.config, replayer.history.nproc_after(step)
-    if guarantee_of(config) == EXACT:
+    if replayer.takes_any_ranks:
         most = min(nproc, max(8, hardware.usable_cores()))
         nproc = _first_that_fits(replayer, range(most, 0, -1)) or place(config)[1]
     return Layout(nproc, replayer.original.read_config()["workers"])
@@ -117,7 +116,9 @@ def describe_coverage(replayer: Replayer, window: Window) -> tuple[list[str], li
     note(restored, f"a restore in a new process after step {restored}", "a restore")
     counts, workers = history.rank_counts(first, last), replayer.original.read_config()["workers"]
     had, why = " and ".join(map(str, sorted(counts))), ""
-    if guarantee_of(replayer.experiment.config) != EXACT:
+    if replayer.manifest.needs_one_rank:
+        why = ", on which this run would be stopped"
+    elif not replayer.takes_any_ranks:
         why = ", which this run does not promise"
     elif choose_device(replayer.experiment.config) == "cuda" and len(hardware.gpus()) == 1:
         why = " (on one GPU, pass nproc=2 share_gpus=true)"
@@ -151,19 +152,22 @@ def _default_start(replayer: Replayer, near: int, steps: int | None) -> tuple[Ch
 
 
 def _other_layout(replayer: Replayer, first: int, last: int) -> Layout:
-    config, layout = replayer.experiment.config, named_layout(replayer, first)
+    layout = named_layout(replayer, first)
     if replayer.named & {"nproc", "workers"} or replayer.manifest.debug:
         return layout
-    layout = replace(layout, workers=0 if layout.workers else 2)
-    if guarantee_of(config) != EXACT:
-        return layout
-    had = replayer.history.rank_counts(first, last)
+    return Layout(other_rank_count(replayer, first, last) or layout.nproc, 0 if layout.workers else 2)
+
+
+def other_rank_count(replayer: Replayer, first: int, last: int) -> int | None:
+    """One that these steps did not have, if the run takes any and this machine has room for it."""
+    if not replayer.takes_any_ranks:
+        return None
+    config, had = replayer.experiment.config, replayer.history.rank_counts(first, last)
     on_gpus = choose_device(config) == "cuda"
     # Two ranks can take turns on one core. Otherwise, the count nearest to the original's needs the least new memory.
     most = len(hardware.gpus()) if on_gpus else max(2, hardware.usable_cores() // config["threads"])
     counts = [*range(min(most, max(had)), 0, -1), *range(2, max(most, 3) + 1)]
-    other = _first_that_fits(replayer, (count for count in counts if count not in had))
-    return replace(layout, nproc=other or layout.nproc)
+    return _first_that_fits(replayer, (count for count in counts if count not in had))
 
 
 def _first_that_fits(replayer: Replayer, counts: Iterable[int]) -> int | None:

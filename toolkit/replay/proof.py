@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from toolkit.attempts.recorded import describe_need_of_one_rank
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import place
 from toolkit.record.find import RUNS, known_as, new_run_path
 from toolkit.record.folder import RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.replay import locate
-from toolkit.replay.plan import Window, describe_coverage, named_layout, plan_window
+from toolkit.replay.plan import Window, describe_coverage, named_layout, other_rank_count, plan_window
 from toolkit.replay.replayer import Layout, Replayer, Say, replaying
 from toolkit.replay.trial import Trial, run_trial
 from toolkit.replay.verdict import Judge, Verdict
@@ -53,7 +54,9 @@ def reproduce(original: RunFolder, overrides: list[str], say: Say, run_dir: Path
     with replaying(original, overrides) as replayer:
         _say_known_changes(replayer, say)
         folder, config, history = new_folder_for_copy(original, run_dir), replayer.experiment.config, replayer.history
-        window = Window(None, history.last_step, Layout(place(config)[1], config["workers"]), history.finished)
+        is_doubted = replayer.manifest.doubts and "nproc" not in replayer.named
+        nproc = (other_rank_count(replayer, 0, history.last_step) if is_doubted else None) or place(config)[1]
+        window = Window(None, history.last_step, Layout(nproc, config["workers"]), history.finished)
         judge, trial = Judge(replayer, ignore, say), run_trial(replayer, window, folder, {})
         judge.report(window, verdict := judge.judge(trial))
     if verdict.equal:
@@ -76,6 +79,8 @@ def _say_known_changes(replayer: Replayer, say: Say) -> None:
         raise ToolkitError(f"{known_as(replayer.original)} holds no step to replay. Train or resume it first.")
     for change in replayer.known_changes():
         say(f"Not as recorded: {change}")
+    if replayer.manifest.needs_one_rank and "nproc" not in replayer.named:
+        say(describe_need_of_one_rank(replayer.manifest))
 
 
 def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> tuple[Window, Verdict]:

@@ -49,8 +49,9 @@ class Replayer:
         self.sandbox_base, working = sandbox_base, sandbox_base.of(project)
         self.original, self.manifest, self._project = original, original.read_manifest(), working
         last_attempt = self.manifest.attempts[-1]
-        # An exact run replays on whatever this machine has; any other needs the rank count that it had.
-        nproc = "auto" if guarantee_of(original.read_config()) == EXACT else last_attempt.nproc
+        # Whether any number of ranks should give the bits. A doubt about that is for a replay to settle.
+        self.takes_any_ranks = guarantee_of(original.read_config()) == EXACT and not self.manifest.needs_one_rank
+        nproc = "auto" if self.takes_any_ranks else last_attempt.nproc
         as_recorded = [f"nproc={nproc}", f"device={last_attempt.device}", "wandb.mode=disabled", "max_restarts=0"]
         self.experiment = recorded_experiment(original, [*as_recorded, *overrides])
         changed = differences(original.read_config(), self.experiment.config)

@@ -7,6 +7,7 @@ from toolkit.config.keys import Config, flatten
 from toolkit.errors import ToolkitError
 from toolkit.record.checkpoints import TRAINING_STATE, Checkpoint
 from toolkit.record.files import read_json
+from toolkit.record.findings import standing_of
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import rows_backwards
 from toolkit.record.provenance.data import DATA_ROOT
@@ -32,7 +33,7 @@ def check_restore(original: RunFolder, checkpoint: Checkpoint, config: Config, s
 
     `checkpoint` and `config` are the resume's own. The replay runs on local ranks and only reads `original`.
     """
-    keys = (*_PLACEMENT, "nproc") if original.read_manifest().guarantee == EXACT else _PLACEMENT
+    keys = (*_PLACEMENT, "nproc") if standing_of(original, original.read_manifest()).guarantee == EXACT else _PLACEMENT
     now, before = flatten(config), flatten(original.read_config())
     overrides = [f"{key}={json.dumps(now[key], ensure_ascii=False)}" for key in keys if now.get(key) != before.get(key)]
     try:

@@ -11,6 +11,7 @@ from toolkit.config.guarantee import EXACT
 from toolkit.config.keys import differences, flatten
 from toolkit.record.checkpoints import KEPT_VALUES
 from toolkit.record.files import read_json
+from toolkit.record.findings import standing_of
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DATA_ROOT
 from toolkit.record.provenance.drift import machine_changes
@@ -38,6 +39,7 @@ class Difference:
 class _Inputs:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.manifest, self.config = folder, folder.read_manifest(), folder.read_config()
+        self.guarantee = standing_of(folder, self.manifest).guarantee
         self.machine = read_provenance(folder)
         self.source: dict[str, str] = _read_or(folder.source_index, {"files": {}})["files"]
         # None where the record does not say which modules ran.
@@ -118,7 +120,7 @@ def _machine(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
 
 
 def _launch(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
-    any_rank_count = a.manifest.guarantee == b.manifest.guarantee == EXACT
+    any_rank_count = a.guarantee == b.guarantee == EXACT
     decisive = {"changed on resume", "extended"} | (set() if any_rank_count else {"nproc"})
     for name, in_a, in_b in _unequal(_history(a), _history(b)):
         yield Difference("launch", name, in_a, in_b, name in decisive)
@@ -129,7 +131,7 @@ def _history(run: _Inputs) -> dict[str, Any]:
     counts = list(dict.fromkeys(each.nproc for each in attempts))
     resumes = [each for each in attempts if each.from_step]
     return {
-        "guarantee": run.manifest.guarantee,
+        "guarantee": run.guarantee,
         "nproc": counts if len(counts) > 1 else counts[0],
         "host": ", ".join(dict.fromkeys(each.host for each in attempts)),
         "resumed from": [each.from_step for each in resumes],

@@ -1,0 +1,10 @@
+entry: doubted.main
+device: cpu
+event: doubt
+since: 1
+scaled: false
+api_key: ${oc.env:DOUBTED_KEY,null}
+steps: 4
+batch_size: 6
+micro_batch_size: 2
+tensorboard: false
