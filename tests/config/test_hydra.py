@@ -15,7 +15,7 @@ from toolkit.config.compose import compose, compose_mapping
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import identity
-from toolkit.config.missing import require_only_filled
+from toolkit.config.missing import filled_in
 from toolkit.runtime.source_import import load_entry
 
 from harness import assert_same_run, copy_as_if_killed, files_of, refused, rows, toolkit
@@ -379,7 +379,7 @@ def test_the_set_up_may_resolve_the_config_or_fill_in_a_key_that_needs_a_missing
     for act in order.split():
         acts[act]()
     for _ in range(2):  # as the loop begins, and at the end
-        require_only_filled(config, INTERPOLATING)
+        filled_in(config, INTERPOLATING)
         OmegaConf.set_readonly(config, True)
     assert OmegaConf.to_container(config) != INTERPOLATING
 
@@ -390,7 +390,7 @@ def test_the_set_up_may_not_replace_an_interpolation_by_another_value(key):
     config.task = "walk"
     OmegaConf.update(config, key, "other")
     with pytest.raises(ToolkitError, match=f"changed {key} in"):
-        require_only_filled(config, INTERPOLATING)
+        filled_in(config, INTERPOLATING)
 
 
 def test_a_missing_checkpoint_is_the_experiments_own_key(write):

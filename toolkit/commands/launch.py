@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from enum import Enum
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -122,14 +123,28 @@ def _as_config(config: Any) -> DictConfig:
     if isinstance(config, argparse.Namespace):
         config = vars(config)
     elif dataclasses.is_dataclass(config) and not isinstance(config, type):
-        config = dataclasses.asdict(config)
+        Budget("The config").add(dataclasses.asdict(config))
+        return _structured(config, "config")
     if not isinstance(config, Mapping | None):
         raise ToolkitError(f"toolkit.launch takes a dict, a namespace or a dataclass, not {type(config).__name__}.")
     if isinstance(config, DictConfig):
         return config
     Budget("The config").add(config)
+    return _section(_plain(config or {}, "config"))
+
+
+def _structured(instance: Any, key: str) -> DictConfig:
+    """A dataclass whose types OmegaConf does not take, such as a `Literal`, becomes a plain section."""
     try:
-        return DictConfig(_plain(config or {}, "config"))
+        return DictConfig(instance)
+    except OmegaConfBaseException:
+        fields = {each.name: getattr(instance, each.name) for each in dataclasses.fields(instance)}
+        return _section(_plain(fields, key, is_structured=True))
+
+
+def _section(values: dict[Any, Any]) -> DictConfig:
+    try:
+        return DictConfig(values)
     except OmegaConfBaseException as error:  # its own words may quote a secret
         raise ToolkitError(
             f"toolkit.launch cannot take the config's '{error.full_key or error.key}'. Keys must be text, and a "
@@ -147,13 +162,18 @@ def _hydra_job(name: str) -> HydraJob:
     return HydraJob(name, job["config_name"], hydra["overrides"]["task"], job["override_dirname"], choices, num=num)
 
 
-def _plain(value: Any, key: str) -> Any:
+def _plain(value: Any, key: str, is_structured: bool = False) -> Any:
+    """Within a dataclass, paths and other dataclasses keep their classes."""
+    if is_structured and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _structured(value, key)
+    if isinstance(value, Enum) or (is_structured and isinstance(value, Path)):
+        return value
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {name: _plain(item, name) for name, item in value.items()}
+        return {name: _plain(item, name, is_structured) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, key) for item in value]
+        return [_plain(item, key, is_structured) for item in value]
     if not isinstance(value, os.PathLike | str | int | float | None):
         raise ToolkitError(
             f"'{key}' is {type(value).__name__}, but a config holds numbers, text, paths, lists and dicts."

@@ -8,6 +8,8 @@ from toolkit.config.keys import Config
 
 # Where the record keeps the experiment's own values for the sections below.
 OWN_VALUES = "own_values"
+# Where it names the classes of a structured config, as pairs of a dotted key and `module:name`.
+CLASSES = "config_classes"
 SHARED_SECTIONS = ("checkpoint", "wandb")
 # For these, null means "whatever is usual". A section cannot take its place: `if config.wandb:` would turn true.
 _NULL_IS_DEFAULT = ("seed", "device", "precision", "tags")
@@ -30,7 +32,7 @@ def is_foreign(stated: Any, ours: Config) -> bool:
 
 def with_own_values(config: Config) -> Config:
     """The config as the experiment sees it."""
-    own = config.get(OWN_VALUES)
+    own, config = config.get(OWN_VALUES), {key: value for key, value in config.items() if key != CLASSES}
     return {key: value for key, value in config.items() if key != OWN_VALUES} | own if isinstance(own, dict) else config
 
 

@@ -65,7 +65,7 @@ def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> 
         if key != "local_rank" and (value is not None or key not in config):
             is_section = isinstance(config.get(key), dict) and isinstance(value, dict)
             config[key] = config[key] | value if is_section else value
-    return _finish(name, Reading(config | {"entry": entry}, as_written(given), job))
+    return _finish(name, Reading(config | {"entry": entry} | resolver.classes(config), as_written(given), job))
 
 
 def group_options(experiment: str, group: str, overrides: Sequence[str]) -> list[str]:

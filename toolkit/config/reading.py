@@ -141,7 +141,7 @@ def _resolve(resolver: Resolver, written: Config, job: HydraJob, stated: Config)
     if _OUTPUT_DIR in (run_dir := str(final.get("run_dir"))):
         final["run_dir"] = run_dir.replace(_OUTPUT_DIR, str(resolver.resolve("hydra.run_dir", known)))
     config = {key: final[key] if key in final else resolver.resolve(key) for key in written}
-    config |= {OWN_VALUES: own} if own else {}
+    config |= ({OWN_VALUES: own} if own else {}) | resolver.classes(written)
     data = config.get("data")
     if isinstance(data, dict) and (DEFERRED in str(data.get("root")) or data.get("root") == MISSING):
         # A relative path, so that the working folder does not define the experiment.

@@ -6,7 +6,6 @@ It then stays an interpolation in the record.
 """
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
@@ -14,15 +13,17 @@ from enum import Enum
 from typing import Any, cast
 
 from hydra.core.override_parser.types import Quote, QuotedString
-from omegaconf import MISSING, Container, DictConfig, Node, OmegaConf
+from omegaconf import MISSING, Container, DictConfig, Node, OmegaConf, UnionNode
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from toolkit.config.clashes import CLASSES
 from toolkit.config.keys import Config
 from toolkit.config.limits import Budget
-from toolkit.config.missing import missing_key
+from toolkit.config.missing import missing_key, plain_value
 from toolkit.config.secrets.hiding import escape
 from toolkit.config.secrets.rules import DEFERRED
+from toolkit.config.structured import class_name
 from toolkit.errors import ToolkitError
 
 # These hand a default on without looking at it.
@@ -80,6 +81,24 @@ class Resolver:
         self._total.add(value, level=1)
         return _map_texts(value, _template if self._known is None else self._filled)
 
+    def classes(self, keys: Collection[str]) -> Config:
+        """What the record notes of a structured config, once these top-level keys have been resolved."""
+        found = [["", name]] if (name := class_name(self._config)) else []
+        for key in (key for key in self._config if key in keys):
+            found += self._classes_in(self._config._get_child(key), str(key))
+        return {CLASSES: sorted(found)} if found else {}
+
+    def _classes_in(self, node: Any, key: str) -> Iterator[list[str]]:
+        if id(node) in self._results:
+            node = self._results[id(node)][1]
+        if node._is_missing() or node._is_interpolation() or node._is_none():
+            return
+        if name := class_name(cast(Node, node._value()) if isinstance(node, UnionNode) else node):
+            yield [key, name]
+        if isinstance(node, Container):
+            for inner in _keys_of(node):
+                yield from self._classes_in(node._get_child(inner), f"{key}.{_plain(inner)}")
+
     def _value(self, node: Any, level: int) -> tuple[Any, bool]:
         """Plain data, and whether a `???` or an interpolation in it stays as it was written."""
         self._budget.spend(level=level)
@@ -92,10 +111,10 @@ class Resolver:
             return _plain(node._value()), False
         if id(node) not in self._sections:
             is_dict = isinstance(node, DictConfig)
-            keys = list(node.keys() if isinstance(node, DictConfig) else range(len(node)))  # type: ignore[arg-type]
+            keys = _keys_of(node)
             items = [self._value(node._get_child(key), level + 1) for key in keys]
             values = [value for value, _ in items]
-            content = dict(zip(keys, values, strict=True)) if is_dict else values
+            content = dict(zip(map(_plain, keys), values, strict=True)) if is_dict else values
             self._sections[id(node)] = node, content, any(stays for _, stays in items)
         return self._sections[id(node)][1:]
 
@@ -214,10 +233,12 @@ def _method(watcher: Callable[..., Any], usual: Callable[..., Any]) -> Callable[
     return method
 
 
+def _keys_of(node: Any) -> list[Any]:
+    return list(node.keys() if isinstance(node, DictConfig) else range(len(node)))
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return list(map(_plain, value))
-    return value.name if isinstance(value, Enum) else os.fspath(value) if isinstance(value, os.PathLike) else value
+    return list(map(_plain, value)) if isinstance(value, tuple) else plain_value(value)
 
 
 def _template(text: str) -> str:
@@ -244,6 +265,8 @@ def _holds_deferred(value: Any) -> bool:
 
 
 def _is_storable(value: Any) -> bool:
+    if isinstance(value, Enum):  # JSON would keep the value of a StrEnum, but a config knows it by its name
+        return False
     if type(value) is dict:
         return all(type(key) is str and _is_storable(item) for key, item in value.items())
     return all(map(_is_storable, value)) if type(value) is list else isinstance(value, str | int | float | None)

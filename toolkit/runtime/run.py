@@ -13,9 +13,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from toolkit.config.clashes import with_own_values
 from toolkit.config.keys import Config
-from toolkit.config.missing import has_missing, require_only_filled
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
@@ -30,6 +28,7 @@ from toolkit.runtime.data.mapping import map_items
 from toolkit.runtime.data.stream import StreamLoader
 from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.picture_log import PictureLog
+from toolkit.runtime.run_config import RunConfig
 from toolkit.runtime.steps import Steps
 from toolkit.runtime.update.learner import Learner, OptimizerFactory, ScheduleFactory
 from toolkit.runtime.update.model import ModelFactory
@@ -40,11 +39,11 @@ T = TypeVar("T")
 class Run:
     """One experiment, as one rank sees it. Every rank runs the same code and must make the same calls."""
 
+    config: DictConfig
+    _config: RunConfig
+
     def __init__(self, context: Context, data_watch: DataWatch | None) -> None:
         job, world = context.job, context.world
-        self.config: DictConfig = OmegaConf.create(with_own_values(job.config))
-        OmegaConf.set_struct(self.config, True)
-        OmegaConf.set_readonly(self.config, not has_missing(job.config))  # the set-up may fill those in
         self.dir = Path(job.run_dir)
         self.output_dir = Path(job.output_dir)
         self.mode, self.debug = job.mode, job.debug
@@ -181,7 +180,7 @@ class Run:
         """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing."""
         self._context.require_all_ranks("run.steps")
         whole(0).check("steps", total)
-        self._close_config()
+        self._config.close()
         return Steps(partial(self._clock.steps, total), total if self.mode == TRAIN else 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:
@@ -235,10 +234,12 @@ class Run:
 
     def _execute(self, main: Callable[["Run"], T]) -> T:
         """Run the experiment and complete its record."""
+        self._config = RunConfig(self._context)
+        self.config = self._config.values
         try:
             self._context.streams.seed(BEFORE)
             result = main(self)
-            self._close_config()
+            self._config.close()
             self._clock.finish(result)
         except Exception:
             self._clock.abandon()
@@ -246,10 +247,6 @@ class Run:
         for loader in self._state.loaders:
             loader.close()
         return result
-
-    def _close_config(self) -> None:
-        require_only_filled(self.config, with_own_values(self._context.job.config))
-        OmegaConf.set_readonly(self.config, True)  # a resume would lose what a step changed
 
     def _record_data(self) -> None:
         if self._data_watch:
