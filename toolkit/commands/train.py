@@ -17,13 +17,13 @@ from toolkit.attempts.recorded import describe_differences
 from toolkit.commands.init_from import InitialWeights, pin_weights
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.resume import raised_lengths, restart_after_failures, resume_owned
-from toolkit.config.clashes import OWN_VALUES
+from toolkit.config.clashes import CLASSES, OWN_VALUES
 from toolkit.config.compose import Experiment
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.files import HPARAMS
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
-from toolkit.config.keys import INIT_DIGEST, INIT_KEY, differences, identity
+from toolkit.config.keys import INIT_DIGEST, INIT_KEY, Config, differences, identity
 from toolkit.config.paths import typed_path
 from toolkit.config.typos import near_misses
 from toolkit.errors import ToolkitError
@@ -143,7 +143,13 @@ def given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | Non
 
 def _has_config(folder: RunFolder, experiment: Experiment) -> bool:
     """Equal configs have two identities if a value was taken for a secret only once."""
-    return folder.hparams.is_file() and not differences(folder.read_config(), experiment.config)
+    return folder.hparams.is_file() and not differences(folder.read_config(), _as_recorded_in(folder, experiment))
+
+
+def _as_recorded_in(folder: RunFolder, experiment: Experiment) -> Config:
+    """Before format 3, a structured config reached the experiment as plain data."""
+    has_classes = folder.read_manifest().format_version >= 3
+    return {key: value for key, value in experiment.config.items() if has_classes or key != CLASSES}
 
 
 def _refuse_mistyped_keys(experiment: Experiment) -> None:
@@ -190,6 +196,8 @@ def _has_results(folder: RunFolder) -> bool:
 
 
 def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_extend: bool) -> None:
+    if CLASSES not in _as_recorded_in(folder, experiment):
+        experiment.config.pop(CLASSES, None)
     changed = differences(folder.read_config(), experiment.config)
     for key in raised_lengths(changed) if may_extend else []:
         del changed[key]
