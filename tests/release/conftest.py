@@ -1,4 +1,4 @@
-"""The released commit, taken from git's history and installed beside today's code."""
+"""The released commits, taken from git's history and installed beside today's code."""
 
 import os
 import shutil
@@ -11,11 +11,13 @@ import pytest
 
 from harness import ROOT
 
-RELEASE = "7970adf4d041689729136d87ab31a93d29d493d8"
+# By the format of the run folders that each writes.
+COMMITS = {1: "7970adf4d041689729136d87ab31a93d29d493d8", 2: "774dd027efbe231663094302475742fa07b99f83"}
 
 
 @dataclass(frozen=True)
 class Release:
+    format_version: int
     checkout: Path
     installed: Path
 
@@ -25,16 +27,22 @@ class Release:
         return {"PYTHONPATH": str(self.installed)}
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    release, archive = Release(folder / "checkout", folder / "installed"), folder / "release.tar"
-    git = ["git", "-c", "safe.directory=*", "archive", "--output", archive, RELEASE]
-    if not shutil.which("git") or subprocess.run(git, cwd=ROOT, capture_output=True).returncode:
-        pytest.skip(f"needs the commit {RELEASE[:7]} in git's history; in a shallow clone, run git fetch --unshallow")
-    release.checkout.mkdir()
-    subprocess.run(["tar", "-xf", archive], cwd=release.checkout, check=True)
-    offline = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline, "--target", release.installed, release.checkout]
-    subprocess.run(pip, env=os.environ | {"PYTHONPATH": ""}, check=True)
-    return release
+@pytest.fixture(scope="session", params=COMMITS, ids=["0.1.0", "0.2.0"])
+def release(request, once):
+    commit = COMMITS[request.param]
+
+    def install(folder):
+        archive, checkout = folder / "release.tar", folder / "checkout"
+        git = ["git", "-c", "safe.directory=*", "archive", "--output", archive, commit]
+        if not shutil.which("git") or subprocess.run(git, cwd=ROOT, capture_output=True).returncode:
+            pytest.skip(
+                f"needs the commit {commit[:7]} in git's history; in a shallow clone, run git fetch --unshallow"
+            )
+        checkout.mkdir()
+        subprocess.run(["tar", "-xf", archive], cwd=checkout, check=True)
+        offline = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline, "--target", folder / "installed", checkout]
+        subprocess.run(pip, env=os.environ | {"PYTHONPATH": ""}, check=True)
+
+    folder = once(f"release-{commit[:7]}", install)
+    return Release(request.param, folder / "checkout", folder / "installed")

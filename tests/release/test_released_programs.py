@@ -1,4 +1,4 @@
-"""The built-in experiments and the released manual's programs end on the same bits with the release and today."""
+"""The built-in experiments and the released manuals' programs end on the same bits with each release and today."""
 
 import os
 import shutil
@@ -66,6 +66,18 @@ def test_the_readmes_experiment(compare, release):
     page = release.checkout / "README.md"
     files = {"sine.py": code_block(page, "def main"), "sine.yaml": code_block(page, "entry:", language="yaml")}
     compare(*TOOLKIT, "train", "sine.yaml", "nproc=3", "run_dir=run", files=files)
+
+
+@pytest.mark.parametrize("release", [2], ids=["0.2.0"], indirect=True)
+@pytest.mark.parametrize(
+    ("page", "containing"), [("tutorial", "def main"), ("recipes", "def contrast"), ("recipes", "def optimizers")]
+)
+def test_a_program_of_the_later_manual(compare, release, page, containing):
+    files = {
+        "program.py": code_block(release.checkout / "docs" / f"{page}.md", containing),
+        "program.yaml": code_block(release.checkout / "docs" / "tutorial.md", "entry:", language="yaml"),
+    }
+    compare(*TOOLKIT, "train", "program.yaml", "entry=program.main", *FEW_STEPS, files=files)
 
 
 def test_the_script_before_its_port(compare, release):

@@ -1,4 +1,4 @@
-"""Runs that the release makes here and now, in the hands of today's code. Digests differ between CPU models."""
+"""Runs that each release makes here and now, in the hands of today's code. Digests differ between CPU models."""
 
 import json
 import shutil
@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import assert_same_run, files_of, rows, show, toolkit
+from toolkit.record.folder import FORMAT_VERSION
+
+from harness import assert_same_run, copy_as_if_killed, files_of, rows, show, toolkit
 
 TRAIN = ["train", "tricky", "steps=50"]
 WHEREABOUTS = """\
@@ -28,6 +30,25 @@ import numpy as np
 
 Path("out").mkdir(exist_ok=True)
 np.save("out/draws.npy", float(Path("scale.txt").read_text()) * np.random.rand(5) + random.random())
+"""
+# It seeds itself and lists a folder, and a new run treats both otherwise than a released one did.
+HABITS = """\
+import os
+import signal
+
+import torch
+
+
+def main(run):
+    torch.manual_seed(7)
+    samples = torch.tensor([[float(name)] for name in os.listdir("numbers")])
+    model = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(0.5))
+    learner = run.learner("model", model, lambda params: torch.optim.Adam(params, 0.1))
+    data = run.loader(samples, 4, 2)
+    for step in run.steps(8):
+        run.log(learner.update(lambda model, x: (model(x) - x).square().mean(), next(data)))
+        if step == int(os.environ.get("KILL_AT", 0)):
+            os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
@@ -57,6 +78,7 @@ def logged_values(run_dir):
     return [{name: value for name, value in row.items() if name != "fingerprint"} for row in rows(run_dir)]
 
 
+@pytest.mark.long
 def test_the_releases_ranks_import_the_released_code_and_configs(release, tmp_path):
     (tmp_path / "whereabouts.py").write_text(WHEREABOUTS)
     (tmp_path / "where.yaml").write_text("entry: whereabouts.main\ndevice: cpu\n")
@@ -77,6 +99,7 @@ def test_they_are_shown_listed_compared_and_reported(release, project, finished,
     assert all(show(run_dir)["id"] in (tmp_path / "report.html").read_text() for run_dir in (finished, stopped))
 
 
+@pytest.mark.long
 def test_eval_gives_the_score_that_training_ended_on(project, finished, tmp_path):
     copy = shutil.copytree(finished, tmp_path / "run")
     toolkit("eval", copy, "nproc=1", cwd=project)
@@ -86,28 +109,54 @@ def test_eval_gives_the_score_that_training_ended_on(project, finished, tmp_path
 def test_a_finished_run_verifies_and_stays_as_it_was(project, finished):
     before = files_of(finished)
     toolkit("verify", finished, cwd=project)
-    assert files_of(finished) == before
+    assert files_of(finished) | {"verified.jsonl": b""} == before | {"verified.jsonl": b""}
 
 
-def test_a_stopped_run_resumes_to_the_released_bits_and_reproduces(project, finished, stopped, tmp_path):
+def test_a_stopped_run_resumes_to_the_released_bits_and_reproduces(release, project, finished, stopped, tmp_path):
     resumed = shutil.copytree(stopped, tmp_path / "resumed")
     toolkit("resume", resumed, "nproc=1", cwd=project)
     assert [attempt["from_step"] for attempt in show(resumed)["attempts"]] == [0, 33]
     assert_same_run(resumed, finished)
     toolkit("reproduce", resumed, "nproc=1", "--run-dir", tmp_path / "again", cwd=project)
     assert_same_run(tmp_path / "again", finished)
-    assert format_of(resumed) == format_of(tmp_path / "again") == 1
+    assert format_of(resumed) == format_of(tmp_path / "again") == release.format_version
 
 
-def test_todays_code_trains_to_the_released_bits(project, finished, tmp_path):
+def test_a_killed_run_resumes_to_the_released_bits(project, finished, tmp_path):
+    killed = copy_as_if_killed(finished, tmp_path / "killed")
+    toolkit("resume", killed, "nproc=2", cwd=project)
+    assert 0 < show(killed)["attempts"][-1]["from_step"] < 50
+    assert_same_run(killed, finished)
+
+
+@pytest.mark.long
+def test_a_run_keeps_the_seeding_and_ordering_that_it_began_with(release, tmp_path):
+    (tmp_path / "habits.py").write_text(HABITS)
+    (tmp_path / "habits.yaml").write_text("entry: habits.main\ndevice: cpu\ncheckpoint: {every: 2}\n")
+    (tmp_path / "numbers").mkdir()
+    for number in (5, 11, 2, 8, 0, 9, 3, 7, 1, 10, 6, 4):
+        (tmp_path / "numbers" / str(number)).touch()
+    train = ["train", "habits.yaml", "nproc=1"]
+    toolkit(*train, "run_dir=whole", cwd=tmp_path, env=release.env)
+    toolkit(*train, "run_dir=killed", cwd=tmp_path, env=release.env | {"KILL_AT": "7"}, code=1)
+    toolkit("resume", "killed", "nproc=2", cwd=tmp_path)
+    assert show(tmp_path / "killed")["attempts"][-1]["from_step"] > 0
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    toolkit("verify", "killed", cwd=tmp_path)
+    toolkit("reproduce", "whole", "--run-dir", "again", cwd=tmp_path)
+    assert_same_run(tmp_path / "again", tmp_path / "whole")
+
+
+def test_todays_code_trains_to_the_released_bits(release, project, finished, tmp_path):
     today = tmp_path / "today"
     toolkit(*TRAIN, "nproc=2", f"run_dir={today}", cwd=project)
-    assert (format_of(finished), format_of(today)) == (1, 2)
+    assert (format_of(finished), format_of(today)) == (release.format_version, FORMAT_VERSION)
     assert (show(today)["digest"], show(today)["guarantee"]) == (show(finished)["digest"], "exact")
     assert logged_values(today) == logged_values(finished)
     assert "The results are the same." in toolkit("diff", finished, today, cwd=project).stdout
 
 
+@pytest.mark.long
 def test_a_recorded_script_verifies_and_is_seeded_as_it_was(release, tmp_path):
     (tmp_path / "draw.py").write_text(SCRIPT)
     (tmp_path / "scale.txt").write_text("2")

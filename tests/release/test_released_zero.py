@@ -1,4 +1,4 @@
-"""A ZeRO run of the release resumes to the bits that it would have had, and a new run of its program has them too."""
+"""A ZeRO run of each release resumes to the bits that it would have had, and a new run of its program has them too."""
 
 import shutil
 

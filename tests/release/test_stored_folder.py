@@ -1,23 +1,53 @@
-"""A folder that the release wrote, kept in stored/. It is only read, since its bits are another machine's."""
+"""Folders that the releases wrote, kept in stored/.
+
+That of format 1 is only read, since its bits are another machine's. That of format 2 was stopped after step 3, and its
+program rounds no number. format-2-end.json holds what the release gave when it ran that program straight through.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
 from toolkit.record.folder import RunFolder
 from toolkit.record.integrity import stored_problems
+from toolkit.record.provenance.machine import collect
 
-from harness import edit_json, rows, show, toolkit
+from harness import edit_json, long, rows, show, toolkit
 
 STORED = Path(__file__).with_name("stored") / "format-1"
+STOPPED = STORED.with_name("format-2")
 
 
 def test_its_files_are_sound():
     assert RunFolder(STORED).read_manifest().format_version == 1
     assert stored_problems(RunFolder(STORED)) == []
     assert load_file(STORED / "checkpoints" / "step-00000006" / "model.safetensors")["weight"].shape == (1, 2)
+
+
+def test_the_stopped_one_is_sound_and_opens():
+    assert RunFolder(STOPPED).read_manifest().format_version == 2
+    assert stored_problems(RunFolder(STOPPED)) == []
+    shown = show(STOPPED)
+    assert (shown["status"], shown["guarantee"], shown["checkpoints"]) == ("interrupted", "exact", [3])
+
+
+@pytest.mark.parametrize("nproc", [1, long(2)])
+def test_the_stopped_one_resumes_with_every_variable_of_its_loop(tmp_path, nproc):
+    run = shutil.copytree(STOPPED, tmp_path / "run")
+    here = collect(None, "cpu", {})
+    edit_json(
+        run / "provenance/attempt-1.json",
+        lambda recorded: recorded.update({part: here[part] for part in ("versions", "hardware", "packages")}),
+    )
+    toolkit("resume", run, f"nproc={nproc}", cwd=tmp_path)
+    shown, result = show(run), json.loads((run / "result.json").read_text())
+    expected = json.loads(STORED.with_name("format-2-end.json").read_text())
+    assert {"digest": shown["digest"], "rows": rows(run), "result": result} == expected
+    assert (shown["guarantee"], shown["attempts"][-1]["from_step"]) == ("exact", 3)
+    toolkit("verify", run, "--from", "3", "nproc=1", cwd=tmp_path)
 
 
 def test_show_gives_what_it_holds():

@@ -1,0 +1,4 @@
+entry: tally.main
+device: cpu
+steps: 6
+tensorboard: false
