@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import tempfile
 from collections import Counter, deque
 from pathlib import Path
@@ -10,6 +11,7 @@ import safetensors.torch
 import torch
 
 from toolkit import ToolkitError
+from toolkit.config.secrets.hiding import Secrets, reveal
 from toolkit.record.files import sha256_of
 from toolkit.runtime.checkpoint.packing import map_text, pack, refill, unpack
 from toolkit.runtime.checkpoint.staging import Staging
@@ -80,3 +82,14 @@ def test_a_tracked_dict_is_refilled_under_all_its_names():
     refill(live, round_trip({"baseline": torch.tensor(2.0), "history": [1, 2], "counts": Counter(a=1), "new": 3}))
     assert (baseline.item(), history) == (2, [1, 2])
     assert live == {"baseline": baseline, "history": [1, 2], "counts": Counter(a=1), "new": 3}
+
+
+def test_a_secret_within_bytes_is_hidden_and_comes_back(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hünter-Zq7")
+    secrets, state = Secrets.named_by({}), {"header": b"\xff\x00<secret:" + "hünter-Zq7".encode() + b"\xc3"}
+    hidden = map_text(secrets.hide, pack(state, "state", {}))
+    stored = unpack(hidden, {}, torch.device("cpu"))["header"]
+    assert b"Zq7" not in stored
+    assert stored == secrets.hide_in_bytes(state["header"])
+    revealed = map_text(lambda text: os.fsdecode(reveal(os.fsencode(text))), hidden)
+    assert unpack(revealed, {}, torch.device("cpu")) == state

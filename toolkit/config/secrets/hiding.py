@@ -63,6 +63,10 @@ class Secrets:
         """Put `<secret:VARIABLE>` in place of each secret, escaped or not. `reveal` undoes this for any text."""
         return self._pattern_or_mark.sub(lambda match: self._marks.get(match[0], "<secret::"), text)
 
+    def hide_in_bytes(self, content: bytes) -> bytes:
+        """`reveal` undoes this for any bytes."""
+        return self.hide(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
     def hide_in_values(self, value: Any) -> Any:
         """A copy of what `json.loads` gave, with the secrets in its keys and values hidden."""
         if isinstance(value, dict):
@@ -152,7 +156,7 @@ class Secrets:
 
 
 def reveal(content: bytes) -> bytes:
-    """Undo `hide` and `hide_in_file`, from this process's environment."""
+    """Undo `hide`, `hide_in_bytes` and `hide_in_file`, from this process's environment."""
 
     def value(mark: re.Match[bytes]) -> bytes:
         if mark[1] is None:

@@ -1,6 +1,7 @@
 """Split a state into JSON and named tensors, and join it again. Neither direction uses pickle or runs code."""
 
 import base64
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
@@ -152,7 +153,10 @@ def _sparse(parts: list[Any], node: dict[str, Any]) -> Tensor:
 
 
 def map_text(function: Callable[[str], str], packed: Any) -> Any:
-    """`packed`, with `function` applied to the text that it holds."""
+    """`packed`, with `function` applied to the text that it holds, also within bytes."""
+    if isinstance(packed, dict) and packed.keys() == {"bytes"}:
+        content = os.fsencode(function(os.fsdecode(base64.b64decode(packed["bytes"]))))
+        return {"bytes": base64.b64encode(content).decode()}
     if isinstance(packed, list):
         return [map_text(function, item) for item in packed]
     if isinstance(packed, dict) and packed.keys() != {"tensor", "on_gpu"}:
