@@ -1,8 +1,8 @@
 """Tell the experiment's own code from the libraries that it uses."""
 
 import linecache
+import os
 import sys
-import sysconfig
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -10,21 +10,19 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from toolkit.config.keys import split_entry
-from toolkit.record.provenance.source_files import TOOLKIT
-
-_INSTALLED = {"site-packages", "dist-packages", ".cache"}
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+from toolkit.record.provenance.libraries import is_users
 
 
 class OwnCode:
     def __init__(self, entry: str) -> None:
         # The entry's package is the user's even where it is installed.
         self._package = split_entry(entry)[1].partition(".")[0]
+        self._project = os.getcwd()  # noqa: PTH109 (a rank starts in the project)
 
     def has_namespace(self, names: Mapping[str, Any]) -> bool:
         """`names` are a module's globals."""
         name, file = names.get("__name__"), names.get("__file__")
-        return isinstance(name, str) and isinstance(file, str) and _is_own(name, file, self._package)
+        return isinstance(name, str) and isinstance(file, str) and _is_own(name, file, self._package, self._project)
 
     def has_definition(self, thing: Any) -> bool:
         """That of a class, a function, or an object's class."""
@@ -54,9 +52,9 @@ def quote(file: str, line: int) -> str:
 
 
 @cache
-def _is_own(name: str, file: str, package: str) -> bool:
-    """By text: pathlib would take half a second over the thousands of modules that torch imports."""
-    if name.partition(".")[0] == "toolkit" or file.startswith(f"{TOOLKIT}/"):
+def _is_own(name: str, file: str, package: str, project: str) -> bool:
+    top = name.partition(".")[0]
+    if top == "toolkit":
         return name.startswith("toolkit.experiments")
-    is_library = file.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(file.split("/"))
-    return name.partition(".")[0] == package or (file.startswith("/") and not is_library)
+    # What torch.compile writes lies in a temporary folder, under a name of torch's.
+    return top == package or (top != "torch" and is_users(file, project))

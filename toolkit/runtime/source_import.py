@@ -14,6 +14,7 @@ from typing import Any
 from toolkit.config.keys import split_entry
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.record.folder import RunFolder
+from toolkit.record.provenance.libraries import is_installed, library_folders
 from toolkit.record.provenance.originals import original
 from toolkit.record.provenance.source_files import TOOLKIT
 
@@ -25,14 +26,20 @@ def import_from_copies(copies: dict[str, str], project: str, on_uncopied: Callab
 
     def hook(entry: str) -> Any:
         live = Path(entry).absolute()
-        # toolkit itself is a library, even in its own checkout. Only its experiments are source.
-        is_library = live.is_relative_to(TOOLKIT) and not live.is_relative_to(TOOLKIT / "experiments")
         base = next(filter(live.is_relative_to, innermost_first), None)
-        if base is None or is_library or "site-packages" in live.relative_to(base).parts or live.is_file():
+        if base is None or live.is_file():
             raise ImportError
-        folder = RunFolder(Path(copies[base]).parents[1])
-        return _Finder(folder, live, Path(copies[base]) / live.relative_to(base), usual_hooks[-1], on_uncopied)
+        copy = Path(copies[base]) / live.relative_to(base)
+        # toolkit itself is a library, even in its own checkout. Only its experiments are source.
+        if is_installed(str(live), project) and (live.is_relative_to(TOOLKIT) or not copy.is_dir()):
+            raise ImportError
+        return _Finder(RunFolder(Path(copies[base]).parents[1]), live, copy, usual_hooks[-1], note_uncopied)
 
+    def note_uncopied(module: Path) -> None:
+        if not is_installed(str(module), project):
+            on_uncopied(module)
+
+    library_folders()  # finds the libraries now, since the hook cannot search for modules itself
     sys.path[:0] = [project]
     sys.path += [base for base in copies if base not in sys.path and Path(base) != TOOLKIT]
     sys.path_hooks.insert(0, hook)

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from toolkit.record.provenance.libraries import installed_paths
+
 # What holds below a folder. The innermost folder that has a rule decides.
 NOTHING, EVERYTHING, DATA = "nothing", "everything", "data"
 
@@ -82,7 +84,7 @@ class Places:
         installed += [prefix for prefix in whole if not project.startswith(prefix)]
         caches = [os.path.abspath(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
         rules = dict.fromkeys(["/dev/shm", "/run/media", *(each for each in named if each.startswith(shared))], DATA)
-        for folder in (*_SYSTEM, *installed, *caches, *excluded):
+        for folder in (*_SYSTEM, *installed, *installed_paths(), *caches, *excluded):
             rules[normal(folder)] = rules[os.path.realpath(folder)] = NOTHING
         return cls(rules | dict.fromkeys([project, os.path.realpath(project)], EVERYTHING))
 

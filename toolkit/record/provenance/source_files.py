@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -16,6 +15,7 @@ import toolkit.errors
 from toolkit.config.keys import split_entry
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.record.folder import is_run_folder
+from toolkit.record.provenance import libraries
 
 TOOLKIT = Path(toolkit.errors.__file__).parent
 CODE = {".py", ".pyx", ".pyi", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
@@ -29,7 +29,7 @@ _PROJECT_MARKS = (".git", "pyproject.toml", "cfgs")
 
 @dataclass(frozen=True)
 class Tree:
-    """The folder `part` below `base`, a place that modules are imported from. `name` is its folder in the copy."""
+    """The folder or module `part` below `base`, which is on the import path. `name` is its folder in the copy."""
 
     name: str
     base: Path
@@ -39,16 +39,18 @@ class Tree:
 def source_trees(entry: str, project: Path) -> list[Tree]:
     """The project, and the entry's own package where that lies elsewhere and is not an installed library."""
     module, base = locate_entry(entry, project)
-    installed = any(module.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib"))
-    installed = installed or "site-packages" in module.parts
-    if module.is_relative_to(project) and not installed:
+    if module.is_relative_to(project) and not libraries.is_installed(str(module), str(project)):
         return [Tree("project", project)]
     # A built-in experiment may be started anywhere, and a home folder's files are no part of it.
     trees = [Tree("project", project)] if any((project / mark).exists() for mark in _PROJECT_MARKS) else []
     if module.is_relative_to(TOOLKIT):
         return [*trees, Tree("package", TOOLKIT, "experiments")]
     top = module.relative_to(base).parts
-    return trees if installed else [*trees, Tree("package", base, top[0] if len(top) > 1 else "")]
+    if libraries.is_in_environment(str(module)):
+        return trees
+    # A lone module brings its neighbours along, unless an installer put it among other packages.
+    is_alone = len(top) == 1 and top[0] not in libraries.installed_in(str(base))
+    return [*trees, Tree("package", base, "" if is_alone else top[0])]
 
 
 def locate_entry(entry: str, project: Path) -> tuple[Path, Path]:
@@ -81,7 +83,7 @@ def locate_entry(entry: str, project: Path) -> tuple[Path, Path]:
 
 def source_files(root: Path, data: Path | None) -> Iterator[Path]:
     """Tracked or not, but not what .gitignore files exclude, and nothing from the data folder."""
-    yield from _walk(root, [], {data.resolve()} if data else set(), top=True)
+    return iter([root]) if root.is_file() else _walk(root, [], {data.resolve()} if data else set(), top=True)
 
 
 def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Path], top: bool) -> Iterator[Path]:
@@ -92,6 +94,8 @@ def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Pat
     with os.scandir(folder) as listing:
         entries = sorted((entry for entry in listing if not entry.name.startswith(".")), key=lambda each: each.name)
     for entry in entries:
+        if entry.name in libraries.installed_in(str(folder)) or entry.path in libraries.library_folders():
+            continue
         if entry.is_dir():
             path = Path(entry.path)
             excluded = is_installed(path) or _ignored(path, "/", ignores) or not os.access(path, os.R_OK)
@@ -119,8 +123,9 @@ def _is_source(name: str) -> bool:
 
 
 def is_installed(folder: Path) -> bool:
+    """Whether tools made all that is in this folder."""
     is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
-    return is_environment or folder.name in ("__pycache__", "node_modules", "site-packages")
+    return is_environment or folder.name in ("__pycache__", "node_modules")
 
 
 def _ignored(path: Path, slash: str, ignores: list[tuple[Path, GitIgnoreSpec]]) -> bool:

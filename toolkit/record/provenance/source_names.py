@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from toolkit.config.keys import Config, data_root
+from toolkit.record.provenance.libraries import is_users
 from toolkit.record.provenance.source_files import locate_entry, source_files, source_trees
 
 _ANY_MODULE = {"import_module", "__import__", "iter_modules", "walk_packages", "run_path", "spec_from_file_location"}
@@ -97,5 +98,5 @@ def _files_beside_the_project(name: str, folders: list[Path]) -> set[Path] | Non
         if (spec := find_spec(name)) is None:
             return None
         places = [Path(place) for place in spec.submodule_search_locations or [spec.origin or ""]]
-    own = [path for path in places if not {"site-packages", "dist-packages"} & set(path.parts)]
+    own = [path for path in places if is_users(str(path), str(Path.cwd()))]
     return {file for path in own for file in ([path] if path.suffix == ".py" else path.rglob("*.py"))}
