@@ -11,7 +11,6 @@ import pytest
         ("late_count_in_the_loss", "The loss function changes 'hits'"),
         ("last_value_of_the_loss", "The loss function changes 'last['size']'"),
         ("generator_in_the_loss", "The loss function changes 'noise'"),
-        ("unseeded_loss", "two results for one micro-batch"),
         ("unsaved_buffer", "The loss function changes 'model.0.middle'"),
         ("counting_buffer", "changes the buffer 'model.0.total'"),
         ("averaging_buffer", "changes the buffer 'model.0.total'"),
@@ -32,9 +31,6 @@ def test_one_rank_stops_with_the_cause_and_its_line(programs, name, cause):
     ("name", "layout", "cause"),
     [
         ("cached_augmentation", "nproc=1", "has cached a random one"),
-        ("unseeded_stream", "nproc=1", "its first batch was read twice"),
-        ("generator_in_a_streams_collate", "nproc=1", "its first batch was read twice"),
-        ("stream_unseeded_later", "nproc=2", "The stream gave the ranks different samples"),
         ("loss_by_rank", "nproc=2", "gives one micro-batch different results on different ranks"),
         ("map_by_rank", "nproc=2", "gives one item different results on different ranks"),
         ("score_by_rank", "nproc=2", "The ranks logged different values of 'score'"),
@@ -46,11 +42,26 @@ def test_a_comparison_stops_the_run(programs, name, layout, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [("edited_data", "workers=2"), ("edited_global", "workers=2"), ("stray_batch_norm", "nproc=3")]
+    ("name", "layout"),
+    [
+        ("edited_data", "workers=2"),
+        ("edited_global", "workers=2"),
+        ("stray_batch_norm", "nproc=3"),
+        ("unseeded_loss", "nproc=2"),
+        ("unseeded_stream", "nproc=2"),
+        ("stream_unseeded_later", "nproc=2"),
+    ],
 )
 def test_the_result_is_that_of_one_rank_without_workers(programs, name, layout):
     programs.train(f"scattered.{name}", into="straight")
     programs.train(f"scattered.{name}", layout)
+    assert programs.result() == programs.result("straight")
+
+
+def test_a_streams_collate_function_may_keep_state(programs):
+    programs.train("scattered.generator_in_a_streams_collate", into="straight")
+    programs.preempt("scattered.generator_in_a_streams_collate", "nproc=2")
+    programs.toolkit("resume", "run", "nproc=3")
     assert programs.result() == programs.result("straight")
 
 

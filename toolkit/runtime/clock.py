@@ -145,6 +145,7 @@ class Clock:
         context, job, done = self._context, self._context.job, not self._training
         self.phase = DURING
         self._trace(None)
+        context.take_own_seed("the start of run.steps")
         self._record_data()
         with context.events.patient():
             self._state.end_set_up()

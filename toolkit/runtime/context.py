@@ -14,6 +14,8 @@ from toolkit.replay.in_rank.tracing import Tracer
 from toolkit.runtime.checks.collectives import guard_collectives
 from toolkit.runtime.checks.rank_numbers import RankNumbers
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.hazards.own_seed import OwnSeed
+from toolkit.runtime.hazards.unseeded import Unseeded
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.rng import RandomStreams
 from toolkit.runtime.sharding.sharder import Sharder
@@ -37,6 +39,9 @@ class Context:
         # From the first sharded model on.
         self.sharder: Sharder | None = None
         self.own_code = OwnCode(self.keys.entry)
+        # A stored run keeps the seeding and the ordering that it began with.
+        self.removes_hazards = job.format_version >= 3
+        self.unseeded, self.own_seed = Unseeded(self.streams, self.own_code), OwnSeed(self.streams, self.own_code)
         self.caches = Caches(self.own_code)
         self.rank_numbers = RankNumbers(self.own_code)
         self.is_exact = guarantee_of(job.config) == EXACT
@@ -61,6 +66,12 @@ class Context:
         """Refused on one rank too, so that what works there also works on eight."""
         if self._apart not in (None, unless_in):
             raise ToolkitError(f"{call} needs all ranks together, so it cannot be called inside {self._apart}.")
+
+    def take_own_seed(self, call: str) -> None:
+        """The seeds that the set-up has given so far enter the streams, and no later one will."""
+        self.own_seed.close()
+        if self._apart is None:  # or else the ranks cannot meet, and run.steps does it
+            self.own_seed.enter_streams(self.world, call)
 
     @contextmanager
     def apart(self, call: str) -> Iterator[None]:
@@ -88,8 +99,9 @@ class Context:
         if self.world.size == 1:
             return [message]
         buffers = self.buffers.current()
-        by_rank = self.world.gather(call, (self.streams.position(), layouts_digest(buffers), message))
-        positions, layouts, messages = map(list, zip(*by_rank, strict=True))
+        own = (self.streams.position(), self.unseeded.made(), layouts_digest(buffers), message)
+        positions, made, layouts, messages = map(list, zip(*self.world.gather(call, own), strict=True))
+        self.unseeded.follow_rank_zero(made, self.step)
         # Sent on spec, as DDP does, since comparing them would be such a wait.
         buffers = self.buffers.of_rank_zero(buffers, layouts, self.world)
         if self.world.rank:

@@ -22,6 +22,7 @@ from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import set_switches
 from toolkit.runtime.distributed.world import World
+from toolkit.runtime.hazards import remove_hazards
 from toolkit.runtime.hydra_config import set_hydra_config
 from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.kernels.refusals import explain_refusal
@@ -62,11 +63,14 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     os.environ[IN_RANK] = "1"
     if job.replay and job.replay.clock_origin is not None:
         show_synthetic_clock(job, job.replay.clock_origin)
+    if context.removes_hazards:
+        remove_hazards(context.unseeded, context.own_seed)
     events.alive()
     with context.tracer.installed() if context.tracer else nullcontext():
         context.streams.seed("import")
         run, entry = Run(context, watch), load_entry(keys.entry)
         set_hydra_config(job)
+        context.own_seed.enter_streams(world, "the experiment's start")  # those at the top of its module
         run._execute(partial(_call, entry))
     world.leave()
 

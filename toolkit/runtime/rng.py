@@ -1,7 +1,9 @@
 """Random streams keyed by position in the run, never by rank, so that no generator's state is ever saved."""
 
+import copy
 import ctypes
 import hashlib
+import itertools
 import random
 import zlib
 from collections.abc import Iterator
@@ -13,27 +15,60 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # torch's CPU generator state, in 64-bit words: the seed, two words of position, then the Mersenne Twister's.
 _TWISTER = slice(3, 3 + 624)
+# As they are before a rank intercepts them.
+_seed_python, _seed_numpy = random.seed, np.random.seed
+
+# For each maker of unseeded generators, the line at which it made each.
+Made = dict[str, list[str]]
 
 
-def key_words(seed: int, key: tuple[object, ...], count: int) -> np.ndarray:
+def key_words(seed: object, key: tuple[object, ...], count: int) -> np.ndarray:
     """`count` 32-bit words that depend on nothing but `seed` and `key`."""
     return np.frombuffer(hashlib.shake_128(repr((seed, *key)).encode()).digest(4 * count), dtype="<u4")
+
+
+class Place:
+    """Where in the run the generators were last seeded, and which others have been made there since."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        # A hash of the seeds that the experiment's set-up gave, or empty.
+        self.own_seed = ""
+        self.is_aside = False
+        self.move_to(())
+
+    def move_to(self, key: tuple[object, ...]) -> None:
+        self.key, self.made_in_threads = key, itertools.count()
+        self.made: Made = {}
 
 
 class RandomStreams:
     """Seeds the global Python, numpy and torch generators."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._seed = seed
+        self.place = Place(seed)
         self._cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
         self._torch_state = torch.Generator().manual_seed(0).get_state()
         self._torch_words = self._torch_state.numpy().view(np.uint64)
         self._spare_numpy: list[np.random.MT19937] = []
 
+    @property
+    def root(self) -> object:
+        """What all streams, and the order of samples, are derived from."""
+        place = self.place
+        return (place.seed, place.own_seed) if place.own_seed else place.seed
+
+    def without_cuda(self) -> "RandomStreams":
+        """The same streams, for a worker, which cannot touch CUDA."""
+        streams = copy.copy(self)
+        streams._cuda = None
+        return streams
+
     def seed(self, *key: object) -> None:
-        words = key_words(self._seed, key, 10 + 624)
-        random.seed(words[:4].tobytes(), version=2)
-        np.random.seed(words[4:8])
+        self.place.move_to(key)
+        words = key_words(self.root, key, 10 + 624)
+        _seed_python(words[:4].tobytes(), version=2)
+        _seed_numpy(words[4:8])
         wide_seed = int.from_bytes(words[8:10].tobytes(), "little") >> 1
         # manual_seed keeps 32 bits, so keys would start to collide after about 65,000 streams. Fill the whole state.
         self._torch_words[0] = wide_seed
@@ -67,9 +102,14 @@ class RandomStreams:
         # Swapping numpy's generator is a hundred times quicker than saving and restoring its state.
         outer, spare = get_bit_generator(), (self._spare_numpy or [np.random.MT19937(0)]).pop()
         set_bit_generator(spare)
+        place = self.place
+        before = place.key, place.made, place.made_in_threads, place.is_aside
+        place.move_to((*place.key, "aside"))
+        place.is_aside = True
         try:
             yield
         finally:
+            place.key, place.made, place.made_in_threads, place.is_aside = before
             set_bit_generator(outer)
             self._spare_numpy.append(spare)
             random.setstate(python_state)

@@ -59,6 +59,7 @@ class Run:
 
     @property
     def rank(self) -> int:
+        self._context.own_seed.note_rank(sys._getframe(1))
         if self._context.is_exact:
             self._context.rank_numbers.note_rank()
         return self._context.world.rank
@@ -99,6 +100,8 @@ class Run:
         `model` may be a function that builds it, so that ranks which shard it need not all hold it at once.
         """
         self._require_set_up("run.learner")
+        if not self._state.learners:
+            self._context.take_own_seed("run.learner")
         learner = Learner(self._context, name, model, optimizer, schedule, clip, self._state.learners.values())
         self._state.add(name, learner)
         return learner

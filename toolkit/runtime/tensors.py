@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import hashlib
 import zlib
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from types import NoneType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 SCALARS = (NoneType, bool, int, float, complex, str, bytes)
 # What torch's own allocator gives. Some kernels round differently at other addresses.
@@ -28,13 +29,27 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return mapped
     if isinstance(value, list | tuple):
         items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        if isinstance(value, PackedSequence) and isinstance(items[1], Tensor) and not items[1].is_cpu:
+            items[1] = value.batch_sizes  # torch reads them on the host
+        return _sequence_like(value, items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         instance = copy.copy(value)
         for field in dataclasses.fields(value):
             object.__setattr__(instance, field.name, map_tensors(function, getattr(value, field.name)))
         return instance
     return value
+
+
+def _sequence_like(original: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    """Without a subclass's own constructor, which may take other arguments or check them."""
+    kind = type(original)
+    if kind in (list, tuple, torch.Size) or hasattr(kind, "n_sequence_fields"):  # such as what torch.max returns
+        return kind(items)
+    made: Any = list.__new__(kind) if issubclass(kind, list) else tuple.__new__(kind, items)
+    if isinstance(made, list):
+        list.extend(made, items)
+    getattr(made, "__dict__", {}).update(getattr(original, "__dict__", {}))
+    return made
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -113,6 +128,16 @@ def copy_with_strides(tensor: Tensor) -> Tensor:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
     copied = tensor.detach().as_strided((span_of(tensor),), (1,)).clone()
     return copied.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+
+
+def unusual_strides(tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    """Of the tensors that fill their memory, but not in row-major order."""
+    permuted = {name: each for name, each in tensors.items() if not each.is_contiguous()}
+    return {name: list(each.stride()) for name, each in permuted.items() if in_memory_order(each).is_contiguous()}
+
+
+def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

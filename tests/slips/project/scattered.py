@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 import torch.distributed as dist
-from common import begin, grade, misfit, regressor, train
+from common import begin, grade, misfit, preemption, regressor, train
 from torch import nn
 
 GAIN = 1.0
@@ -69,7 +69,7 @@ def generator_in_the_loss(run):
 
 
 def unseeded_loss(run):
-    train(run, lambda model, x: misfit(model, x, np.random.default_rng().normal()))  # slip: unseeded_loss
+    train(run, lambda model, x: misfit(model, x, np.random.default_rng().normal()))
 
 
 class Recentre(nn.Module):
@@ -181,8 +181,13 @@ def stream_unseeded_later(run):
 
 def generator_in_a_streams_collate(run):
     noise = random.Random(0)
-    data = run.loader(Stream(np.random.default_rng), 8, 2, collate=lambda rows: torch.stack(rows) + noise.random())
-    next(data)
+    learner, _ = begin(run)
+    rows = Stream(lambda epoch: np.random.default_rng())
+    data = run.loader(rows, 8, 2, collate=lambda rows: torch.stack(rows) + noise.random())
+    for step in run.steps(run.config.steps):
+        run.log(learner.update(misfit, next(data)))
+        preemption(step)
+    grade(run, learner.model)
 
 
 class Remembered(Samples):

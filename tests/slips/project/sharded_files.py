@@ -7,6 +7,6 @@ from common import train
 
 
 def tar_files(run):
-    samples = webdataset.WebDataset("shard-{0..1}.tar").decode().map(lambda sample: sample["x.npy"])
+    samples = webdataset.WebDataset("shard-{0..1}.tar").shuffle(8).decode().map(lambda sample: sample["x.npy"])
     train(run, samples=samples)
     assert os.environ["WORLD_SIZE"] == str(run.world_size)

@@ -20,6 +20,7 @@ from toolkit.runtime.checkpoint.state import Findings, Progress, RunState, SetUp
 from toolkit.runtime.checkpoint.tensor_files import read_tensors
 from toolkit.runtime.context import Context
 from toolkit.runtime.distributed.shards import Shard
+from toolkit.runtime.tensors import with_strides
 from toolkit.runtime.update.learner import Learner
 
 
@@ -30,17 +31,22 @@ class Restore:
         self._checkpoint = checkpoint = Checkpoint.in_folder(folder)
         structure, tensors = _read(checkpoint, TRAINING_STATE)
         self.progress = Progress(**structure.pop("progress"))
-        self._saved: dict[str, Any] = {
-            part: _learners(content, tensors, device) if part == "learners" else unpack(content, tensors, device)
-            for part, content in structure.items()
-        }
         has_variables = checkpoint.has_variables and (not job.replay or job.replay.carries_variables)
         found, self._tensors = _read(checkpoint, LOOP_VARIABLES) if has_variables else ({}, {})
         self._earlier = SetUp(**found.pop("set_up", {}))
         self._found = Findings(**found)
+        tensors |= {name: with_strides(tensors[name], strides) for name, strides in self._found.strides.items()}
+        self._saved: dict[str, Any] = {
+            part: _learners(content, tensors, device) if part == "learners" else unpack(content, tensors, device)
+            for part, content in structure.items()
+        }
+        place = context.streams.place
+        if not job.changed:  # the set-up may have taken its seed from the clock
+            place.own_seed = self._found.own_seed or ""
+        same_seed = self._earlier.seed == job.config["seed"] and self._found.own_seed in (None, place.own_seed)
         # The first release kept what the checkpoint held when a run was extended, and its runs must repeat.
         is_changed = job.changed or (job.extended and job.format_version > 1)
-        self._merge = Merge(self._earlier.seed == job.config["seed"], context.notify) if is_changed else None
+        self._merge = Merge(same_seed, context.notify) if is_changed else None
 
     def apply(self, total: int) -> None:
         state, saved = self._state, self._saved

@@ -28,6 +28,7 @@ from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Loader
 from toolkit.runtime.data.stream import StreamLoader
 from toolkit.runtime.distributed.shards import Shard
+from toolkit.runtime.tensors import unusual_strides
 from toolkit.runtime.update.backends import backend_of
 from toolkit.runtime.update.learner import Learner
 from toolkit.runtime.variables.carried import Registered, Variables
@@ -62,6 +63,10 @@ class Findings:
     buffers: dict[str, list[str]] = field(default_factory=dict)
     loaders: list[Any] = field(default_factory=list)
     frozen_readings: dict[str, Any] = field(default_factory=dict)
+    # What the set-up's own seeds add to the streams. Before format 3 they added nothing.
+    own_seed: str | None = None
+    # Of the training state's tensors that are not contiguous, as they are in the files.
+    strides: dict[str, list[int]] = field(default_factory=dict)
 
 
 class RunState:
@@ -230,6 +235,10 @@ class RunState:
             buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},
             loaders=pack([loader.notes() for loader in self.loaders], "loaders", files[LOOP_VARIABLES]),
             frozen_readings=dict(self.fingerprints.readings),
+            own_seed=self._context.streams.place.own_seed if self._context.removes_hazards else None,
+            strides=unusual_strides(
+                {name: each.like if isinstance(each, Shard) else each for name, each in files[TRAINING_STATE].items()}
+            ),
         )
         contents.structures[TRAINING_STATE] = {"progress": vars(progress), "learners": learners, **structure}
         contents.structures[LOOP_VARIABLES] = {"set_up": vars(self._set_up), **vars(found)}

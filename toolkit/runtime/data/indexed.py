@@ -69,15 +69,14 @@ class IndexedLoader(Loader):
         self.size = size_of(dataset, "run.loader")
         if not self.size:
             raise ToolkitError("run.loader got a data set with no samples. Check the data's path and filters.")
-        self._workers, self._prefetch, seed = workers, prefetch, context.keys.seed
-        order = (
+        self._workers, self._prefetch, seed = workers, prefetch, self._seed
+        self._order = (
             SampleOrder(self.size, shuffle, seed, name)
             if weights is None
             else WeightedOrder(weights, self.size, seed, name)
         )
-        # A worker cannot touch CUDA, so it has no generator to seed there.
-        streams = RandomStreams(seed, torch.device("cpu")) if workers else context.streams
-        self._source = _MicroBatches(dataset, order, micro_batch_size, collate, streams, name)
+        streams = context.streams.without_cuda() if workers else context.streams
+        self._source = _MicroBatches(dataset, self._order, micro_batch_size, collate, streams, name)
         self._dataset, self._contents = dataset, _hash_if_in_memory(dataset)
         self._collate, self._loads = collate, 0
         # The data set as the workers have it, and the step at which they got it, if it can tell.
@@ -93,6 +92,10 @@ class IndexedLoader(Loader):
     def steps_for(self, epochs: float) -> int:
         POSITIVE.check("epochs", epochs)
         return math.ceil(round(epochs * self.size) / self.batch_size)
+
+    def _reseed(self) -> None:
+        self._order.reseed(self._seed)
+        self.close()
 
     def _load(self) -> list[Any]:
         self._loads += 1

@@ -40,6 +40,7 @@ class Loader(ABC):
         self._count = batch_size // micro_batch_size
         self._own = context.world.share(self._count)
         self.samples_served, self.seconds_waited = 0, 0.0
+        self._seed = context.streams.root
 
     @property
     @abstractmethod
@@ -55,6 +56,9 @@ class Loader(ABC):
 
     def __next__(self) -> Batch:
         began = time.perf_counter()
+        if self._seed != self._context.streams.root:
+            self._seed = self._context.streams.root
+            self._reseed()
         with self._context.apart("next(loader)"):
             batch = Batch(self._count, dict(zip(self._own, self._load(), strict=True)))
         self.samples_served += self.batch_size
@@ -81,6 +85,10 @@ class Loader(ABC):
 
     def close(self) -> None:  # noqa: B027
         """End any workers. The next batch starts them again."""
+
+    @abstractmethod
+    def _reseed(self) -> None:
+        """The set-up's own seed has entered the streams since this loader was made or last used."""
 
     @abstractmethod
     def _load(self) -> list[Any]:

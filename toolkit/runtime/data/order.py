@@ -15,9 +15,12 @@ _ROUNDS = 6
 class SampleOrder:
     """Memory, and the time to find a position, do not grow with the data set or with the position."""
 
-    def __init__(self, size: int, shuffle: bool, seed: int, name: str) -> None:
+    def __init__(self, size: int, shuffle: bool, seed: object, name: str) -> None:
         self._size, self._shuffle, self._seed, self._name = size, shuffle, seed, name
         self._cached: tuple[tuple[int, int], np.ndarray] | None = None
+
+    def reseed(self, seed: object) -> None:
+        self._seed, self._cached = seed, None
 
     def indices(self, position: int, count: int) -> list[int]:
         found: list[int] = []
@@ -48,15 +51,18 @@ class SampleOrder:
 class WeightedOrder:
     """Each position draws a sample anew, with replacement, in proportion to its weight."""
 
-    def __init__(self, weights: Any, size: int, seed: int, name: str) -> None:
+    def __init__(self, weights: Any, size: int, seed: object, name: str) -> None:
         values = np.asarray(weights, dtype=np.float64)
         if values.shape != (size,) or not (np.isfinite(values).all() and values.min() >= 0 and values.any()):
             raise ToolkitError(
                 f"run.loader got weights of the shape {values.shape} for {size} samples. Give each sample one finite "
                 "weight from 0 up, and some more than 0."
             )
-        self._bounds = np.cumsum(values)
-        self._keys = key_words(seed, ("draws", name), 4).view("<u8")
+        self._bounds, self._name = np.cumsum(values), name
+        self.reseed(seed)
+
+    def reseed(self, seed: object) -> None:
+        self._keys = key_words(seed, ("draws", self._name), 4).view("<u8")
 
     def indices(self, position: int, count: int) -> list[int]:
         bits = _mix(_mix(np.arange(position, position + count, dtype=np.uint64) ^ self._keys[0]) ^ self._keys[1])

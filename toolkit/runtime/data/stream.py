@@ -7,19 +7,14 @@ import copy
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import islice
 from typing import Any
 
-import torch
 from torch.utils.data import default_collate
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.checks.schedule import is_repeated
-from toolkit.runtime.checks.twins import twins_differ
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Collate, Loader, one_thread
-from toolkit.runtime.rng import RandomStreams
 from toolkit.runtime.tensors import value_digest
 
 _END = object()
@@ -51,6 +46,8 @@ class StreamLoader(Loader):
             )
         self.stream: Any = dataset
         self._collate = collate or default_collate
+        # The experiment's function may keep state, such as a generator, which must be the same on every rank.
+        self._collates_all = context.removes_hazards and self._collate is not default_collate
         self._is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._epoch = self._offset = self._to_skip = 0
         self._samples: Iterator[Any] | None = None
@@ -103,7 +100,14 @@ class StreamLoader(Loader):
     def sources(self) -> dict[str, Any]:
         return {"dataset": self.stream, "collate": self._collate}
 
+    def _reseed(self) -> None:
+        """It begins again, since a resume could not repeat an epoch that was read under two seeds."""
+        if self._samples is not None:
+            self._go_to(self._first_state)
+            self._anchor, self._since, self._batches = self._first_state, 0, 0
+
     def _go_to(self, state: dict[str, Any]) -> None:
+        self._seed = self._context.streams.root
         self._epoch, self._samples = state["epoch"], None
         self._offset, self._to_skip = (state["offset"], 0) if self._is_stateful else (0, state["offset"])
         if self._is_stateful:
@@ -112,13 +116,13 @@ class StreamLoader(Loader):
     def _load(self) -> list[Any]:
         context, loaded = self._context, []
         self._loads += 1
-        if self._loads == 1 and context.is_exact and context.job.checkpoint is None:  # a resume has its seam
-            self._compare_two_readings()
         for index, samples in enumerate(self._next_batch()):
             if index == 0 and (is_repeated(self._loads) or context.is_last_step):
                 self._compare_with_other_ranks(samples)
             if index in self._own:
                 loaded.append(self._collate(samples))
+            elif self._collates_all:
+                self._collate(samples)
         return loaded
 
     def _next_batch(self) -> Iterator[list[Any]]:
@@ -155,30 +159,12 @@ class StreamLoader(Loader):
                 )
             self._epoch, self._offset, self._samples = self._epoch + 1, 0, None
 
-    def _compare_two_readings(self) -> None:
-        """In forks, since a stream may give each sample only once. One collates less, as another rank would."""
-        world, left_out = self._context.world, min(1, self._count - 1)
-
-        def read(first: int) -> object:
-            self._context.streams = RandomStreams(self._context.keys.seed, torch.device("cpu"))  # a fork has no CUDA
-            micro_batches = map(self._collate, islice(self._next_batch(), first, None))
-            return list(map(value_digest, micro_batches))[left_out - first :]
-
-        with self._context.events.patient():
-            differ = world.rank == 0 and twins_differ(partial(read, 0), partial(read, left_out))
-        if any(world.gather("a stream's first batch", differ)):
-            raise ToolkitError(
-                "The stream gave different samples when its first batch was read twice, so the run could not be "
-                "repeated. Seed any generator or shuffle of its own, and let its collate function keep no state."
-                + self._context.own_code.here()
-            )
-
     def _compare_with_other_ranks(self, samples: list[Any]) -> None:
         digests = value_digest(samples)
         if any(other != digests for other in self._context.world.gather("a stream's batch", digests)):
             raise ToolkitError(
                 "The stream gave the ranks different samples, so the result would depend on their number. "
-                "Do not split it by rank, and seed any generator of its own: the loader shares it out."
+                "Do not split it by rank, or seed it from the clock: the loader shares it out."
             )
 
 

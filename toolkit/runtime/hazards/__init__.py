@@ -1,1 +1,14 @@
-"""Make a program repeat where it would not by itself, so that no check is needed."""
+"""Where the run can make a program repeat, it does, and needs no check."""
+
+from toolkit.runtime.hazards.listing import sort_listings
+from toolkit.runtime.hazards.open_files import give_workers_their_own_positions
+from toolkit.runtime.hazards.own_seed import OwnSeed
+from toolkit.runtime.hazards.seeding import intercept_seeding
+from toolkit.runtime.hazards.unseeded import Unseeded
+
+
+def remove_hazards(unseeded: Unseeded, own_seed: OwnSeed) -> None:
+    """For the rest of this process, and in its forks."""
+    intercept_seeding(unseeded, own_seed)
+    sort_listings()
+    give_workers_their_own_positions()

@@ -21,6 +21,7 @@ from toolkit.runtime.update.optimizers import members_of
 @dataclass(frozen=True)
 class Outline:
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     # Among the tensors of one parameter's state.
     number: int
@@ -109,15 +110,20 @@ class ShardedOptimizer:
             return type(outline)(self._filled(each, owner, tensors) for each in outline)
         if not isinstance(outline, Outline):
             return outline
-        like = torch.empty(outline.shape, dtype=outline.dtype, device="meta")
+        like = torch.empty_strided(outline.shape, outline.strides, dtype=outline.dtype, device="meta")
         cuts = tuple(0 if rank <= owner else like.numel() for rank in range(self._world.size + 1))
-        values = tensors[outline.number].reshape(-1) if tensors else like.new_empty(0, device=self._world.device)
-        return Shard(like, cuts, values)
+        nothing = Shard(like, cuts, like.new_empty(0, device=self._world.device))
+        return Shard(like, cuts, nothing.part_of(tensors[outline.number], owner)) if tensors else nothing
 
 
 def _outlined(entry: Any) -> Any:
     numbers = iter(range(len(tensors_in(entry))))
-    return map_tensors(lambda tensor: Outline(tuple(tensor.shape), tensor.dtype, next(numbers)), entry)
+
+    def outline(tensor: Tensor) -> Outline:
+        strides = torch.empty_like(tensor, device="meta").stride()  # its own, unless it has gaps
+        return Outline(tuple(tensor.shape), strides, tensor.dtype, next(numbers))
+
+    return map_tensors(outline, entry)
 
 
 def _is_per_element(key: str, value: Any) -> bool:

@@ -24,7 +24,7 @@ from toolkit.runtime.update.combined import CombinedMicroBatches, CombineFunctio
 from toolkit.runtime.update.loss_scale import LossScale
 from toolkit.runtime.update.micro_batches import LossFunction, MicroBatches
 from toolkit.runtime.update.model import ModelFactory, place_model
-from toolkit.runtime.update.optimizers import as_one_optimizer, as_one_schedule
+from toolkit.runtime.update.optimizers import as_one_optimizer, as_one_schedule, sort_groups
 from toolkit.runtime.update.shares import UPDATE, WeightFunction, agree_on_shares
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
@@ -50,6 +50,8 @@ class Learner:
         load_initial_weights(context, name, model)  # before an optimizer can copy them
         self.name, self.model, self.updates = name, model, 0
         self.optimizer = as_one_optimizer(name, optimizer(list(model.parameters())))
+        if context.removes_hazards:
+            sort_groups(self.optimizer, model)
         self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
         self._check_optimizer()
         self._context, self._learners = context, learners
@@ -85,6 +87,7 @@ class Learner:
             )
         if combine and weight:
             raise ToolkitError("update takes no weight= beside combine=. Weigh the samples in the combining function.")
+        self.backend.line_up_groups()
         watched, repeated = is_watched(self._calls) or context.is_last_step, is_repeated(self._calls)
         key = ("update", self.name, self.updates)
         shares = agree_on_shares(context, key, batch, weight, watched)

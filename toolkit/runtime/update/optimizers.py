@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from toolkit.errors import ToolkitError
@@ -76,6 +77,31 @@ def as_one_optimizer(name: str, made: Any) -> Optimizer:
 def as_one_schedule(made: Any) -> Any:
     """None in a list stands for an optimizer without a schedule."""
     return Schedules(each for each in made if each is not None) if isinstance(made, list | tuple) else made
+
+
+def sort_groups(optimizer: Optimizer, model: nn.Module) -> None:
+    """Put each group's parameters in the model's order. That of a set differs between ranks, and between runs.
+
+    Sums, shards and checkpoints all follow the groups.
+    """
+    places = {id(each): place for place, each in enumerate(model.parameters())}
+    for member in members_of(optimizer):
+        for group in member.param_groups:
+            numbers = [places.get(id(each), len(places)) for each in group["params"]]
+            order = sorted(range(len(numbers)), key=numbers.__getitem__)
+            if not _pairs_by_place(member, group):
+                for key in group.keys() & {"params", "param_names"}:
+                    group[key][:] = [group[key][number] for number in order]
+
+
+def _pairs_by_place(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether it has a list of its own with an item for each parameter, which sorting would put out of step."""
+    lengths = len(group["params"]), sum(len(each["params"]) for each in optimizer.param_groups)
+    return any(
+        isinstance(value, list) and value is not group["params"] and len(value) in lengths
+        for key, value in (vars(optimizer) | group).items()
+        if key not in ("param_groups", "param_names", "betas")
+    )
 
 
 def members_of(optimizer: Optimizer) -> list[Optimizer]:

@@ -14,11 +14,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from toolkit.config.keys import Config
+from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.distributed.report import Reading, Report
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.tensors import map_tensors, tensors_in, unmapped
 from toolkit.runtime.update.micro_batches import MicroBatches
+from toolkit.runtime.update.optimizers import sort_groups
+from toolkit.runtime.update.shares import UPDATE
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Backend(ABC):
         self._context, self._name, self._model = parts.context, parts.name, parts.model
         self._optimizer, self._clip = parts.optimizer, parts.clip
         self.loss_scale_settings: Config = {}
+        self._group_sizes: list[int] = []
 
     @staticmethod
     def place(context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
@@ -101,6 +105,22 @@ class Backend(ABC):
 
     def groups(self) -> list[list[nn.Parameter]]:
         return [group["params"] for group in self._optimizer.param_groups]
+
+    def line_up_groups(self) -> None:
+        """Before each update, since the loop may add parameters. Ranks pair gradients and state by their order."""
+        sizes, context = list(map(len, self.groups())), self._context
+        if sizes == self._group_sizes or not context.removes_hazards:
+            return
+        context.require_all_ranks(UPDATE)
+        self._group_sizes = sizes
+        sort_groups(self._optimizer, self._model)
+        names = {id(each): name for name, each in self._model.named_parameters()}
+        by_rank = context.world.gather(UPDATE, [[names.get(id(each)) for each in group] for group in self.groups()])
+        if any(each != by_rank[0] for each in by_rank):
+            raise ToolkitError(
+                f"The ranks' optimizers of '{self._name}' have other parameter groups, or have them in another order. "
+                "Make the groups from model.named_parameters(), and not by going through a set."
+            )
 
     def optimizer_state(self) -> dict[str, Any]:
         """In the form of a plain optimizer's `state_dict`. All ranks must call it. A tensor may be a `Shard`."""
