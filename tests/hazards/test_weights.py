@@ -50,7 +50,13 @@ def test_sorting_keeps_each_parameter_with_what_belongs_to_it():
 
 @pytest.mark.parametrize(
     ("way", "first", "then"),
-    [("fused", [], FSDP), ("fused", FSDP, ["backend=exact"]), ("own", FSDP, ["backend=exact"]), long("own", [], FSDP)],
+    [
+        ("fused", [], FSDP),
+        ("fused", FSDP, ["backend=exact"]),
+        ("own", FSDP, ["backend=exact"]),
+        long("own", [], FSDP),
+        long("fused", ZERO[0], []),
+    ],
 )
 def test_optimizer_state_comes_back_with_its_strides(train, way, first, then):
     resumed = train("weights.channels_last", f"way={way}", *first, resume=then)
@@ -58,9 +64,16 @@ def test_optimizer_state_comes_back_with_its_strides(train, way, first, then):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("layout", [DDP, *ZERO], ids=" ".join)
+@pytest.mark.parametrize("layout", [DDP, *ZERO[2:]], ids=" ".join)
 def test_channels_last_resumes_under_the_other_backends(train, layout):
     assert_same_bits(train("weights.channels_last", *layout, resume=[]), train("weights.channels_last", *layout))
+
+
+@pytest.mark.long
+def test_channels_last_is_exact_under_zero_stage_1(train):
+    resumed = train("weights.channels_last", *ZERO[1], resume=["nproc=3"])
+    assert_same_run(resumed, train("weights.channels_last", *ZERO[1], "nproc=1"))
+    assert rows(resumed)[-1]["loss"] == pytest.approx(rows(train("weights.channels_last"))[-1]["loss"], rel=1e-5)
 
 
 def test_a_micro_batch_may_be_a_packed_sequence(train):

@@ -1,6 +1,7 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 
 from toolkit.runtime.rng import RandomStreams
@@ -39,6 +40,7 @@ def test_work_aside_leaves_the_generators_alone():
     assert draw() == expected
 
 
-def test_the_streams_are_part_of_the_numerics_version():
-    RandomStreams(0, torch.device("cpu")).seed("step", 1)
+@pytest.mark.parametrize("fills_first_word", [False, True])
+def test_the_streams_are_part_of_the_numerics_version(fills_first_word):
+    RandomStreams(0, torch.device("cpu"), fills_first_word).seed("step", 1)
     assert draw() == (573408544609662375, 4139875321034863810, 1987754536432216613)

@@ -31,7 +31,9 @@ class Context:
     def __init__(self, job: Job, world: World, events: Events) -> None:
         self.job, self.world, self.events = job, world, events
         self.keys = toolkit_keys(job.config)
-        self.streams = RandomStreams(self.keys.seed, world.device)
+        # A stored run keeps the seeding and the ordering that it began with.
+        self.removes_hazards = job.format_version >= 3
+        self.streams = RandomStreams(self.keys.seed, world.device, fills_first_word=self.removes_hazards)
         self.precision = Precision(self.keys.precision, world.device)
         self.buffers = Buffers()
         # The learners' models and the tracked modules.
@@ -39,8 +41,6 @@ class Context:
         # From the first sharded model on.
         self.sharder: Sharder | None = None
         self.own_code = OwnCode(self.keys.entry)
-        # A stored run keeps the seeding and the ordering that it began with.
-        self.removes_hazards = job.format_version >= 3
         self.unseeded, self.own_seed = Unseeded(self.streams, self.own_code), OwnSeed(self.streams, self.own_code)
         self.caches = Caches(self.own_code)
         self.rank_numbers = RankNumbers(self.own_code)

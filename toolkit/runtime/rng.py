@@ -45,8 +45,8 @@ class Place:
 class RandomStreams:
     """Seeds the global Python, numpy and torch generators."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self.place = Place(seed)
+    def __init__(self, seed: int, device: torch.device, fills_first_word: bool = False) -> None:
+        self.place, self._fills_first_word = Place(seed), fills_first_word
         self._cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
         self._torch_state = torch.Generator().manual_seed(0).get_state()
         self._torch_words = self._torch_state.numpy().view(np.uint64)
@@ -69,6 +69,10 @@ class RandomStreams:
         words = key_words(self.root, key, 10 + 624)
         _seed_python(words[:4].tobytes(), version=2)
         _seed_numpy(words[4:8])
+        if self._fills_first_word and isinstance(twister := get_bit_generator(), np.random.MT19937):
+            # numpy leaves this word the same for every seed, and draws with its top bit alone. But `datasets` takes
+            # it as the seed of a shuffle or a split that is given none.
+            ctypes.c_uint32.from_address(twister.ctypes.state_address).value |= int(words[4])
         wide_seed = int.from_bytes(words[8:10].tobytes(), "little") >> 1
         # manual_seed keeps 32 bits, so keys would start to collide after about 65,000 streams. Fill the whole state.
         self._torch_words[0] = wide_seed

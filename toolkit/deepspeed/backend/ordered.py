@@ -7,6 +7,7 @@ from torch import nn
 
 from toolkit.deepspeed.backend.engine import EngineBackend
 from toolkit.deepspeed.config.plan import Plan
+from toolkit.runtime.tensors import in_memory_order
 from toolkit.runtime.update.backends.exact import ExactBackend
 from toolkit.runtime.update.micro_batches import MicroBatches
 
@@ -15,18 +16,27 @@ _VECTOR = 64
 
 
 class OrderedBackend(EngineBackend, ExactBackend):
+    # By id, the strides of the weights that are not in row-major order, such as those of channels_last.
+    _strides: dict[int, tuple[int, ...]]
+
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
         self._refuse_unfrozen()  # this starts the engine, which moves the weights, before their first use
         super().backward(micro_batches, scale)
 
     def _after_start(self, engine: Any) -> None:
+        self._restore_strides()
         if engine.zero_optimization():
             for hook in engine.optimizer._grad_acc_hooks:  # they would all-reduce each gradient as it appears
                 hook.remove()
             engine.optimizer.compute_grad_norm = False
 
     def _before_start(self, plan: Plan) -> None:
-        """Pad each group, so that no rank's shard ends in left-over elements that could round differently."""
+        # DeepSpeed takes only contiguous weights, so it gets each one's elements as they lie in memory.
+        permuted = [each for each in self._model.parameters() if not each.is_contiguous()]
+        self._strides = {id(each): torch.empty_like(each, device="meta").stride() for each in permuted}
+        for each in permuted:
+            each.data = in_memory_order(each.data).contiguous().view(each.shape)
+        # Pad each group, so that no rank's shard ends in left-over elements that could round differently.
         if plan.stage == 1:
             multiple = _VECTOR * self._context.world.size * torch.get_num_threads()
             for number, group in enumerate(self._optimizer.param_groups):
@@ -54,3 +64,10 @@ class OrderedBackend(EngineBackend, ExactBackend):
             zero.averaged_gradients.update({group: [gradients[id(flat)]] for group, flat in enumerate(flats)})
         del gradients
         self._step_sparing(untouched)
+        self._restore_strides()
+
+    def _restore_strides(self) -> None:
+        """ZeRO makes its weights anew, as contiguous views, at its start and in each step."""
+        for each in self._model.parameters() if self._strides else ():
+            if id(each) in self._strides:
+                each.data = each.data.as_strided(each.shape, self._strides[id(each)])

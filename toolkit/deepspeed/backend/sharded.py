@@ -64,6 +64,8 @@ class ShardedGradientsBackend(EngineBackend):
             parameter.requires_grad_(True)
 
     def _before_start(self, plan: Plan) -> None:
+        for parameter in self._model.parameters() if plan.stage == 2 else ():  # stage 3 has sliced them
+            parameter.data = parameter.data.contiguous()  # ZeRO takes no other layout
         for number, parameter in enumerate(self._parameters()):
             if parameter.requires_grad:
                 parameter.register_hook(lambda gradient, number=number: self._arrivals.append(number))

@@ -20,7 +20,8 @@ class Piece:
     """This rank's part of a parameter: `length` elements from `start`, which lie in `flat` from `flat_start`."""
 
     parameter: nn.Parameter
-    shape: torch.Size
+    # On the meta device, with the whole parameter's shape and strides. Its elements count in the order of memory.
+    like: Tensor
     flat: Tensor
     start: int
     flat_start: int
@@ -30,6 +31,8 @@ class Piece:
         return like_flat[self.flat_start : self.flat_start + self.length]
 
     def in_whole(self, like_parameter: Tensor) -> Tensor:
+        if not self.like.is_contiguous():
+            like_parameter = like_parameter.permute(self.like.dim_order())
         return like_parameter.reshape(-1)[self.start : self.start + self.length]
 
 
@@ -78,25 +81,27 @@ class Shards:
 
 
 def _shard_of(piece: Piece, cuts: tuple[int, ...], like_flat: Tensor) -> Shard:
-    like = torch.empty(_stored_shape(piece), dtype=like_flat.dtype, device="meta")
+    like = (piece.like if piece.like.dim() else piece.like.view(1)).to(like_flat.dtype)
     return Shard(like, cuts, piece.in_flat(like_flat))
 
 
 def _stored_shape(piece: Piece) -> torch.Size:
     """Never that of a scalar, so that it can be told from a step count."""
-    return piece.shape or torch.Size([1])
+    return piece.like.shape or torch.Size([1])
 
 
 def _piece(zero: Any, parameter: Any, group: int) -> Piece:
     flat, mapping = zero.single_partition_of_fp32_groups[group], parameter._hp_mapping
+    like = torch.empty_like(parameter, device="meta")
     if mapping is None:
-        return Piece(parameter, parameter.shape, flat, 0, 0, 0)
+        return Piece(parameter, like, flat, 0, 0, 0)
     whole, local = mapping.lp_fragment_address, mapping.hp_fragment_address
-    return Piece(parameter, parameter.shape, flat, whole.start, local.start, local.numel)
+    return Piece(parameter, like, flat, whole.start, local.start, local.numel)
 
 
 def _stage_three_piece(zero: Any, parameter: Any, rank: int) -> Piece:
     sub_group, flat_start, padded_length = zero.grad_position[zero.get_param_id(parameter)]
     start = rank * padded_length
     length = max(0, min(padded_length, parameter.ds_numel - start))
-    return Piece(parameter, parameter.ds_shape, zero.fp32_partitioned_groups_flat[sub_group], start, flat_start, length)
+    like = torch.empty(parameter.ds_shape, device="meta")
+    return Piece(parameter, like, zero.fp32_partitioned_groups_flat[sub_group], start, flat_start, length)

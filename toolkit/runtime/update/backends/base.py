@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -134,10 +135,12 @@ class Backend(ABC):
         for group, loaded in zip(groups, self._optimizer.param_groups, strict=True):
             group.update(loaded)
         self._optimizer.param_groups = groups
+        is_torchs = type(self._optimizer).__module__.startswith("torch.optim.")
         # It also casts all state to the parameter's dtype.
         for number, parameter in enumerate(self._parameters()):
             for key, saved in state["state"].get(number, {}).items():
-                self._optimizer.state[parameter][key] = _on_devices_of(self._optimizer.state[parameter][key], saved)
+                loaded = _on_devices_of(self._optimizer.state[parameter][key], saved)
+                self._optimizer.state[parameter][key] = _laid_out_like(parameter, loaded) if is_torchs else loaded
 
     def _parameters(self) -> list[nn.Parameter]:
         return [each for group in self.groups() for each in group]
@@ -148,6 +151,14 @@ class Backend(ABC):
     def _clear_gradients(self) -> None:
         for parameter in self._parameters():
             parameter.grad = None
+
+
+def _laid_out_like(parameter: nn.Parameter, state: Any) -> Any:
+    """As torch's optimizers make it. Before format 3, a checkpoint did not keep strides."""
+    is_whole = type(parameter) is nn.Parameter and isinstance(state, Tensor) and state.shape == parameter.shape
+    if is_whole and state.layout == torch.strided and state.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=state.dtype, device=state.device).copy_(state)
+    return state
 
 
 def _on_devices_of(loaded: Any, saved: Any) -> Any:
