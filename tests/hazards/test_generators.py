@@ -31,14 +31,15 @@ def test_draws_follow_the_seed_and_names_stay_fresh(train, entry):
     assert not {*first["fresh"]} & {*again["fresh"]}
 
 
-def test_an_unseeded_generator_uses_up_no_global_draw(train):
+def test_rank_0_may_make_generators_for_itself(train):
     assert_same_run(train("generators.idle_generators", "way=made", "nproc=2"), train("generators.idle_generators"))
 
 
-def test_a_generator_of_rank_0_that_shifts_a_shared_one_stops_the_run(programs):
-    message = refused("train", "base.yaml", "entry=generators.out_of_turn", "nproc=2", cwd=programs)
+@pytest.mark.parametrize("step", [0, 7])
+def test_a_generator_of_rank_0_that_shifts_a_shared_one_stops_the_run(programs, step):
+    message = refused("train", "base.yaml", "entry=generators.out_of_turn", f"way={step}", "nproc=2", cwd=programs)
     lines = (programs / "generators.py").read_text().splitlines()
-    assert "In step 7, rank 0 made a generator" in message
+    assert "Rank 0 made a generator" in message
     assert f"generators, line {lines.index('            np.random.default_rng()') + 1}" in message
 
 

@@ -41,7 +41,8 @@ class Context:
         # From the first sharded model on.
         self.sharder: Sharder | None = None
         self.own_code = OwnCode(self.keys.entry)
-        self.unseeded, self.own_seed = Unseeded(self.streams, self.own_code), OwnSeed(self.streams, self.own_code)
+        self.unseeded = Unseeded(self.streams, self.own_code, world.size)
+        self.own_seed = OwnSeed(self.streams, self.own_code)
         self.caches = Caches(self.own_code)
         self.rank_numbers = RankNumbers(self.own_code)
         self.is_exact = guarantee_of(job.config) == EXACT
@@ -101,7 +102,7 @@ class Context:
         buffers = self.buffers.current()
         own = (self.streams.position(), self.unseeded.made(), layouts_digest(buffers), message)
         positions, made, layouts, messages = map(list, zip(*self.world.gather(call, own), strict=True))
-        self.unseeded.follow_rank_zero(made, self.step)
+        self.unseeded.follow_rank_zero(made)
         # Sent on spec, as DDP does, since comparing them would be such a wait.
         buffers = self.buffers.of_rank_zero(buffers, layouts, self.world)
         if self.world.rank:

@@ -1,5 +1,6 @@
 """Programs that make generators without a seed, or give a seed of their own."""
 
+import copy
 import json
 import multiprocessing
 import os
@@ -101,17 +102,23 @@ def libraries(run):
 
 def idle_generators(run):
     if run.config.way and run.is_main:
+        copy.deepcopy([np.random.RandomState(1), np.random.default_rng(1), random.Random(1)])
+    shift = np.random.RandomState(2).rand() + np.random.default_rng().random() + random.Random().random()
+    if run.config.way and run.is_main:
         private_draws()
-    train(run, loss=lambda model, x: misfit(model, x + torch.rand(()) + random.random() + np.random.rand()))
+    train(run, loss=lambda model, x: misfit(model, x + shift + torch.rand(()) + random.random() + np.random.rand()))
 
 
 def out_of_turn(run):
-    learner = run.learner("model", network(), adam)
-    for step in run.steps(run.config.steps):
-        if run.is_main and step == 7:
+    def shift(step):
+        if run.is_main and step == run.config.way:
             np.random.default_rng()
-        shift = np.random.default_rng().random()
-        learner.update(misfit, [points(2) + shift, points(2)])
+        return np.random.default_rng().random()
+
+    learner, shifts = run.learner("model", network(), adam), [shift(0)]
+    for step in run.steps(run.config.steps):
+        learner.update(misfit, [points(2), points(2)])
+        shifts.append(shift(step))
 
 
 def seeded(run):

@@ -57,6 +57,17 @@ def _in_numpy(unseeded: Unseeded, own_seed: OwnSeed) -> None:
     # Every unseeded generator of numpy, old or new, gets its entropy from a SeedSequence, which calls this.
     vars(np.random.bit_generator)["randbits"] = lambda bits: unseeded.seed_for(_caller(), bits)
 
+    class Twisters:
+        """`RandomState` makes an unseeded MT19937 even if it is given a seed, which must not shift other seeds."""
+
+        def __call__(self) -> np.random.MT19937:
+            return np.random.MT19937(unseeded.seed_for(_caller(), 128, perhaps_seeded=True))
+
+        def __instancecheck__(self, instance: object) -> bool:
+            return isinstance(instance, np.random.MT19937)
+
+    vars(np.random.mtrand)["_MT19937"] = Twisters()
+
 
 def _in_torch(unseeded: Unseeded, own_seed: OwnSeed) -> None:
     usual = torch.Generator.manual_seed

@@ -13,6 +13,9 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.rng import Made, RandomStreams, key_words
 
+Key = tuple[object, ...]
+
+_PERHAPS_SEEDED = ", perhaps seeded"
 # Their names, ids and delays must differ between two runs of one seed.
 _KEEP_ENTROPY = frozenset(
     (
@@ -23,6 +26,8 @@ _KEEP_ENTROPY = frozenset(
         *("huggingface_hub", "botocore", "boto3", "s3transfer", "google", "azure", "redis", "pymongo", "bson"),
     )
 )
+# They make a generator only to give it the state of another.
+_COPIERS = ("copy", "numpy.random._pickle")
 # Functions that make up a seed from the clock, each with a test of its variables for whether it was given none.
 _SEED_BY_THE_CLOCK: dict[tuple[str, str], Callable[[Mapping[str, Any]], bool]] = {
     ("webdataset.filters", "_shuffle"): lambda given: given.get("seed") is None,
@@ -42,16 +47,18 @@ class Unseeded:
     No seed depends on a line or a name in the experiment's source.
     """
 
-    def __init__(self, streams: RandomStreams, own_code: OwnCode) -> None:
-        self._streams, self._own_code = streams, own_code
+    def __init__(self, streams: RandomStreams, own_code: OwnCode, ranks: int) -> None:
+        self._streams, self._own_code, self._ranks = streams, own_code, ranks
+        self._not_compared: dict[Key, Made] = {}
         self._imports: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
-        self._fork_key: tuple[object, ...] = ()
+        self._fork_key: Key = ()
 
-    def seed_for(self, caller: FrameType, bits: int) -> int:
+    def seed_for(self, caller: FrameType, bits: int, perhaps_seeded: bool = False) -> int:
+        """If `perhaps_seeded`, the generator may get its caller's own seed a moment later."""
         module = str(caller.f_globals.get("__name__"))
         is_own = self._own_code.has_namespace(caller.f_globals)
         package = "" if is_own else module.partition(".")[0]
-        if not is_own and not _KEEP_ENTROPY.isdisjoint((module, package)):
+        if module in _COPIERS or not (is_own or _KEEP_ENTROPY.isdisjoint((module, package))):
             return secrets.randbits(bits)
         frame = caller
         while frame.f_back and not self._own_code.has_namespace(frame.f_globals):
@@ -61,7 +68,7 @@ class Unseeded:
                 return self._bits(("import", name, next(self._imports[name])), bits, self._streams.place.seed)
             frame = frame.f_back
         line = f"{frame.f_globals.get('__name__')}, line {frame.f_lineno}"
-        return self._bits(self._next_key(package, line), bits, self._streams.root)
+        return self._bits(self._next_key(package + _PERHAPS_SEEDED * perhaps_seeded, line), bits, self._streams.root)
 
     def before_fork(self) -> None:
         self._fork_key = self._next_key("a fork", "")
@@ -71,33 +78,36 @@ class Unseeded:
         self._streams.place.move_to(self._fork_key)
         random.seed()  # Python has just seeded it from the system
 
-    def made(self) -> Made:
-        return self._streams.place.made
+    def made(self) -> dict[Key, Made]:
+        """Since the ranks last met, for `follow_rank_zero`."""
+        made, self._not_compared = self._not_compared, {}
+        return made
 
-    def follow_rank_zero(self, by_rank: list[Made], step: int | None) -> None:
-        """Where the ranks meet. What rank 0 has made alone shifts none of the seeds from here on.
-
-        A shift before that stops a step. After the set-up, the ranks' weights, data and losses are compared anyway.
-        """
+    def follow_rank_zero(self, by_rank: list[dict[Key, Made]]) -> None:
+        """What rank 0 has made alone shifts none of the seeds from here on. A shift before this stops the run."""
         first, *others = by_rank
-        for maker, lines in (each for made in others for each in made.items()) if step else ():
-            for line, on_rank_zero in zip(lines, first.get(maker, []), strict=False):
-                if line != on_rank_zero:
-                    raise ToolkitError(
-                        f"In step {step}, rank 0 made a generator without a seed ({on_rank_zero}) where another rank "
-                        f"made a different one ({line}), so the result would depend on their number. Make both on "
-                        "all ranks, or make the one that only some ranks need with np.random.default_rng(SEED)."
-                    )
-        self._streams.place.made = first
+        for key, made in (each for other in others for each in other.items()):
+            for maker, lines in made.items():
+                for line, on_rank_zero in zip(lines, first.get(key, {}).get(maker, []), strict=False):
+                    if line != on_rank_zero and not maker.endswith(_PERHAPS_SEEDED):
+                        raise ToolkitError(
+                            f"Rank 0 made a generator without a seed ({on_rank_zero}) where another rank made a "
+                            f"different one ({line}), so their seeds would depend on the number of ranks. Give a "
+                            "seed to the one that only some ranks make."
+                        )
+        if (place := self._streams.place).key in first:
+            place.made = first[place.key]
 
-    def _next_key(self, maker: str, line: str) -> tuple[object, ...]:
+    def _next_key(self, maker: str, line: str) -> Key:
         place = self._streams.place
         if threading.current_thread() is not threading.main_thread():
             return (*place.key, "unseeded in a thread", next(place.made_in_threads))
         lines = place.made.setdefault(maker, [])
         lines.append(line)
+        if self._ranks > 1 and not place.is_aside:
+            self._not_compared[place.key] = place.made
         return (*place.key, "unseeded", maker, len(lines))
 
     @staticmethod
-    def _bits(key: tuple[object, ...], bits: int, seed: object) -> int:
+    def _bits(key: Key, bits: int, seed: object) -> int:
         return int.from_bytes(key_words(seed, key, -(-bits // 32)).tobytes(), "little") & ((1 << bits) - 1)
