@@ -309,6 +309,30 @@ def test_own_files_the_system_and_secrets_are_no_inputs(either):
     assert "changed: cache/a.bin" in either.resume(HARMLESS)
 
 
+CREDENTIALS = {
+    "../home/.cache/huggingface/token": "hf_{}",
+    "password.txt": "word{}",
+    "my_token.txt": "abc-{}-defg\n",
+    "token.json": '{{"refresh_token": "1//0abcdefg{}"}}',
+}
+NAMED_ALIKE = {"train_token.txt": "0.1234567{}", "token.txt": "the\nof\n{}", "eos_token.txt": "<|end of {}|>"}
+
+
+def test_a_file_named_like_a_secret_is_an_input_unless_it_holds_one(either):
+    for name, text in (CREDENTIALS | NAMED_ALIKE).items():
+        either.write(name, text.format(1))
+    reader = f"for name in {[*CREDENTIALS, *NAMED_ALIKE]}: Path(name).read_text()"
+    assert either.attempt(reader) is None
+    assert set(either.data().files) == set(NAMED_ALIKE)
+    for name, text in CREDENTIALS.items():
+        either.write(name, text.format(2))
+    assert either.resume(reader) is None
+    either.write("train_token.txt", "0.5")
+    assert either.resume(reader) == "data, changed: train_token.txt"
+    (either.path / "run" / "data.json").write_text("{}")  # as the last release left it
+    assert either.resume(reader) is None
+
+
 def test_runs_of_one_experiment_may_share_a_cache_under_the_data(either):
     either.write("set/a", "1")
     either.config = {"data": {"root": "set"}}

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
+from toolkit.config.secrets.credential_files import holds_a_credential
 from toolkit.record.provenance.libraries import installed_paths
 
 # What holds below a folder. The innermost folder that has a rule decides.
@@ -32,9 +33,7 @@ _TOOL_FOLDER = re.compile(
     r"|(models|datasets|spaces)--[^/]+/(blobs|trees|\.no_exist))/"
 )
 _NEVER_DATA = re.compile(
-    r"\..*|.*\.(lock|pid|nb[ic]|pem|crt)|.*-(journal|wal|shm)|lock\.mdb|pyvenv\.cfg|CACHEDIR\.TAG|stored_tokens"
-    r"|(.*[_.-])?(token|secrets?|credentials?|api.?keys?|password|service.?account)(\.(txt|json|ya?ml|toml|ini|env))?",
-    re.IGNORECASE,
+    r"\..*|.*\.(lock|pid|nb[ic]|pem|crt)|.*-(journal|wal|shm)|lock\.mdb|pyvenv\.cfg|CACHEDIR\.TAG", re.IGNORECASE
 )
 _LIBRARY_OR_FONT = re.compile(r".*\.(so(\.\d+)*|ttf|ttc|otf|afm|pfb|h|hpp|cuh)")
 HUB_REPO = re.compile(r".*/(?:models|datasets|spaces)--(?P<repo>[^/]+)")
@@ -89,6 +88,10 @@ class Places:
         return cls(rules | dict.fromkeys([project, os.path.realpath(project)], EVERYTHING))
 
     def counts(self, path: str) -> bool:
+        return self.is_watched(path) and not holds_a_credential(path)
+
+    def is_watched(self, path: str) -> bool:
+        """By its path alone. Whoever is told of each open cannot look into the file."""
         folder, _, name = path.rpartition("/")
         rule = self.rules.get(path) or self._rule_in(folder)
         if rule == NOTHING or path == "/dev/shm" or path.startswith(_SHARED_MEMORY) or _NEVER_DATA.fullmatch(name):

@@ -110,7 +110,7 @@ class InotifyWatch:
         waiting, mask = deque(roots), _ACCESS | _MODIFY | _CLOSE_NOWRITE | _MOVED_TO | _CREATE
         while waiting and len(self._folders) < _MOST_FOLDERS:
             folder = waiting.popleft()
-            if folder == self._hashed_whole or not self._log.places.counts(f"{folder}/file"):
+            if folder == self._hashed_whole or not self._log.places.is_watched(f"{folder}/file"):
                 continue
             watch = self._libc.inotify_add_watch(self._events, os.fsencode(folder), mask)
             if watch >= 0 and watch not in self._folders:

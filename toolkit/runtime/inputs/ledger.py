@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from toolkit.config.secrets.credential_files import is_named_like_a_credential
 from toolkit.record.provenance.data import DataHashes, commit_in, data_among, describe, moved_branch
 from toolkit.record.provenance.file_hashes import FileHash
 from toolkit.record.provenance.places import HUB, HUB_REPO, HubFile
@@ -157,13 +158,16 @@ class InputLedger:
             elif gone:
                 now = {"sha256": "", "stamp": list(min(stamps))}
                 findings.notices.append(f"{label} changed just after the run read it, so a resume will be refused.")
-            elif not known and expects_no_more and not self._is_of_a_known_commit(label, findings):
+            elif not known and expects_no_more and not self._may_be_new(label, findings):
                 kinds["not read before"].add(label)
             files[name], self.is_unsaved = now, True
             if files is data.files:
                 findings.files[label] = now
 
-    def _is_of_a_known_commit(self, label: str, findings: Findings) -> bool:
+    def _may_be_new(self, label: str, findings: Findings) -> bool:
+        """As another file of a known commit may, and one that earlier releases left out for its name."""
+        if is_named_like_a_credential(label):
+            return True
         commit = label.partition("@")[2].partition("/")[0]
         earlier = (each for each in self.data.files if each not in findings.files)
         return label.startswith(HUB) and any(each.startswith(HUB) and f"@{commit}/" in each for each in earlier)

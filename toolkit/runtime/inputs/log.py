@@ -39,7 +39,7 @@ class OpenLog:
                 return
             with contextlib.suppress(ValueError):
                 path, reading = source_from_cache(path), IMPORT
-        if flags & os.O_PATH or not self.places.counts(path):
+        if flags & os.O_PATH or not self.places.is_watched(path):
             return
         if process not in self._processes:
             self._processes.add(process)
@@ -64,7 +64,7 @@ class OpenLog:
                 self._seen[path] = (kind, stamp)
 
     def wrote(self, path: str) -> None:
-        if not self.places.counts(path) or "/__pycache__/" in path:
+        if not self.places.is_watched(path) or "/__pycache__/" in path:
             return
         period = os.fstat(self._loop_began).st_size
         if self._written.get(path) != period:
@@ -79,7 +79,7 @@ class OpenLog:
         if os.path.isdir(old):
             for path in [each for each in list(self._written) if each.startswith(old + "/")]:
                 self.wrote(new + path[len(old) :])
-        elif old in self._written or not self.places.counts(old):
+        elif old in self._written or not self.places.is_watched(old):
             self.wrote(new)
 
     def removed(self, path: str) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolkit.config.keys import data_root, flatten
+from toolkit.config.secrets.credential_files import holds_a_credential
 from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.record.folder import RunFolder
@@ -134,10 +135,11 @@ class DataWatch:
             else:
                 self._processes.remove(process)
         lines += [(HELD, path, stamp) for path in held if self._may_be_data(path) and (stamp := stamp_at(path))]
-        return [line for line in lines if line[0] != PROCESS and not _RANKS_STORE.fullmatch(line[1])]
+        lines = [line for line in lines if line[0] != PROCESS and not _RANKS_STORE.fullmatch(line[1])]
+        return [line for line in lines if not holds_a_credential(line[1])]
 
     def _may_be_data(self, path: str) -> bool:
-        return "/blobs/" in path or self._log.places.counts(path)  # a hub's files are links to its blobs
+        return "/blobs/" in path or self._log.places.is_watched(path)  # a hub's files are links to its blobs
 
     def _enter(self, lines: list[Line], declared: list[Path], sees_all: bool, journals: dict[str, int]) -> Findings:
         job = self._context.job
