@@ -13,7 +13,7 @@ import yaml
 from toolkit.config.secrets.rules import Place, Span, children, is_secret, spans_within, stands_in, texts
 
 # Parsing is slow, and most files have no such word.
-_HINT = re.compile(r"key|token|pass|pw|secret|cred|auth\b|authoriz|cookie|sig\b|signature", re.IGNORECASE)
+_HINT = re.compile(r"key|token|pass|pw|pat(?![a-z])|secret|cred|auth(?!ors?\b)|login|curl|cookie|sig(\b|nat)", re.I)
 _LITERAL = re.compile(
     r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?'{3,5}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|#[^\n]*|(?<![\w.])\d{4,}(?![\w.])''',
     re.DOTALL,
@@ -41,7 +41,10 @@ class Found:
 
 def secrets_in_file(text: str) -> list[Found]:
     """JSON, TOML and YAML are parsed. Comments, and files that are none of these, are searched line by line."""
-    found = [Found((start, end), ("text",), text[start:end]) for start, end in spans_within(text)]
+    found, numbers = [], dict[str, int]()
+    for start, end in spans_within(text):  # each value needs a variable of its own to bring it back
+        number = numbers.setdefault(text[start:end], len(numbers) + 1)
+        found.append(Found((start, end), ("text", str(number)) if number > 1 else ("text",), text[start:end]))
     if not _HINT.search(text):
         return found
     # Not every parser takes these characters. Their stand-ins keep the positions.

@@ -101,6 +101,9 @@ class Secrets:
             return f"{key}={value[0]}<secret:{name}>{value[-1]}"
         if name in self.values and hidden == argument and "${" not in value and "\\" in value:
             return f"{key}=<secret:{name}>"  # Hydra has escapes of its own
+        for start, end in reversed(rules.spans_within(hidden)):
+            if hidden[start:end] in self._names:
+                hidden = f"{hidden[:start]}<secret:{self._names[hidden[start:end]]}>{hidden[end:]}"
         return _IN_A_SECTION.sub(self._hide_setting, hidden)
 
     def _hide_setting(self, setting: re.Match[str]) -> str:

@@ -17,11 +17,13 @@ _SERVICE = (
     "hub|huggingface|kaggle|mistral|neptune|openai|openrouter|refresh|slack|wandb"
 )
 _CERTAIN = re.compile(
-    r"(^|_)((pg)?password|passwd|passphrase|secret|credentials?|authorization|(api|access|secret|private|auth)_?key)$"
+    r"(password|passwd|passphrase|secret|api_?key|(^|_)(credentials?|authorization|(access|secret|private|auth)_?key))$"
 )
 _SERVICE_KEY = re.compile(rf"(^|_)({_SERVICE}|encryption|license|signing)_?keys?$")
-_SERVICE_TOKEN = re.compile(rf"^token$|(^|_)({_SERVICE}|session)_?token$")
-_SHORT_FOR_PASSWORD = re.compile(r"(^|_)pwd$|(^|(admin|db|ftp|login|mail|proxy|redis|root|sql|smtp|user)_)(pass|pw)$")
+_SERVICE_TOKEN = re.compile(rf"^token$|(^|_)({_SERVICE}|session)_?(token|pat)$")
+_SHORT_FOR_PASSWORD = re.compile(
+    r"(^|_)pwd$|(^|(admin|db|ftp|login|mail|proxy|redis|root|sql|smtp|user)_?)(pass|pwd?)$"
+)
 # What `pass` holds where it is no password.
 _PASSES = {"backward", "both", "clean", "final", "first", "forward", "last", "second", "single"}
 _PASSES |= {"eval", "inference", "predict", "test", "train", "val", "valid", "validation"}
@@ -30,9 +32,16 @@ _BESIDE_A_SECRET = re.compile(
     r"(^|_)(backend|dir|endpoint|env|file|host|method|mode|name|path|port|profile|project|provider|region|target|type|"
     r"url|user|username)_?$"
 )
+# After a secret's name, these make the name of a setting that is about it.
+_ABOUT_A_SECRET = re.compile(
+    r"_(col|column|data|dataset|field|format|hash|header|ids?|label|len|length|model|pattern|policy|prefix|prompt|"
+    r"source|var|variable)$"
+)
 _STORAGE_KEY = re.compile(r"(^|_)(s3|gcs|minio|oss|r2)_keys?$")
-_LOGIN = re.compile(r"(^|_)(auth|login)$")
-_POSSIBLE = re.compile(r"(^|_)(keys?|pass|auth|cookie|sig|signature)$")
+_LOGIN = re.compile(r"(^|_)(auth|login|userpwd)$")
+_USER_AND_PASSWORD = re.compile(r"[^\s:]*:(?!//)\S+")
+_CURLS_LOGIN = r"-[A-Za-z]*[uU]|--(?:proxy-)?user"
+_POSSIBLE = re.compile(r"(^|_)(keys?|pass|pat|secret|auth|cookie|sig|signature)$")
 # What these keys select or name is part of the experiment, however odd their values look.
 _DATA = re.compile(
     r"(^|_)(answer|audio|batch|blob|bos|cache|checkpoint|class|cls|column|config|data|dataset|eos|experiment|feature|"
@@ -47,7 +56,10 @@ _ISSUED = re.compile(
     r"(?:github_pat_|glpat-|xox[abprs]-|AIza)[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)"
 )
 _IN_TEXT = [
-    re.compile(r"://[^/\s:@]*:([^/\s@]+(?:@[^/\s@\"',]+)*)@"),
+    # Digits and a slash are a port and a path.
+    re.compile(r"://[^/\s:@\[]*:(?!\d{1,5}/)((?:(?!://)[^\s@])+(?:@[^/\s@\"',]+)*)@"),
+    re.compile(rf"""\bcurl\b(?:\\\n|[^\n|;]){{0,999}}?\s(?:{_CURLS_LOGIN})[ =]*["']?([^\s"':]*:[^\s"']+)"""),
+    re.compile(r"\blogin +(?:--[\w-]+ +)*((?:[a-z]+-)?[0-9a-f]{32,})\b"),
     re.compile(r"://((?:gh[oprsu]_|github_pat_|glpat-|hf_)[\w-]+|(?=[A-Za-z]*\d)[A-Za-z0-9]{20,})[:@]"),
     re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"),
     re.compile(r"(?i:authorization)[\"']?: *[\"']?(?:[A-Za-z]+ +)?([\w.~+/=-]{6,})(?![\w ]*[\w$<{])"),
@@ -58,7 +70,7 @@ _NAMED_IN_TEXT = re.compile(
     r"(?<![\w.-])(?=(?:(?P<name>[\w.-]+)=|--(?P<option>[\w.-]+) +(?!-)|(?P<header>[Xx]-[\w-]+): *)"
     r"""(?:"(?P<double>[^"\n]+)"|'(?P<single>[^'\n]+)'|(?P<bare>[^\s"'&;]+)))"""
 )
-_SHELL_VARIABLE = re.compile(r"\$[A-Z_]+")
+_SHELL_VARIABLE = re.compile(r"([^:]*:)?\$[A-Z_]+")
 _STAND_IN = re.compile(
     r"<secret:|\$\{[\w.]+(:[\w.?-]*)?(,\s*(null|''|\"\"|\$\{.*))?\}|\$\(\w+\)|\{\{.*\}\}|^(\$?\{\{|\$\(\w+|\{\w*\})$|"
     rf"^(\?\?\?|~|(?i:null|none|true|false))$|{DEFERRED}"
@@ -68,6 +80,10 @@ _STAND_IN = re.compile(
 def is_plain(value: str) -> bool:
     """A word or a field's name, such as `category` or `val/top_1`, which any text may hold by chance."""
     return bool(_PLAIN.fullmatch(value))
+
+
+def is_number(value: str) -> bool:
+    return bool(re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", value))
 
 
 def _is_made_of_words(text: str) -> bool:
@@ -96,7 +112,25 @@ def is_secret(place: Place, value: str) -> bool:
     *sections, name = [_snake_case(key) for key in place if not key.isdigit()] or [""]
     if not value.strip() or DEFERRED in value or value == "???":
         return False
-    if _CERTAIN.search(name):
+    longer = [name, *(f"{section}_{name}" for section in sections[-1:])]
+    return _is_secret_under(sections, name, value) or any(_is_one_of_several(each, value) for each in longer)
+
+
+def _is_one_of_several(name: str, value: str) -> bool:
+    """Whether a secret's name is followed by which one it is, as in `api_key_2` and `password: {prod: ...}`."""
+    if _BESIDE_A_SECRET.search(name) or _ABOUT_A_SECRET.search(name) or _is_path(value) or is_number(value):
+        return False
+    for head in (name[: end.start()] for end in re.finditer(r"(?<=[a-z])[_\d]", name)):
+        if _CERTAIN.search(head) and not head.endswith(("secret", "authorization")):
+            return True
+        # A word such as `token` or `pass` also begins the names of many settings.
+        if _is_secret_under([], head, value) and (not is_plain(value) if "_" in head else _looks_random(value)):
+            return True
+    return False
+
+
+def _is_secret_under(sections: list[str], name: str, value: str) -> bool:
+    if _CERTAIN.search(name) or (_LOGIN.search(name) and _USER_AND_PASSWORD.fullmatch(value)):
         return True
     if any(map(_SECTION.search, [*sections, name])) and not _BESIDE_A_SECRET.search(name):
         return not _is_path(value)
@@ -186,8 +220,11 @@ def children(value: Any, place: Place) -> Iterator[tuple[Any, Place, Any]]:
         yield 0, (*place, "0"), value[0]
         yield 1, (*place, "password"), value[1]
         return
+    is_curl = "curl" in (item for item in value[:8] if isinstance(item, str))
     for index, item in enumerate(value):
         before = value[index - 1] if index and isinstance(item, str) and not item.startswith("-") else None
+        if is_curl and isinstance(before, str) and re.fullmatch(_CURLS_LOGIN, before):
+            before = "--auth"
         option = isinstance(before, str) and re.fullmatch(r"--?([\w.-]+)", before)
         yield index, tuple(option[1].split(".")) if option else (*place, str(index)), item
 

@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import re
 from collections.abc import Callable
 from urllib.parse import quote, quote_plus, unquote
 
@@ -63,10 +64,11 @@ def spelt(secret: str, label: str) -> str | None:
 
 
 def _parts(secret: str) -> dict[str, str]:
-    # Output is searched line by line. A URL's password and the token behind `Bearer` get printed on their own.
+    # Output is searched line by line. A login's password and the token behind `Bearer` get printed on their own.
     lines = [line.strip() for line in secret.splitlines()]
     inner = [secret[start:end] for start, end in spans_within(secret)]
     inner += secret.split()[1:2] if secret.lower().startswith(("bearer ", "basic ", "token ")) else []
+    inner += re.findall(r"^[\w.@-]*:(?!//)(\S+)$", secret)
     return (
         {"": secret}
         | {f":line{number}": line for number, line in enumerate(lines, 1)}

@@ -70,7 +70,7 @@ def git_state(project: Path) -> Git | None:
     return {
         "commit": git("rev-parse", "--verify", "HEAD"),
         "branch": git("branch", "--show-current") or None,
-        "remote": remote and re.sub(r"://[^/]*@", "://", remote),
+        "remote": remote and re.sub(r"://.*@", "://", remote),
         "dirty": bool(status),
         "status": status.splitlines()[:1000],
     }

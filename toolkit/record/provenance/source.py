@@ -33,7 +33,7 @@ class Snapshot:
     def add(self, name: str, path: Path, secrets: Secrets) -> None:
         """Code goes by the hash of its author's bytes, since only those may run. A config's hash omits secrets."""
         written, is_code = path.read_bytes(), path.suffix in CODE
-        self.contents[name] = secrets.hide_in_file(written, is_config=not is_code)
+        self.contents[name] = secrets.hide_in_file(written, is_config=not is_code or path.suffix == ".sh")
         if self.contents[name] != written:
             self.redacted[name] = _sha256(written if is_code else self.contents[name])
 
