@@ -15,6 +15,7 @@ from toolkit.archive.pack import pack
 from toolkit.archive.private import Private
 from toolkit.archive.requirements import OWN_NEEDS, requirements_of
 from toolkit.commands.init_from import parent_at
+from toolkit.config.keys import identity
 from toolkit.errors import ToolkitError
 from toolkit.record.files import sha256_of
 from toolkit.record.find import find_run
@@ -103,6 +104,28 @@ def test_a_run_of_format_1_goes_into_a_tar_file_whose_headers_are_blank(old_run,
         assert "f87359b3/parent/step-00000004/model.safetensors" in opened.getnames()
     assert (show(target)["checkpoints"], show(target)["digest"]) == ([4, 6], show(old_run)["digest"])
     assert stored_problems(find_run(str(target))) == []
+
+
+def test_links_are_not_followed(old_run, tmp_path):
+    (tmp_path / "patients").mkdir()
+    (tmp_path / "patients" / "a.csv").write_text("private")
+    (old_run / "folder").symlink_to(tmp_path / "patients")
+    (old_run / "file.csv").symlink_to(tmp_path / "patients" / "a.csv")
+    assert "left out: file.csv, folder" in packed(old_run, tmp_path / "a.zip")
+    assert b"private" not in members(tmp_path / "a.zip").values()
+    (old_run / "checkpoints").symlink_to((old_run / "checkpoints").rename(tmp_path / "scratch"))
+    with pytest.raises(ToolkitError, match="are links: checkpoints"):
+        packed(old_run, tmp_path / "b.zip")
+
+
+def test_a_secret_that_an_earlier_release_stored_is_not_packed(old_run, tmp_path):
+    stored = {"password_prod": "sword-Zq7", "auth": "bob:fish-Zq7"}
+    edit_json(old_run / "hparams.json", lambda config: config.update(stored))
+    config = RunFolder(old_run).read_config()
+    edit_json(old_run / "manifest.json", lambda manifest: manifest.update(identity=identity(config)))
+    add_source(old_run, "project/line.yaml", json.dumps(stored | {"unused": {"dbpassword": "word Zq7"}}))
+    packed(old_run, tmp_path / "a.zip")
+    assert [name for name, content in members(tmp_path / "a.zip").items() if b"Zq7" in content] == []
 
 
 def test_code_that_names_its_author_is_refused_until_it_may_be_rewritten(old_run, tmp_path):

@@ -2,9 +2,12 @@
 
 import io
 import json
+import random
 import shutil
+import subprocess
 import sys
 import tarfile
+import unicodedata
 import zipfile
 
 import pytest
@@ -100,6 +103,47 @@ def test_a_script_repeats_from_its_archive_once_its_project_is_gone(tmp_path, re
     assert "Equal bits in each file" in toolkit("verify", tmp_path / "script.tgz", **reader).output
 
 
+@pytest.mark.parametrize(("seed", "wrapper"), [(0, ""), (1, "./"), (2, "run/"), (3, "from Zoé/the run/")])
+def test_it_opens_after_another_program_has_zipped_it_again(archive, tmp_path, seed, wrapper):
+    with zipfile.ZipFile(archive) as opened:
+        files = {name.partition("/")[2]: opened.read(name) for name in opened.namelist()}
+    members = {wrapper + name: content for name, content in files.items()}
+    members |= {f"{name.rpartition('/')[0]}/": b"" for name in members if "/" in name}
+    members |= {f"__MACOSX/{wrapper}._pack.json": b"\0", f"{wrapper}source/.DS_Store": b"\0", "Thumbs.db": b"\0"}
+    with zipfile.ZipFile(tmp_path / "again.zip", "w") as again:
+        for name in random.Random(seed).sample(list(members), len(members)):
+            again.writestr(unicodedata.normalize("NFD", name), members[name])
+    unpack(archive, tmp_path / "a")
+    unpack(tmp_path / "again.zip", tmp_path / "b")
+    assert files_of(tmp_path / "a") == files_of(tmp_path / "b")
+
+
+@pytest.mark.parametrize("command", ["zip -qr ../again *", "tar czf ../again.zip ."])
+def test_what_verify_found_travels_with_it_and_may_grow(as_author, tmp_path, command):
+    if not shutil.which(command.split()[0]):
+        pytest.skip(f"needs {command.split()[0]}")
+    run = shutil.copytree(as_author.run, tmp_path / "run")
+    (run / "verified.jsonl").write_text('{"outcome": "first"}\n')
+    (run / "größe.txt").write_text("1")
+    assert main(["pack", str(run), "-o", str(tmp_path / "a.zip")]) == 0
+    shutil.unpack_archive(tmp_path / "a.zip", tmp_path / "by hand")
+    (findings,) = tmp_path.glob("by hand/*/verified.jsonl")
+    with findings.open("a") as file:
+        file.write('{"outcome": "second"}\n')
+    subprocess.run(command, shell=True, cwd=tmp_path / "by hand", check=True)
+    unpack(tmp_path / "again.zip", tmp_path / "theirs")
+    assert (tmp_path / "theirs" / "verified.jsonl").read_text() == '{"outcome": "first"}\n{"outcome": "second"}\n'
+    assert (tmp_path / "theirs" / "größe.txt").read_text() == "1"
+
+
+def test_a_zip_of_two_runs_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "both.zip", "w") as both:
+        for name in ("a/pack.json", "b/pack.json"):
+            both.writestr(name, "{}")
+    with pytest.raises(ToolkitError, match="several runs, such as a/ and b/"):
+        unpack(tmp_path / "both.zip", tmp_path / "target")
+
+
 def tar_of(path, files, *extra):
     """An archive whose index lists `files`. `extra` are its other members' headers."""
     index = {"format": 1, "requirements": {"packages": {}, "local": {}}, "scrubbed": [], "files": files}
@@ -127,7 +171,7 @@ EMPTY = {"size": 0, "sha256": "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca
         ({"../../out": EMPTY}, [tarfile.TarInfo("run/../../out")], "leads outside"),
         ({"/out": EMPTY}, [tarfile.TarInfo("run//out")], "leads outside"),
         ({"a": EMPTY | {"same_as": "../../bad.tar"}}, [], "leads outside"),
-        ({}, [tarfile.TarInfo("../out")], "does not belong"),
+        ({}, [tarfile.TarInfo("../out")], "holds no run"),
         ({"a": EMPTY, "a/out": EMPTY}, [link_to("run/a", "../.."), tarfile.TarInfo("run/a/out")], "a does not match"),
         ({"a": EMPTY}, [], "it lacks a"),
         ({"a": EMPTY}, [tarfile.TarInfo("run/a")], "holds no run"),

@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Generator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -18,6 +18,7 @@ UNREADABLE = (
     *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError),
     *(EOFError, RuntimeError, ValueError),
 )
+_IS_UTF_8 = 0x800
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,18 @@ def _read_tar(path: Path) -> Generator[Member, None, None]:
             yield Member(each.name, each.size, header, archive.extractfile(each) if each.isfile() else None)
 
 
+def _name_in_zip(member: zipfile.ZipInfo) -> str:
+    """Many programs write UTF-8 without saying so, and some on Windows write backslashes."""
+    name = member.filename if "/" in member.filename else member.filename.replace("\\", "/")
+    with suppress(UnicodeError):
+        return name if member.flag_bits & _IS_UTF_8 else name.encode("cp437").decode()
+    return name
+
+
 def _read_zip(path: Path) -> Generator[Member, None, None]:
     with zipfile.ZipFile(path) as archive:
         for each in archive.infolist():
             header = "\n".join([each.filename, (each.comment + archive.comment).decode(errors="replace")])
             is_file = not each.is_dir() and stat.S_IFMT(each.external_attr >> 16) in (0, stat.S_IFREG)
             with archive.open(each) as content:
-                yield Member(each.filename, each.file_size, header, content if is_file else None)
+                yield Member(_name_in_zip(each), each.file_size, header, content if is_file else None)

@@ -1,4 +1,4 @@
-"""pack.json, an archive's first member: what else it holds. The rest is laid out as a run folder."""
+"""pack.json, an archive's list of what else it holds. The rest is laid out as a run folder."""
 
 from typing import Annotated
 

@@ -1,6 +1,7 @@
 """`toolkit pack`: write a run as one archive, and scan that archive for whatever would give its author away."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,6 +26,10 @@ _WORTH_SHARING = 2**20
 _MOST_FINDINGS = 20
 # A change to any other file is news to the author.
 _OUR_NOTES = ("cfgs/", "provenance/", "hparams.json", "manifest.json", "outputs.json", "script.json", "source.json")
+_OF_THE_RECORD = re.compile(
+    rf"(cfgs|checkpoints|overwritten|parent|provenance|source|weights|{CODE_FOLDER})(/.*)?|"
+    r"(data|hparams|imports|manifest|outputs|result|script|source)\.json|(metrics|verified)\.jsonl"
+)
 
 
 def pack(
@@ -47,7 +52,7 @@ def pack(
         tempfile.TemporaryDirectory(prefix=".toolkit-pack-", dir=target.parent) as beside,
     ):
         copy, partial = RunFolder(Path(scratch)), Path(beside, target.name)
-        scrub.link_parts(folder, steps, copy)
+        _account_for_links(folder, scrub.link_parts(folder, steps, copy), say)
         # Checked first, since scrubbing renews some hashes.
         if problems := stored_problems(copy):
             raise ToolkitError(f"{folder.path} is damaged: {'; '.join(problems)}. Restore it from a copy of the run.")
@@ -98,6 +103,17 @@ def _require_free(target: Path, folder: RunFolder) -> None:
         raise ToolkitError(f"{target} exists already. Delete it, or give -o another name.")
     if target.resolve().is_relative_to(folder.path.resolve()):
         raise ToolkitError(f"{target} would lie in the run itself. Give -o a place outside {folder.path}.")
+
+
+def _account_for_links(folder: RunFolder, links: list[Path], say: Say) -> None:
+    names = [str(path.relative_to(folder.path)) for path in links]
+    if needed := list(filter(_OF_THE_RECORD.fullmatch, names)):
+        raise ToolkitError(
+            f"pack follows no links, but these parts of {folder.path} are links: {abbreviate(needed)}. Put the files "
+            "themselves there, or pack a copy that has them."
+        )
+    if names:
+        say(f"These are links, so they are left out: {abbreviate(names, 20)}")
 
 
 def _choose_steps(folder: RunFolder, wanted: Sequence[str], say: Say) -> list[int]:

@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import IO
 
 from toolkit.archive.placeholders import HOME, NOBODY, PROJECT, USER, blocks_of
+from toolkit.config.keys import Config
 from toolkit.config.secrets import rules
+from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.secrets.spellings import spellings
 from toolkit.record.folder import RunFolder
@@ -86,7 +88,7 @@ class Private:
         self._users = [_Known("name", name, _word(name), USER) for name in users & names.keys()]
         self._project = _paths("project's folder", {manifest.project, os.path.realpath(manifest.project)}, PROJECT)
         homes = _paths("home folder", {str(Path.home()), str(Path.home().resolve())}, HOME)
-        secrets = Secrets.named_by(config).values.values()
+        secrets = {*Secrets.named_by(config).values.values(), *_written_out(config)}
         self._known = [
             # In a container, the home may be a folder of the system.
             *(each for each in homes if not _own_code_has(each.pattern, each.text)),
@@ -102,6 +104,13 @@ class Private:
             pieces += [text[done : each.start], each.placeholder]
             done = each.end
         return "".join([*pieces, text[done:]])
+
+    def scrub_config(self, text: str) -> str:
+        """Also of the secrets that only their keys give away, which an earlier release may have copied."""
+        spans = [each.span for each in secrets_in_file(text) if each.value.lower() not in self._keep]
+        for start, end in reversed(rules.without_overlaps(spans)):
+            text = text[:start] + ("0" if text[start:end].isdigit() else NOBODY) + text[end:]
+        return self.scrub(text)
 
     def in_text(self, text: str) -> list[Found]:
         return self._find(text, self._known)
@@ -151,6 +160,12 @@ class Private:
                 yield from matches(each)
         for start, end in _secrets_by_their_look(text):
             yield Found(start, end, SECRET, text[start:end], NOBODY)
+
+
+def _written_out(config: Config) -> Iterator[str]:
+    """An earlier release knew fewer secrets, and stored the others as they were."""
+    found = (text[start:end] for place, text in rules.texts(config) for start, end in rules.secret_spans(place, text))
+    return (each for each in found if not rules.stands_in(each))
 
 
 def is_text(head: bytes) -> bool:

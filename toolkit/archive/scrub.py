@@ -15,29 +15,38 @@ from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import MANIFEST, RunFolder
 from toolkit.record.provenance.machine import AFFECTS_BITS
 from toolkit.record.provenance.schema import read_provenance
-from toolkit.record.provenance.source_files import CODE
+from toolkit.record.provenance.source_files import CODE, CONFIG
 
 # All else in the folder is packed, such as what a run keeps of its parent.
 _LEFT_OUT = re.compile(
     rf"(logs|output|summaries|wandb|{INDEX}|{REQUIREMENTS}|provenance/source-until-attempt-\d+)(/.*)?|(.*/)?\..*"
 )
 _KNOWN_BY_HASH = (f"{CODE_FOLDER}/", "overwritten/")
+_CONFIGS = ("hparams.json", "cfgs/", "source/")
 
 
-def link_parts(folder: RunFolder, steps: Collection[int], copy: RunFolder) -> None:
-    """Fill `copy` with links to the files to pack. Of the checkpoints, those are the ones of `steps`."""
-    chosen = {each.path for each in folder.checkpoints.newest_first() if each.step in steps}
+def link_parts(folder: RunFolder, steps: Collection[int], copy: RunFolder) -> list[Path]:
+    """Fill `copy` with links to the files to pack. Of the checkpoints, those are the ones of `steps`.
+
+    Returns the run's own symbolic links, which are left out since they may lead to anything.
+    """
+    chosen, links = {each.path for each in folder.checkpoints.newest_first() if each.step in steps}, []
 
     def is_packed(path: Path) -> bool:
         is_other_checkpoint = path.parent == folder.checkpoints.path and path not in chosen
-        is_cache = (path / "CACHEDIR.TAG").exists()
-        return not (is_other_checkpoint or is_cache or _LEFT_OUT.fullmatch(str(path.relative_to(folder.path))))
+        if is_other_checkpoint or _LEFT_OUT.fullmatch(str(path.relative_to(folder.path))):
+            return False
+        if path.is_symlink():
+            links.append(path)
+            return False
+        return not (path / "CACHEDIR.TAG").exists()
 
-    for parent, folders, files in os.walk(folder.path, followlinks=True):
+    for parent, folders, files in os.walk(folder.path):
         folders[:] = [name for name in folders if name != "__pycache__" and is_packed(Path(parent, name))]
         for path in (Path(parent, name) for name in files):
             if is_packed(path) and path.is_file():
                 link(copy.path / path.relative_to(folder.path), path)
+    return sorted(links)
 
 
 def link(path: Path, target: Path) -> None:
@@ -66,7 +75,8 @@ def scrub(copy: RunFolder, private: Private, used_packages: Collection[str], red
             file.seek(0)
             if needs_consent(name) and not (redact_code and any(private.in_file(name, file))):
                 continue
-        if rewrite(path, private.scrub):
+        is_config = path.suffix in CONFIG and name.startswith(_CONFIGS)
+        if rewrite(path, private.scrub_config if is_config else private.scrub):
             changed.append(name)
     reseal(copy, changed)
     return sorted(set(changed))

@@ -4,6 +4,8 @@ import hashlib
 import os
 import shutil
 import tempfile
+import unicodedata
+import zipfile
 from contextlib import closing
 from pathlib import Path
 
@@ -65,25 +67,26 @@ def require_plausible_size(index: Index, own_size: int, archive: Path) -> None:
 
 
 def _extract(archive: Path, target: Path) -> Index:
+    """The order of the members is free, and any that the index lacks are passed over, as other programs add some."""
+    top, content = _find_index(archive)
+    index = index_in(content, archive)
+    require_plausible_size(index, archive.stat().st_size, archive)
+    if _bytes_in(index) > shutil.disk_usage(target.parent).free:
+        raise ToolkitError(
+            f"{archive} unpacks to {_bytes_in(index) / 1e6:,.0f} MB, which {target.parents[1]} has no room for. "
+            "Free some space, or set TMPDIR to a larger disk."
+        )
+    target.mkdir()
+    (target / INDEX).write_bytes(content)
+    awaited = {_key(top + name): name for name, file in index.files.items() if not file.same_as}
+    findings = RunFolder(target).findings
     with closing(read_archive(archive)) as members:
-        first = next(members, None)
-        if not (first and first.content and first.name.partition("/")[2] == INDEX and first.size <= _LARGEST_INDEX):
-            raise _damaged(archive, f"it does not begin with a {INDEX}")
-        index = index_in(content := first.content.read(), archive)
-        require_plausible_size(index, archive.stat().st_size, archive)
-        if _bytes_in(index) > shutil.disk_usage(target.parent).free:
-            raise ToolkitError(
-                f"{archive} unpacks to {_bytes_in(index) / 1e6:,.0f} MB, which {target.parents[1]} has no room for. "
-                "Free some space, or set TMPDIR to a larger disk."
-            )
-        target.mkdir()
-        (target / INDEX).write_bytes(content)
-        top = first.name.removesuffix(INDEX)
-        awaited = {top + name: name for name, file in index.files.items() if not file.same_as}
         for member in members:
-            if not (name := awaited.pop(member.name, None)):
-                raise _damaged(archive, f"{member.name!r} does not belong in it")
-            if not _write(member, index.files[name], target / name):
+            name = awaited.pop(_key(member.name), None)
+            # verify adds to this file, also in a folder that was unzipped by hand.
+            if member.content and _key(member.name) == _key(top + findings.name) and member.size <= _LARGEST_INDEX:
+                findings.write_bytes(member.content.read())
+            elif name and not _write(member, index.files[name], target / name):
                 raise _damaged(archive, f"{name} does not match its checksum")
     if awaited:
         raise _damaged(archive, f"it lacks {abbreviate(awaited.values())}")
@@ -94,6 +97,29 @@ def _extract(archive: Path, target: Path) -> Index:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             link_or_copy(target / file.same_as, target / name)
     return index
+
+
+def _find_index(archive: Path) -> tuple[str, bytes]:
+    """The outermost index, and the folders that wrap it."""
+    found: list[tuple[str, bytes]] = []
+    with closing(read_archive(archive)) as members:
+        for place, member in enumerate(members):
+            name = _key(member.name)
+            if member.content and name.rpartition("/")[2] == INDEX and member.size <= _LARGEST_INDEX:
+                found.append((name.removesuffix(INDEX), member.content.read()))
+                found = sorted(found, key=lambda each: each[0].count("/"))[:2]
+                if place == 0 and name.count("/") == 1 and not zipfile.is_zipfile(archive):
+                    break  # as pack wrote it, so a tar file need not be read twice
+    if not found:
+        raise _damaged(archive, f"it has no {INDEX}")
+    if len(found) > 1 and found[0][0].count("/") == found[1][0].count("/"):
+        raise ToolkitError(f"{archive} holds several runs, such as {found[0][0]} and {found[1][0]}. Zip each alone.")
+    return found[0]
+
+
+def _key(name: str) -> str:
+    """tar may put `./` before a name, and macOS splits its accents from their letters."""
+    return unicodedata.normalize("NFC", name.removeprefix("./"))
 
 
 def _write(member: Member, file: File, path: Path) -> bool:
