@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import toolkit
 from toolkit.cli import doctor, packing, proof, records, submit, tracking, training
-from toolkit.cli.terminal import print_in_any_locale
+from toolkit.cli.terminal import plain_output
 from toolkit.errors import ToolkitError
 
 EXIT_BAD_INPUT = 2
 
 
+@plain_output()
 def main(arguments: Sequence[str] | None = None) -> int:
-    print_in_any_locale()
     parser = argparse.ArgumentParser(prog="toolkit", description=toolkit.__doc__)
     parser.add_argument("--version", action="version", version=f"toolkit {toolkit.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

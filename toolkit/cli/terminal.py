@@ -1,18 +1,26 @@
-"""Print text from a record so that it stays text: no name or value can move the cursor or forge a line."""
+"""Print lines and tables as plain text, in any locale."""
 
 import codecs
 import io
 import sys
 import unicodedata
-from collections.abc import Collection, Sequence
-from typing import Any, TextIO
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO, cast
+
+from toolkit.launcher.plain_text import PlainStream, printable
 
 
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+@contextmanager
+def plain_output() -> Iterator[None]:
+    """Whatever is printed meanwhile has its control characters spelt out."""
+    _print_in_any_locale()
+    out, errors = (cast(TextIO, stream and PlainStream(stream)) for stream in (sys.stdout, sys.stderr))
+    with redirect_stdout(out), redirect_stderr(errors):
+        yield
 
 
-def print_in_any_locale() -> None:
+def _print_in_any_locale() -> None:
     """From now on, stdout spells out a character that its encoding lacks, as stderr does."""
 
     def spell(error: Any) -> tuple[str | bytes, int]:

@@ -28,7 +28,7 @@ from toolkit.record.provenance.schema import read_provenance
 
 
 def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edited_source: bool = False) -> Ended:
-    """`mode` is `eval` or `predict`. Each call writes to a new folder under the run's output/."""
+    """`mode` is `eval` or `predict`. Each call writes to a new folder under `lasting_output`."""
     # The machine that evaluates need not have as many GPUs as the one that trained.
     experiment = recorded_experiment(folder, ["nproc=auto", *overrides])
     return on_rank_zero(experiment, None, lambda: _evaluate(folder, mode, which, experiment, edited_source))
@@ -66,17 +66,17 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
         if mode == "eval" and not any(rows(output / "metrics.jsonl")):
             console.say("The experiment logged nothing after its run.steps loop, which is where evaluation goes.")
         console.say(f"Output: {output}")
-    return Ended(folder, _explain_missing_file(outcome, mode, output))
+    return Ended(folder, _explain_missing_file(outcome, mode, output, folder.output))
 
 
-def _explain_missing_file(outcome: Outcome, mode: str, output: Path) -> Outcome:
+def _explain_missing_file(outcome: Outcome, mode: str, output: Path, trained: Path) -> Outcome:
     """Name the remedy if the experiment failed on a path in `output` that only the training outputs have."""
     for rest in re.findall(rf"{re.escape(output.name)}/([^'\"\n]+)", outcome.report or ""):
         # The message may go on after the path, and the path may hold spaces.
         for name in itertools.accumulate(re.split(r"(?=[\s:,.)])", rest)):
-            if name and os.path.exists(output.parent / name) and not os.path.exists(output / name):  # noqa: PTH110 (Path.exists raises if the name is too long)
+            if name and os.path.exists(trained / name) and not os.path.exists(output / name):  # noqa: PTH110 (Path.exists raises if the name is too long)
                 remedy = (
-                    f"Training wrote {name} to {output.parent}, but under {mode}, run.output_dir is a new, empty "
+                    f"Training wrote {name} to {trained}, but under {mode}, run.output_dir is a new, empty "
                     f'folder. Read the file from run.dir / "output" / "{name}", and pass --edited-source to run '
                     "your edit."
                 )

@@ -18,6 +18,7 @@ from toolkit.config.compose import Experiment, compose, group_options
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
 from toolkit.config.overrides import parse_override
+from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import RUN_LABEL
 from toolkit.launcher.supervisor import Outcome
@@ -159,4 +160,5 @@ def _give_each_a_folder(points: dict[str, Point]) -> None:
     for key, point in points.items():
         config = point.experiment.config
         if config["run_dir"] and not (distinct and "${" in point.experiment.spelling["run_dir"]):
+            typed_path(config["run_dir"])  # refuses a URL, which Path would respell as a folder
             config["run_dir"] = str(Path(config["run_dir"], f"{point.experiment.name}-{key[:10]}"))

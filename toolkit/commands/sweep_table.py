@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from toolkit.attempts.attempt import Ended
 from toolkit.commands.sweep import Point
+from toolkit.launcher.plain_text import printable
 from toolkit.record.best import Best
 from toolkit.record.folder import FINISHED
 from toolkit.record.summary import Summary
@@ -34,8 +35,9 @@ def results_table(results: list[tuple[Point, Ended]]) -> list[str]:
         if ranking:
             row += [_spread([each.value for each in bests]), _range([each.step for each in bests])]
         rows.append(row + [_spread([run.latest_as_stored.get(name) for run in runs]) for name in rows[0][len(row) :]])
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    caption = [f"Ranked by the {'last' if main.is_latest else 'best'} {main.metric}:"] if main else []
+    caption = [f"Ranked by the {'last' if main.is_latest else 'best'} {printable(main.metric)}:"] if main else []
     return [*caption, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
 
 

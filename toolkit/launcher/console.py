@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from toolkit.launcher.plain_text import plain, printable, unfiltered
 from toolkit.launcher.stopping import in_main_thread
 from toolkit.record.anchor import Anchor
 from toolkit.record.files import now
@@ -28,7 +29,7 @@ RUN_LABEL: ContextVar[str] = ContextVar("run_label")
 
 def format_metrics(row: Row) -> str:
     shown = ((key, value) for key, value in row.items() if key not in ("step", "fingerprint"))
-    return "  ".join(f"{key} {_short(value)}" for key, value in shown)
+    return "  ".join(printable(f"{key} {_short(value)}") for key, value in shown)
 
 
 def _short(value: Any) -> str:
@@ -65,19 +66,20 @@ class Console:
         self._warm_up: Performance | None = None
         self._shown = Performance()
         # Runs that threads launch share one screen.
-        self._label = "" if in_main_thread() else f"[{RUN_LABEL.get(log.parent.parent.name)}] "
+        self._label = "" if in_main_thread() else f"[{printable(RUN_LABEL.get(log.parent.parent.name))}] "
 
     def say(self, text: str) -> None:
         self.log(text)
-        self.echo(text + "\n")
+        self.echo(plain(text) + "\n")
 
     def log(self, text: str) -> None:
-        self._logs.append(self._log_name, f"{now()} {text}\n")
+        self._logs.append(self._log_name, f"{now()} {plain(text)}\n")
 
     def echo(self, text: str, stream: TextIO | None = None) -> None:
+        """As it is, since the experiment's own prints may have colours and bars."""
         if self._style == "file":
             return
-        stream = stream or sys.stdout
+        stream = unfiltered(stream or sys.stdout)
         text = textwrap.indent(text, self._label)
         with _SCREEN, contextlib.suppress(OSError), tqdm.external_write_mode(stream, nolock=True):
             try:
@@ -112,7 +114,13 @@ class Console:
     def _advance_bar(self, row: Row, total: int, so_far: Performance) -> None:
         if self._bar is None:
             self._bar = tqdm(
-                desc=self._label.strip(), total=total, initial=row["step"], unit="step", dynamic_ncols=True, leave=False
+                desc=self._label.strip(),
+                total=total,
+                initial=row["step"],
+                unit="step",
+                dynamic_ncols=True,
+                leave=False,
+                file=unfiltered(sys.stderr),
             )
         memory = f"peak memory {spell_bytes(so_far.peak_memory_bytes)}"
         self._bar.set_postfix_str(f"{format_metrics(row)}  {memory}".lstrip(), refresh=False)

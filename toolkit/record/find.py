@@ -50,8 +50,19 @@ def known_as(folder: RunFolder) -> Path:
 
 
 def lasting_output(folder: RunFolder) -> Path:
-    """Where an evaluation of the run puts its files."""
-    return _runs_folder() / f"{folder.archive.name}-output" if isinstance(folder, PackedRun) else folder.output
+    """Where an evaluation of the run puts its files: with the run if it can, and else under ./runs."""
+    if not isinstance(folder, PackedRun) and _can_be_written(folder.output):
+        return folder.output
+    if not _can_be_written(RUNS):
+        raise ToolkitError(
+            f"Neither {known_as(folder)} nor {RUNS.absolute()} can take the output. Run the command from a folder that "
+            "you can write to, and it goes under ./runs there."
+        )
+    return _runs_folder() / f"{known_as(folder).resolve().name}-output"
+
+
+def _can_be_written(folder: Path) -> bool:
+    return os.access(folder if folder.exists() else folder.parent, os.W_OK | os.X_OK)
 
 
 def delete_unpacked() -> None:
