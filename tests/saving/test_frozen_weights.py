@@ -13,9 +13,9 @@ from toolkit import open_run
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import link_or_copy
 from toolkit.runtime.checkpoint import fingerprint
-from toolkit.runtime.checkpoint.frozen import WORTH_KEEPING, Earlier
+from toolkit.runtime.checkpoint.frozen import WORTH_KEEPING
 
-from harness import assert_same_run, copy_as_if_killed, toolkit
+from harness import assert_same_run, copy_as_if_killed, long, toolkit
 
 # The layer has 9.6 MB. Step 5 edits it through `.data`, and step 9 unfreezes it.
 TRAIN = ("train", "cut.yaml", "width=600000", "head=true", "edit_at=5", "unfreeze_at=9", "steps=10")
@@ -47,13 +47,17 @@ def test_an_average_keeps_its_one_file_and_every_change(straight):
     assert not torch.equal(second, fourth)
 
 
-def test_a_file_that_was_written_to_is_not_linked_again(straight, tmp_path):
-    shutil.copytree(straight / "checkpoints" / "step-00000002", tmp_path / "step-00000002")
-    checkpoint = Checkpoints(tmp_path).at(2)
-    before = Earlier.in_checkpoint(checkpoint).files.keys()
-    with (checkpoint.path / "head.safetensors").open("r+b") as file:
-        file.write(b"damage")
-    assert before - Earlier.in_checkpoint(checkpoint).files.keys() == {"head.safetensors"}
+@pytest.mark.parametrize(
+    ("reading", "flip_at", "layout"),
+    [("at_once", 3, ()), ("aside", 3, ()), long("aside", 9, ()), long("aside", 9, ("backend=fsdp", "nproc=2"))],
+)
+def test_a_bit_that_flips_on_the_disk_is_mended(project, tmp_path, reading, flip_at, layout):
+    planted = (f"+reading={reading}", f"+flip_at={flip_at}", *layout, f"run_dir={tmp_path}/run")
+    said = toolkit("train", "cut.yaml", "entry=rotting.main", "steps=10", *planted, cwd=project).output
+    found_in = {("at_once", 3): 2, ("aside", 3): 4, ("aside", 9): 8}[reading, flip_at]
+    assert said.count("is damaged") == said.count(f"step-{found_in:08d} is damaged") == 1
+    assert [each.damage() for each in Checkpoints(tmp_path / "run/checkpoints").newest_first()] == [None] * 5
+    assert large_files(tmp_path / "run", 2) == large_files(tmp_path / "run", 10)
 
 
 def test_a_resume_after_an_edit_gives_the_same_fingerprints(project, straight):

@@ -47,13 +47,13 @@ from toolkit.record.inheritance import (
 )
 from toolkit.record.integrity import changes_to_copy
 from toolkit.record.metrics import MetricsWriter, rows_from
+from toolkit.record.output_files import OutputFiles, begin_listing
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes, Notes
 from toolkit.record.provenance.journal import journal_of
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.history import History
-from toolkit.replay.outputs import Outputs, likely_outputs
 from toolkit.replay.replayer import copy_source_and_configs
 from toolkit.trackers.mirrors import require_trackers
 
@@ -89,7 +89,6 @@ def _experiment(parent: RunFolder, overrides: list[str]) -> Experiment:
 def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source: bool) -> Ended:
     theirs, config = parent.read_manifest(), experiment.config
     project, held = working_folder(theirs), hold(parent, which)
-    outputs = likely_outputs(parent.checkpoints.at(held.step))[0]
     best = _best_before(parent, held)
     initial_weights(parent, config)
     require_trackers(config)
@@ -127,7 +126,7 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
                     f"one: toolkit resume {folder.path}"
                 )
             return restart_after_failures(resume_owned(folder, experiment, lock), experiment, lock)
-        _inherit(parent, folder, [held, *best], outputs)
+        _inherit(parent, folder, [held, *best])
         if snapshot:
             snapshot.store(folder)
         if origin.changes and not is_extension:  # it may read other files than its parent did
@@ -206,7 +205,7 @@ def _new_manifest(theirs: Manifest, experiment: Experiment, origin: Parent) -> M
     )
 
 
-def _inherit(parent: RunFolder, folder: RunFolder, held: list[HeldCheckpoint], outputs: Outputs) -> None:
+def _inherit(parent: RunFolder, folder: RunFolder, held: list[HeldCheckpoint]) -> None:
     """The first of `held` is the branch point."""
     kept = inherited(folder)
     for stale in (kept.path, folder.checkpoints.path, folder.source, folder.output):  # of a start that was killed
@@ -215,11 +214,35 @@ def _inherit(parent: RunFolder, folder: RunFolder, held: list[HeldCheckpoint], o
     pass_on_weights(parent, folder)
     for each in held:
         each.put_into(kept.checkpoints)
-    outputs.copy_to(kept.output)
-    Outputs.all_in(kept.output).copy_to(folder.output)
+    kept.output.mkdir()
+    _copy_outputs(parent, held[0], kept.output)
+    shutil.copytree(kept.output, folder.output, symlinks=True, dirs_exist_ok=True)
     begin_at_branch_point(folder, parent, held[0].step)
     if parent.imports.exists():
         shutil.copyfile(parent.imports, folder.imports)
+
+
+def _copy_outputs(parent: RunFolder, held: HeldCheckpoint, target: Path) -> None:
+    """Only what the parent's output/ is known to have held at that step."""
+    listed, at_its_start = held.outputs(), inherited(parent).output
+    if listed is None and held.step == branch_step(parent.read_manifest()):
+        listed = begin_listing(at_its_start, None)()
+    if listed is None and any(parent.output.glob("*")):
+        notify(
+            f"An earlier toolkit wrote the checkpoint of step {held.step}, and did not note what {parent.output} held "
+            "then. So the branch's output/ starts empty."
+        )
+    lost = (listed or OutputFiles()).copy([parent.output, at_its_start], target)
+    if lost.changed:
+        notify(
+            f"These files of the parent's output/ were rewritten after step {held.step}, or are links that lead out of "
+            f"it, so the branch starts without them: {abbreviate(lost.changed, 8)}"
+        )
+    if lost.deleted:
+        notify(
+            f"The parent's output/ lacks {lost.deleted} of the files that it had at step {held.step}, so the branch "
+            "starts without those. An archive has none of them."
+        )
 
 
 def _copy_record_of_inputs(parent: RunFolder, folder: RunFolder) -> None:

@@ -23,6 +23,8 @@ INDEX = "checkpoint.json"
 TENSOR_DIGESTS = "digests.json"
 # Which files hold frozen weights, and how to tell that those are still the same.
 FROZEN = "frozen-weights.json"
+# What the run's output/ held at that step.
+OUTPUT_FILES = "output-files.json"
 # The stems of two pairs of files. No learner can take these names: theirs are identifiers.
 TRAINING_STATE = "training-state"
 # What the run found by itself. It may hold timings, so it is no part of the digest.

@@ -11,14 +11,21 @@ from typing import Any
 
 from toolkit.errors import ToolkitError
 
+_BLOCK = 4 * 2**20
+
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """In large blocks, since a thread must win the interpreter's lock back from the loop twice for each."""
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        block = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 2**12, _BLOCK)))
+        while size := file.readinto(block):
+            digest.update(block[:size])
+    return digest.hexdigest()
 
 
 def sync(path: Path) -> None:

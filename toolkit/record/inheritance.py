@@ -16,10 +16,11 @@ from typing import Any
 from toolkit.config.keys import INIT_DIGEST, Config
 from toolkit.errors import ToolkitError
 from toolkit.record.anchor import Anchor
-from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE, Checkpoint, Checkpoints
+from toolkit.record.checkpoints import LOOP_VARIABLES, OUTPUT_FILES, TRAINING_STATE, Checkpoint, Checkpoints
 from toolkit.record.files import link_or_copy, read_json, sha256_of, sync
 from toolkit.record.folder import BRANCH, Manifest, RunFolder
 from toolkit.record.metrics import MetricsWriter, rows
+from toolkit.record.output_files import OutputFiles
 
 
 class HeldCheckpoint:
@@ -47,6 +48,10 @@ class HeldCheckpoint:
     def progress(self) -> dict[str, Any]:
         """`step`, the loop's `total`, and whether it was `left_early`."""
         return dict(read_json(self._files[f"{TRAINING_STATE}.json"].path)["progress"])
+
+    def outputs(self) -> OutputFiles | None:
+        """None if a release before format 3 wrote it."""
+        return OutputFiles(**read_json(self._files[OUTPUT_FILES].path)) if OUTPUT_FILES in self._files else None
 
     def put_into(self, checkpoints: Checkpoints) -> None:
         checkpoints.path.mkdir(parents=True, exist_ok=True)
@@ -101,7 +106,7 @@ def pass_on_branch_point(original: RunFolder, folder: RunFolder) -> None:
     """For a copy of a branch."""
     pass_on(inherited(original).checkpoints.newest_first(), inherited(folder).checkpoints)
     if inherited(original).output.is_dir():
-        shutil.copytree(inherited(original).output, inherited(folder).output)
+        shutil.copytree(inherited(original).output, inherited(folder).output, symlinks=True)
 
 
 def begin_at_branch_point(folder: RunFolder, earlier: RunFolder, step: int) -> None:
@@ -127,7 +132,7 @@ def _files_of_weights(checkpoint: Checkpoint) -> list[str]:
     modules = ""
     with suppress(ValueError, LookupError):  # its checksum will tell of the damage
         modules = json.dumps(json.loads((checkpoint.path / structure).read_bytes())["modules"])
-    unneeded = (LOOP_VARIABLES,) if '{"tensor":' in modules else (LOOP_VARIABLES, TRAINING_STATE)
+    unneeded = (LOOP_VARIABLES, OUTPUT_FILES, *(() if '{"tensor":' in modules else [TRAINING_STATE]))
     return [name for name in checkpoint.index["files"] if name == structure or not name.startswith(unneeded)]
 
 

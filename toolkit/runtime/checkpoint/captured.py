@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
-from toolkit.record.checkpoints import FROZEN, LOOP_VARIABLES, TENSOR_DIGESTS, TRAINING_STATE
+from toolkit.record.checkpoints import FROZEN, LOOP_VARIABLES, OUTPUT_FILES, TENSOR_DIGESTS, TRAINING_STATE
 from toolkit.record.files import link_or_copy
 from toolkit.record.folder import RunFolder
+from toolkit.record.inheritance import inherited
+from toolkit.record.output_files import OutputFiles
 from toolkit.runtime.checkpoint.frozen import Earlier
 from toolkit.runtime.checkpoint.layout import File, by_stem
 from toolkit.runtime.checkpoint.packing import map_text
+from toolkit.runtime.checkpoint.shared_files import mend
 from toolkit.runtime.checkpoint.staging import Staging
 from toolkit.runtime.checkpoint.tensor_files import is_storable, write_tensors
 from toolkit.runtime.tensors import tensor_digest
@@ -95,6 +99,7 @@ class Captured:
     sizes: dict[str, int]
     earlier: Earlier
     structures: dict[str, Any]
+    list_outputs: Callable[[], OutputFiles]
     hide_secrets: Callable[[str], str]
 
     def write(self, folder: Path) -> dict[str, Any]:
@@ -103,7 +108,10 @@ class Captured:
         for receipt in receipts:
             if receipt.error:
                 raise receipt.error
+        if self.earlier.damaged:
+            self._mend({folder / name: sha256 for receipt in receipts for name, sha256 in receipt.files.items()})
         receipts.append(self._take_over(folder))
+        (folder / OUTPUT_FILES).write_text(json.dumps(vars(self.list_outputs())))
         for stem, structure in self.structures.items():
             (folder / f"{stem}.json").write_text(json.dumps(map_text(self.hide_secrets, structure)))
         for stem, parts in by_stem(self.files).items():
@@ -123,6 +131,15 @@ class Captured:
             "digest": hashlib.sha256(listing.encode()).hexdigest(),
             "files": {name: sha256 for receipt in receipts for name, sha256 in receipt.files.items()},
         }
+
+    def _mend(self, written: dict[Path, str]) -> None:
+        folders = (self.share.folder, inherited(self.share.folder))
+        with suppress(OSError):  # the new checkpoint matters more
+            mend(
+                (each for run in folders for each in run.checkpoints.newest_first()),
+                self.earlier.damaged.values(),
+                written,
+            )
 
     def _take_over(self, folder: Path) -> Receipt:
         receipt, checkpoint = Receipt(), self.earlier.checkpoint

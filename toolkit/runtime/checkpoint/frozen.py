@@ -12,6 +12,7 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.checkpoints import FROZEN, TENSOR_DIGESTS, Checkpoint
 from toolkit.record.files import sha256_of
 from toolkit.runtime.checkpoint.layout import File, Source, bytes_in, identity
+from toolkit.runtime.checkpoint.shared_files import SharedFiles
 from toolkit.runtime.checkpoint.tensor_files import is_storable
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.distributed.world import World
@@ -68,33 +69,34 @@ class FrozenWeights:
 
 @dataclass(frozen=True)
 class Earlier:
-    """The sound files of frozen weights in the previous checkpoint."""
+    """The files of frozen weights in the previous checkpoint."""
 
     checkpoint: Checkpoint | None = None
     files: dict[str, Any] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
+    # For each of those files that is damaged, the SHA-256 that it should have.
+    damaged: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def in_checkpoint(cls, checkpoint: Checkpoint) -> "Earlier":
+    def in_checkpoint(cls, checkpoint: Checkpoint, shared: SharedFiles, is_last: bool) -> "Earlier":
         def is_sound(name: str) -> bool:
             return bool(sha256_of(checkpoint.path / name) == checkpoint.index["files"][name])
-
-        def time_of(name: str) -> int:
-            return (checkpoint.path / name).stat().st_mtime_ns
 
         try:
             if not (is_sound(FROZEN) and is_sound(TENSOR_DIGESTS)):
                 return cls()
             listed, digests = (json.loads((checkpoint.path / name).read_bytes()) for name in (FROZEN, TENSOR_DIGESTS))
-            # A large file is read only if something has touched it since.
-            files = {name: each for name, each in listed.items() if time_of(name) <= time_of(FROZEN) or is_sound(name)}
-            return cls(checkpoint, files, digests)
+            hashes = {name: checkpoint.index["files"][name] for name in listed if (checkpoint.path / name).exists()}
+            damaged = shared.damaged({checkpoint.path / name: sha256 for name, sha256 in hashes.items()}, is_last)
+            files = {name: listed[name] for name in hashes}
+            return cls(checkpoint, files, digests, {name: each for name, each in hashes.items() if each in damaged})
         except (OSError, LookupError):  # the weights are then stored anew
             return cls()
 
     def still_right(self, stem: str, signatures: dict[str, str]) -> list[File]:
+        """One that is damaged has no `earlier_name`, and must be written again."""
         return [
-            File(stem, 0, signatures=each["signatures"], earlier_name=name)
+            File(stem, 0, signatures=each["signatures"], earlier_name=None if name in self.damaged else name)
             for name, each in self.files.items()
             if each["stem"] == stem and each["signatures"].items() <= signatures.items()
         ]

@@ -1,7 +1,7 @@
 """Deal a checkpoint's tensors out to the ranks, each of which copies and writes its share."""
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,10 +15,13 @@ from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.protocol.job import COLLECTIVE_TIMEOUT
+from toolkit.record.checkpoints import TRAINING_STATE
 from toolkit.record.folder import RunFolder
+from toolkit.record.output_files import OutputFiles, begin_listing
 from toolkit.runtime.checkpoint.captured import Captured, Share
 from toolkit.runtime.checkpoint.frozen import WORTH_KEEPING, Earlier
 from toolkit.runtime.checkpoint.layout import File, Source, bytes_in, identity, name_files, writers_of
+from toolkit.runtime.checkpoint.shared_files import SharedFiles
 from toolkit.runtime.checkpoint.staging import Staging
 from toolkit.runtime.context import Context
 from toolkit.runtime.distributed.shards import Shard, to_owners
@@ -40,12 +43,17 @@ class Contents:
     # By identity, the signatures of the weights that have not changed.
     unchanged: dict[Hashable, str] = field(default_factory=dict)
 
+    @property
+    def is_last(self) -> bool:
+        progress = self.structures[TRAINING_STATE]["progress"]
+        return bool(progress["left_early"] or progress["step"] == progress["total"])
+
 
 class Saver:
     def __init__(self, context: Context) -> None:
         self._context, self._world = context, context.world
         self._secrets = Secrets.named_by(context.job.config)
-        self._staging = Staging()
+        self._staging, self._shared_files = Staging(), SharedFiles()
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[Any] | None = None
         # The step of the last checkpoint that this rank has left to rank 0 to complete, and when it did.
@@ -65,10 +73,11 @@ class Saver:
         world = self._world
         if self._pending:
             self._pending.result()
+        outputs = OutputFiles if world.rank else self._list_outputs()  # before any rank can take the next step
         sizes = world.gather("a checkpoint", sum(each.nbytes for each in equal))
         sources: list[Source] = [*shards, *(equal if min(sizes) == max(sizes) >= _WORTH_SHARING else [])]
         group = self._group if sources and world.size > 1 else None
-        earlier = self._earlier() if contents.unchanged and world.rank == 0 else Earlier()
+        earlier = self._earlier(contents.is_last) if contents.unchanged and world.rank == 0 else Earlier()
         plan: list[Any] = [None if world.rank else self._plan(sources, contents, earlier)]
         if group:
             dist.broadcast_object_list(plan, src=0, group=group)
@@ -83,7 +92,7 @@ class Saver:
             self._left = step, time.monotonic()
             return None
         totals = {stem: sum(map(bytes_in, tensors.values())) for stem, tensors in contents.tensors.items()}
-        return Captured(share, files, totals, earlier, contents.structures, self._secrets.hide)
+        return Captured(share, files, totals, earlier, contents.structures, outputs, self._secrets.hide)
 
     def wait_for_rank_zero(self) -> None:
         """Before a rank ends in an error, since its end kills all the others.
@@ -108,29 +117,46 @@ class Saver:
     def _folder(self) -> RunFolder:
         return RunFolder.pinned(FolderWatch.in_rank(self._context.job).anchor)
 
-    def _earlier(self) -> Earlier:
+    def _list_outputs(self) -> Callable[[], OutputFiles]:
         stored = self._folder.checkpoints.newest_first()
         with self._context.events.patient():
-            return Earlier.in_checkpoint(stored[0]) if stored else Earlier()
+            return begin_listing(self._folder.output, OutputFiles.at(stored[0]) if stored else None)
+
+    def _earlier(self, is_last: bool) -> Earlier:
+        stored = self._folder.checkpoints.newest_first()
+        with self._context.events.patient():
+            earlier = Earlier.in_checkpoint(stored[0], self._shared_files, is_last) if stored else Earlier()
+        if earlier.damaged:
+            self._context.notify(
+                f"A file of frozen weights in {stored[0].path.name} is damaged, so the run stores them anew. Check "
+                "the disk, and run toolkit verify on this run and on any that shares its checkpoints."
+            )
+        return earlier
 
     def _plan(self, sources: list[Source], contents: Contents, earlier: Earlier) -> list[File]:
         """Adds to `sources` what only rank 0 has."""
         common, numbers = len(sources), {identity(each): number for number, each in enumerate(sources)}
+
+        def number_of(source: Source) -> int:
+            if numbers.setdefault(identity(source), len(sources)) == len(sources):
+                sources.append(source)
+            return numbers[identity(source)]
+
         files: list[File] = []
         entries: list[tuple[str, str, int, str | None]] = []
         for stem, tensors in contents.tensors.items():
             keys = {name: identity(each) for name, each in tensors.items()}
             signatures = {name: contents.unchanged[key] for name, key in keys.items() if key in contents.unchanged}
             files += (kept := earlier.still_right(stem, signatures))
-            for name in (name for file in kept for name in file.signatures):
+            for file, name in ((each, name) for each in kept for name in each.signatures):
+                if not file.earlier_name:  # damaged: with the same tensors, it can replace the earlier checkpoints'
+                    file.numbers[name] = number_of(tensors[name])
                 del keys[name], signatures[name]
             if sum(bytes_in(tensors[name]) for name in signatures) < WORTH_KEEPING:
                 signatures = {}
-            for name, key in keys.items():
-                if numbers.setdefault(key, len(sources)) == len(sources):
-                    sources.append(tensors[name])
-                entries.append((stem, name, numbers[key], signatures.get(name)))
+            entries += [(stem, name, number_of(tensors[name]), signatures.get(name)) for name in keys]
         writers = writers_of(sources, {number for _, _, number, _ in entries}, common, self._world.size)
+        writers |= {number: file.rank for file in files for number in file.numbers.values()}
         new = {(stem, True, 0): File(stem, 0) for stem, tensors in contents.tensors.items() if not tensors}
         for stem, name, number, signature in entries:
             file = new.setdefault((stem, signature is None, writers[number]), File(stem, writers[number]))
