@@ -51,7 +51,7 @@ def test_sorting_keeps_each_parameter_with_what_belongs_to_it():
 @pytest.mark.parametrize(
     ("way", "first", "then"),
     [
-        ("fused", [], FSDP),
+        ("fused", [], []),
         ("fused", FSDP, ["backend=exact"]),
         ("own", FSDP, ["backend=exact"]),
         long("own", [], FSDP),
