@@ -110,6 +110,11 @@ def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def files_but_findings(folder):
+    """What a replay must leave as it is."""
+    return {name: content for name, content in files_of(folder).items() if not name.endswith("verified.jsonl")}
+
+
 def copy_project(folder):
     return shutil.copytree(
         ROOT / "tests" / "project", folder / "my projét", ignore=shutil.ignore_patterns("__pycache__")

@@ -55,3 +55,23 @@ def test_per_rank_must_be_a_list_of_names(project, monkeypatch, value):
     monkeypatch.chdir(project)
     with pytest.raises(ToolkitError, match=r"per_rank.*a list of the names"):
         compose("doubted", [f"per_rank={value}"])
+
+
+def test_a_reproduction_on_other_ranks_settles_a_doubt_until_the_run_is_extended(project):
+    run = project / "run"
+    train(project, "nproc=1", stop_at=2)
+    assert "until toolkit reproduce passes" in toolkit("resume", "run", "nproc=2", cwd=project).output
+    assert show(run)["guarantee"] == "recorded"
+    assert "is now 'exact'" in toolkit("reproduce", "run", "--run-dir", "again", cwd=project).output
+    assert (show(run)["guarantee"], show(run)["doubts"], show(run)["verified"][0]["nproc"]) == ("exact", [], 3)
+    assert show(project / "again")["guarantee"] == "exact"
+    toolkit("resume", "run", "steps=5", cwd=project)
+    assert (show(run)["guarantee"], len(show(run)["doubts"])) == ("repeatable", 1)
+
+
+def test_verify_tests_a_doubt_on_other_ranks_and_a_true_one_stays(project):
+    train(project, "nproc=1", "scaled=true")
+    said = toolkit("verify", "run", cwd=project, code=1).output
+    assert LINE in said
+    assert "toolkit verify run nproc=1" in said
+    assert show(project / "run")["guarantee"] == "repeatable"

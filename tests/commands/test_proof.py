@@ -14,7 +14,7 @@ from toolkit.replay.replayer import Layout, replaying
 from toolkit.replay.restore_check import check_restore
 from toolkit.replay.verdict import Judge
 
-from harness import edit_json, files_of, refused, rows, show, toolkit
+from harness import edit_json, files_but_findings, refused, rows, show, toolkit
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -36,7 +36,7 @@ def test_a_run_is_reproduced_after_its_source_is_deleted_and_its_folder_moved(pr
     toolkit("resume", "run", "steps=16", cwd=project)
     moved = (project / "run").rename(tmp_path / "moved")
     shutil.rmtree(project)
-    before = files_of(moved)
+    before = files_but_findings(moved)
     done = toolkit("reproduce", "moved", "nproc=3", "--run-dir", "again", cwd=tmp_path)
     assert "Not as recorded" not in done.output
     assert (rows(tmp_path / "again")[-1], show(tmp_path / "again")["digest"]) == (
@@ -44,18 +44,19 @@ def test_a_run_is_reproduced_after_its_source_is_deleted_and_its_folder_moved(pr
         show(moved)["digest"],
     )
     assert show(tmp_path / "again")["attempts"][1]["extended"] == {"steps": [12, 16]}
-    assert files_of(moved) == before
+    assert files_but_findings(moved) == before
 
 
 def test_verify_replays_a_window_and_checks_the_files(project, reference):
     run = shutil.copytree(reference, project / "run")
-    before = files_of(run)
+    before = files_but_findings(run)
     done = toolkit("verify", "run", "nproc=3", cwd=project)
     assert f"from step 91 to 100 is as recorded, and so is the digest {show(run)['digest']}" in done.stdout
     covered, missed = done.stdout.split("Not covered:")
     assert all(part in covered for part in ("after step 90, 95", "nproc=3, where the original had 1", "the evaluation"))
-    assert "steps 1 to 90" in missed
-    assert files_of(run) == before
+    assert "the first steps, 1 to 20, with nproc=3" in covered
+    assert "steps 21 to 90" in missed
+    assert files_but_findings(run) == before
     assert not (project / "runs").exists()
     assert "lr: was 0.01, is 0.5" in refused("verify", "run", "lr=0.5", cwd=project)
 
@@ -100,10 +101,10 @@ def test_a_cause_outside_the_run_is_told_from_one_inside(project, planted):
 def test_a_replay_that_runs_longer_fails_and_spares_the_users_files(project, planted):
     (project / "out").mkdir()
     toolkit("train", "planted", "run_dir=run", cwd=project, env={"HIDDEN_BUDGET": "4"})
-    before = files_of(project / "out")
+    before = files_but_findings(project / "out")
     said = toolkit("reproduce", "run", cwd=project, code=1).stdout
     assert "Step 5 is the first that differs: the original ended before it" in said
-    assert files_of(project / "out") == before != {}
+    assert files_but_findings(project / "out") == before != {}
 
 
 def test_weights_that_are_only_tracked_are_compared_too(project):
@@ -130,12 +131,12 @@ def test_each_cause_is_named_in_a_run_that_never_stopped(project, planted):
         "The cause is the rank count: nproc=2",
     ]
 
-    before = files_of(run.path)
+    before = files_but_findings(run.path)
     # As in the leader of a joined world. Any use of this rendezvous would raise.
     with joined.leading(SimpleNamespace(size=4)), run.owned():
         mismatch = check_restore(run, run.checkpoints.at(8), run.read_config() | {"steps": 20, "workers": 1}, print)
     assert mismatch.startswith("after a restore at step 6, step 8 differs from the record: loss was")
-    assert files_of(run.path) == before
+    assert files_but_findings(run.path) == before
 
 
 def test_timings_pass_under_any_name_and_other_values_do_not(project, planted):
@@ -153,12 +154,12 @@ def test_timings_pass_under_any_name_and_other_values_do_not(project, planted):
 
 def test_a_replay_from_a_checkpoint_has_the_outputs_of_that_moment(project, planted):
     run = planted("entry=planted.with_files", "checkpoint.every=4")
-    before = files_of(run)
+    before = files_but_findings(run)
     said = toolkit("verify", "run", "nproc=1", cwd=project).stdout
     assert "Replaying steps 1 to 4 too" in said
     assert "Not compared" not in said
     assert "what depends on files" not in said
-    assert files_of(run) == before
+    assert files_but_findings(run) == before
 
     said = toolkit("eval", "run", "nproc=1", cwd=project, code=1).output
     assert 'Read the file from run.dir / "output" / "best.txt"' in said

@@ -20,12 +20,12 @@ from toolkit.record.folder import RunFolder
 from toolkit.replay.sandbox.root import sandbox_base_of
 from toolkit.script.ranks import script_environment
 
-from harness import ROOT, edit_json, files_of, needs_mount_namespaces, toolkit
+from harness import ROOT, copy_project, edit_json, files_but_findings, needs_mount_namespaces, refused, toolkit
 from old_kernel import Without
 
 UNSHARE, LANDLOCK = {"x86_64": 272, "aarch64": 97}.get(platform.machine()), 444
-FORBIDDEN_CALLS = {"overlay": [], "landlock": [UNSHARE], "copy": [UNSHARE, LANDLOCK]}
-NOTICES = {"landlock": "No overlay can be mounted", "copy": "Neither an overlay nor Landlock"}
+FORBIDDEN_CALLS = {"overlay": [], "landlock": [UNSHARE], "unprotected": [UNSHARE, LANDLOCK]}
+NOTICES = {"landlock": "No overlay can be mounted", "unprotected": "Neither an overlay nor Landlock"}
 NOBODY = 65534
 
 EXPORTER = """\
@@ -79,14 +79,14 @@ def as_on_a_kernel_with(method, **options):
     works = {
         "overlay": lambda: subprocess.run(trial, shell=True, capture_output=True, **options).returncode == 0,
         "landlock": lambda: ctypes.CDLL(None).syscall(LANDLOCK, None, ctypes.c_long(0), 1) > 0,
-        "copy": lambda: True,
+        "unprotected": lambda: True,
     }
     if UNSHARE is None or not works[method]():
         pytest.skip(f"needs a kernel that allows {method}")
     return {"preexec_fn": Without(FORBIDDEN_CALLS[method]), **options}
 
 
-@pytest.fixture(params=FORBIDDEN_CALLS)
+@pytest.fixture(params=["overlay", "landlock"])
 def method(request):
     return request.param
 
@@ -107,7 +107,9 @@ def replay(method, project, tmp_path):
 
 
 def everything_in(folder):
-    return files_of(folder), {path: path.lstat().st_mtime_ns for path in folder.rglob("*")}
+    """A run's folder gains the replay's finding."""
+    paths = (path for path in folder.rglob("*") if path.name != "verified.jsonl" and not RunFolder(path).holds_a_run())
+    return files_but_findings(folder), {path: path.lstat().st_mtime_ns for path in paths}
 
 
 def record(project, script, *arguments):
@@ -130,8 +132,7 @@ def exported(tmp_path_factory):
 
 def test_an_experiment_that_exports_by_every_route_verifies_and_changes_nothing(exported, method):
     before, options = everything_in(exported.parent), as_on_a_kernel_with(method)
-    layout = ["nproc=1", "workers=0"] * (method == "copy")
-    said = toolkit("verify", "run", *layout, "--from", "start", "--steps", "2", cwd=exported, **options).stdout
+    said = toolkit("verify", "run", "--from", "start", "--steps", "2", cwd=exported, **options).stdout
     assert "Verified" in said
     assert NOTICES.get(method, "") in said
     assert everything_in(exported.parent) == before
@@ -157,16 +158,15 @@ def test_a_write_that_the_record_lacks_is_compared_with_the_users_file(project, 
 
 
 @pytest.mark.parametrize("native", [False, True])
-def test_an_absolute_path_in_the_code_is_covered_denied_or_refused(project, tmp_path, replay, method, native):
+def test_an_absolute_path_in_the_code_is_covered_or_denied(project, tmp_path, replay, method, native):
     path = repr(str(tmp_path / "result"))
     record(project, UNSEEDED.format(seed=1, path=path) if native else f"open({path}, 'w').write('1')")
-    code, words = {"overlay": (0, "Equal bits"), "landlock": (1, "Permission denied"), "copy": (2, "error: ")}[method]
+    code, words = {"overlay": (0, "Equal bits"), "landlock": (1, "Permission denied")}[method]
     said = replay("verify", "run", code=code)
     assert words in said
     assert str(tmp_path / "result") in said or (native and method == "landlock")
 
 
-@pytest.mark.parametrize("method", ["overlay", "landlock"])
 def test_the_kernel_stops_what_no_search_could_foresee(project, tmp_path, replay):
     (tmp_path / "old").mkdir()
     for name in "abcd":
@@ -185,14 +185,35 @@ def test_large_files_that_the_run_wrote_are_safe_too(project, replay):
     assert "Equal bits" in replay("verify", "run")
 
 
-@pytest.mark.parametrize("method", ["copy"])
-def test_copies_cover_a_neighbour_and_a_variable_that_the_code_reads(project, tmp_path, replay, monkeypatch):
-    for name in ("neighbour", "deep/scratch"):
-        (tmp_path / name).mkdir(parents=True)
+def test_without_a_guard_a_replay_is_refused_and_a_resume_goes_on(exported, tmp_path):
+    before, options = everything_in(exported.parent), as_on_a_kernel_with("unprotected")
+    for command in ("verify", "reproduce"):
+        assert "pass --unprotected" in refused(command, "run", cwd=exported, **options)
+    assert everything_in(exported.parent) == before
+
+    project = copy_project(tmp_path)
+    toolkit("train", "tricky", "nproc=1", "steps=4", "run_dir=run", cwd=project)
+    said = toolkit("resume", "run", "steps=5", cwd=project, **options).output
+    assert "The restore could not be checked. Neither an overlay nor Landlock" in said
+    assert "Finished at step 5" in said
+
+
+def test_without_a_guard_a_script_is_run_again_only_when_asked(project, tmp_path):
+    export, options = tmp_path / "export.txt", as_on_a_kernel_with("unprotected")
+    (project / "where.txt").write_text(str(export))
+    record(project, "import os; open('done', 'w'); os.system('echo theirs > $(cat where.txt)')")
+    export.write_text("mine")
+    refused("verify", "run", cwd=project, **options)
+    assert export.read_text() == "mine"
+    said = toolkit("verify", "run", "--unprotected", cwd=project, **options).stdout
+    assert said.index("may change your files") < said.index("Equal bits")
+
+
+@pytest.mark.parametrize("method", ["landlock"])
+def test_copies_cover_a_variable_that_the_code_reads(project, tmp_path, replay, monkeypatch):
+    (tmp_path / "deep/scratch").mkdir(parents=True)
     monkeypatch.setenv("MY_SCRATCH", str(tmp_path / "deep" / "scratch"))
-    record(
-        project, "import os; open('done', 'w'); os.system('cd ..; date >> neighbour/a.log; date >> $MY_SCRATCH/a.log')"
-    )
+    record(project, "import os; open('done', 'w'); assert not os.system('date >> $MY_SCRATCH/a.log')")
     assert "Equal bits" in replay("verify", "run")
 
 

@@ -13,7 +13,7 @@ import torch
 from toolkit import open_run
 
 import preloaded
-from harness import code_block, copy_as_if_killed, edit_json, files_of, refused, show, toolkit
+from harness import code_block, copy_as_if_killed, edit_json, files_but_findings, files_of, refused, show, toolkit
 
 HYDRA_APP = """\
 import hydra
@@ -101,10 +101,10 @@ def test_a_replay_compares_a_scripts_files_and_spares_the_originals(project, tmp
     outputs = json.loads((project / "run" / "outputs.json").read_text())
     assert set(outputs) == {os.path.join(command[3], "draws.npy"), "timing.txt"}  # noqa: PTH118
     assert b"hush-hush" not in b"".join(files_of(project / "run").values())
-    before, env = files_of(tmp_path), {"TOOLKIT_SECRET_API_KEY": "hush-hush"}
+    before, env = files_but_findings(tmp_path), {"TOOLKIT_SECRET_API_KEY": "hush-hush"}
     assert "TOOLKIT_SECRET_API_KEY" in refused("verify", "run", cwd=project)
     assert "These files differ: timing.txt." in toolkit("verify", "run", cwd=project, env=env, code=1).stdout
-    assert files_of(tmp_path) == before
+    assert files_but_findings(tmp_path) == before
     if absolute:
         return
 
@@ -139,9 +139,9 @@ def test_an_untidy_script_repeats_and_its_replay_deletes_nothing(project):
     (project / "untidy.py").chmod(0o755)
     toolkit("run", "--run-dir", "run", "--", "./untidy.py", cwd=project)
     (project / "cache" / "added.bin").write_text("mine")
-    before = files_of(project)
+    before = files_but_findings(project)
     assert "draw.txt" in toolkit("verify", "run", cwd=project).stdout
-    assert files_of(project) == before
+    assert files_but_findings(project) == before
 
 
 def record(project, name, *arguments, env=None):
@@ -203,10 +203,10 @@ def test_each_run_of_a_script_that_resumes_from_its_own_files_verifies(tmp_path)
     for name in "abc":
         record(tmp_path, name)
     assert list(show(tmp_path / "runs/b")["outputs"]) == ["out/history.csv", "out/last", "out/step-3"]
-    before = files_of(tmp_path)
+    before = files_but_findings(tmp_path)
     for name in "ab":
         assert "Not as recorded" not in toolkit("verify", f"runs/{name}", cwd=tmp_path).stdout
-    assert files_of(tmp_path) == before
+    assert files_but_findings(tmp_path) == before
     assert "out/last differs" in toolkit("diff", "runs/b", "runs/c", cwd=tmp_path, code=1).stdout.partition("Result")[0]
     shutil.rmtree(tmp_path / "runs/b/overwritten")
     assert "input is gone" in refused("verify", "runs/b", cwd=tmp_path)

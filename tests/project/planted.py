@@ -22,7 +22,7 @@ def main(run):
     for step in run.steps(run.config.steps):
         factor = torch.tensor(scale * float(os.environ.get("HIDDEN_FACTOR", 1)))
         if fault == "generator" and step >= 3:
-            factor = factor + torch.tensor(np.random.default_rng().normal())  # planted: generator
+            factor = factor + torch.tensor(random.SystemRandom().random())  # planted: generator
         if fault == "clock" and step >= 5:
             factor = factor * (1 + time.time() % 1)  # planted: clock
         if "ranks" in fault and step == 8:
@@ -44,7 +44,7 @@ def by_hand(run):
     model = torch.nn.Linear(1, 1)
     run.track(model=model)
     for _ in run.steps(run.config.steps):
-        model.weight.data += np.random.default_rng().normal()
+        model.weight.data += random.SystemRandom().random()
 
 
 def timed(run):

@@ -9,7 +9,7 @@ import pytest
 
 from toolkit.record.folder import FORMAT_VERSION
 
-from harness import assert_same_run, copy_as_if_killed, files_of, rows, show, toolkit
+from harness import assert_same_run, copy_as_if_killed, files_but_findings, rows, show, toolkit
 
 TRAIN = ["train", "tricky", "steps=50"]
 WHEREABOUTS = """\
@@ -107,9 +107,10 @@ def test_eval_gives_the_score_that_training_ended_on(project, finished, tmp_path
 
 
 def test_a_finished_run_verifies_and_stays_as_it_was(project, finished):
-    before = files_of(finished)
+    before = files_but_findings(finished)
     toolkit("verify", finished, cwd=project)
-    assert files_of(finished) | {"verified.jsonl": b""} == before | {"verified.jsonl": b""}
+    assert files_but_findings(finished) == before
+    assert [each["outcome"] for each in show(finished)["verified"]] == ["equal"]
 
 
 def test_a_stopped_run_resumes_to_the_released_bits_and_reproduces(release, project, finished, stopped, tmp_path):

@@ -59,5 +59,8 @@ def describe_differences(changed: Differences) -> list[str]:
 def outside_changes(
     folder: RunFolder, recorded: Provenance, machine: Provenance, data: DataHashes, resuming: bool = False
 ) -> list[str]:
-    imported = read_json(folder.imports) if folder.imports.exists() else []
-    return machine_changes(recorded, machine, imported) + data.changes(resuming)
+    return changes_to_machine(folder, recorded, machine) + data.changes(resuming)
+
+
+def changes_to_machine(folder: RunFolder, recorded: Provenance, machine: Provenance) -> list[str]:
+    return machine_changes(recorded, machine, read_json(folder.imports) if folder.imports.exists() else [])

@@ -101,9 +101,16 @@ def _varying_settings(runs: list[Listed]) -> list[str]:
 
 def _print_table(runs: list[Listed], columns: dict[str, str]) -> None:
     tagged, main = any(run.tags for run in runs), main_metric_of(runs)
-    table = [["id", "name", "status", "step", *columns, *["tags"] * tagged, "created", "path"]]
+    own = ["id", "name", "status", "step"]
+    # These two have a column once a doubt or a replay gives them something to say.
+    news = {
+        "guarantee": any(run.summary and run.summary.guarantee_reason for run in runs),
+        "verified": any(run.own_value("verified") for run in runs),
+    }
+    own += [key for key in news if news[key] and key not in columns]
+    table = [[*own, *columns, *["tags"] * tagged, "created", "path"]]
     for run in runs:
-        values = [run.own_value(key) for key in ("id", "name", "status", "step")]
+        values = [run.own_value(key) for key in own]
         values = [ABSENT if value is None else value for value in values]
         values += [_cell(run, key, main) for key in columns.values()]
         values += [",".join(run.tags) or ABSENT] * tagged

@@ -23,6 +23,9 @@ def add_commands(commands: Commands) -> None:
         add_overrides(parser)
         parser.add_argument("--no-image", action="store_true", help="replay here, though the run was made in an image")
         parser.add_argument(
+            "--unprotected", action="store_true", help="replay even where the kernel cannot protect your files"
+        )
+        parser.add_argument(
             "--ignore",
             action="append",
             default=[],
@@ -38,6 +41,9 @@ def add_commands(commands: Commands) -> None:
     verify.add_argument("--steps", type=_positive, metavar="N", help="the window's length")
     verify.add_argument(
         "--locate", action="store_true", help="find the cause: lost state, ranks, workers or an operation"
+    )
+    verify.add_argument(
+        "--edited-source", action="store_true", help="replay with your working files, not the recorded source"
     )
     reproduce.add_argument(
         "--run-dir", type=typed_path, metavar="DIR", help="the new run's folder (default: under ./runs)"
@@ -65,6 +71,7 @@ def _replay(options: argparse.Namespace) -> int:
     from toolkit.record.folder import RunFolder
     from toolkit.replay import proof
     from toolkit.replay.image import replay_in_image
+    from toolkit.replay.replayer import Request
     from toolkit.script.replaying import replay_script
 
     verifies = options.command == "verify"
@@ -76,19 +83,19 @@ def _replay(options: argparse.Namespace) -> int:
         and (code := replay_in_image(original, sys.argv[1:], getattr(options, "run_dir", None), _say)) is not None
     ):
         return code
+    request = Request(options.overrides, options.ignore, verifies and options.edited_source, options.unprotected)
     if not is_script(original.read_config()):
         if verifies:
-            return not proof.verify(
-                original, options.overrides, _say, options.after, options.steps, options.locate, options.ignore
-            )
-        return not proof.reproduce(original, options.overrides, _say, options.run_dir, options.ignore)
+            return not proof.verify(original, request, _say, options.after, options.steps, options.locate)
+        return not proof.reproduce(original, request, _say, options.run_dir)
     if options.overrides or (verifies and (options.locate or options.after or options.steps)):
         raise ToolkitError(
-            f"{original.path} is a recorded script, which is run again whole and as it was. Pass only --ignore."
+            f"{original.path} is a recorded script, which is run again whole and as it was. Pass only --ignore or "
+            "--edited-source."
         )
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
         folder = RunFolder(Path(scratch)) if verifies else proof.new_folder_for_copy(original, options.run_dir)
-        return not replay_script(original, folder, options.ignore, _say, keeps_files=not verifies)
+        return not replay_script(original, folder, request, _say, keeps_files=not verifies)
 
 
 def _reproduce_rebuilt(options: argparse.Namespace) -> NoReturn:
@@ -100,6 +107,7 @@ def _reproduce_rebuilt(options: argparse.Namespace) -> NoReturn:
     environment = rebuild(original, _say)
     words = [os.path.join(os.curdir, known_as(original)), *options.overrides, "--no-image"]  # noqa: PTH118 (a path must not begin with a dash)
     words += [f"--ignore={each}" for each in options.ignore] + [f"--run-dir={options.run_dir}"] * bool(options.run_dir)
+    words += ["--unprotected"] * options.unprotected
     delete_unpacked()
     command = [environment.python, "-P", "-m", "toolkit", "reproduce", *words]
     os.execve(environment.python, command, environment.variables())

@@ -9,6 +9,7 @@ from toolkit.config.validate import Rule
 
 _RULES = rules()
 _OTHER_WORDS = {"bags", "devices", "feed", "lags", "need", "seek", "seen", "speed", "taps", "threats", "walkers"}
+_OTHER_WORDS |= {"prerank", "rerank"}
 
 
 def near_misses(config: Config, spelling: dict[str, str]) -> dict[str, str]:

@@ -13,8 +13,9 @@ from toolkit.record.metrics import last_step
 VERIFY, REPRODUCE = "verify", "reproduce"
 # The replay gave the recorded bits, gave others, or ended before it could tell; or the stored files are not sound.
 EQUAL, DIFFERENT, FAILED, DAMAGED = "equal", "different", "failed", "damaged"
-# What may not be as recorded in a replay. `MACHINE` stands for the libraries and the processor.
-SOURCE, DATA, MACHINE, SETTINGS, OUTPUTS = "source", "data", "machine", "settings", "outputs"
+# What may not be as recorded in a replay. `MACHINE` is the libraries and the processor, and `OUTPUTS` the files that
+# `run.output_dir` held at the window's start.
+SOURCE, DATA, MACHINE, OUTPUTS = "source", "data", "machine", "outputs"
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,11 @@ class Finding:
 
 
 def append_finding(folder: RunFolder, finding: Finding) -> None:
-    """One write to the file's end, which needs no lock. The line break before it closes a line that was torn."""
-    descriptor = os.open(folder.findings, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    """One write to the file's end, which needs no lock. It also closes a line that was torn."""
+    descriptor = os.open(folder.findings, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     with os.fdopen(descriptor, "wb", buffering=0) as file:
-        file.write(f"\n{json.dumps(asdict(finding))}\n".encode())
+        is_torn = os.pread(descriptor, 1, max(0, os.fstat(descriptor).st_size - 1)) not in (b"", b"\n")
+        file.write(b"\n" * is_torn + json.dumps(asdict(finding)).encode() + b"\n")
 
 
 def read_findings(folder: RunFolder) -> list[Finding]:

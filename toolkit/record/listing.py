@@ -21,7 +21,7 @@ from toolkit.record.values import as_number, spell
 
 DAMAGED = "damaged"
 ABSENT: Any = object()
-_OWN_KEYS = ("id", "name", "path", "created", "status", "step", "guarantee", "digest")
+_OWN_KEYS = ("id", "name", "path", "created", "status", "step", "guarantee", "digest", "verified")
 BEST, BEST_STEP = "best", "best_step"
 _CONFIG, _METRICS = "config.", "metrics."
 _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
@@ -58,13 +58,15 @@ class Listed:
         """One of the record's own fields, such as `id`. A damaged run has None for most."""
         if key == "path":
             return str(self.path)
+        if key == "verified" and self.summary:
+            return self.summary.verified[-1].outcome if self.summary.verified else None
         return getattr(self.summary, key) if self.summary else {"name": self.path.name, "status": DAMAGED}.get(key)
 
     def as_json(self) -> dict[str, Any]:
         if self.summary:
             return self.summary.brief_json() | {"config": self.summary.config}
         own = {key: self.own_value(key) for key in _OWN_KEYS}
-        return own | {"tags": [], "metrics": {}, "best": None, "error": self.error, "config": {}}
+        return own | {"verified": [], "tags": [], "metrics": {}, "best": None, "error": self.error, "config": {}}
 
     def value(self, key: str, metrics_first: bool = False) -> Any:
         """`lr` may be both a setting and a metric: `config.lr` and `metrics.lr` leave no doubt."""

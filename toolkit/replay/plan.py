@@ -67,6 +67,15 @@ def plan_window(replayer: Replayer, after: str | None, steps: int | None, say: S
     return Window(start, last, _other_layout(replayer, first, last), evaluates, restores)
 
 
+def opening_before(replayer: Replayer, window: Window, steps: int | None) -> Window | None:
+    """The run's first steps, if `window` lacks them. What depends on the ranks mostly shows there, as it builds up."""
+    history = replayer.history
+    if window.first <= history.first_step or history.changed_at > history.first_step:
+        return None
+    last = min(history.first_step + min(steps or _WINDOW, _WINDOW), window.first)
+    return Window(replayer.origin, last, _other_layout(replayer, history.first_step, last))
+
+
 def recorded_layout(replayer: Replayer, step: int) -> Layout:
     """The layout of the step after `step` or, if this machine is too small for it, the nearest that may replace it."""
     config, nproc = replayer.experiment.config, replayer.history.nproc_after(step)
@@ -99,8 +108,8 @@ def is_near_the_start(replayer: Replayer, step: int) -> bool:
     return not history.changed_at and step - history.first_step <= max(_FAR_STEPS, history.steps_within(_NEAR_SECONDS))
 
 
-def describe_coverage(replayer: Replayer, window: Window) -> tuple[list[str], list[str]]:
-    """The parts of the promise that a replay of `window` tests, and those that it does not."""
+def describe_coverage(replayer: Replayer, window: Window, opening: Window | None = None) -> tuple[list[str], list[str]]:
+    """The parts of the promise that replays of `window` and its `opening` test, and those that it does not."""
     history, layout, first, last = replayer.history, window.layout, window.first, window.last
     covered: list[str] = []
     missed: list[str] = []
@@ -108,8 +117,11 @@ def describe_coverage(replayer: Replayer, window: Window) -> tuple[list[str], li
     def note(tested: object, yes: str, no: str) -> None:
         (covered if tested else missed).append(yes if tested else no)
 
+    if opening:
+        covered.append(f"the first steps, {opening.first + 1} to {opening.last}, with {opening.layout}")
     for step in history.resumes:
-        kind, crossed = "extension" if step in history.extensions else "resume", window.crosses(step)
+        kind = "extension" if step in history.extensions else "resume"
+        crossed = window.crosses(step) or (opening and opening.crosses(step))
         how = "restored there as the original was" if kind == "extension" else "run straight through"
         note(crossed, f"the {kind} at step {step}, {how}", f"the {kind} at step {step}")
     restored = abbreviate(str(step) for step in (first, *window.restores) if step and step not in history.resumes)
@@ -129,7 +141,7 @@ def describe_coverage(replayer: Replayer, window: Window) -> tuple[list[str], li
         note(window.evaluates, "the evaluation and the result", "the evaluation and the result (--from last runs them)")
     outside = [
         f"{low} to {high}"
-        for low, high in ((history.first_step + 1, first), (last + 1, history.last_step))
+        for low, high in (((opening.last if opening else history.first_step) + 1, first), (last + 1, history.last_step))
         if low <= high
     ]
     return covered, missed + [f"steps {' and '.join(outside)} (toolkit reproduce runs all)"] * bool(outside)

@@ -1,7 +1,6 @@
 """`verify` and `reproduce`: does a run give the same bits again, whatever its ranks, workers and resumes?"""
 
 import secrets
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,39 +8,59 @@ from toolkit.attempts.recorded import describe_need_of_one_rank
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import place
 from toolkit.record.find import RUNS, known_as, new_run_path
+from toolkit.record.findings import (
+    DAMAGED,
+    DIFFERENT,
+    EQUAL,
+    FAILED,
+    OUTPUTS,
+    REPRODUCE,
+    VERIFY,
+    Finding,
+    append_finding,
+)
 from toolkit.record.folder import RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.replay import locate
-from toolkit.replay.plan import Window, describe_coverage, named_layout, other_rank_count, plan_window
-from toolkit.replay.replayer import Layout, Replayer, Say, replaying
+from toolkit.replay.account import keep_finding
+from toolkit.replay.plan import (
+    Window,
+    describe_coverage,
+    is_near_the_start,
+    named_layout,
+    opening_before,
+    other_rank_count,
+    plan_window,
+)
+from toolkit.replay.replayer import Layout, Replayer, Request, Say, replaying
 from toolkit.replay.trial import Trial, run_trial
-from toolkit.replay.verdict import Judge, Verdict
+from toolkit.replay.verdict import IGNORED, Judge, Verdict
+
+Checked = tuple[Window, Verdict]
 
 
 def verify(
-    original: RunFolder,
-    overrides: list[str],
-    say: Say,
-    after: str | None,
-    steps: int | None,
-    find_cause: bool,
-    ignore: Sequence[str],
+    original: RunFolder, request: Request, say: Say, after: str | None, steps: int | None, find_cause: bool
 ) -> bool:
-    """Check the stored files, and replay `steps` steps from the checkpoint `after` (a step, or `start`)."""
+    """Check the stored files, and replay the first steps and `steps` steps from the checkpoint `after`."""
     problems = stored_problems(original)
     for problem in problems:
         say(f"Damaged: {problem}")
-    with replaying(original, overrides) as replayer:
-        _say_known_changes(replayer, say)
-        judge = Judge(replayer, ignore, say)
-        window, verdict = _check(replayer, judge, plan_window(replayer, after, steps, say), say)
+    with replaying(original, request.overrides, request.edited_source, request.unprotected) as replayer:
+        _say_what_is_known(replayer, say)
+        judge = Judge(replayer, request.ignore, say)
+        checked = _check_with_opening(replayer, judge, plan_window(replayer, after, steps, say), steps, say)
+        window, verdict = checked[-1]
         if find_cause and verdict.equal and window.after and after is None:
             say("That window repeats, so the search goes on from the start.")
-            window, verdict = _check(replayer, judge, plan_window(replayer, "start", steps, say), say)
+            checked += _check_with_opening(replayer, judge, plan_window(replayer, "start", steps, say), steps, say)
+            window, verdict = checked[-1]
+        keep_finding(original, _finding(VERIFY, replayer, checked, bool(problems)), say)
         if find_cause and verdict.step is not None:
             locate.locate(replayer, judge, window, verdict, say)
         elif verdict.step is not None:
-            say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}")
+            edited = " --edited-source" * request.edited_source
+            say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}{edited}")
     if not verdict.equal:
         say("Not verified.")
     else:
@@ -49,16 +68,28 @@ def verify(
     return verdict.equal and not problems
 
 
-def reproduce(original: RunFolder, overrides: list[str], say: Say, run_dir: Path | None, ignore: Sequence[str]) -> bool:
+def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Path | None) -> bool:
     """Run it all again, into a new run folder."""
-    with replaying(original, overrides) as replayer:
-        _say_known_changes(replayer, say)
+    with replaying(original, request.overrides, unprotected=request.unprotected) as replayer:
+        _say_what_is_known(replayer, say)
         folder, config, history = new_folder_for_copy(original, run_dir), replayer.experiment.config, replayer.history
         is_doubted = replayer.manifest.doubts and "nproc" not in replayer.named
         nproc = (other_rank_count(replayer, 0, history.last_step) if is_doubted else None) or place(config)[1]
         window = Window(None, history.last_step, Layout(nproc, config["workers"]), history.finished)
-        judge, trial = Judge(replayer, ignore, say), run_trial(replayer, window, folder, {})
+        judge, trial = Judge(replayer, request.ignore, say), run_trial(replayer, window, folder, {})
         judge.report(window, verdict := judge.judge(trial))
+        # A record that was edited explains a difference, and checking it is not worth the time otherwise.
+        problems = [] if verdict.equal else stored_problems(original)
+        for problem in problems:
+            say(f"Damaged: {problem}")
+        finding = _finding(REPRODUCE, replayer, [(window, verdict)], bool(problems))
+        keep_finding(original, finding, say)
+        # To the copy, the original is a replay on the ranks that it had.
+        had = history.rank_counts(0, history.last_step)
+        mirrored = replace(
+            finding, attempts=len(folder.read_manifest().attempts), nproc=nproc if nproc in had else min(had)
+        )
+        append_finding(folder, mirrored)
     if verdict.equal:
         say(f"Reproduced in {folder.path}")
     else:
@@ -74,28 +105,63 @@ def new_folder_for_copy(original: RunFolder, run_dir: Path | None) -> RunFolder:
     return RunFolder(run_dir or new_run_path(f"{original.read_manifest().name}-reproduced", secrets.token_hex(2)))
 
 
-def _say_known_changes(replayer: Replayer, say: Say) -> None:
+def _say_what_is_known(replayer: Replayer, say: Say) -> None:
     if not (replayer.history.last_step or replayer.history.finished):
         raise ToolkitError(f"{known_as(replayer.original)} holds no step to replay. Train or resume it first.")
+    say(replayer.source_note)
     for change in replayer.known_changes():
         say(f"Not as recorded: {change}")
     if replayer.manifest.needs_one_rank and "nproc" not in replayer.named:
         say(describe_need_of_one_rank(replayer.manifest))
 
 
-def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> tuple[Window, Verdict]:
-    """Replay `window` and report on it. Returns the window that the verdict is about."""
-    steps = f"steps {window.first + 1} to {window.last}" if window.first < window.last else "what follows the loop"
-    say(f"Replaying {steps} of {known_as(replayer.original)} with {window.layout}")
-    trial, verdict = _replay(replayer, judge, window)
-    judge.report(window, verdict)
+def _finding(command: str, replayer: Replayer, checked: list[Checked], is_damaged: bool) -> Finding:
+    """The last of `checked` decides."""
+    (window, verdict), first_step = checked[-1], replayer.history.first_step
+    return Finding(
+        command,
+        DAMAGED if is_damaged else EQUAL if verdict.equal else FAILED if verdict.step is None else DIFFERENT,
+        len(replayer.manifest.attempts),
+        window.layout.nproc,
+        steps=[(min(max(each.first, first_step) + 1, each.last), each.last) for each, _ in checked],
+        not_as_recorded=[*replayer.not_as_recorded, *[OUTPUTS] * bool(verdict.doubt)],
+        first_differing_step=verdict.step,
+        differing_values=[] if verdict.tensors_differ else verdict.values,
+        ignored_values=sorted({name for _, each in checked for name in each.excused.get(IGNORED, ())}),
+    )
+
+
+def _check_with_opening(replayer: Replayer, judge: Judge, window: Window, steps: int | None, say: Say) -> list[Checked]:
+    """Replay the run's first steps and then `window`, for as long as they are as recorded."""
+    checked = []
+    if opening := opening_before(replayer, window, steps):
+        opening, verdict = _check(replayer, judge, opening, say)
+        checked.append((opening, verdict))
+        if not verdict.equal:
+            return checked
+        window = replace(window, layout=replace(window.layout, workers=opening.layout.workers))
+    window, verdict = _check(replayer, judge, window, say)
+    if opening and replayer.edits and not verdict.equal:
+        say(f"The checkpoint of step {window.first} holds the recorded code's variables, which you may have renamed.")
+        if is_near_the_start(replayer, window.last):
+            return _check_with_opening(replayer, judge, replace(window, after=replayer.origin), steps, say)
+        say(f"To rule that out, pass --from start --steps {window.last - replayer.history.first_step}.")
     if verdict.equal:
-        covered, missed = describe_coverage(replayer, window)
+        covered, missed = describe_coverage(replayer, window, opening)
         if names := abbreviate(sorted(verdict.unknowable)):
             missed.append(f"what depends on files in run.output_dir that changed after the checkpoint: {names}")
         for heading, parts in (("Covered:", covered), ("Not covered:", missed)):
             if parts:
                 say("\n  - ".join([heading, *parts]))
+    return [*checked, (window, verdict)]
+
+
+def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> Checked:
+    """Replay `window` and report on it. Returns the window that the verdict is about."""
+    steps = f"steps {window.first + 1} to {window.last}" if window.first < window.last else "what follows the loop"
+    say(f"Replaying {steps} of {known_as(replayer.original)} with {window.layout}")
+    trial, verdict = _replay(replayer, judge, window)
+    judge.report(window, verdict)
     usual = named_layout(replayer, window.first)
     if trial.complete or trial.departure or window.layout == usual:
         return window, verdict

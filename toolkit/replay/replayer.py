@@ -5,12 +5,13 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from toolkit.attempts.attempt import run_attempt
 from toolkit.attempts.attempt_record import Start
-from toolkit.attempts.recorded import describe_differences, outside_changes, recorded_experiment, working_folder
+from toolkit.attempts.recorded import changes_to_machine, describe_differences, recorded_experiment, working_folder
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.config.keys import Config, differences
 from toolkit.config.overrides import parse_override
@@ -20,12 +21,15 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.protocol.job import Replay
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import now
+from toolkit.record.findings import DATA, MACHINE, SOURCE
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.inheritance import branch_point, inherited
 from toolkit.record.integrity import changes_to_copy
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
 from toolkit.record.provenance.schema import read_provenance
+from toolkit.record.provenance.source import take_snapshot
+from toolkit.replay.account import describe_source
 from toolkit.replay.history import History
 from toolkit.replay.outputs import Outputs
 from toolkit.replay.sandbox.root import SandboxRoot, sandbox_base_of
@@ -42,9 +46,26 @@ class Layout:
         return f"nproc={self.nproc} workers={self.workers}"
 
 
+@dataclass(frozen=True)
+class Request:
+    """What the user may ask of any replay."""
+
+    overrides: list[str] = field(default_factory=list)
+    # Patterns of the logged values, or of a script's files, that may differ.
+    ignore: list[str] = field(default_factory=list)
+    edited_source: bool = False
+    unprotected: bool = False
+
+
 class Replayer:
     def __init__(
-        self, original: RunFolder, overrides: list[str], sandbox_base: SandboxRoot, project: Path, scratch: Path
+        self,
+        original: RunFolder,
+        overrides: list[str],
+        sandbox_base: SandboxRoot,
+        project: Path,
+        scratch: Path,
+        edited_source: bool,
     ) -> None:
         self.sandbox_base, working = sandbox_base, sandbox_base.of(project)
         self.original, self.manifest, self._project = original, original.read_manifest(), working
@@ -60,6 +81,10 @@ class Replayer:
                 f"A replay runs the recorded config, but {'; '.join(describe_differences(changed))}. Override only "
                 "what cannot change a result, such as nproc, device or the place of data.root."
             )
+        config, hidden = self.experiment.config, self.experiment.secrets
+        # The working files, where they run in place of the recorded source.
+        self.edits = take_snapshot(config, project, hidden) if edited_source else None
+        self.source_note = describe_source(original, project, edited_source)
         self._recorded = read_provenance(original)
         self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
         self._machine = provenance.collect(working, place(self.experiment.config)[0], self._environment)
@@ -75,15 +100,23 @@ class Replayer:
         # The keys that the user gave a value.
         self.named = {parse_override(each).key_or_group for each in overrides}
 
+    @cached_property
+    def not_as_recorded(self) -> dict[str, list[str]]:
+        """How the libraries and the processor, the data and the source differ from the original's."""
+        found = {
+            MACHINE: changes_to_machine(self.original, self._recorded, self._machine),
+            DATA: DataHashes(self.original, self.experiment.config, self._project).changes(),
+            SOURCE: ["the source is your working files"] if self.edits else changes_to_copy(self.original),
+        }
+        return {kind: changes for kind, changes in found.items() if changes}
+
     def known_changes(self) -> list[str]:
         """What is known beforehand to differ from the original."""
-        data = DataHashes(self.original, self.experiment.config, self._project)
         later = [each for each in self.manifest.attempts if each.from_step]
         midway = [
             f"at step {each.from_step} the original changed {change}" for each in later for change in each.changes
         ]
-        outside = outside_changes(self.original, self._recorded, self._machine, data)
-        return outside + changes_to_copy(self.original) + midway
+        return [change for changes in self.not_as_recorded.values() for change in changes] + midway
 
     def run(
         self,
@@ -96,7 +129,7 @@ class Replayer:
         clock_origin: float | None,
     ) -> Outcome:
         """Replay into `folder` from `after` (None: the start) through `until` (None: the experiment's end)."""
-        manifest = folder.read_manifest() if folder.holds_a_run() else begin_copy(self.original, folder)
+        manifest = folder.read_manifest() if folder.holds_a_run() else self._begin(folder)
         first = after.step if after else 0
         config = self.experiment.config | self.history.lengths_after(first) | settings
         if config["run_dir"]:  # the experiment may write there itself
@@ -117,15 +150,23 @@ class Replayer:
         )
         return run_attempt(folder, manifest, experiment, start, lock).outcome
 
+    def _begin(self, folder: RunFolder) -> Manifest:
+        manifest = begin_copy(self.original, folder)
+        if self.edits:
+            self.edits.store(folder)
+        return manifest
+
 
 @contextlib.contextmanager
-def replaying(original: RunFolder, overrides: list[str]) -> Iterator[Replayer]:
+def replaying(
+    original: RunFolder, overrides: list[str], edited_source: bool = False, unprotected: bool = False
+) -> Iterator[Replayer]:
     project = working_folder(original.read_manifest())
     with (
-        sandbox_base_of(original, project) as sandbox_base,
+        sandbox_base_of(original, project, edited_source=edited_source, unprotected=unprotected) as sandbox_base,
         tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch,
     ):
-        yield Replayer(original, overrides, sandbox_base, project, Path(scratch))
+        yield Replayer(original, overrides, sandbox_base, project, Path(scratch), edited_source)
 
 
 def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:

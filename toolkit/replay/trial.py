@@ -112,4 +112,7 @@ def scratch_trial(
 def _may_load_best(replayer: Replayer, window: Window) -> bool:
     """A look at the code spares all other runs the saves."""
     leaves_the_loop = window.evaluates or any(map(window.crosses, replayer.history.earlier_ends))
-    return leaves_the_loop and any(b"load_best" in each.read_bytes() for each in replayer.original.source.rglob("*.py"))
+    recorded = (each.read_bytes() for each in replayer.original.source.rglob("*.py"))
+    return leaves_the_loop and any(
+        b"load_best" in each for each in (replayer.edits.contents.values() if replayer.edits else recorded)
+    )

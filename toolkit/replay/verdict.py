@@ -15,6 +15,8 @@ from toolkit.replay.retry import tries
 from toolkit.replay.timings import measure_timings
 from toolkit.replay.trial import Trial, scratch_trial
 
+IGNORED = "as --ignore asks"
+
 
 @dataclass
 class Verdict:
@@ -27,6 +29,7 @@ class Verdict:
     # The names of the values that differ and may, under the reason.
     excused: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     digest: str | None = None
+    tensors_differ: bool = False
     # Why the complaints may not be the run's fault.
     doubt: str | None = None
     # The values that depend on files whose state at the window's start is unknown.
@@ -129,7 +132,7 @@ class Judge:
     def _excuse(self, trial: Trial, name: str, replayed: Row) -> str | None:
         value = replayed.get(name)
         if is_ignored(name, self._ignore):
-            return "as --ignore asks"
+            return IGNORED
         if measures_the_machine(name):
             return "as their names measure the machine"
         if isinstance(value, str) and any(
@@ -145,6 +148,7 @@ class Judge:
                 continue
             if tensors := differing_tensors(theirs, ours):
                 verdict.step = min(ours.step, ours.step if verdict.step is None else verdict.step)
+                verdict.tensors_differ = True
                 verdict.complaints.append(f"At step {ours.step} these tensors differ: {abbreviate(tensors)}")
                 return
             if ours.step == trial.step and tensor_digests(ours):

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.attempts.recorded import outside_changes, working_folder
+from toolkit.attempts.recorded import changes_to_machine, working_folder
 from toolkit.config.compose import Experiment
 from toolkit.config.secrets.hiding import Secrets, reveal
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import choose_device
 from toolkit.record.diff.written import Written, compare_written, own_folders, span_of
 from toolkit.record.files import read_json
+from toolkit.record.findings import DAMAGED, DATA, DIFFERENT, EQUAL, FAILED, MACHINE, REPRODUCE, SOURCE, VERIFY, Finding
 from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DataHashes
 from toolkit.record.provenance.schema import read_provenance
-from toolkit.replay.replayer import begin_copy
-from toolkit.replay.sandbox.confinement import COPY
-from toolkit.replay.sandbox.paths import named_by
+from toolkit.replay.account import describe_source, keep_finding
+from toolkit.replay.replayer import Request, begin_copy
 from toolkit.replay.sandbox.root import sandbox_base_of
 from toolkit.replay.sandbox.sandbox import Sandbox
 from toolkit.script import earlier, outputs
@@ -29,10 +29,10 @@ from toolkit.script.execution import Execution, ScriptNotes
 
 
 def replay_script(
-    original: RunFolder, folder: RunFolder, ignored: list[str], say: Callable[[str], None], keeps_files: bool
+    original: RunFolder, folder: RunFolder, request: Request, say: Callable[[str], None], keeps_files: bool
 ) -> bool:
     """The replay's record goes into `folder`, and with `keeps_files` so do the files that it writes."""
-    manifest, expected = original.read_manifest(), Written.of(original)
+    manifest, expected, ignored = original.read_manifest(), Written.of(original), request.ignore
     if not compare_written(expected, expected, ignored).equal or manifest.attempts[-1].status != FINISHED:
         raise ToolkitError(
             f"The script of {original.path} did not finish, or wrote no file to compare. Have it save its result."
@@ -43,37 +43,50 @@ def replay_script(
     for problem in problems:
         say(f"Damaged: {problem}")
     notes = ScriptNotes(**read_json(original.script_notes))
-    unrecorded = _run_again(original, notes, folder, say, keeps_files)
+    unrecorded, changed = _run_again(original, notes, folder, request, say, keeps_files)
     is_equal = unrecorded is not None and _compare(Written.of(original, unrecorded), Written.of(folder), ignored, say)
     if notes.lost and not is_equal:
         say(
             f"The script replaced {abbreviate(notes.lost)}, and the record has no copy of what was there. If the "
             "script read that first, its input is gone, and this run cannot be repeated."
         )
-    return is_equal and not problems
+    outcome = DAMAGED if problems else EQUAL if is_equal else FAILED if unrecorded is None else DIFFERENT
+    command, attempts = REPRODUCE if keeps_files else VERIFY, manifest.attempts
+    keep_finding(original, Finding(command, outcome, len(attempts), attempts[-1].nproc, not_as_recorded=changed), say)
+    return outcome == EQUAL
 
 
 def _run_again(
-    original: RunFolder, notes: ScriptNotes, folder: RunFolder, say: Callable[[str], None], keeps_files: bool
-) -> dict[str, str] | None:
-    """The hashes of the original's files that its record turns out to lack. None if the replay did not finish."""
+    original: RunFolder,
+    notes: ScriptNotes,
+    folder: RunFolder,
+    request: Request,
+    say: Callable[[str], None],
+    keeps_files: bool,
+) -> tuple[dict[str, str] | None, list[str]]:
+    """The hashes of the original's files that its record turns out to lack, and what was not as recorded.
+
+    The hashes are None if the replay did not finish.
+    """
     manifest, config = original.read_manifest(), original.read_config()
     project, recorded = working_folder(manifest), read_provenance(original)
     copies = earlier.sound_copies(original, notes.overwritten, project)
     later = set() if notes.beside is None else earlier.alike_beside(notes.made, project) - {*notes.beside}
     # Format 1 lists the temporary folder too, if the script opened a nameless file there.
     absent = [project / name for name in (*notes.made, *later) if name != tempfile.gettempdir()]
-    with sandbox_base_of(original, project, absent, copies) as sandbox_base, folder.owned() as lock:
+    options = {"edited_source": request.edited_source, "unprotected": request.unprotected}
+    with sandbox_base_of(original, project, absent, copies, **options) as sandbox_base, folder.owned() as lock:
+        say(describe_source(original, project, request.edited_source))
         machine = provenance.collect(None, choose_device({"device": "auto"}), {})
-        for change in outside_changes(
-            original, recorded, machine, DataHashes(original, config, sandbox_base.of(project))
-        ):
+        changes = {
+            MACHINE: changes_to_machine(original, recorded, machine),
+            DATA: DataHashes(original, config, sandbox_base.of(project)).changes(),
+        }
+        for change in (*changes[MACHINE], *changes[DATA]):
             say(f"Not as recorded: {change}")
         experiment = Experiment(manifest.name, config, Secrets.find({}))
         execution = Execution(folder, begin_copy(original, folder), experiment, sandbox_base, recorded["environment"])
         sandbox = Sandbox(sandbox_base, execution.job, execution.environment)
-        if sandbox.method == COPY:
-            _refuse_unguarded(notes.made, project, manifest.argv)
         layer, before = sandbox.layer, outputs.layer_stamps(sandbox.layer)
         execution.run(lock)
         written = [path for path, stamp in outputs.layer_stamps(layer).items() if before.get(path) != stamp]
@@ -90,11 +103,13 @@ def _run_again(
         if keeps_files and copies:
             shutil.copytree(earlier.copies_in(original), earlier.copies_in(folder))
     if (versions := sorted(execution.noted["version"])) != notes.versions:
-        say(f"Not as recorded: the script had {', '.join(notes.versions)}, and has {', '.join(versions)}")
+        changes[MACHINE].append(f"the script had {', '.join(notes.versions)}, and has {', '.join(versions)}")
+        say(f"Not as recorded: {changes[MACHINE][-1]}")
+    changed = [kind for kind in changes if changes[kind]] + [SOURCE] * request.edited_source
     if ended.outcome.status != FINISHED:
         say(f"The replay did not finish. {ended.outcome.report or ''}".rstrip())
-        return None
-    return unrecorded
+        return None, changed
+    return unrecorded, changed
 
 
 def _compare(expected: Written, found: Written, ignored: list[str], say: Callable[[str], None]) -> bool:
@@ -107,14 +122,3 @@ def _compare(expected: Written, found: Written, ignored: list[str], say: Callabl
     for remark in comparison.remarks():
         say(remark)
     return not changed
-
-
-def _refuse_unguarded(made: list[str], project: Path, argv: list[str]) -> None:
-    """Without the kernel's help, a path outside the project can be redirected only if the command names it."""
-    named = named_by(argv, project)
-    for path in map(Path, made):
-        if path.is_absolute() and path.is_file() and not any(str(path).startswith(str(each)) for each in named):
-            raise ToolkitError(
-                f"The script writes {path}, outside its project, and here a replay would overwrite that. "
-                "Move the file away first, or have the script take its output path as an argument."
-            )

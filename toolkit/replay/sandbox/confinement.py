@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-OVERLAY, LANDLOCK, COPY = "overlay", "landlock", "copy"
+OVERLAY, LANDLOCK, UNPROTECTED = "overlay", "landlock", "unprotected"
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
@@ -26,6 +26,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def enter(method: str, layer: str, project: str, writable: list[str]) -> None:
     """The process must still have one thread."""
+    from toolkit.replay.sandbox import trackers  # only here, since the trial of a method runs without toolkit
+
+    _guard_files(method, layer, project, writable)
+    trackers.switch_off()
+
+
+def _guard_files(method: str, layer: str, project: str, writable: list[str]) -> None:
     if method == OVERLAY:
         _enter_overlay(Path(layer), Path(project), list(map(Path, writable)))
     elif method == LANDLOCK:
@@ -157,6 +164,6 @@ def _check(result: int) -> int:
 
 
 if __name__ == "__main__":
-    enter(sys.argv[1], sys.argv[2], sys.argv[3], [])
+    _guard_files(sys.argv[1], sys.argv[2], sys.argv[3], [])
     if sys.argv[1] == OVERLAY:  # the layer's file system must be able to hold an overlay's marks
         os.setxattr(".", "user.toolkit", b"")

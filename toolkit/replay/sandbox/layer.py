@@ -13,9 +13,8 @@ from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
-from toolkit.errors import ToolkitError
 from toolkit.record.folder import is_run_folder
-from toolkit.replay.sandbox.confinement import COPY, LANDLOCK, OVERLAY
+from toolkit.replay.sandbox.confinement import OVERLAY
 from toolkit.replay.sandbox.paths import KnownPaths
 from toolkit.replay.sandbox.reach import Listing, listings
 from toolkit.replay.sandbox.root import SandboxRoot, Subject, physical, restore
@@ -27,35 +26,31 @@ _CHEAP, _PER_FILE = 64 * _MEGABYTE, 2**15
 _LARGEST_CACHED = 16 * _MEGABYTE
 # An overlay copies a file by itself when it is written. Ours are there so that its folder can be renamed.
 _MOST_FOR_OVERLAY = 1024 * _MEGABYTE
-# Where the kernel stands guard, the search may end early.
-_MOST_FOLDERS = {OVERLAY: 1_000, LANDLOCK: 20_000, COPY: None}
+# The kernel guards what the search does not reach.
+_MOST_FOLDERS, _MOST_FOLDERS_FOR_OVERLAY = 20_000, 1_000
 # A file server has a clock of its own.
 _CLOCK_SKEW_SECONDS = 300
 
 
-def fill_layer(layer: SandboxRoot, method: str, subject: Subject, paths: KnownPaths) -> None:
-    _Filler(layer, method, subject).fill(paths)
+def fill_layer(layer: SandboxRoot, subject: Subject, paths: KnownPaths) -> None:
+    _Filler(layer, subject).fill(paths)
 
 
 class _Filler:
-    def __init__(self, layer: SandboxRoot, method: str, subject: Subject) -> None:
-        self._layer, self._method, self._subject = layer, method, subject
+    def __init__(self, layer: SandboxRoot, subject: Subject) -> None:
+        self._layer, self._method, self._subject = layer, subject.method, subject
         self._began = datetime.fromisoformat(subject.original.read_manifest().created).timestamp()
         self._room = shutil.disk_usage(layer.root.parents[1]).free // 2
         self._cheap, self._for_overlay = _CHEAP, _MOST_FOR_OVERLAY
 
     def fill(self, paths: KnownPaths) -> None:
         layer, subject, is_overlay = self._layer, self._subject, self._method == OVERLAY
-        if self._method == COPY:
-            self._refuse_if_written(paths.fixed)
         for real, content in subject.sources():
             restore(layer.of(real.resolve()), content)
         for real, copy in subject.overwritten.items():
             layer.of(real).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(copy, layer.of(real))
         places = [subject.project, *paths.named, *(paths.fixed if is_overlay else [])]
-        if paths.climbs and self._method == COPY and len(subject.project.parts) > 2:
-            places += filter(self._is_searched, subject.project.parent.glob("[!.]*"))
         # Also for an overlay, which cannot make its own copy of a folder that another user owns.
         for path in (*places, *paths.caches, *subject.absent, Path.home(), Path(tempfile.gettempdir())):
             self._make_way_to(path)
@@ -71,7 +66,8 @@ class _Filler:
             layer.link_the_rest(subject.absent)
 
     def _listings(self, places: list[Path]) -> Iterator[tuple[Path, Listing]]:
-        return islice(listings(self._subject.project, places, self._is_searched), _MOST_FOLDERS[self._method])
+        most = _MOST_FOLDERS_FOR_OVERLAY if self._method == OVERLAY else _MOST_FOLDERS
+        return islice(listings(self._subject.project, places, self._is_searched), most)
 
     def _is_searched(self, folder: Path) -> bool:
         original = self._subject.original
@@ -80,14 +76,6 @@ class _Filler:
 
     def _is_new(self, info: os.stat_result) -> bool:
         return info.st_ctime > self._began - _CLOCK_SKEW_SECONDS
-
-    def _refuse_if_written(self, fixed: list[Path]) -> None:
-        for _, listing in self._listings(fixed):
-            for real in (real for real, info in listing.items() if info.st_ctime > self._began):
-                raise ToolkitError(
-                    f"The run may have written {real} by an absolute path in its code, and here nothing could keep a "
-                    "replay from changing it. Replay on Linux 5.13 or later, or move the file away first."
-                )
 
     def _make_way_to(self, path: Path) -> None:
         """Give the layer each folder and link on the way, so that the path leads into the layer."""
@@ -131,11 +119,6 @@ class _Filler:
         if info.st_size <= self._room:
             self._room -= info.st_size
             return True
-        if self._method == COPY:
-            raise ToolkitError(
-                f"The replay needs its own copy of {real}, and {self._layer.root.parents[2]} has no room for it. "
-                "Set TMPDIR to a folder on a larger disk."
-            )
         return False
 
     def _mark_for_overlay(self) -> None:

@@ -11,7 +11,6 @@ from toolkit.replay.sandbox.reach import as_path
 from toolkit.replay.sandbox.root import Subject
 
 _PATH_IN_CODE = re.compile(r"""["' =>]((?:~|\.\.)?(?:/[\w.-]+)+)""")
-_CLIMBING = re.compile(r"""["']\.\./?["']|\bpardir\b|\.parent\.parent\b|\.parents\[|cwd\(\)\.parent\b|\bcd \.\.""")
 _CACHE_VARIABLE = re.compile(r"(HF|TORCH|TORCHINDUCTOR|TRANSFORMERS|TRITON)_\w*(HOME|CACHE|DIR)")
 # The first two say where the code and the replay's own folder are. A script's command is in its arguments too.
 OWN_KEYS = ("entry", "run_dir", "command")
@@ -26,8 +25,6 @@ class KnownPaths:
     caches: list[Path]
     # The names of the variables that lead to any of these.
     variables: list[str]
-    # The code may step out of the project, by way of ".." or a parent.
-    climbs: bool
 
     @classmethod
     def of(cls, job: Job, environment: dict[str, str], subject: Subject) -> "KnownPaths":
@@ -55,7 +52,7 @@ class KnownPaths:
         usual = ["~/.triton", *(f"{cache}/{name}" for name in ("huggingface", "torch", "torch_extensions"))]
         caches = paths([*usual, *(environment[name] for name in of_caches)])
         variables = ["HOME", "PWD", "XDG_CACHE_HOME", *of_caches, *read]
-        return cls(sorted(named), sorted(fixed), sorted(caches), variables, bool(_CLIMBING.search(code)))
+        return cls(sorted(named), sorted(fixed), sorted(caches), variables)
 
 
 def named_by(argv: list[str], project: Path) -> list[Path]:

@@ -2,26 +2,17 @@
 
 import hashlib
 import os
-import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from toolkit.protocol.job import Job
-from toolkit.replay.sandbox import confinement
-from toolkit.replay.sandbox.confinement import COPY, LANDLOCK, OVERLAY
+from toolkit.replay.sandbox.confinement import OVERLAY
 from toolkit.replay.sandbox.layer import fill_layer
 from toolkit.replay.sandbox.paths import OWN_KEYS, KnownPaths, is_program
 from toolkit.replay.sandbox.reach import as_path
 from toolkit.replay.sandbox.root import SandboxRoot, Subject
-
-_NOTICES = {
-    LANDLOCK: "No overlay can be mounted here, so the replay works on copies, and is denied any other write.",
-    COPY: "Neither an overlay nor Landlock works here, so the replay works on copies. A path outside the project "
-    "that the program puts together by itself is not protected.",
-}
 
 
 class Sandbox:
@@ -31,13 +22,13 @@ class Sandbox:
         subject = Subject.of(sandbox_base)
         self._job, self._environment, self._project = job, environment, subject.project.resolve()
         self._paths = KnownPaths.of(job, environment, subject)
-        self.method = _best_method(sandbox_base, self._project)
+        self.method = subject.method
         # Its path starts as the base's does, by which `verify` knows a logged value that holds it.
         self.layer = SandboxRoot(
             Path(f"{sandbox_base.root}-{hashlib.sha256(os.fsencode(job.run_dir)).hexdigest()[:8]}", "fs")
         )
         if not self.layer.root.exists():
-            fill_layer(self.layer, self.method, subject, self._paths)
+            fill_layer(self.layer, subject, self._paths)
 
     def job(self) -> Job:
         """With its paths as they must be in here."""
@@ -90,17 +81,3 @@ class Sandbox:
         option, equals, value = ("", "", word) if word.startswith("/") else word.partition("=")
         # A program finds its libraries from the path that it was started by.
         return word if is_program(word) else f"{option}{equals}{self._redirect(value)}"
-
-
-@cache
-def _best_method(sandbox_base: SandboxRoot, project: Path) -> str:
-    """Tried out in a process of its own: versions and settings do not tell what a container or a policy forbids."""
-    for method in (OVERLAY, LANDLOCK, COPY):
-        trial = SandboxRoot(sandbox_base.root.with_name(method) / "root")
-        trial.of(project).mkdir(parents=True)
-        command = [sys.executable, "-I", "-S", confinement.__file__, method, str(trial.root), str(project)]
-        if subprocess.run(command, capture_output=True).returncode == 0:
-            break
-    if method in _NOTICES:
-        print(_NOTICES[method], flush=True)
-    return method

@@ -168,13 +168,12 @@ def prepare_numpy(numpy_random: Any) -> None:
     note("version", f"numpy {sys.modules['numpy.version'].version}")
 
 
-def load_kernels() -> Any:
-    """toolkit's stand-ins for the kernels that torch refuses."""
-    path = os.path.normpath(f"{__file__}/../../../runtime/kernels/__init__.py")
-    spec: Any = importlib.util.spec_from_file_location("toolkit_kernels", path)
-    sys.modules[spec.name] = kernels = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(kernels)
-    return kernels
+def load(name: str, file: str) -> Any:
+    """One of toolkit's modules that stand alone."""
+    spec: Any = importlib.util.spec_from_file_location(name, os.path.normpath(f"{__file__}/../../../{file}"))
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def prepare_torch(torch: Any) -> None:
@@ -186,7 +185,7 @@ def prepare_torch(torch: Any) -> None:
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     if hasattr(getattr(torch, "library", None), "get_kernel"):  # from torch 2.9 on
-        load_kernels().make_repeatable()
+        load("toolkit_kernels", "runtime/kernels/__init__.py").make_repeatable()
     atexit.register(report_switches, torch)
     torch.save = noting_writes(torch.save, "f")
     if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", ""):
@@ -244,6 +243,8 @@ def run_the_shadowed_sitecustomize() -> None:
 
 
 run_the_shadowed_sitecustomize()
+if "TOOLKIT_REPEATING" in os.environ:
+    load("toolkit_trackers", "replay/sandbox/trackers.py").switch_off()
 random.seed(SEED)
 # A process that outlives the run finds the folder gone, and has nobody to report to.
 with contextlib.suppress(FileNotFoundError):

@@ -1,0 +1,54 @@
+"""What every replay says of the source that it runs, and how its finding gets into the record."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from toolkit.errors import abbreviate
+from toolkit.record.files import sha256_of
+from toolkit.record.find import PackedRun, known_as
+from toolkit.record.findings import DIFFERENT, Finding, append_finding, standing_of
+from toolkit.record.folder import RunFolder
+from toolkit.record.provenance.source import copies_by_base, recorded_hashes
+from toolkit.record.provenance.source_files import CODE
+
+
+def describe_source(original: RunFolder, project: Path, edited_source: bool) -> str:
+    bases = {Path(copy).name: Path(base) for base, copy in copies_by_base(original, project).items()}
+    edited = []
+    for name, recorded in recorded_hashes(original).items():
+        tree, _, inside = name.partition("/")
+        if (working := bases[tree] / inside).suffix in CODE and working.is_file() and sha256_of(working) != recorded:
+            edited.append(inside)
+    if edited_source:
+        since = f"Edited since the run: {abbreviate(edited)}." if edited else "None of the run's code files was edited."
+        return f"The replay runs your working files, with the recorded config. {since}"
+    if not edited:
+        return "The replay runs the recorded source."
+    return (
+        f"The replay runs the recorded source, not your edited {abbreviate(edited)}. To test the edits: "
+        f"toolkit verify {shlex.quote(str(known_as(original)))} --edited-source"
+    )
+
+
+def keep_finding(folder: RunFolder, finding: Finding, say: Callable[[str], None]) -> None:
+    """Add it to the record if that can be written, and say what it does to the guarantee."""
+    if isinstance(folder, PackedRun):
+        say("This finding is not kept, since an archive cannot be written.")
+        return
+    manifest = folder.read_manifest()
+    before = standing_of(folder, manifest)
+    try:
+        append_finding(folder, finding)
+    except OSError as error:
+        say(f"This finding is not kept, since {folder.findings} cannot be written ({error.strerror}).")
+        return
+    after = standing_of(folder, manifest)
+    if after.guarantee != before.guarantee:
+        say(f"The run's guarantee was '{before.guarantee}', and is now '{after.guarantee}'.")
+    elif after.doubts and finding.outcome == DIFFERENT:
+        say(
+            "\n".join([f"The run stays '{after.guarantee}'. The number of ranks may be the cause:", *after.doubts])
+            + f"\nTo test it on its own: toolkit verify {shlex.quote(str(folder.path))} "
+            f"nproc={manifest.attempts[-1].nproc}"
+        )
