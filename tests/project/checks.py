@@ -134,7 +134,7 @@ def linear(run):
     )
     data = run.loader(torch.randn(16, 2), 6, 2)
     if case == "unseeded":
-        model.weight.data += np.random.default_rng().normal()
+        model.weight.data += random.SystemRandom().gauss()
     if case == "benchmark":
         torch.backends.cudnn.benchmark = True
     for step in run.steps(run.config.steps):

@@ -34,7 +34,7 @@ def place_sharded(
             checksums.update(world.gather(purpose, found))
     if len(checksums - {None}) > 1:
         raise ToolkitError(
-            f"The ranks' weights of '{name}' differ. Look for weights that are set from an unseeded generator or that "
+            f"The ranks' weights of '{name}' differ. Look for weights that are seeded from the clock or that "
             "depend on run.rank, or for a random draw that only rank 0 makes."
         )
     context.precision.place_model(model)  # its buffers

@@ -323,7 +323,7 @@ class Sharder:
         if is_settling and self.is_training:
             raise ToolkitError(
                 f"The ranks' weights differ in '{block.name}'. Look for an edit that depends on run.rank or on an "
-                f"unseeded generator.{self._own_code.here()}"
+                f"unrepeatable seed.{self._own_code.here()}"
             )
         block.is_private = is_settling
         return False
