@@ -18,7 +18,8 @@ def describe_source(original: RunFolder, project: Path, edited_source: bool) -> 
     edited = []
     for name, recorded in recorded_hashes(original).items():
         tree, _, inside = name.partition("/")
-        if (working := bases.get(tree, project) / inside).suffix in CODE and working.is_file() and sha256_of(working) != recorded:
+        working = bases.get(tree, project) / inside
+        if working.suffix in CODE and working.is_file() and sha256_of(working) != recorded:
             edited.append(inside)
     if edited_source:
         since = f"Edited since the run: {abbreviate(edited)}." if edited else "None of the run's code files was edited."
