@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
+from toolkit.config.keys import identity
 from toolkit.record.folder import RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance.machine import collect
@@ -48,6 +49,20 @@ def test_the_stopped_one_resumes_with_every_variable_of_its_loop(tmp_path, nproc
     assert {"digest": shown["digest"], "rows": rows(run), "result": result} == expected
     assert (shown["guarantee"], shown["attempts"][-1]["from_step"]) == ("exact", 3)
     toolkit("verify", run, "--from", "3", "nproc=1", cwd=tmp_path)
+
+
+def test_it_resumes_again_and_again_with_settings_that_a_new_run_would_not_record(tmp_path):
+    run, here = shutil.copytree(STOPPED, tmp_path / "run"), collect(None, "cpu", {})
+    edit_json(
+        run / "provenance/attempt-1.json",
+        lambda recorded: recorded.update({part: here[part] for part in ("versions", "hardware", "packages")}),
+    )
+    edit_json(run / "hparams.json", lambda config: config.update(password_prod="sword-fish1", run_dir="s3://bucket/a"))
+    config = RunFolder(run).read_config()
+    edit_json(run / "manifest.json", lambda manifest: manifest.update(identity=identity(config)))
+    toolkit("resume", run, "nproc=1", cwd=tmp_path)
+    assert "finished already" in toolkit("resume", run, cwd=tmp_path).output
+    assert (show(run)["guarantee"], stored_problems(RunFolder(run))) == ("exact", [])
 
 
 def test_show_gives_what_it_holds():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from toolkit.attempts.attempt_record import AttemptRecord, Start
 from toolkit.config.compose import Experiment
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import with_home
 from toolkit.launcher import shared_memory
 from toolkit.launcher.cluster.joined import launch_job
 from toolkit.launcher.console import Console, format_metrics
@@ -29,7 +29,7 @@ def make_job(
 ) -> Job:
     """`output` takes the place of the run's own output and log folders."""
     config = experiment.config
-    if config.get("run_dir") and (start.project / typed_path(config["run_dir"])).resolve() != folder.path.resolve():
+    if config.get("run_dir") and (start.project / with_home(config["run_dir"])).resolve() != folder.path.resolve():
         # The run was moved or copied. An experiment that writes to its config's run_dir must not use the old place.
         config = config | {"run_dir": str(folder.path.absolute())}
     weights = initial_weights(start.original or folder, config)

@@ -63,7 +63,10 @@ class AttemptRecord:
             extended=start.extended,
         )
         manifest.attempts.append(self._attempt)
-        manifest.identity = identity(experiment.config)
+        config = experiment.config
+        if len(manifest.attempts) > 1:
+            config = self._secrets.as_recorded(config, folder.read_config())
+        manifest.identity = identity(config)
         if not self._attempt.from_step:  # all of the result comes from this attempt, whatever came before
             manifest.guarantee = guarantee_of(experiment.config)
             if start.changes:
@@ -71,9 +74,9 @@ class AttemptRecord:
         self._write_provenance()
         # A first manifest must find its config beside it; a changed config must not land before its mention.
         if len(manifest.attempts) == 1:
-            write_json(folder.hparams, experiment.config)
+            write_json(folder.hparams, config)
         self._note_changes(start.changes)
-        write_json(folder.hparams, experiment.config)
+        write_json(folder.hparams, config)
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, Versions):

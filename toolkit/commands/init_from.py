@@ -8,7 +8,7 @@ from pathlib import Path
 from toolkit.config.compose import Experiment
 from toolkit.config.files import HPARAMS
 from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import typed_path, with_home
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS, find_run, runs_at_or_under, runs_under
 from toolkit.record.folder import INIT_FROM, Manifest, Parent, RunFolder
@@ -103,7 +103,7 @@ def _is_the_experiments_own(experiment: Experiment, text: str, names_a_run: bool
     unread = unread_keys([INIT_KEY, text], experiment.config, Path.cwd(), experiment.given_class)
     if INIT_KEY in unread:
         return not names_a_run and bool(_NO_RUN.fullmatch(text))
-    path = typed_path(text)
+    path = with_home(text)
     if names_a_run and not (RunFolder(path).holds_a_run() or (path.suffix and path.is_file())):
         # A checkpoint's folder is there to be loaded by the code, and a word that the code names is one of its choices.
         return bool(_CHECKPOINT.fullmatch(text)) or text not in unread or len(text) < _SHORTEST_ID

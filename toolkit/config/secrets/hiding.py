@@ -137,6 +137,20 @@ class Secrets:
             stored, done = f"{stored}{before}${{oc.env:{self._names[text[start:end]]}}}", end
         return (stored + escape(text[done:])).replace(rules.DEFERRED, "$")
 
+    def as_recorded(self, hidden: Any, recorded: Any) -> Any:
+        """`hidden`, but for the secrets that an earlier release wrote out. Its run must need no new variable."""
+        if isinstance(hidden, dict) and isinstance(recorded, dict):
+            return {key: self.as_recorded(item, recorded.get(key)) for key, item in hidden.items()}
+        if isinstance(hidden, list) and isinstance(recorded, list) and len(hidden) == len(recorded):
+            return list(map(self.as_recorded, hidden, recorded))
+        if not (isinstance(hidden, str) and isinstance(recorded, str | int) and "${oc.env:" in hidden):
+            return hidden
+        variable = re.compile(r"\$\{oc\.env:(\w+)\}")
+        old, new = (
+            variable.sub(lambda each: self.values.get(each[1], each[0]), str(text)) for text in (recorded, hidden)
+        )
+        return recorded if old == new else hidden
+
     def _and_those_in(self, texts: Iterable[tuple[Place, str]]) -> "Secrets":
         texts, values = list(texts), dict(self.values)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from toolkit.config.compose import Experiment
 from toolkit.config.keys import data_root
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import typed_path, with_home
 from toolkit.config.secrets.rules import texts
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
@@ -37,7 +37,7 @@ def mounts_for(experiment: Experiment, project: Path) -> list[Mount]:
         mounts.append(_mount(root, project, read_only=True))
     elif root and not _mount(root, project, read_only=True).target.is_relative_to(project):
         raise ToolkitError(f"data.root={root} does not exist, so it cannot be mounted. Check the path.")
-    runs = _mount(config["run_dir"] or str(RUNS), project, read_only=False)
+    runs = _mount(str(typed_path(config["run_dir"] or str(RUNS))), project, read_only=False)
     if not runs.target.is_relative_to(project) or any(runs.target.is_relative_to(each.target) for each in mounts):
         runs.source.mkdir(parents=True, exist_ok=True)
         mounts.append(runs)
@@ -46,7 +46,7 @@ def mounts_for(experiment: Experiment, project: Path) -> list[Mount]:
 
 
 def _mount(text: str, project: Path, read_only: bool) -> Mount:
-    path = project / typed_path(text)
+    path = project / with_home(text)
     return Mount(path.resolve(), _as_seen_inside(path, project), read_only)
 
 
