@@ -213,3 +213,5 @@ def test_what_the_set_up_fills_in_is_recorded_and_a_resume_must_fill_in_the_same
     toolkit("resume", other, "--allow-changes", cwd=tmp_path, env={"SHIFT": "2"})
     assert show(other)["guarantee"] == "recorded"
     assert json.loads((other / "cfgs/filled-in.json").read_text())["loss"] == {"shift": 2.0}
+    compared = toolkit("diff", "run", other, cwd=tmp_path).stdout
+    assert [line for line in compared.splitlines() if "loss.shift (filled in)" in line and "2.0" in line]

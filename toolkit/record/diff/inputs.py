@@ -9,6 +9,7 @@ from typing import Any
 
 from toolkit.config.guarantee import EXACT
 from toolkit.config.keys import differences, flatten
+from toolkit.config.missing import FILLED_IN_FILE
 from toolkit.record.checkpoints import KEPT_VALUES
 from toolkit.record.files import read_json
 from toolkit.record.findings import standing_of
@@ -49,6 +50,7 @@ class _Inputs:
             for label, files in _read_or(folder.data_hashes, {}).items()
             for name, entry in files.items()
         } | _read_or(folder.script_notes, {}).get("overwritten", {})
+        self.filled_in = flatten(_read_or(folder.cfgs / FILLED_IN_FILE, {}))
         newest = folder.checkpoints.newest_first()
         self.kept: dict[str, str] = _read_or(newest[0].path / f"{KEPT_VALUES}.json", {}) if newest else {}
 
@@ -76,6 +78,8 @@ def _config(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
     for key, in_a, in_b in _unequal(flatten(a.config), flatten(b.config)):
         if key != "nproc":  # the launch has the counts that `auto` came to
             yield Difference("config", key, in_a, in_b, key in decisive)
+    for key, in_a, in_b in _unequal(a.filled_in, b.filled_in):
+        yield Difference("config", f"{key} (filled in)", in_a, in_b, True)
 
 
 def _source(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
