@@ -8,7 +8,9 @@ import shutil
 import pytest
 
 from toolkit.record import output_files
+from toolkit.record.folder import RunFolder
 from toolkit.record.output_files import Lost, OutputFiles, _key, begin_listing
+from toolkit.replay.outputs import likely_outputs
 
 from harness import ROOT, files_of, toolkit
 
@@ -98,3 +100,12 @@ def test_nothing_is_read_or_made_outside_the_folder(tmp_path):
     (target := tmp_path / "branch").mkdir()
     assert outputs.copy([root], target) == Lost(["here/again", "out"], 0)
     assert [each.name for each in target.iterdir()] == ["here"]
+
+
+@pytest.mark.long
+def test_a_replay_gets_them_too(project):
+    toolkit("train", "heir.yaml", "entry=writing.main", "steps=4", "checkpoint.every=2", "run_dir=a", cwd=project)
+    for path in project.glob("a/output/**/*"):
+        os.utime(path, (0, 0))
+    likely_outputs(RunFolder(project / "a").checkpoints.at(2))[0].copy_to(project / "b")
+    assert files_of(project / "b").keys() == {"samples/1.txt", "samples/2.txt", "newest", "log.txt"}

@@ -61,13 +61,12 @@ def timed(run):
 
 
 def with_files(run):
-    """Sound, unless `fault` is set. It appends to a file and reads it back, and makes a folder after the loop."""
+    """Sound, unless `fault` is set. It rewrites a file and reads it back, and makes a folder after the loop."""
     run.track(model=(model := torch.nn.Linear(1, 1)))
     log = run.output_dir / "log.txt"
     for step in run.steps(run.config.steps):
         model.weight.data += step
-        with log.open("a") as file:
-            file.write(f"{step}\n")
+        log.write_text(f"{step}\n{log.read_text() if log.exists() else ''}")
         if step == 2:
             (run.output_dir / "best.txt").write_text("2")
     best = int((run.output_dir / "best.txt").read_text())

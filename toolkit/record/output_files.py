@@ -53,6 +53,9 @@ class OutputFiles:
                 return cls(**json.loads(content))
         return None
 
+    def has(self, name: str) -> bool:
+        return _key(name) in self.files
+
     def copy(self, sources: Sequence[Path], target: Path) -> Lost:
         """Make them in `target` from what lies in any of `sources` now."""
         names = {_key(name): name for source in sources for name, _ in _walk(source)} | {_key("."): "."}

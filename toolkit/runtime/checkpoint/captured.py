@@ -146,7 +146,6 @@ class Captured:
         for file in self.files:
             if checkpoint and file.earlier_name:
                 link_or_copy(checkpoint.path / file.earlier_name, folder / file.name)
-                (folder / file.name).touch()  # a checkpoint's time is that of its oldest file
                 receipt.files[file.name] = checkpoint.index["files"][file.earlier_name]
                 listed = (_listed_as(file.stem, name) for name in file.signatures)
                 receipt.digests |= {name: self.earlier.digests[name] for name in listed}
