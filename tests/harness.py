@@ -41,7 +41,7 @@ def toolkit(*arguments, cwd, env=None, code=0, timeout=300, input=None, **option
         stdout, stderr = process.communicate(input, timeout)
     done = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
     done.output = done.stdout + done.stderr
-    assert done.returncode == code, done.output
+    assert code in (None, done.returncode), done.output
     return done
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from toolkit.runtime.run import Run
     from toolkit.runtime.update.learner import Learner
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Batch",
     "Learner",

@@ -28,8 +28,8 @@ def timed_run(run):
 
     parts = {
         "fingerprint": [(RunState, "fingerprint")],
-        "variables": [(RunState, "check"), (Variables, "capture")],
-        "side effects": [(SideEffects, "__init__"), (MicroBatches, "check"), (MicroBatches, "keep_copies")],
+        "variables": [(RunState, "check"), (Variables, "capture"), (Variables, "digests")],
+        "side effects": [(SideEffects, "begin"), (SideEffects, "end"), (MicroBatches, "check")],
         "buffers and loader": [(BufferChanges, "note"), (BufferChanges, "check"), (IndexedLoader, "_load_again")],
         "inputs": [(DataWatch, "record")],
         "step": [(Learner, "update"), (IndexedLoader, "_load"), (Clock, "_end_step")],

@@ -83,10 +83,9 @@ class Draws:
 
 
 def mapping(run):
-    seen = []
-
     def visit(item):
-        seen.append(item)
+        with (run.output_dir / f"seen{run.rank}.txt").open("a") as seen:
+            seen.write(f"{item} ")
         assert not torch.is_grad_enabled()
         return item, torch.rand(2), random.random(), np.random.rand()
 
@@ -94,7 +93,6 @@ def mapping(run):
     results = run.map(visit, range(101))
     assert torch.equal(before, torch.get_rng_state())
     assert [result[0] for result in results] == list(range(101))
-    (run.output_dir / f"seen{run.rank}.txt").write_text(" ".join(map(str, seen)))
     assert run.map(lambda item: item * 2, [5, 6]) == [10, 12]
     assert run.map(visit, []) == []
     chunks = run.map(lambda chunk: chunk, torch.arange(101), batch_size=10)

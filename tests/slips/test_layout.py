@@ -1,23 +1,69 @@
-"""A result that would depend on the ranks or the workers is made right, or the run stops: on one rank if it can."""
+"""A result that would depend on the ranks or the workers is made right, or the run stops, or it claims less."""
 
 import numpy as np
 import pytest
+
+from harness import long, rows, show
+
+ACCUMULATING = [
+    ("mean_in_the_loss", "The loss function changes 'state['mean']'"),
+    ("late_count_in_the_loss", "The loss function changes 'hits'"),
+    ("printed_count", "The loss function changes 'seen'"),
+    ("brief_calibration", "The loss function changes 'scale'"),
+    ("running_maximum", "The loss function changes 'widest['x']'"),
+    ("large_table_in_the_loss", "The loss function changes 'visits'"),
+    ("generator_in_the_loss", "The loss function changes 'noise'"),
+    ("unsaved_buffer", "The loss function changes 'model.0.middle'"),
+    ("list_in_map", "run.map's function changes 'sizes'"),
+]
+
+
+@pytest.mark.parametrize(("name", "cause"), ACCUMULATING)
+def test_what_accumulates_gets_a_notice_on_one_rank_and_a_stop_on_two(programs, name, cause):
+    train = ("train", "base.yaml", f"entry=scattered.{name}", f"steps={30 if name == 'brief_calibration' else 12}")
+    notice = programs.toolkit(*train, "run_dir=run").output
+    assert show(programs.folder / "run")["guarantee"] == "exact"
+    for message in (notice, programs.refused(*train, "run_dir=two", "nproc=2")):
+        assert message.count(cause) == 1
+        assert programs.marked_line(f"scattered.{name}") in message
+
+
+@pytest.mark.parametrize(("name", "score"), [("large_table_in_the_loss", 48), ("mean_in_the_loss", None)])
+def test_on_one_rank_a_checks_repeats_leave_no_trace(programs, name, score):
+    programs.train(f"scattered.{name}", "backend=ddp", into="unchecked")
+    programs.preempt(f"scattered.{name}")
+    programs.toolkit("resume", "run")
+    assert programs.result()[1] == pytest.approx(score or rows(programs.folder / "unchecked")[-1]["score"], 1e-5)
+    programs.toolkit("verify", "run")
+
+
+def test_per_rank_lets_each_rank_keep_its_share_through_a_resume(programs):
+    options = ("scattered.mean_of_a_share", "nproc=2", "per_rank=[state]")
+    straight, run = programs.train(*options, into="straight"), programs.preempt(*options)
+    programs.toolkit("resume", "run")
+    assert (show(run)["digest"], show(run)["guarantee"]) == (show(straight)["digest"], "repeatable")
+    assert "changes 'seen'" in programs.stop_message("scattered.printed_count", *options[1:], "run_dir=other")
+
+
+@pytest.mark.parametrize("name", ["scaled_rate", "rate_from_the_environment"])
+def test_reading_the_number_of_ranks_lowers_the_guarantee_and_names_the_line(programs, name):
+    output = programs.toolkit("train", "base.yaml", f"entry=scattered.{name}", "run_dir=run").output
+    assert programs.marked_line(f"scattered.{name}") in output
+    assert show(programs.folder / "run")["guarantee"] == "repeatable"
+
+
+def test_a_weight_that_the_forward_pass_edits_is_named(programs):
+    train = ("train", "base.yaml", "entry=scattered.limited_embedding")
+    assert "edits the weight 'model.0.weight'" in programs.toolkit(*train, "run_dir=run").output
+    assert "edits the weight 'model.0.weight'" in programs.refused(*train, "run_dir=two", "nproc=2")
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("mean_in_the_loss", "The loss function changes 'state['mean']'"),
-        ("late_count_in_the_loss", "The loss function changes 'hits'"),
-        ("last_value_of_the_loss", "The loss function changes 'last['size']'"),
-        ("generator_in_the_loss", "The loss function changes 'noise'"),
-        ("unsaved_buffer", "The loss function changes 'model.0.middle'"),
         ("counting_buffer", "changes the buffer 'model.0.total'"),
         ("averaging_buffer", "changes the buffer 'model.0.total'"),
         ("gathering", "calls torch.distributed.all_gather"),
-        ("list_in_map", "run.map's function changes 'sizes'"),
-        ("table_in_map", "run.map's function changes 'self.sizes'"),
-        ("scaled_rate", "comes from the number of ranks"),
         ("generator_in_the_data", "loading changes 'dataset.noise'"),
     ],
 )
@@ -34,6 +80,11 @@ def test_one_rank_stops_with_the_cause_and_its_line(programs, name, cause):
         ("loss_by_rank", "nproc=2", "gives one micro-batch different results on different ranks"),
         ("map_by_rank", "nproc=2", "gives one item different results on different ranks"),
         ("score_by_rank", "nproc=2", "The ranks logged different values of 'score'"),
+        ("last_value_of_the_loss", "nproc=2", "The ranks logged different values of 'size'"),
+        ("timed_and_overwritten", "nproc=2", "The ranks logged different values of 'size'"),
+        ("table_in_map", "nproc=2", "The ranks logged different values of 'score'"),
+        ("random_bytes_in_the_loss", "nproc=1", "two results for one micro-batch"),
+        long("growing_rope", "nproc=2", "changes 'model.model.rotary_emb."),
         ("data_out_of_sight", "workers=2", "in a worker and in its rank"),
     ],
 )
@@ -47,6 +98,10 @@ def test_a_comparison_stops_the_run(programs, name, layout, cause):
         ("edited_data", "workers=2"),
         ("edited_global", "workers=2"),
         ("stray_batch_norm", "nproc=3"),
+        ("clamped_weight", "nproc=2"),
+        ("features_and_a_cache", "nproc=2"),
+        ("edited_inputs", "nproc=2"),
+        ("metrics_in_the_loss", "nproc=3"),
         ("unseeded_loss", "nproc=2"),
         ("unseeded_stream", "nproc=2"),
         ("stream_unseeded_later", "nproc=2"),

@@ -1,5 +1,6 @@
 """State that the experiment did not register is carried through a resume, or the run stops."""
 
+import numpy as np
 import pytest
 
 from harness import rows, show
@@ -7,6 +8,8 @@ from harness import rows, show
 CARRIED = [
     *("running_mean", "patience", "scheduler", "generators", "average", "best_copy", "objects"),
     *("buffered_stream", "coarse_optimizer", "added_group", "counting_optimizer", "beside_much_data", "caches"),
+    *("cart_pole", "many_records", "large_data_set", "native_values", "schedule_in_a_schedule", "like_a_timer"),
+    *("with_eval_mode", "changing_loaders", "reading_a_file", "timing_itself"),
 ]
 
 
@@ -72,9 +75,7 @@ def test_timers_bars_files_and_lists_for_printing_go_on_working(programs):
     programs.toolkit("resume", "run", "nproc=2", "workers=1")
     assert programs.result() == programs.result("straight")
     assert [row["mean"] for row in rows(run)] == [row["mean"] for row in rows(straight)]
-    # The micro-batches that were run again to check them are not counted.
-    assert (straight / "output" / "0.txt").read_text().split() == [str(4 * step) for step in range(1, 13)]
-    assert len((run / "output" / "0.txt").read_text().split()) == 12
+    assert (run / "output" / "0.txt").read_text().split() == [str(step) for step in range(1, 13)]
     programs.toolkit("verify", "run")
 
 
@@ -84,7 +85,9 @@ def test_an_extension_has_no_step_to_compare_and_so_tests_a_restore_on_earlier_o
     assert (show(run)["step"], show(run)["guarantee"], len(show(run)["attempts"])) == (12, "exact", 1)
 
 
-@pytest.mark.parametrize(("name", "has_evidence"), [("appending", False), ("writing_to_an_open_file", True)])
+@pytest.mark.parametrize(
+    ("name", "has_evidence"), [("appending", False), ("writing_to_an_open_file", True), ("appending_and_reading", True)]
+)
 def test_the_steps_after_a_stop_add_nothing_to_the_experiments_files(programs, name, has_evidence):
     run = programs.preempt(f"forgetful.{name}")
     assert (run / "seam.jsonl").exists() == has_evidence
@@ -97,3 +100,44 @@ def test_no_checkpoint_holds_a_cache_so_an_evaluation_sees_other_data(programs):
     assert "remembered" not in (run / "checkpoints/step-00000012/loop-variables.json").read_text()
     programs.toolkit("eval", "run", "shift=3")
     assert rows(run / "output" / "eval-step12")[0]["score"] > 10 * programs.result()[1]
+
+
+def test_a_variable_that_each_step_sets_first_is_left_out(programs):
+    run = programs.train("forgetful.with_eval_mode")
+    assert (run / "checkpoints/step-00000012/loop-variables.safetensors").stat().st_size < 2**12
+
+
+def test_a_program_that_times_itself_resumes_from_a_kill(programs):
+    programs.train("forgetful.timing_itself", into="straight")
+    env = {"PREEMPT": "11", "PREEMPT_BY": "SIGKILL"}
+    programs.train("forgetful.timing_itself", "checkpoint.every=4", "nproc=2", env=env, code=1)
+    programs.toolkit("resume", "run")
+    assert programs.result() == programs.result("straight")
+
+
+def test_what_cannot_be_saved_is_named_and_a_resume_needs_leave(programs):
+    arguments = ("train", "base.yaml", "entry=forgetful.native_object_made", "run_dir=run", "checkpoint.every=2")
+    assert programs.toolkit(*arguments, env={"PREEMPT": "5"}, code=75).output.count("'kept['sum']' (HASH)") == 1
+    assert "'kept['sum']' (HASH)" in programs.refused("resume", "run")
+    programs.toolkit("resume", "run", "--allow-changes")
+    assert show(programs.folder / "run")["guarantee"] == "recorded"
+
+
+@pytest.mark.parametrize(("signal", "code"), [("SIGTERM", 75), ("SIGKILL", 1)])
+def test_the_seam_compares_variables_that_have_not_reached_the_weights(programs, signal, code):
+    env = {"PREEMPT": "5" if code == 75 else "8", "PREEMPT_BY": signal}
+    programs.train("forgetful.native_object_changed", "checkpoint.every=2", env=env, code=code)
+    assert "(in 'seen')" in programs.refused("resume", "run")
+
+
+def test_data_that_the_loop_loaded_is_not_scored_under_another_files_name(programs):
+    for name, shift in (("near", 0), ("far", 3)):
+        np.save(programs.folder / f"{name}.npy", np.full((4, 2), shift, "float32"))
+    programs.preempt("forgetful.loading_on_first_use", "+held_out=near.npy")
+    programs.toolkit("resume", "run")
+    programs.toolkit("eval", "run", "lr=0.5")
+    for command in (["eval", "run"], ["branch", "run", "steps=14"]):
+        message = programs.refused(*command, "held_out=far.npy")
+        assert "when it filled 'held_out', which" in message
+    np.save(programs.folder / "near.npy", np.ones((4, 2), "float32"))
+    assert "near.npy has changed" in programs.refused("eval", "run")

@@ -35,6 +35,7 @@ def make_job(
     weights = initial_weights(start.original or folder, config)
     # A branch's changes apply whenever it starts from its parent's checkpoint, also in a resume or a replay.
     origin = manifest.parent if start.checkpoint and start.checkpoint.step == branch_step(manifest) else None
+    changed = bool(start.changes or (origin and origin.changes and not origin.is_extension))
     return Job(
         mode=mode,
         config=config,
@@ -53,7 +54,8 @@ def make_job(
         allow_changes=start.allow_changes,
         replay=start.replay,
         format_version=manifest.format_version,
-        changed=bool(start.changes or (origin and origin.changes and not origin.is_extension)),
+        changed=changed,
+        has_other_inputs=changed,
         extended=bool(start.extended or (origin and origin.is_extension)),
         branches=origin is not None,
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.compose import Experiment, compose
-from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY, data_root, is_script
+from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY, Config, data_root, is_script
 from toolkit.errors import ToolkitError
 from toolkit.record.files import read_json
 from toolkit.record.folder import Manifest, RunFolder
@@ -45,6 +45,11 @@ def recorded_experiment(folder: RunFolder, overrides: list[str], for_new_run: bo
 def working_folder(manifest: Manifest) -> Path:
     """Where the run first worked, or the present folder if that place is gone."""
     return Path(manifest.project) if Path(manifest.project).is_dir() else Path.cwd()
+
+
+def on_allowed_ranks(config: Config, manifest: Manifest) -> Config:
+    """`config`, with one rank if several would stop the run and the user has named no number."""
+    return config | {"nproc": 1} if manifest.needs_one_rank and config["nproc"] == "auto" else config
 
 
 def describe_need_of_one_rank(manifest: Manifest) -> str:

@@ -125,7 +125,7 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
         has_result = any(run.checkpoints or run.outputs or run.latest or run.step for run in (a, b))
         yield "The results are the same." if has_result else "Neither run has a result to compare."
     elif (step is not None or results.outputs.unequal) and not has_cause:
-        yield "Nothing in the records explains this. Look for an unseeded generator, a clock or an unrecorded file."
+        yield "Nothing in the records explains this. Look for a clock, os.urandom or an unrecorded file."
         if has_weights:
             yield f"To find the operation: toolkit verify {shlex.quote(str(b.path))} --locate"
 

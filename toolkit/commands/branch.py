@@ -11,7 +11,13 @@ from typing import Any
 
 from toolkit.attempts.attempt import Ended, run_attempt
 from toolkit.attempts.attempt_record import Start
-from toolkit.attempts.recorded import describe_differences, outside_changes, recorded_experiment, working_folder
+from toolkit.attempts.recorded import (
+    describe_differences,
+    on_allowed_ranks,
+    outside_changes,
+    recorded_experiment,
+    working_folder,
+)
 from toolkit.commands.init_from import parent_at
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.resume import (
@@ -35,6 +41,7 @@ from toolkit.launcher.cluster.environment import launch_id
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.record.files import now, read_json
 from toolkit.record.find import new_run_path
+from toolkit.record.findings import standing_of
 from toolkit.record.folder import BRANCH, Manifest, Parent, RunFolder
 from toolkit.record.inheritance import (
     HeldCheckpoint,
@@ -93,7 +100,7 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
     initial_weights(parent, config)
     require_trackers(config)
     bound_nproc = nproc_that_the_bits_depend_on(theirs, parent.checkpoints.at(held.step + 1))
-    device, nproc = place(config, bound_nproc, joined.joined_size())
+    device, nproc = place(on_allowed_ranks(config, theirs), bound_nproc, joined.joined_size())
     recorded = read_provenance(parent)
     environment = rank_environment(config, recorded["environment"])
     machine = provenance.collect(project, device, environment)
@@ -113,6 +120,8 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
     _require_steps_left(held, origin.changes, (earlier.get("steps"), config.get("steps")))
     config[BRANCH_DIGEST] = origin.digest
     manifest = _new_manifest(theirs, experiment, origin)
+    if standing_of(parent, theirs).guarantee == RECORDED != theirs.guarantee:  # a replay has withdrawn it
+        manifest.guarantee = RECORDED
 
     run_dir = config["run_dir"] and typed_path(config["run_dir"])
     if run_dir and run_dir.resolve().is_relative_to(parent.path.resolve()):

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from toolkit.attempts.attempt import Ended, make_job
 from toolkit.attempts.attempt_record import Start
-from toolkit.attempts.recorded import outside_changes, recorded_experiment, working_folder
+from toolkit.attempts.recorded import on_allowed_ranks, outside_changes, recorded_experiment, working_folder
 from toolkit.commands.rank_zero import on_rank_zero
 from toolkit.commands.resume import mention_edits
 from toolkit.config.compose import Experiment
+from toolkit.config.keys import differences
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.placement import place, rank_environment
@@ -39,7 +40,7 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
     project = working_folder(manifest)
     checkpoint = folder.checkpoints.choose(which, config["checkpoint"], print)
     recorded = read_provenance(folder)
-    device, nproc = place(config, joined_size=joined.joined_size())
+    device, nproc = place(on_allowed_ranks(config, manifest), joined_size=joined.joined_size())
     environment = rank_environment(config, recorded["environment"])
     output = _new_folder(lasting_output(folder) / f"{mode}-step{checkpoint.step}")
     write_json(output / "hparams.json", config)
@@ -51,6 +52,7 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
     for change in known:
         console.say(f"Not as in training: {change}")
     job = make_job(mode, folder, manifest, experiment, Start(project, nproc, environment, machine, checkpoint), output)
+    job = replace(job, has_other_inputs=bool(known or differences(folder.read_config(), config) or edited_source))
     if edited_source:
         console.say("Running the working files, not the record's copy.")
         job = replace(job, source_copies={})

@@ -26,6 +26,7 @@ from toolkit.config.keys import Config
 from toolkit.config.limits import Budget
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
+from toolkit.launcher.plain_text import plain
 from toolkit.launcher.share import using
 from toolkit.launcher.stopping import stoppable
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK
@@ -184,7 +185,7 @@ def _plain(value: Any, key: str, is_structured: bool = False) -> Any:
 def _without_our_tracebacks(usual: Callable[..., Any]) -> Callable[..., Any]:
     def show(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         if isinstance(error, ToolkitError):
-            print(f"error: {error}", file=sys.stderr)
+            print(plain(f"error: {error}"), file=sys.stderr)
         else:
             usual(kind, error, frames)
 

@@ -9,6 +9,7 @@ from toolkit.attempts.recorded import (
     Differences,
     describe_differences,
     describe_need_of_one_rank,
+    on_allowed_ranks,
     outside_changes,
     recorded_experiment,
     working_folder,
@@ -89,8 +90,7 @@ def resume_owned(
     require_trackers(config)
     guarantee = standing_of(folder, manifest).guarantee
     bound_nproc = nproc_that_the_bits_depend_on(manifest, checkpoint) if guarantee == REPEATABLE else None
-    wanted = 1 if manifest.needs_one_rank and config["nproc"] == "auto" else config["nproc"]
-    device, nproc = place(config | {"nproc": wanted}, bound_nproc, joined.joined_size())
+    device, nproc = place(on_allowed_ranks(config, manifest), bound_nproc, joined.joined_size())
     if manifest.needs_one_rank and nproc == 1:
         notify(describe_need_of_one_rank(manifest))
     environment = rank_environment(config, recorded["environment"] if checkpoint else None)

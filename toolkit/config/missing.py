@@ -17,8 +17,6 @@ from toolkit.config.keys import Config
 from toolkit.config.secrets.rules import texts
 from toolkit.errors import ToolkitError, abbreviate
 
-# In the run's cfgs/.
-FILLED_IN_FILE = "filled-in.json"
 Place = tuple[Any, ...]
 
 

@@ -66,6 +66,8 @@ class Job:
     format_version: int = 1
     # The config or the source differs from what the restored checkpoint was made with.
     changed: bool = False
+    # The config or the data differs from training's. Unlike `changed`, this is also set for an evaluation.
+    has_other_inputs: bool = False
     # Its `steps` or `epochs` were raised, which does not count as a change.
     extended: bool = False
     # The checkpoint is another run's, at which this one branches off.

@@ -19,6 +19,8 @@ from toolkit.record.files import read_json, write_json
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 LOCK = ".toolkit.lock"
+# In the run's cfgs/.
+FILLED_IN_FILE = "filled-in.json"
 RUNNING, FINISHED, INTERRUPTED, FAILED = "running", "finished", "interrupted", "failed"
 # How a run comes from another: it goes on with all of that one's state, or starts from its weights.
 BRANCH, INIT_FROM = "branch", "init_from"

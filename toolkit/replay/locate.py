@@ -82,7 +82,7 @@ class _Search:
         unsteady = {name for pair in zip(one.rows(), other.rows(), strict=False) for name in differing_names(*pair)}
         if not lines and (names := sorted(unsteady.intersection(["fingerprint", *verdict.values]))):
             lines = [
-                f"The cause is chance: two equal reruns differ in {abbreviate(names)}. Look for an unseeded generator."
+                f"The cause is chance: two equal reruns differ in {abbreviate(names)}. Look for a clock or os.urandom."
             ]
         for line in lines:
             self._say(line)

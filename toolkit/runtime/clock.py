@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 
 from toolkit.config.guarantee import RECORDED, guarantee_of
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, abbreviate
 from toolkit.protocol.job import DEBUG_STEPS, TRAIN
+from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.metrics import Row
 from toolkit.runtime.checkpoint.best import load_best
 from toolkit.runtime.checkpoint.restore import Restore
@@ -41,6 +42,8 @@ class Clock:
         self._meter = Meter(context.world.device, state.loaders)
         self._step_is_open = False
         self._has_checkpoint = context.job.checkpoint is not None
+        self._saved_step: int | None = None
+        self._lacks_variables = False
         self._until = context.job.replay.until_step if context.job.replay else None
         self._stop_requested = False
         self._deferred_error: Exception | None = None
@@ -126,10 +129,18 @@ class Clock:
             self._write_logged()
             self._save()
         numbers = self._context.rank_numbers
-        numbers.refuse_unequal(self._context.world.gather("the evaluation's end", numbers.take_logged()))
+        returned = {
+            f"result.{name}": each for name, each in (result if isinstance(result, dict) else {"": result}).items()
+        }
+        numbers.note_logged(returned, returned)
+        logged = self._context.world.gather("the evaluation's end", numbers.take_logged())
+        if not self._context.keys.per_rank:
+            numbers.refuse_unequal(logged)
         self._record_data()
         if self._recorder:
             self._recorder.finish(result)
+        if self._seam:
+            self._seam.close()
         self._context.world.gather("the end of the experiment", None)
 
     def abandon(self) -> None:
@@ -158,14 +169,20 @@ class Clock:
             # What the set-up logged is in the record already.
             self._logged, self._pictures = {}, {}
             self.step, done = progress.step, done or progress.left_early
+            self._saved_step = self.step
+            self._lacks_variables = (
+                self._proves_resumes and not Checkpoint.in_folder(Path(job.checkpoint)).has_variables
+            )
         loaders = [loader.state_dict() for loader in self._state.loaders if isinstance(loader, IndexedLoader)]
         refuse_unequal_data(context, "the start of run.steps", loaders)
         agree(context, "the start of run.steps", self._state.fingerprint(), Wishes())
         if context.world.rank == 0:
             if self._proves_resumes:
-                self._seam = Seam(context, None if job.checkpoint is None else self.step)
+                self._seam = Seam(context, None if job.checkpoint is None else self.step, self._state.variables.digests)
             self._recorder = Recorder(job, context.events)
         self._write_logged()
+        if context.loop_reads:
+            context.loop_reads.skip()
         return done
 
     def _end_step(self, left_early: bool = False) -> None:
@@ -181,6 +198,10 @@ class Clock:
             return
         if self._seam:
             self._seam.compare(row, left_early)
+            if self._saved_step == self.step - 1:
+                self._seam.add(row, follows_a_stop=False)
+        if self._recorder and (reads := self._context.loop_reads) and (paths := reads.take()):
+            self._state.variables.note_first_use(paths)
         if is_surveyed(self._steps_taken):
             self._state.check(self.step)
         due = self._recorder is not None and self._recorder.checkpoint_is_due(row)
@@ -203,7 +224,7 @@ class Clock:
 
     def _end_step_after_the_stop(self, overtime: Overtime, row: Row, left_early: bool) -> None:
         if self._seam:
-            self._seam.add(row)
+            self._seam.add(row, follows_a_stop=True)
         is_over = left_early or self.step == self._total or overtime.is_over(self.step)
         if agree(self._context, f"the end of step {self.step}", row.get("fingerprint"), Wishes(stop=is_over)).stop:
             if left_early:  # Python would drop the exception, and the evaluation would run
@@ -223,8 +244,13 @@ class Clock:
         if self._recorder:
             self._recorder.wait()  # so that only one copy of the state is held at a time
         self._record_data()
+        if self._lacks_variables and (names := self._state.variables.names(self.step)):
+            self._lacks_variables = False
+            change = f"a checkpoint of 0.1.0 holds none of the loop's variables, so {abbreviate(names)} began afresh"
+            self._context.events.change(change)
+            self._context.notify(f"The run's guarantee is now '{RECORDED}': {change}.")
         captured = self._state.capture(Progress(self.step, self._total, left_early))
-        self._has_checkpoint = True
+        self._has_checkpoint, self._saved_step = True, self.step
         if self._recorder and captured:
             self._recorder.save(captured)
 

@@ -11,18 +11,20 @@ from toolkit.errors import ToolkitError
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import Job
 from toolkit.replay.in_rank.tracing import Tracer
+from toolkit.runtime.checks.clocks import Clocks
 from toolkit.runtime.checks.collectives import guard_collectives
 from toolkit.runtime.checks.rank_numbers import RankNumbers
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.hazards.own_seed import OwnSeed
 from toolkit.runtime.hazards.unseeded import Unseeded
+from toolkit.runtime.inputs.loop_reads import LoopReads
 from toolkit.runtime.own_code import OwnCode
 from toolkit.runtime.rng import RandomStreams
 from toolkit.runtime.sharding.sharder import Sharder
 from toolkit.runtime.toolkit_keys import toolkit_keys
 from toolkit.runtime.update.buffers import Buffers, layouts_digest
 from toolkit.runtime.update.precision import Precision
-from toolkit.runtime.variables.caches import Caches
+from toolkit.runtime.variables.caches import Caches, Slots
 
 T = TypeVar("T")
 
@@ -43,9 +45,16 @@ class Context:
         self.own_code = OwnCode(self.keys.entry)
         self.unseeded = Unseeded(self.streams, self.own_code, world.size)
         self.own_seed = OwnSeed(self.streams, self.own_code)
+        self.config: Any = None
+        self.loop_reads: LoopReads | None = None
         self.caches = Caches(self.own_code)
-        self.rank_numbers = RankNumbers(self.own_code)
-        self.is_exact = guarantee_of(job.config) == EXACT
+        # What losses and mapped functions leave behind, and of that what a mapped function can fill in again.
+        self.leftovers, self.mapped_caches = Slots(), Slots()
+        is_synthetic = job.replay is not None and job.replay.clock_origin is not None
+        self.clocks = Clocks(self.own_code, lambda: self.step is not None, is_synthetic)
+        self.rank_numbers = RankNumbers(self.own_code, self.clocks, events)
+        # The variables that `per_rank` names are exempt, and all else is checked.
+        self.is_exact = guarantee_of(job.config | {"per_rank": []}) == EXACT
         # The first loader's batch and micro-batch size.
         self.batch_sizes: tuple[int, int] | None = None
         self.tracer = Tracer(job, world.rank) if job.replay and job.replay.traced else None
@@ -55,6 +64,7 @@ class Context:
         self.after_update: Callable[[], None] = lambda: None
         self._apart: str | None = None
         if self.is_exact:
+            self.rank_numbers.watch_environment()
             guard_collectives(self.own_code, self.rank_numbers, lambda: self._apart, world.meet)
 
     def model_tensors(self) -> dict[int, Any]:
@@ -78,12 +88,16 @@ class Context:
     def apart(self, call: str) -> Iterator[None]:
         """A stretch in which each rank does work of its own, and which leaves the random generators untouched."""
         self.require_all_ranks(call)
-        self._apart = call
+        self._apart, reads = call, self.loop_reads if self.step and call != "run.main_first" else None
+        if reads:
+            reads.catch_up()
         try:
             with self.streams.aside():
                 yield
         finally:
             self._apart = None
+            if reads:
+                reads.skip()
         self.events.alive()
 
     def reading_weights(self, checked: bool = False) -> AbstractContextManager[None]:

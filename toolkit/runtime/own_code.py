@@ -36,7 +36,7 @@ class OwnCode:
         """The experiment's functions that are running, from the innermost."""
         found = []
         frame: FrameType | None = sys._getframe(1)
-        while frame:
+        while frame and frame.f_globals.get("__name__") != f"{__package__}.rank":
             if self.has_namespace(frame.f_globals):
                 found.append(frame)
             frame = frame.f_back

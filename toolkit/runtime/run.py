@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -20,6 +20,7 @@ from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN
 from toolkit.record.metrics import storable
 from toolkit.runtime.checkpoint.state import RunState
+from toolkit.runtime.checks.side_effects import MAP, SideEffects
 from toolkit.runtime.clock import BEFORE, Clock
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import IndexedLoader, is_indexed
@@ -54,7 +55,7 @@ class Run:
         self._state = RunState(context)
         self._clock = Clock(context, self._state, self._record_data)
         self._calls: Counter[tuple[object, ...]] = Counter()
-        self._maps: Counter[str] = Counter()
+        self._maps: defaultdict[str, SideEffects] = defaultdict(partial(SideEffects, context, MAP))
         self._picture_log = PictureLog(context)
 
     @property
@@ -148,9 +149,9 @@ class Run:
                 workers=workers,
                 prefetch=context.keys.prefetch if prefetch is None else prefetch,
             )
-        if (count := batch_size // loader.micro_batch_size) < self.world_size:
+        if (count := batch_size // loader.micro_batch_size) < context.world.size:
             self._context.notify(
-                f"A batch has {count} micro-batches for {self.world_size} ranks, so some ranks will be idle."
+                f"A batch has {count} micro-batches for {context.world.size} ranks, so some ranks will be idle."
             )
         self._state.loaders.append(loader)
         self._context.batch_sizes = self._context.batch_sizes or (batch_size, loader.micro_batch_size)
@@ -196,7 +197,7 @@ class Run:
         values = {name: self._loggable(name, value) for name, value in named.items()}
         if values.pop("step", self.step) != self.step or "fingerprint" in values:
             raise ToolkitError("'step' and 'fingerprint' are the record's own columns. Log yours under other names.")
-        self._context.rank_numbers.note_logged(values)
+        self._context.rank_numbers.note_logged(named, values)
         self._clock.log(values, pictures)
 
     def map(
@@ -210,7 +211,6 @@ class Run:
         self._context.require_all_ranks("run.map")
         with self._context.reading_weights():
             line = self._clock.phase + self._context.own_code.here()
-            self._maps[line] += 1
             return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate, self._maps[line])
 
     def load_best(self) -> int:
@@ -238,7 +238,7 @@ class Run:
     def _execute(self, main: Callable[["Run"], T]) -> T:
         """Run the experiment and complete its record."""
         self._config = RunConfig(self._context)
-        self.config = self._config.values
+        self.config = self._context.config = self._config.values
         try:
             self._context.streams.seed(BEFORE)
             result = main(self)

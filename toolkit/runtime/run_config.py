@@ -7,12 +7,12 @@ from typing import cast
 from omegaconf import DictConfig, OmegaConf
 
 from toolkit.config.keys import Config, differences
-from toolkit.config.missing import FILLED_IN_FILE, filled_in, has_missing
+from toolkit.config.missing import filled_in, has_missing
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.structured import as_hydra_gives
 from toolkit.protocol.job import TRAIN
 from toolkit.record.files import read_json, write_json
-from toolkit.record.folder import RunFolder
+from toolkit.record.folder import FILLED_IN_FILE, RunFolder
 from toolkit.runtime.context import Context
 
 

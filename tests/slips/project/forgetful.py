@@ -1,12 +1,18 @@
 """Loops whose state is in no learner, loader or tracked object."""
 
+import array
 import copy
 import dataclasses
+import datetime
+import hashlib
 import itertools
 import os
 import random
 import time
 from collections import defaultdict, deque
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -292,21 +298,198 @@ def out_of_sight(run):
 
 def harmless(run):
     learner, data = begin(run)
-    began, losses, inside, log, is_open = time.perf_counter(), [], [], None, False
-
-    def loss(model, x):
-        inside.append(value := misfit(model, x))
-        return value
-
+    began, losses, log, is_open = time.perf_counter(), [], None, False
     for step in (bar := tqdm(run.steps(run.config.steps), disable=not run.is_main)):
         if not is_open:
             log, is_open = (run.output_dir / f"{run.rank}.txt").open("a", buffering=1), True
-        losses.append(learner.update(loss, next(data))["loss"])
+        losses.append(learner.update(misfit, next(data))["loss"])
         pace = time.perf_counter() - began
         assert pace > 0
         began = time.perf_counter()
-        run.log(pace=pace * run.world_size, mean=sum(losses) / len(losses))
+        run.log(pace=pace, mean=sum(losses) / len(losses))
         bar.set_postfix(loss=losses[-1])
-        log.write(f"{len(inside)}\n")
+        log.write(f"{step}\n")
         preemption(step)
     grade(run, learner.model)
+
+
+def cart_pole(run):
+    """The weights move only in the last step, so nothing but the environment's own state can show a loss of it."""
+    import gymnasium
+
+    learner, _ = begin(run)
+    env, replay = gymnasium.make("CartPole-v1", max_episode_steps=4), deque(maxlen=9)
+    state, _ = env.reset(seed=1)
+    for step in run.steps(run.config.steps):
+        following, _, fell, is_over, _ = env.step(env.action_space.sample())
+        replay.append(Memory(step, state[:2]))
+        state = env.reset()[0] if fell or is_over else following
+        if step == run.config.steps:
+            run.log(learner.update(misfit, [torch.tensor(np.stack([each.loss for each in replay]))]))
+        preemption(step)
+    grade(run, learner.model)
+
+
+def late(run, change, read, **set_up):
+    """`change` is called in each step, and what `read` gives enters the loss only after the seam's steps."""
+    train(run, lambda model, x: misfit(model, x, float(read()) if run.step > 9 else 0), change, **set_up)
+
+
+def many_records(run):
+    records = [{"visits": 0} for _ in range(12_000)]
+    late(run, lambda step: records[step * 900].update(visits=step), lambda: records[1800]["visits"])
+
+
+class Wide(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows = np.zeros((40, 2**19), "float32")
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.tensor(self.rows[index, :2])
+
+
+def large_data_set(run):
+    samples = Wide()
+    late(run, lambda step: samples.rows.__setitem__((step, 77), step), lambda: samples.rows[2, 77], samples=samples)
+
+
+def native_values(run):
+    import pandas as pd
+
+    table, counts, masked = pd.DataFrame({"seen": [0.0] * 13}), array.array("d", [0] * 13), np.ma.ones(13)
+    kept = {"share": Fraction(0), "price": Decimal(0), "when": datetime.datetime(2020, 1, 1)}
+
+    def change(step):
+        table.loc[step, "seen"], counts[step], masked[step] = step, step, np.ma.masked
+        kept.update(share=kept["share"] + Fraction(1, 7), price=kept["price"] + Decimal("0.1"))
+        if step == 2:
+            kept["when"] = kept["when"].replace(tzinfo=datetime.timezone(datetime.timedelta(hours=3)))
+
+    def read():
+        plain = table["seen"].sum() + sum(counts) + masked.count() + kept["when"].utcoffset().seconds / 3600
+        return (plain + float(kept["share"]) + float(kept["price"])) / 100
+
+    late(run, change, read)
+
+
+class Delayed(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.inner = torch.optim.lr_scheduler.StepLR(optimizer, 9, 0.1)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return self.base_lrs
+
+    def step(self):
+        super().step() if self.last_epoch < 1 else self.inner.step()
+
+
+def schedule_in_a_schedule(run):
+    train(run, schedule=Delayed)
+
+
+def like_a_timer(run):
+    """Both values lie between two readings of the machine's uptime. Only the rise since the start is a result."""
+    kept = {"tokens": time.monotonic(), "first": None}
+
+    def change(step):
+        kept["first"] = kept["first"] or kept["tokens"]
+        kept["tokens"] += 2**-12
+
+    late(run, change, lambda: round((kept["tokens"] - kept["first"]) * 2**12))
+
+
+def with_eval_mode(run):
+    learner, data = begin(run)
+    for step in run.steps(run.config.steps):
+        scratch = torch.zeros(2**16)
+
+        def loss(model, x):
+            return misfit(model, x, step / 10 + scratch[0])  # noqa: B023
+
+        run.log(learner.update(loss, next(data)))
+        preemption(step)
+    learner.model.eval()
+    grade(run, learner.model)
+
+
+def changing_loaders(run):
+    learner, current = begin(run)
+    other = run.loader(torch.ones(16, 2), 8, 2)
+    for step in run.steps(run.config.steps):
+        if step % 4 == 1:
+            bar = tqdm(total=4, disable=True)
+        current = other if step == 3 else current
+        run.log(learner.update(misfit, next(current)))
+        bar.update()
+        preemption(step)
+    grade(run, learner.model)
+
+
+def reading_a_file(run):
+    with Path(__file__).open("rb") as file:
+        last = []
+        late(run, lambda step: last.append(file.read(1)[0]), lambda: sum(last) / 1000)
+
+
+def timing_itself(run):
+    """In every type that a timing takes, and also inside the loss."""
+    learner, data = begin(run)
+    began, nanoseconds, table, spent = datetime.datetime.now(), 0, np.zeros(13), {"forward": 0.0, "all": []}
+
+    def loss(model, x):
+        start = time.perf_counter()
+        value = misfit(model, x)
+        spent["forward"] += time.perf_counter() - start
+        spent["all"].append(spent["forward"])
+        return {"loss": value, "lag": time.perf_counter() - start}
+
+    for step in run.steps(run.config.steps):
+        start = time.monotonic_ns()
+        row = learner.update(loss, next(data))
+        nanoseconds += time.monotonic_ns() - start
+        table[step], took, began = nanoseconds, datetime.datetime.now() - began, datetime.datetime.now()
+        run.log(loss=row["loss"], pace=took.microseconds, forward=spent["forward"], is_first=int(run.rank >= 0))
+        preemption(step)
+    grade(run, learner.model)
+
+
+def native_object_made(run):
+    kept = {}
+    train(run, each_step=lambda step: kept.setdefault("sum", hashlib.sha256()).update(b"step"))
+
+
+def native_object_changed(run):
+    """Its state cannot be seen, and reaches the weights only in the last step."""
+    checksum, seen = hashlib.sha256(), np.zeros(13, "uint8")
+
+    def change(step):
+        checksum.update(b"step")
+        seen[step] = checksum.digest()[0]
+
+    late(run, change, lambda: seen.sum() / 1000)
+
+
+def appending_and_reading(run):
+    with (run.output_dir / "steps.txt").open("a+") as file:
+        train(run, each_step=lambda step: print(step, file=file, flush=True))
+
+
+def loading_on_first_use(run):
+    learner, data = begin(run)
+    held_out, path, best = None, run.config.held_out, None
+
+    def score():
+        nonlocal held_out
+        if held_out is None:
+            held_out = torch.from_numpy(np.load(path))
+        return misfit(learner.model, held_out).item()
+
+    for step in run.steps(run.config.steps):
+        run.log(learner.update(misfit, next(data)), **({"score": score()} if step % 4 == 0 else {}))
+        best = copy.deepcopy(learner.model) if step % 4 == 0 else best
+        preemption(step)
+    run.log(score=score(), has_best=int(best is not None))

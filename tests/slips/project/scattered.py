@@ -1,7 +1,9 @@
 """Programs whose result would depend on the number of ranks or workers."""
 
 import functools
+import os
 import random
+import time
 
 import numpy as np
 import torch
@@ -122,7 +124,7 @@ def list_in_map(run):
 
 def scaled_rate(run):
     rate = run.config.lr * run.world_size  # slip: scaled_rate
-    run.learner("model", regressor(), lambda parameters: torch.optim.SGD(parameters, rate))
+    train(run, optimizer=lambda parameters: torch.optim.SGD(parameters, rate))
 
 
 def loss_by_rank(run):
@@ -227,3 +229,141 @@ def stray_batch_norm(run):
 
 def penalty(run):
     train(run, lambda model, x: misfit(model, x) + sum(p.square().sum() for p in model.parameters()))  # slip: penalty
+
+
+def rate_from_the_environment(run):
+    rate = 0.01 * int(os.getenv("WORLD_SIZE", 1))  # slip: rate_from_the_environment
+    train(run, optimizer=lambda parameters: torch.optim.SGD(parameters, rate))
+
+
+def printed_count(run):
+    seen = []
+
+    def loss(model, x):
+        seen.append(len(x))  # slip: printed_count
+        return misfit(model, x)
+
+    train(run, loss)
+    print(f"rank {run.rank} saw {sum(seen)}")
+
+
+def brief_calibration(run):
+    """In steps that no check is scheduled for."""
+    scale = 0.0
+
+    def loss(model, x):
+        nonlocal scale
+        if run.step == 27:
+            scale += x.std().item()  # slip: brief_calibration
+        return misfit(model, x, scale)
+
+    train(run, loss)
+
+
+def running_maximum(run):
+    """A second call changes nothing, and yet a result depends on the calls before it."""
+    widest = {"x": 0.0}
+
+    def loss(model, x):
+        widest["x"] = max(widest["x"], x.abs().max().item())  # slip: running_maximum
+        return misfit(model, x / widest["x"])
+
+    train(run, loss)
+
+
+def growing_rope(run):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    widths = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=9, max_position_embeddings=4, rope_parameters=rope, **widths))
+    learner = run.learner("model", model, lambda parameters: torch.optim.SGD(parameters, 0.1))
+    for step in run.steps(run.config.steps):
+        texts = [torch.randint(9, (1, length + step)) for length in (12, 5, 7, 6)]
+        run.log(learner.update(lambda model, text: model(text, labels=text).loss, texts))
+
+
+def large_table_in_the_loss(run):
+    visits = np.zeros(2**20)
+
+    def loss(model, x):
+        visits[1 + int(x.abs().sum() * 1000)] += 1  # slip: large_table_in_the_loss
+        return misfit(model, x)
+
+    train(run, loss)
+    run.log(score=visits.sum())
+
+
+def limited_embedding(run):
+    model = nn.Sequential(nn.Embedding(40, 2, max_norm=0.5), regressor())
+    learner, data = begin(run, model, torch.arange(40))
+    for _ in run.steps(run.config.steps):
+        run.log(learner.update(lambda model, index: model(index).square().mean(), next(data)))
+
+
+def clamped_weight(run):
+    def loss(model, x):
+        with torch.no_grad():
+            model[0].weight.clamp_(-0.5, 0.5)
+        return misfit(model, x)
+
+    train(run, loss)
+
+
+def features_and_a_cache(run):
+    model, features, table = regressor(), {}, {}
+    model[1].register_forward_hook(lambda layer, given, result: features.update(last=result))
+
+    def loss(model, x):
+        offset = table.setdefault(round(x.sum().item()), round(x.sum().item()) / 9)
+        return misfit(model, x, offset) + features["last"].abs().mean()
+
+    train(run, loss, model=model)
+
+
+def edited_inputs(run):
+    train(run, lambda model, x: misfit(model, x.mul_(2)))
+
+
+def metrics_in_the_loss(run):
+    from torchmetrics import CatMetric, MeanMetric, MetricCollection, PearsonCorrCoef
+
+    model = regressor()
+    model[0].mean, others = MeanMetric(), MetricCollection({"pearson": PearsonCorrCoef()})
+
+    def loss(model, x):
+        others.update(model(x)[:, 0], x[:, 0])
+        return {"loss": (value := misfit(model, x)), "batch": model[0].mean(value)}
+
+    train(run, loss, model=model)
+    order = CatMetric()
+    run.map(lambda number: order.update(number), [3.0, 1.0, 2.0, 5.0, 4.0])
+    assert order.compute().tolist() == [3, 1, 2, 5, 4]
+    assert model[0].mean.weight == 4 * run.config.steps
+    run.log(score=model[0].mean.compute() + others.compute()["pearson"])
+
+
+def timed_and_overwritten(run):
+    learner, data = begin(run)
+    last, began = {}, time.time()
+
+    def loss(model, x):
+        last["size"] = x.norm().item()
+        return misfit(model, x)
+
+    for _ in run.steps(run.config.steps):
+        run.log(learner.update(loss, next(data)), size=last["size"], pace=time.time() - began)
+
+
+def random_bytes_in_the_loss(run):
+    train(run, lambda model, x: misfit(model, x, int.from_bytes(os.urandom(4)) / 2**32))
+
+
+def mean_of_a_share(run):
+    state = {"mean": 0.0}
+
+    def loss(model, x):
+        state["mean"] += 0.1 * (x.mean().item() - state["mean"])
+        return misfit(model, x, state["mean"])
+
+    train(run, loss)

@@ -9,4 +9,4 @@ from common import train
 def tar_files(run):
     samples = webdataset.WebDataset("shard-{0..1}.tar").shuffle(8).decode().map(lambda sample: sample["x.npy"])
     train(run, samples=samples)
-    assert os.environ["WORLD_SIZE"] == str(run.world_size)
+    assert dict(os.environ)["WORLD_SIZE"] == str(run.config.nproc)

@@ -9,11 +9,10 @@ from typing import Any
 
 from toolkit.config.guarantee import EXACT
 from toolkit.config.keys import differences, flatten
-from toolkit.config.missing import FILLED_IN_FILE
 from toolkit.record.checkpoints import KEPT_VALUES
 from toolkit.record.files import read_json
 from toolkit.record.findings import standing_of
-from toolkit.record.folder import RunFolder
+from toolkit.record.folder import FILLED_IN_FILE, RunFolder
 from toolkit.record.provenance.data import DATA_ROOT
 from toolkit.record.provenance.drift import machine_changes
 from toolkit.record.provenance.machine import AFFECTS_BITS

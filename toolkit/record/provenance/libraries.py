@@ -19,7 +19,7 @@ _TOOLKIT = os.path.dirname(toolkit.errors.__file__)
 # toolkit cannot start without these, so no project has a module of its own under such a name.
 _REQUIRED = (
     *("torch", "torchgen", "functorch", "sympy", "mpmath", "numpy", "safetensors", "hydra", "omegaconf", "yaml"),
-    *("antlr4", "pydantic", "pydantic_core", "jinja2", "pathspec", "PIL", "tensorboardX", "tqdm"),
+    *("antlr4", "pydantic", "pydantic_core", "jinja2", "pathspec", "PIL", "tensorboardX", "tqdm", "xxhash"),
 )
 # A project may hold its own, edited copy of one of these.
 _OPTIONAL = ("deepspeed", "transformers", "tokenizers", "triton", "wandb")

@@ -39,7 +39,8 @@ class Tree:
 def source_trees(entry: str, project: Path) -> list[Tree]:
     """The project, and the entry's own package where that lies elsewhere and is not an installed library."""
     module, base = locate_entry(entry, project)
-    if module.is_relative_to(project) and not libraries.is_installed(str(module), str(project)):
+    is_installed = libraries.is_installed(str(module), str(project)) or libraries.is_in_environment(str(module))
+    if module.is_relative_to(project) and not is_installed:
         return [Tree("project", project)]
     # A built-in experiment may be started anywhere, and a home folder's files are no part of it.
     trees = [Tree("project", project)] if any((project / mark).exists() for mark in _PROJECT_MARKS) else []

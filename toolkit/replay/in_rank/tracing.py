@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolkit.protocol.job import Job
+from toolkit.record.provenance.libraries import is_installed
 from toolkit.record.provenance.source_files import TOOLKIT
 from toolkit.replay.trace import trace_path
 from toolkit.runtime.tensors import tensor_digest, tensors_in
@@ -24,9 +25,8 @@ _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "localtime", "st
 def own_path(job: Job, filename: str) -> str | None:
     """The path in the project of a file of the experiment's own code; None for a library's."""
     path, roots = Path(filename), sorted(map(Path, [*job.source_copies, *job.source_copies.values()]), reverse=True)
-    is_library = path.is_relative_to(TOOLKIT) and not path.is_relative_to(TOOLKIT / "experiments")
     root = next(filter(path.is_relative_to, roots), None)
-    if root is None or is_library or "site-packages" in path.relative_to(root).parts:
+    if root is None or is_installed(filename, str(root)):
         return None
     return str(path.relative_to(root))
 
@@ -69,6 +69,8 @@ class Tracer(TorchDispatchMode):
         if event != "c_call":
             return
         name = function.__name__
+        if frame.f_back and Path(frame.f_code.co_filename).is_relative_to(TOOLKIT / "runtime" / "checks"):
+            frame = frame.f_back  # the checks wrap the clocks
         if name == "urandom":
             suspect, own = "makes a generator or draws without a seed", self._own_frame(frame)
         elif name.removesuffix("_ns") in _CLOCKS and self._own_path(frame.f_code.co_filename):

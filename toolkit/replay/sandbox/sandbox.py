@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.protocol.job import Job
+from toolkit.record.provenance.libraries import is_in_environment
 from toolkit.replay.sandbox.confinement import OVERLAY
 from toolkit.replay.sandbox.layer import fill_layer
 from toolkit.replay.sandbox.paths import OWN_KEYS, KnownPaths, is_program
@@ -51,7 +52,7 @@ class Sandbox:
 
     def moved_imports(self) -> dict[str, str]:
         """An editable install points at the real project, and its modules would write beside their own files."""
-        own = (each for each in sys.path if Path(each).is_relative_to(self._project) and "site-packages" not in each)
+        own = (each for each in sys.path if Path(each).is_relative_to(self._project) and not is_in_environment(each))
         return {each: str(self._inside(Path(each))) for each in own if not Path(each).is_relative_to(sys.base_prefix)}
 
     def plan(self, scratch: Path) -> dict[str, Any]:

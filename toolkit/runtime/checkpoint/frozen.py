@@ -45,7 +45,7 @@ class FrozenWeights:
         if differing := [name for name in whole if any(each.get(name) != mine[name] for each in by_rank)]:
             raise ToolkitError(
                 f"The ranks' frozen weights differ ({abbreviate(differing, 3)}). Look for weights that are set from "
-                "an unseeded generator, that depend on run.rank, or that a forward pass changes."
+                "a seed from the clock, that depend on run.rank, or that a forward pass changes."
             )
         earlier, self._signatures = self._signatures, {}
         for name, source in sources.items():

@@ -164,6 +164,37 @@ def map_text(function: Callable[[str], str], packed: Any) -> Any:
     return function(packed) if isinstance(packed, str) else packed
 
 
+def objects_in(state: Any, name: str) -> dict[str, Any]:
+    """The parts of a state that `pack` would refuse, by their paths."""
+    if isinstance(state, Mapping | list | tuple):
+        parts = state.items() if isinstance(state, Mapping) else enumerate(state)
+        return {path: each for key, part in parts for path, each in objects_in(part, f"{name}.{key}").items()}
+    return {name: state} if _is_object(state) else {}
+
+
+def without_objects(state: Any) -> Any:
+    """With None in their places."""
+    if not objects_in(state, ""):
+        return state
+    if isinstance(state, Mapping):
+        return {key: without_objects(part) for key, part in state.items()}
+    return list(map(without_objects, state)) if isinstance(state, list | tuple) else None
+
+
+def with_objects(saved: Any, live: Any) -> Any:
+    """Undo `without_objects`, with those of the `live` state."""
+    if saved is None or not objects_in(live, ""):
+        return live if saved is None and _is_object(live) else saved
+    if isinstance(live, Mapping):
+        return {key: with_objects(part, live.get(key)) for key, part in saved.items()}
+    return type(live)(map(with_objects, saved, live)) if isinstance(live, list | tuple) else saved
+
+
+def _is_object(value: Any) -> bool:
+    kinds = (*_AS_THEY_ARE, Tensor, np.ndarray, np.generic, torch.dtype, Mapping, Sequence, set, frozenset)
+    return not isinstance(value, kinds)
+
+
 def refill(live: Any, saved: Any) -> Any:
     """`saved`, put into `live` as far as that can hold it, since the experiment may have other names for its parts."""
     if isinstance(live, dict) and isinstance(saved, dict):

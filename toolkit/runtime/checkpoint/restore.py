@@ -22,6 +22,7 @@ from toolkit.runtime.context import Context
 from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.tensors import with_strides
 from toolkit.runtime.update.learner import Learner
+from toolkit.runtime.variables.carried import Carried
 
 
 class Restore:
@@ -56,7 +57,7 @@ class Restore:
                 "Make the same learners and tracked objects before run.steps, in every mode."
             )
         set_up_may_differ = self._merge is not None or not self._training
-        put_variables_back = state.variables.find(self._found.variables, self._tensors, set_up_may_differ)
+        put_variables_back = state.variables.find(*self._variables(), set_up_may_differ)
         shards = self._modules()
         if self._training:
             state.frozen.look(shards)
@@ -68,11 +69,9 @@ class Restore:
             self._whatever_fits()
         for name, thing in state.tracked.items():
             self._tracked(name, thing)
-        put_variables_back()
+        carried = put_variables_back(self.progress.step)
         if self._training:
             state.prepare_to_save()
-        # The loop's own counter is no news.
-        carried = [each["name"] for each in self._found.variables if each.get("value") != self.progress.step]
         if carried:
             self._context.notify(f"Restored the loop's variables: {abbreviate(dict.fromkeys(carried), 8)}")
 
@@ -82,6 +81,13 @@ class Restore:
         for name, module in self._state.modules.items():
             self._saved["modules"][name] |= {"training": modes_of(module), "requires_grad": []}
         self._modules()
+
+    def _variables(self) -> tuple[Carried | list[Any], dict[str, Tensor]]:
+        if not (by_rank := self._found.carried):
+            return self._found.variables, self._tensors
+        rank = self._context.world.rank if len(by_rank) == self._context.world.size else 0
+        own = {name.partition("/")[2]: each for name, each in self._tensors.items() if name.startswith(f"{rank}/")}
+        return Carried(**by_rank[rank]), own
 
     def _modules(self) -> dict[int, Shard]:
         shards = self._state.weight_shards()

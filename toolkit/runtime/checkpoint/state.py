@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from omegaconf import Node
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
@@ -15,7 +16,7 @@ from toolkit.runtime.checkpoint.frozen import FrozenWeights
 from toolkit.runtime.checkpoint.initial import load_initial_weights, require_a_shared_name
 from toolkit.runtime.checkpoint.kept import KeptValues
 from toolkit.runtime.checkpoint.layout import Source
-from toolkit.runtime.checkpoint.packing import pack
+from toolkit.runtime.checkpoint.packing import objects_in, pack
 from toolkit.runtime.checkpoint.saved_module import (
     Architecture,
     buffers_of,
@@ -31,7 +32,11 @@ from toolkit.runtime.distributed.shards import Shard
 from toolkit.runtime.tensors import unusual_strides
 from toolkit.runtime.update.backends import backend_of
 from toolkit.runtime.update.learner import Learner
-from toolkit.runtime.variables.carried import Registered, Variables
+from toolkit.runtime.update.optimizers import members_of
+from toolkit.runtime.variables.carried import Carried, Registered, Variables
+from toolkit.runtime.variables.snapshot import Snapshot
+
+_Captured = tuple[Carried, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class SetUp:
 class Findings:
     """What the loop changed beyond the registered state. A checkpoint of the first release has none of it."""
 
+    # Each rank's `Carried`, or rank 0's for all. A checkpoint of format 2 has a list of `variables` instead.
+    carried: list[Any] = field(default_factory=list)
     variables: list[Any] = field(default_factory=list)
     # For each learner, the names of its groups' parameters; for each module, those of its buffers.
     groups: dict[str, Any] = field(default_factory=dict)
@@ -171,9 +178,10 @@ class RunState:
         is_needed = shards or self._context.world.rank == 0
         modules = {name: split_state(module, shards) for name, module in self.modules.items() if is_needed}
         contents = Contents(finite=self._finite, unchanged=unchanged)
+        carried = self._carried()
         if self._context.world.rank == 0:
             contents.tensors.update({TRAINING_STATE: tensors} | {name: own for name, (own, _) in modules.items()})
-            self._complete(contents, progress, learners, {name: rest for name, (_, rest) in modules.items()})
+            self._complete(contents, progress, learners, {name: rest for name, (_, rest) in modules.items()}, carried)
         return self._saver.capture(progress.step, sharded, equal, contents)
 
     def wait_for_rank_zero(self) -> None:
@@ -183,13 +191,34 @@ class RunState:
         """By a parameter's id. All ranks must call it."""
         return {key: shard for each in self.learners.values() for key, shard in each.backend.weight_shards().items()}
 
+    def _carried(self) -> list[_Captured]:
+        if self._context.keys.per_rank:
+            return self._context.world.gather("the variables of each rank", self.variables.capture())
+        return [] if self._context.world.rank else [self.variables.capture()]
+
     def _registered(self) -> Registered:
         optimizers = {f"{name}.optimizer": learner.optimizer for name, learner in self.learners.items()}
-        saved: list[Any] = [learner.schedule for learner in self.learners.values()]
+        optimizers |= {
+            f"{name}[{number}]": each
+            for name, all_of in optimizers.items()
+            for number, each in enumerate(members_of(all_of))
+            if each is not all_of
+        }
+        schedules = {
+            f"{name}.schedule": each.schedule for name, each in self.learners.items() if each.schedule is not None
+        }
+        # `run.config` is read-only, but keeps caches.
+        config = Snapshot(self._context.own_code, {"config": self._context.config}).of_type(Node)
+        saved: list[Any] = [*schedules.values(), *config]
+        beside = {
+            path: each
+            for name, schedule in schedules.items()
+            for path, each in objects_in(schedule.state_dict(), name).items()
+        }
         for optimizer in optimizers.values():
-            # One of the experiment's own may count in attributes, which no state_dict holds.
-            is_own = self._context.own_code.has_definition(optimizer)
-            saved += [optimizer.state, optimizer.param_groups, optimizer.defaults] if is_own else [optimizer]
+            # Another may count in attributes, which no state_dict holds.
+            is_torchs = type(optimizer).__module__.startswith("torch.optim")
+            saved += [optimizer] if is_torchs else [optimizer.state, optimizer.param_groups, optimizer.defaults]
         saved += [group for optimizer in optimizers.values() for group in optimizer.param_groups]
         saved += [loader.stream for loader in self.loaders if isinstance(loader, StreamLoader)]
         parts = (part for module in self.modules.values() for part in module.modules())
@@ -197,7 +226,7 @@ class RunState:
         slots |= {(id(each), key) for each in optimizers.values() for key in ("state", "param_groups", "defaults")}
         slots |= {(id(slot.module._buffers), slot.key) for slot in self._context.buffers.slots if slot.is_registered}
         return Registered(
-            state=self.modules | self.tracked | optimizers,
+            state=self.modules | self.tracked | optimizers | beside,
             data={f"loader {number}": loader.sources() for number, loader in enumerate(self.loaders, 1)},
             saved_objects={id(each): each for each in saved} | self._held_by_tracked() | self._context.model_tensors(),
             saved_slots=slots,
@@ -218,7 +247,9 @@ class RunState:
         others = world.gather("the start of run.steps", {key for key, is_so in finite.items() if not is_so})
         return set(finite).difference(*others)
 
-    def _complete(self, contents: Contents, progress: Progress, learners: Any, modules: dict[str, Any]) -> None:
+    def _complete(
+        self, contents: Contents, progress: Progress, learners: Any, modules: dict[str, Any], carried: list[_Captured]
+    ) -> None:
         """Add what rank 0 alone has a say in."""
         files = contents.tensors
         parts = {
@@ -227,10 +258,11 @@ class RunState:
             "loaders": [loader.state_dict() for loader in self.loaders],
         }
         structure = {part: pack(content, part, files[TRAINING_STATE]) for part, content in parts.items()}
-        variables, carried = self.variables.capture()
-        files[LOOP_VARIABLES] = {**carried}
+        files[LOOP_VARIABLES] = {
+            f"{rank}/{name}": each for rank, (_, own) in enumerate(carried) for name, each in own.items()
+        }
         found = Findings(
-            variables,
+            [vars(each) for each, _ in carried],
             groups={name: learner.group_members() for name, learner in self.learners.items()},
             buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},
             loaders=pack([loader.notes() for loader in self.loaders], "loaders", files[LOOP_VARIABLES]),

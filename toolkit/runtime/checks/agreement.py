@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.runtime.checks.edited_weights import differing_weights
 from toolkit.runtime.context import Context
 from toolkit.runtime.determinism import switches_turned_back
 from toolkit.runtime.meter import Usage
@@ -28,18 +29,20 @@ def agree(context: Context, moment: str, fingerprint: str | None, own: Wishes, u
     mine = (fingerprint, *own, numbers.take_logged(), usage)
     fingerprints, saves, stops, logged, usages = zip(*context.world.gather(moment, mine), strict=True)
     if len(set(fingerprints)) > 1:
+        names = differing_weights(context)
         raise ToolkitError(
-            f"The ranks' weights differ at {moment}. Look for weights that are set from an unseeded generator, "
-            "that depend on run.rank, or that a forward pass changes."
+            f"The ranks' weights differ at {moment}{f' ({abbreviate(names, 3)})' if names else ''}. Look for weights "
+            "that depend on run.rank, that only rank 0 sets, or that a forward pass changes, as with max_norm."
         )
-    numbers.refuse_unequal(list(logged))
+    if not context.keys.per_rank:
+        numbers.refuse_unequal(list(logged))
     return Agreed(any(saves), any(stops), usages)
 
 
 def refuse_unequal_data(context: Context, moment: str, loader_states: object) -> None:
     if any(other != loader_states for other in context.world.gather(moment, loader_states)):
         raise ToolkitError(
-            "The ranks' data sets differ. Look for one that depends on run.rank or on an unseeded generator, or "
+            "The ranks' data sets differ. Look for one that depends on run.rank or on the clock, or "
             "for a random draw that only rank 0 makes before it."
         )
 

@@ -31,7 +31,9 @@ class Overtime:
         timer = threading.Timer(_LONGEST_SECONDS, exit_as_interrupted)
         timer.daemon = True
         timer.start()
-        self._files = [each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter)]
+        self._files = [
+            each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+        ]
         self._flush()
         self._silenced = {number: os.dup(number) for number in self._open_for_writing()}
         nowhere = os.open(os.devnull, os.O_WRONLY)
@@ -59,7 +61,9 @@ class Overtime:
 
     def _open_for_writing(self) -> list[int]:
         files = [link for link in Path("/proc/self/fd").iterdir() if link.is_file() and self._is_the_experiments(link)]
-        return [int(link.name) for link in files if fcntl.fcntl(int(link.name), fcntl.F_GETFL) & os.O_WRONLY]
+        return [
+            int(link.name) for link in files if fcntl.fcntl(int(link.name), fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR)
+        ]
 
     def _end_before_a_write(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The resume then has fewer steps to compare, and with none it tests a restore on earlier ones."""

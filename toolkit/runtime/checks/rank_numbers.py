@@ -1,89 +1,97 @@
 """What an experiment does with its rank and the number of ranks. Neither may reach the result."""
 
-import ast
+import os
+import sys
+from collections.abc import Iterable, Mapping
 from types import FrameType
+from typing import Any
 
 from toolkit.errors import ToolkitError
+from toolkit.protocol.events import Doubt, Events
 from toolkit.record.logged import measures_the_machine
-from toolkit.record.metrics import Row
+from toolkit.runtime.checks.clocks import Clocks
 from toolkit.runtime.own_code import OwnCode, quote
-from toolkit.runtime.variables.flows import Nodes, name_of, nodes_of, reached_from, timed_nodes, up_to_the_statement
 
-_ARITHMETIC = {"int", "float", "round", "max", "min", "sqrt", "ceil", "floor", "sum", "mean"}
-_TRAINING = {"learner", "loader", "steps"}
+_VARIABLES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "RANK", "LOCAL_RANK")
 
 
 class RankNumbers:
-    def __init__(self, own: OwnCode) -> None:
-        self._own = own
-        self._lines: set[tuple[str, int]] = set()
-        self._rank_was_read = False
-        # Since the last comparison: each value that was logged, and where.
-        self._logged: dict[str, tuple[object, str, int]] = {}
+    def __init__(self, own: OwnCode, clocks: Clocks, events: Events) -> None:
+        self._own, self._clocks, self._events = own, clocks, events
+        self._doubted: set[str] = set()
+        self._may_differ = False
+        self._left_behind: set[float] = set()
+        # Since the last comparison: each value that was logged, whether it can be a timing, and where.
+        self._logged: dict[str, tuple[object, bool, str]] = {}
         self._compared = self._logged
 
+    def watch_environment(self) -> None:
+        numbers = self
+
+        class Environment(type(os.environ)):  # type: ignore[misc]
+            # Where `dict(os.environ)` is making a copy, which is no question.
+            _copier: object = None
+
+            def keys(self) -> Any:
+                self._copier = _position_of(sys._getframe(1))
+                return super().keys()
+
+            def __getitem__(self, key: str) -> Any:
+                if key in _VARIABLES and _position_of(sys._getframe(1)) != self._copier:
+                    numbers._note_variable(key, sys._getframe(1))
+                return super().__getitem__(key)
+
+        os.environ.__class__ = Environment
+
     def note_count(self, frame: FrameType) -> None:
-        """`frame` asks for the number of ranks. One run cannot measure what comes of that, so its source is read."""
-        file, line = frame.f_code.co_filename, frame.f_lineno
-        if (file, line) in self._lines or not self._own.has_namespace(frame.f_globals):
-            return
-        self._lines.add((file, line))
-        on_the_line = (nodes for nodes in nodes_of(file) if getattr(nodes[0], "end_lineno", None) == line)
-        sources = [nodes for nodes in on_the_line if name_of(nodes[0]) in ("world_size", "get_world_size")]
-        for nodes in filter(_reaches_training, reached_from(sources, file, _is_arithmetic)):
-            used = getattr(nodes[0], "lineno", line)
-            raise ToolkitError(
-                "The experiment trains with a value that comes from the number of ranks, so its result would depend "
-                "on that number. The batch size is global and gradients are its mean: scale nothing by the ranks."
-                + "".join(quote(file, each) for each in dict.fromkeys((line, used)))
-            )
+        """`frame` asks for the number of ranks. One run cannot see what comes of that."""
+        if self._own.has_namespace(frame.f_globals):
+            self.doubt(f"The experiment reads the number of ranks.{quote(frame.f_code.co_filename, frame.f_lineno)}")
+
+    def doubt(self, text: str) -> None:
+        if text not in self._doubted:
+            self._doubted.add(text)
+            self._events.send(Doubt(text))
 
     def note_rank(self) -> None:
-        self._rank_was_read = True
+        """It may be sharing out work by itself, and logging rank 0's share."""
+        self._may_differ = True
 
-    def note_logged(self, values: Row) -> None:
-        """An experiment that asks for its rank may be sharing out work by itself, and logging rank 0's share."""
-        for frame in self._own.frames()[:1] if self._rank_was_read else []:
-            self._logged |= {name: (each, frame.f_code.co_filename, frame.f_lineno) for name, each in values.items()}
+    def note_left_behind(self, values: Iterable[Any]) -> None:
+        """By a loss or a mapped function that read no clock, on this rank's items."""
+        self._may_differ = True
+        self._left_behind = {each for each in values if isinstance(each, int | float)} or self._left_behind
+
+    def note_logged(self, given: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        for name, value in values.items() if self._may_differ else ():
+            if isinstance(value, int | float) and not measures_the_machine(name):
+                is_plain = isinstance(given[name], int | float) and value not in self._left_behind
+                self._logged[name] = value, is_plain and self._clocks.were_read, self._own.here()
 
     def take_logged(self) -> dict[str, object]:
         """Those that must be equal on all ranks."""
         self._compared, self._logged = self._logged, {}
-        values = {name: value for name, (value, *_) in self._compared.items() if isinstance(value, int | float)}
-        return {name: value for name, value in values.items() if not measures_the_machine(name)}
+        return {name: value for name, (value, may_be_a_timing, _) in self._compared.items() if not may_be_a_timing}
 
     def refuse_unequal(self, by_rank: list[dict[str, object]]) -> None:
-        for name in {
-            name for values in by_rank for name in values if values[name] != by_rank[0].get(name, values[name])
-        }:
-            if name in self._compared and not self._is_timed(*self._compared[name][1:]):
+        for name, value in by_rank[0].items():
+            if name in self._compared and any(each.get(name, value) != value for each in by_rank):
                 raise ToolkitError(
                     f"The ranks logged different values of '{name}', and the record would hold only rank 0's share. "
-                    "Do not split the work by run.rank: run.map shares it out, and gives every rank all results."
-                    + quote(*self._compared[name][1:])
+                    "Log what learner.update and run.map return: they share out the work, and give every rank all "
+                    f"results.{self._compared[name][2]}"
                 )
 
-    def _is_timed(self, file: str, line: int) -> bool:
-        others = tuple(str(module.__file__) for module in self._own.modules().values())
-        statements = (node for node in timed_nodes(file, others) if isinstance(node, ast.Expr))
-        return any(each.lineno <= line <= (each.end_lineno or line) for each in statements)
+    def _note_variable(self, name: str, frame: FrameType) -> None:
+        while (
+            frame.f_back and frame.f_code.co_name in ("get", "getenv") and not self._own.has_namespace(frame.f_globals)
+        ):
+            frame = frame.f_back
+        if name.endswith("SIZE"):
+            self.note_count(frame)
+        elif self._own.has_namespace(frame.f_globals):
+            self.note_rank()
 
 
-def _is_arithmetic(node: ast.AST) -> bool:
-    is_own_call = isinstance(node, ast.Call) and (name_of(node.func) in _ARITHMETIC or not node.args)
-    return is_own_call or isinstance(
-        node, ast.BinOp | ast.UnaryOp | ast.Tuple | ast.Slice | ast.Subscript | ast.Attribute
-    )
-
-
-def _reaches_training(nodes: Nodes) -> bool:
-    for node in up_to_the_statement(nodes):
-        if isinstance(node, ast.Compare) or (isinstance(node, ast.keyword) and node.arg in ("workers", "prefetch")):
-            return False
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            receiver = name_of(node.func.value).lower()
-            if (node.func.attr in _TRAINING and "run" in receiver) or (
-                node.func.attr == "update" and "learner" in receiver
-            ):
-                return True
-    return False
+def _position_of(frame: FrameType) -> object:
+    return frame.f_code, frame.f_lasti

@@ -6,8 +6,8 @@ from torch import Tensor
 from toolkit.errors import ToolkitError
 from toolkit.runtime.context import Context
 from toolkit.runtime.tensors import value_digest
-from toolkit.runtime.variables.uses import Uses
-from toolkit.runtime.variables.watch import Watch
+from toolkit.runtime.variables.lines import line_that_sets
+from toolkit.runtime.variables.snapshot import Snapshot
 
 # What a micro-batch changed, by the buffer's place: the new value's digest, and whether that counted its samples.
 Changes = dict[int, tuple[object, bool]]
@@ -41,12 +41,12 @@ class BufferChanges:
             outcomes = {each.get(place, (None, False)) for each in seen}
             if len(outcomes) > 1 or outcomes.pop()[1]:
                 slot = self._context.buffers.slots[place]
-                uses = Uses(Watch(self._context.own_code, glance=True).add({"module": type(slot.module)}))
+                code = Snapshot(self._context.own_code, {"module": type(slot.module)}, glance=True)
                 raise ToolkitError(
                     f"The forward pass changes the buffer '{slot.name}' by the samples that it sees, and it would see "
                     f"only one of the batch's {len(seen)} micro-batches. Change it in the loop, from what run.map "
                     "returns for the whole batch, or make micro_batch_size equal to batch_size. If it is only a "
-                    f"cache, register it with persistent=False.{uses.line_that_changes('.' + slot.key)}"
+                    f"cache, register it with persistent=False.{line_that_sets(code, [slot.key])}"
                 )
 
 

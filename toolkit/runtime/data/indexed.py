@@ -22,8 +22,8 @@ from toolkit.runtime.data.loader import Collate, Loader, one_thread
 from toolkit.runtime.data.order import SampleOrder, WeightedOrder
 from toolkit.runtime.rng import RandomStreams
 from toolkit.runtime.tensors import tensor_digest, value_digest
-from toolkit.runtime.variables.uses import Uses
-from toolkit.runtime.variables.watch import Change, Watch
+from toolkit.runtime.variables.lines import line_that_changes
+from toolkit.runtime.variables.snapshot import Snapshot
 
 
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
@@ -80,7 +80,7 @@ class IndexedLoader(Loader):
         self._dataset, self._contents = dataset, _hash_if_in_memory(dataset)
         self._collate, self._loads = collate, 0
         # The data set as the workers have it, and the step at which they got it, if it can tell.
-        self._forked_with: Watch | None = None
+        self._forked_with: Snapshot | None = None
         self._forked_at: int | None = None
         self._position = 0
         self._prefetched: Iterator[Any] | None = None
@@ -124,22 +124,24 @@ class IndexedLoader(Loader):
         """They have a copy of the data set, and the loop may have changed ours, as a curriculum does."""
         if self._forked_with is None:
             return False
-        return self._forked_at not in (None, self._context.step) or any(self._forked_with.changes())
+        return self._forked_at not in (None, self._context.step) or bool(self._forked_with.changes())
 
-    def _look(self) -> Watch:
-        return Watch(self._context.own_code, glance=True, any_object=True).add(self.sources())
+    def _look(self) -> Snapshot:
+        return Snapshot(self._context.own_code, self.sources(), glance=True, narrow=True)
 
     def _load_again(self, positions: list[int], loaded: list[Any]) -> None:
         """A micro-batch must be the same whenever and wherever it is loaded, and draw as many random numbers."""
         watch = self._look()
-        # A file that loading has opened here would be shared by the next workers, and so would its position.
-        with watch.undoing() if self._workers else nullcontext(list[Change]()) as undone:
+        # Under workers these are this process's first loads, so only they show what the data set fills in.
+        with self._context.caches.filled_in(self.sources()) if self._workers and self._loads == 1 else nullcontext():
             self._compare_loads(watch, positions, loaded)
-        self._context.caches.add(undone)
+        self._context.caches.add(watch, changes := watch.changes())
+        if self._workers:  # the next workers must not inherit a connection or a native handle
+            watch.undo(changes)
         if self._forked_with:
             self._forked_with = self._look()
 
-    def _compare_loads(self, watch: Watch, positions: list[int], loaded: list[Any]) -> None:
+    def _compare_loads(self, watch: Snapshot, positions: list[int], loaded: list[Any]) -> None:
         world = self._context.world
         for position in positions[-1:]:
             expected = value_digest(loaded[-1])
@@ -156,12 +158,12 @@ class IndexedLoader(Loader):
             if any(each != first for each in world.gather("a loader's first batch", first)):
                 self._refuse(watch, "on different ranks")
 
-    def _refuse(self, watch: Watch, where: str) -> NoReturn:
-        cause = next(watch.changes(), None)
-        line = Uses(watch).line_that_changes(cause.name(watch.own)) if cause else self._context.own_code.here()
+    def _refuse(self, watch: Snapshot, where: str) -> NoReturn:
+        cause = next(iter(watch.changes()), None)
+        line = (line_that_changes(watch, cause) if cause else "") or self._context.own_code.here()
         raise ToolkitError(
             f"The data set gave different samples for one micro-batch {where}"
-            + (f", and loading changes '{cause.spelling}'" if cause else "")
+            + (f", and loading changes '{watch.spell(cause)}'" if cause else "")
             + ". The result would depend on the numbers of ranks and workers. A sample must follow from its index "
             f"and the global generators, which the run seeds, and loading it must change nothing.{line}"
         )
@@ -189,7 +191,7 @@ class IndexedLoader(Loader):
 
     def _start_workers(self) -> Iterator[Any]:
         watch = self._forked_with = self._look()
-        has_the_run = any(type(seen.thing).__name__ == "Run" for seen in watch.seen.values())
+        has_the_run = any(type(group[0]).__name__ == "Run" for group in watch.groups)
         asks_the_step = has_the_run and any("step" in each.__code__.co_names for each in watch.functions())
         self._forked_at = self._context.step or 0 if asks_the_step else None
         batches = itertools.count(self._position, self.batch_size)

@@ -1,20 +1,21 @@
 """Run a function over items, spread over the ranks, with results that do not depend on the spread."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from toolkit.config.validate import NULL, whole
-from toolkit.runtime.checks.schedule import is_repeated, is_watched
-from toolkit.runtime.checks.side_effects import MAP, SideEffects
+from toolkit.runtime.checks.side_effects import Items, SideEffects, spread_over
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.indexed import fetch, size_of
 from toolkit.runtime.data.loader import Batch, Collate
 from toolkit.runtime.data.uploads import start_upload
 from toolkit.runtime.distributed.parcels import Parcel, gather_parcels
-from toolkit.runtime.tensors import value_digest
+from toolkit.runtime.update.shared_metrics import SharedMetrics
+from toolkit.runtime.variables.digest import digest
 
 
 def map_items(
@@ -24,50 +25,50 @@ def map_items(
     items: Any,
     batch_size: int | None,
     collate: Collate | None,
-    calls: int,
+    side_effects: SideEffects,
 ) -> list[Any]:
-    """`calls` counts how often this process has come to this line of the experiment."""
     world, precision = context.world, context.precision
     count, item_at = _numbered(items, batch_size, collate)
-    own = world.share(count)
-    context.line_up(f"run.map over {count} items", None)
-    side_effects = SideEffects(context, MAP, function) if is_watched(calls) or context.is_last_step else None
-    # This rank's first and last item, unless the function edits them: a repeat would not find them as they were.
-    repeatable = {*own[:1], *own[-1:]} if side_effects else set()
-    # Outside the loop the function may well write each prediction to a file, so it is not repeated on spec.
-    always = is_repeated(calls) and context.step is not None
+    own, shared = world.share(count), SharedMetrics(context, {"self": function})
+    metric_names = context.line_up(f"run.map over {count} items", shared.names)
+    is_watched = side_effects.count_call()
     with context.apart("run.map"), torch.no_grad():
-        initial_buffers = context.buffers.copy()
+        if side_effects.is_first and own and not isinstance(items, Batch | list | tuple | range | Tensor | np.ndarray):
+            with context.caches.filled_in(items):
+                context.streams.seed(*key, own[0])
+                item_at(own[0])
+        side_effects.begin(function)
+        initial_buffers, compared = context.buffers.copy(), {*own[:1], *own[-1:]} if is_watched else set()
 
         def result_of(index: int, item_at: Callable[[int], Any] = item_at) -> Parcel:
             context.streams.seed(*key, index)
+            shared.begin_item(index)
             item = precision.place_inputs(start_upload(item_at(index), world.device)())
-            before = _state_of(item) if index in repeatable else None
+            before = digest(item, context.own_code) if index in compared else None
             with precision.computing():
                 result = Parcel.of(function(item), world.device)
-            if before and before != _state_of(item):
-                repeatable.remove(index)
+            if index in compared:  # a repeat would not find an edited item as it was
+                side_effects.edits_items |= before != digest(item, context.own_code)
             context.buffers.set(initial_buffers)
             context.events.alive()
             return result
 
-        with context.caches.filled_in(items) if calls == 1 else nullcontext():
+        def lend(rank: int) -> Callable[[], Any] | None:
+            # Only that rank has its micro-batch of a batch. Any other item, each rank can fetch.
+            offered = [] if side_effects.edits_items else own[:1]
+            first = {index: item_at(index) if isinstance(items, Batch) else None for index in offered}
+            if not (lent := world.from_rank(rank, first)):
+                return None
+            return lambda: result_of(min(lent), lent.__getitem__ if isinstance(items, Batch) else item_at).open()
+
+        with shared.counting(metric_names):
             results = {index: result_of(index) for index in own}
-        if side_effects and context.is_exact:
-            ends = {index: results[index].open() for index in repeatable}
-            side_effects.check(lambda index: result_of(index).open(), ends, count > 1, always)
-            if always and count > 1 and world.size > 1:
-                # Only rank 0 has a batch's first micro-batch. Any other item, each rank can fetch.
-                first = [item_at(0) if isinstance(items, Batch) else None] if 0 in repeatable else []
-                if lent := world.from_rank_zero(first):
-                    first_at = lent.__getitem__ if isinstance(items, Batch) else item_at
-                    side_effects.compare_ranks(lambda: result_of(0, first_at).open())
+        if context.is_exact and any(world.gather("the last item of run.map", side_effects.end())):
+            repeatable = [] if side_effects.edits_items else spread_over(list(own))
+            firsts = {index: results[index].open() for index in repeatable}
+            side_effects.check(Items(count, firsts, lambda index: result_of(index).open(), lend))
     everyones = gather_parcels(world, "the end of run.map", results)
     return [everyones[index].open() for index in range(count)]
-
-
-def _state_of(item: Any) -> list[object]:
-    return [value_digest(item), value_digest(getattr(item, "__dict__", None))]
 
 
 def _numbered(items: Any, batch_size: int | None, collate: Collate | None) -> tuple[int, Callable[[int], Any]]:

@@ -140,13 +140,13 @@ class World:
         TensorPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
         return stream.getvalue()
 
-    def from_rank_zero(self, value: T) -> T | None:
-        """A copy of rank 0's `value` on every rank, rank 0 too. None if it cannot be sent."""
+    def from_rank(self, rank: int, value: T) -> T | None:
+        """A copy of that rank's `value` on every rank, that one too. None if it cannot be sent."""
         try:
-            encoded = None if self.rank else self.encode(value)
+            encoded = self.encode(value) if self.rank == rank else None
         except (pickle.PicklingError, AttributeError, TypeError):
             encoded = None
-        encoded = self.gather("an item for all ranks", encoded)[0]
+        encoded = self.gather("an item for all ranks", encoded)[rank]
         return None if encoded is None else self.decode(encoded)
 
     def decode(self, content: bytes) -> Any:

@@ -60,7 +60,7 @@ class OpenLog:
             kind, stamp = (EDIT if access else reading) if is_file else LIST, stamp_of(status)
             if self._seen.get(path) != (kind, stamp):
                 with contextlib.suppress(OSError):
-                    self._add(kind, path, stamp if is_file else _names_in(path))
+                    self._add(kind, path, stamp if is_file else _names_in(path), process)
                 self._seen[path] = (kind, stamp)
 
     def wrote(self, path: str) -> None:
@@ -93,8 +93,8 @@ class OpenLog:
     def has_read(self, path: str) -> bool:
         return path in self._seen and path not in self._written
 
-    def _add(self, kind: str, path: str, detail: Any) -> None:
-        os.write(self._lines, _line(kind, path, detail))
+    def _add(self, kind: str, path: str, detail: Any, thread: int = 0) -> None:
+        os.write(self._lines, _line(kind, path, detail, thread))
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ from toolkit.record.provenance.source_files import TOOLKIT
 from toolkit.runtime.inputs.fallback import InotifyWatch, audit_opens
 from toolkit.runtime.inputs.ledger import HELD, Findings, InputLedger, Line, held_files, stamp_at
 from toolkit.runtime.inputs.log import PROCESS, READ, OpenLog
+from toolkit.runtime.inputs.loop_reads import LoopReads
 from toolkit.runtime.inputs.own_files import OwnFiles
 from toolkit.runtime.inputs.seccomp import report_opens
 from toolkit.runtime.memory_file import memory_file
@@ -62,6 +63,7 @@ class DataWatch:
         places.rules |= dict.fromkeys(self._copies, EVERYTHING)
         self._lines, self._loop_began = memory_file("toolkit-opens"), memory_file("toolkit-loop")
         fcntl.fcntl(self._lines, fcntl.F_SETFL, os.O_APPEND)
+        context.loop_reads = LoopReads(self._lines)
         journal = journal_of(self._folder, context.world.rank)
         appending = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._journal = journal.name, appending
@@ -125,7 +127,7 @@ class DataWatch:
         content = os.pread(self._lines, os.fstat(self._lines).st_size - self._read_up_to, self._read_up_to)
         content = content[: content.rfind(b"\n") + 1]
         self._read_up_to += len(content)
-        lines: list[Line] = json.loads(b"[" + content[:-1].replace(b"\n", b",") + b"]")
+        lines: list[Line] = [each[:3] for each in json.loads(b"[" + content[:-1].replace(b"\n", b",") + b"]")]
         self._processes.update(process for kind, _, process in lines if kind == PROCESS)
         for process in list(self._processes):
             if process != os.getpid() and os.path.exists(f"/proc/self/task/{process}"):

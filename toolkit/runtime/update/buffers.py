@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from toolkit.runtime.distributed.world import World
 from toolkit.runtime.fused import Layout, clones, copy_all, layout_of
-from toolkit.runtime.variables.watch import Seen
+from toolkit.runtime.variables.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,15 @@ class Buffers:
             self._all |= _slots_of(module, path, is_registered=True)
         self.refresh()
 
-    def adopt(self, modules: list[Seen], world: World) -> None:
+    def adopt(self, reached: Snapshot, world: World) -> None:
         """Those of modules that the run was not given, and which a loss can reach on every rank."""
-        strays = {
-            seen.spelling: slots
-            for seen in modules
-            if (slots := _slots_of(seen.thing, seen.spelling, is_registered=False)).keys() - self._all.keys()
-        }
+        modules = (each for each in reached.of_type(nn.Module) if each._buffers)
+        new = (
+            each
+            for each in modules
+            if any((id(each._buffers), key) not in self._all for key in persistent_buffers(each))
+        )
+        strays = {(name := reached.name_of(each)): _slots_of(each, name, is_registered=False) for each in new}
         by_rank = world.gather("a look at the models", list(strays))
         for name in by_rank[0]:
             if all(name in names for names in by_rank):

@@ -79,15 +79,17 @@ class CombinedMicroBatches(MicroBatches):
             return loss + widened(whole) * factor
         return loss
 
-    def _again(self, model: nn.Module, index: int, inputs: Any) -> Tensor:
+    def _again(self, model: nn.Module, index: int, inputs: Any) -> dict[str, Any]:
         """The combining function runs more often on rank 0, so it too must give the same again."""
         encoded = super()._again(model, index, inputs)
         self._start_afresh()
         whole = self._whole_loss(model, self._leaves())["loss"].detach()
-        return encoded if not whole.isfinite() or whole == self._first_loss else whole
+        return encoded if not whole.isfinite() or whole == self._first_loss else {"loss": whole}
 
     def _whole_loss(self, model: nn.Module, joined: Any) -> dict[str, Any]:
         self._context.streams.seed(*self._key, "combine")
+        # Every rank runs it on the whole batch, so one rank's calls of a metric are all that count.
+        self._shared_metrics.begin_item(self.count, counts=self._context.world.rank == 0)
         with self._context.precision.computing():
             return as_metrics(self._function(model, map_tensors(Tensor.clone, joined)))  # it may edit them
 

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from toolkit.config.validate import NULL, POSITIVE
 from toolkit.errors import ToolkitError
 from toolkit.runtime.checkpoint.initial import load_initial_weights
-from toolkit.runtime.checks.schedule import is_repeated, is_watched
+from toolkit.runtime.checkpoint.packing import with_objects, without_objects
 from toolkit.runtime.checks.side_effects import LOSS, SideEffects
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Batch
@@ -25,6 +25,7 @@ from toolkit.runtime.update.loss_scale import LossScale
 from toolkit.runtime.update.micro_batches import LossFunction, MicroBatches
 from toolkit.runtime.update.model import ModelFactory, place_model
 from toolkit.runtime.update.optimizers import as_one_optimizer, as_one_schedule, sort_groups
+from toolkit.runtime.update.shared_metrics import SharedMetrics
 from toolkit.runtime.update.shares import UPDATE, WeightFunction, agree_on_shares
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
@@ -58,7 +59,8 @@ class Learner:
         self.backend = backend_of(context.job)(Parts(context, name, model, self.optimizer, clip))
         self.schedule = self.backend.schedule(self.schedule)
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
-        self._overflows = self._calls = 0
+        self._overflows = 0
+        self._side_effects = SideEffects(context, LOSS)
         self._made_with = (model, self.optimizer)
 
     def update(
@@ -79,7 +81,7 @@ class Learner:
         loss from those of the whole batch.
         """
         scale = self._loss_scale.value if self._loss_scale else None
-        context, self._calls = self._context, self._calls + 1
+        context, side_effects = self._context, self._side_effects
         if self._made_with != (self.model, self.optimizer):
             raise ToolkitError(
                 f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
@@ -88,34 +90,28 @@ class Learner:
         if combine and weight:
             raise ToolkitError("update takes no weight= beside combine=. Weigh the samples in the combining function.")
         self.backend.line_up_groups()
-        watched, repeated = is_watched(self._calls) or context.is_last_step, is_repeated(self._calls)
         key = ("update", self.name, self.updates)
-        shares = agree_on_shares(context, key, batch, weight, watched)
-        side_effects = SideEffects(context, LOSS, loss_fn, combine) if watched else None
+        shared = SharedMetrics(context, {"self": loss_fn, "combine": combine})
+        shares, metric_names = agree_on_shares(context, key, batch, weight, side_effects.count_call(), shared.names)
+        side_effects.begin(loss_fn, combine)
         with context.apart(UPDATE):
-            if combine:
-                micro_batches: MicroBatches = CombinedMicroBatches(
-                    context, key, loss_fn, batch, [1.0] * len(shares), watched
-                )
-            else:
-                micro_batches = MicroBatches(context, key, loss_fn, batch, shares, watched)
-            if watched and context.is_exact:
-                micro_batches.keep_copies()
+            kind, shares = (CombinedMicroBatches, [1.0] * len(shares)) if combine else (MicroBatches, shares)
+            micro_batches = kind(context, key, loss_fn, batch, shares, side_effects, shared)
             with (
                 context.world.in_update(),
                 torch.enable_grad(),
-                context.reading_weights(repeated),
+                context.reading_weights(side_effects.is_due),
                 ExitStack() as others,
             ):
                 for other in self._learners:
                     if other is not self:
                         others.enter_context(other.backend.during_other_update())
-                if combine and isinstance(micro_batches, CombinedMicroBatches):
-                    micro_batches.combine(self.model, combine, scale or 1.0)
-                self.backend.backward(micro_batches, scale)
+                with shared.counting(metric_names, runs_items_twice=combine is not None):
+                    if combine and isinstance(micro_batches, CombinedMicroBatches):
+                        micro_batches.combine(self.model, combine, scale or 1.0)
+                    self.backend.backward(micro_batches, scale)
                 reports = self.backend.finish(micro_batches.report(), scale)
-                if side_effects and context.is_exact:
-                    micro_batches.check(self.model, side_effects, always=repeated)
+                micro_batches.check(self.model, reports)
             metrics = micro_batches.finish(reports)
             if not math.isfinite(metrics["loss"]):
                 raise ToolkitError(
@@ -143,7 +139,7 @@ class Learner:
             "overflows": self._overflows,
             "loss_scale": self._loss_scale.state_dict() if self._loss_scale else None,
             "optimizer": self.backend.optimizer_state(),
-            "schedule": None if self.schedule is None else self.schedule.state_dict(),
+            "schedule": self._schedule_state(),
         }
 
     def settings(self) -> dict[str, Any]:
@@ -151,7 +147,7 @@ class Learner:
         groups = [
             {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
         ]
-        return {"groups": groups, "schedule": None if self.schedule is None else self.schedule.state_dict()}
+        return {"groups": groups, "schedule": self._schedule_state()}
 
     def group_members(self) -> list[list[str | None]]:
         """The names of each group's parameters, so that a resume can make the groups that the loop added."""
@@ -172,10 +168,14 @@ class Learner:
             for saved, present in zip(state["optimizer"]["param_groups"], self.settings()["groups"], strict=False):
                 saved.update(present)
         elif self.schedule is not None:
-            self.schedule.load_state_dict(state["schedule"])
+            self.schedule.load_state_dict(with_objects(state["schedule"], self.schedule.state_dict()))
         if members and members != self.group_members():
             self._regroup(members)
         self.backend.load_optimizer_state(state["optimizer"], training)
+
+    def _schedule_state(self) -> Any:
+        """A schedule may hold other objects, such as another schedule. Those are among the loop's variables."""
+        return None if self.schedule is None else without_objects(self.schedule.state_dict())
 
     def _regroup(self, members: list[list[str]]) -> None:
         parameters, groups = dict(self.model.named_parameters()), self.optimizer.param_groups

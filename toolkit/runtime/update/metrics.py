@@ -30,6 +30,14 @@ class Metrics:
         if on_device := [metrics[name] for name, value in row.items() if value is None]:
             self._numbers.append(stacked(on_device))
 
+    def read(self) -> dict[int, dict[str, float]]:
+        """It waits for the device."""
+        numbers = iter(self.numbers().tolist())
+        return {
+            index: {name: next(numbers) if value is None else value for name, value in row.items()}
+            for index, row in self.rows.items()
+        }
+
     def numbers(self) -> Tensor:
         return (torch.cat(self._numbers) if self._numbers else torch.empty(0, device=self._world.device)).double()
 

@@ -1,5 +1,6 @@
 """The micro-batches of one update: their inputs, their random streams, their buffers and their metrics."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
-from toolkit.runtime.checks.side_effects import SideEffects
+from toolkit.runtime.checks.side_effects import Items, SideEffects
 from toolkit.runtime.checks.whole_batch import BufferChanges, Changes
 from toolkit.runtime.context import Context
 from toolkit.runtime.data.loader import Batch
@@ -18,7 +19,9 @@ from toolkit.runtime.distributed.report import Reading, Report
 from toolkit.runtime.tensors import copy_with_strides, tensors_in, widened
 from toolkit.runtime.update.buffers import layouts_digest
 from toolkit.runtime.update.metrics import Metrics, Rows, as_metrics, weighted_means
+from toolkit.runtime.update.shared_metrics import SharedMetrics
 from toolkit.runtime.update.shares import own_inputs, sample_count
+from toolkit.runtime.variables.digest import digest
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -28,6 +31,7 @@ class _Facts(NamedTuple):
     has_gradient: bool
     buffer_layouts: int
     buffer_changes: list[Changes]
+    asks_for_a_check: bool
 
 
 class MicroBatches:
@@ -40,8 +44,10 @@ class MicroBatches:
         loss_fn: LossFunction,
         batch: Batch | list[Any],
         shares: list[float],
-        is_watched: bool,
+        side_effects: SideEffects,
+        shared_metrics: SharedMetrics,
     ) -> None:
+        self._side_effects, self._shared_metrics = side_effects, shared_metrics
         self._context, self._key, self._loss_fn, self._shares = context, key, loss_fn, shares
         self.count, self.own = len(shares), context.world.share(len(shares))
         self._inputs = dict(own_inputs(context, batch) if isinstance(batch, Batch) else enumerate(batch))
@@ -53,17 +59,14 @@ class MicroBatches:
         self._buffers_have_moved = self._has_gradient = False
         self._last_run: int | None = None
         self._metrics = Metrics(context.world)
-        self._buffer_changes = BufferChanges(context, self._initial_buffers) if is_watched else None
-        # Those that may run again, and the losses that they must then give.
-        self._spares = {index: self._inputs[index] for index in weighted[:1] + weighted[-1:] if is_watched}
-        self._losses: dict[int, Tensor] = {}
-
-    def keep_copies(self) -> None:
-        """For a repeat, since a loss function may edit its inputs."""
-        try:
-            self._spares = {index: copy_of(each) for index, each in self._spares.items()}
-        except (TypeError, RuntimeError):  # they hold something that cannot be copied
-            self._spares = {}
+        self._buffer_changes = BufferChanges(context, self._initial_buffers) if side_effects.is_watched else None
+        # A loss may edit its inputs, and a repeat must find them as they were.
+        is_copied = context.is_exact and (side_effects.is_due or (side_effects.edits_items and side_effects.is_watched))
+        self._copies: dict[int, Any] = {}
+        with contextlib.suppress(TypeError, RuntimeError):  # they hold something that cannot be copied
+            self._copies = {
+                index: copy_of(self._inputs[index]) for index in {*weighted[:1], *weighted[-1:]} if is_copied
+            }
 
     def loss(self, index: int, model: nn.Module, scale: float) -> Tensor | None:
         """Micro-batch `index`'s part of the batch's loss; None if it has no weight, as its mean would be 0/0."""
@@ -91,18 +94,30 @@ class MicroBatches:
         self._keep_first_buffers()
         layouts = layouts_digest(self._kept_buffers) if self._context.world.size > 1 else 0
         changes = self._buffer_changes.seen if self._buffer_changes else []
-        return Report(_Facts(self._metrics.rows, self._has_gradient, layouts, changes), self._metrics.numbers())
+        facts = _Facts(self._metrics.rows, self._has_gradient, layouts, changes, self._side_effects.end())
+        return Report(facts, self._metrics.numbers())
 
-    def check(self, model: nn.Module, side_effects: SideEffects, always: bool) -> None:
+    def check(self, model: nn.Module, readings: list[Reading]) -> None:
         """After the backward passes: a micro-batch must give the same loss again, and on any rank."""
-        world, is_shared = self._context.world, self.count > 1
-        compares_ranks = always and is_shared and world.size > 1
-        lent = world.from_rank_zero(list(self._spares.items())[:1]) if compares_ranks else None
-        side_effects.check(
-            lambda index: self._again(model, index, self._spares[index]), self._losses, is_shared, always
-        )
-        if lent:
-            side_effects.compare_ranks(lambda: self._again(model, *lent[0]))
+        if not any(each.facts.asks_for_a_check for each in readings):
+            return
+        side_effects, own, results = self._side_effects, self._context.own_code, self._metrics.read()
+        if side_effects.is_due and results:
+            pairs = [(digest(each, own), digest(self._inputs[index], own)) for index, each in self._copies.items()]
+            side_effects.edits_items |= not pairs or any(old != new for old, new in pairs)
+        inputs = self._copies if side_effects.edits_items else {index: self._inputs[index] for index in results}
+
+        def again(index: int, micro_batch: Any) -> Any:
+            metrics = Metrics(self._context.world)
+            metrics.add(index, self._again(model, index, copy_of(micro_batch)))
+            return _comparable(metrics.read()[index])
+
+        def lend(rank: int) -> Callable[[], Any] | None:
+            lent = self._context.world.from_rank(rank, sorted(inputs.items(), key=lambda pair: pair[0])[:1])
+            return partial(again, *lent[0]) if lent else None
+
+        repeatable = {index: _comparable(results[index]) for index in inputs}
+        side_effects.check(Items(self.count, repeatable, lambda index: again(index, inputs[index]), lend))
 
     def finish(self, readings: list[Reading]) -> dict[str, float]:
         """Given every rank's report: keep micro-batch 0's buffers, and return each metric's weighted mean."""
@@ -128,8 +143,6 @@ class MicroBatches:
             self._metrics.add(index, metrics)
             if self._buffer_changes:
                 self._buffer_changes.note(int(sample_count(self._inputs[index])) or 1)
-            if index in self._spares:
-                self._losses[index] = loss.detach().clone()
         self._has_gradient |= loss.requires_grad
         return widened(loss) * factor
 
@@ -139,6 +152,7 @@ class MicroBatches:
     def _call(self, model: nn.Module, index: int, inputs: Any) -> Any:
         self._start_afresh()
         self._context.streams.seed(*self._key, index)
+        self._shared_metrics.begin_item(index)
         with self._context.precision.computing():
             return self._loss_fn(model, self._context.precision.place_inputs(inputs))
 
@@ -148,15 +162,19 @@ class MicroBatches:
             self._context.buffers.set(self._initial_buffers)
         self._buffers_have_moved = bool(self._initial_buffers)
 
-    def _again(self, model: nn.Module, index: int, inputs: Any) -> Tensor:
-        loss: Tensor = self._forward(model, index, inputs)["loss"]
-        return loss.detach().clone()
+    def _again(self, model: nn.Module, index: int, inputs: Any) -> dict[str, Any]:
+        return self._forward(model, index, inputs)
 
     def _keep_first_buffers(self) -> None:
         """Once its backward pass is over, which under gradient checkpointing moves them too."""
         if self._last_run == 0:
             self._kept_buffers = self._context.buffers.copy()
         self._last_run = None
+
+
+def _comparable(metrics: dict[str, float]) -> dict[str, Any]:
+    """The loss is no plain float, since it is never a timing."""
+    return metrics | {"loss": metrics["loss"].hex()}
 
 
 def copy_of(micro_batch: Any) -> Any:

@@ -1,7 +1,7 @@
 """How much each micro-batch counts in its update. All ranks must know that before the first backward pass."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,9 +17,14 @@ UPDATE = "learner.update"
 
 
 def agree_on_shares(
-    context: Context, key: tuple[object, ...], batch: Batch | list[Any], weight: WeightFunction | None, is_watched: bool
-) -> list[float]:
-    """They sum to one, or are all zero. This is the update's one small collective."""
+    context: Context,
+    key: tuple[object, ...],
+    batch: Batch | list[Any],
+    weight: WeightFunction | None,
+    is_watched: bool,
+    message: Any,
+) -> tuple[list[float], Sequence[Any]]:
+    """They sum to one, or are all zero. This is the update's one small collective, so it also gathers `message`."""
     context.require_all_ranks(UPDATE)
     if not isinstance(batch, Batch) and not (isinstance(batch, list) and batch):
         raise ToolkitError(
@@ -29,15 +34,17 @@ def agree_on_shares(
     is_compared = is_watched and context.world.size > 1 and context.is_exact
     digest = value_digest([len(batch), batch[0], batch[-1]]) if is_compared and isinstance(batch, list) else None
     own = {} if weight is None else _weigh(context, key, own_inputs(context, batch), weight)
-    digests, by_rank = zip(*context.line_up(UPDATE, (digest, own)), strict=True)
+    digests, by_rank, messages = zip(*context.line_up(UPDATE, (digest, own, message)), strict=True)
     if any(each != digest for each in digests):
         raise ToolkitError(
             "The ranks gave learner.update different lists of micro-batches, so the result would depend on their "
             f"number. Give every rank the whole list, and the run shares it out.{context.own_code.here()}"
         )
     if weight is not None:
-        return _shares([each for _, each in sorted(pair for weights in by_rank for pair in weights.items())])
-    return _shares([1.0] * batch.count if isinstance(batch, Batch) else [sample_count(each) for each in batch])
+        return _shares([each for _, each in sorted(pair for weights in by_rank for pair in weights.items())]), messages
+    return _shares(
+        [1.0] * batch.count if isinstance(batch, Batch) else [sample_count(each) for each in batch]
+    ), messages
 
 
 def own_inputs(context: Context, batch: Batch | list[Any]) -> dict[int, Any]:

@@ -1,29 +1,51 @@
 """The variables that the loop has changed since the set-up. A checkpoint holds them, beside what was registered."""
 
-import contextlib
-import time
+import io
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from types import FrameType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
+from toolkit.config.secrets.hiding import Secrets, reveal
 from toolkit.errors import ToolkitError, abbreviate
+from toolkit.protocol.job import TRAIN
 from toolkit.runtime.context import Context
-from toolkit.runtime.data.loader import Loader
-from toolkit.runtime.tensors import SCALARS, lies_within
-from toolkit.runtime.variables.caches import MOST_BYTES_OF_A_DATA_SET
-from toolkit.runtime.variables.contents import bytes_of, contents_of, is_iterator, set_contents
-from toolkit.runtime.variables.encoding import CannotCarry, Decoder, Encoder, path_of
-from toolkit.runtime.variables.frames import needed_variables
-from toolkit.runtime.variables.parts import ABSENT, HOOKS, SEQUENCES, parts_of, put
-from toolkit.runtime.variables.uses import Uses
-from toolkit.runtime.variables.watch import CONTENTS, Change, Watch, steps_into
+from toolkit.runtime.data.loader import Batch
+from toolkit.runtime.tensors import address_of, lies_within
+from toolkit.runtime.variables import format_2
+from toolkit.runtime.variables.contents import contents_of, is_dense, is_iterator
+from toolkit.runtime.variables.data_types import is_harmless_module
+from toolkit.runtime.variables.decoding import Decoder
+from toolkit.runtime.variables.digest import TIMES, digest
+from toolkit.runtime.variables.encoding import Encoder, is_handle
+from toolkit.runtime.variables.entries import Entry, entry_of, has_advanced
+from toolkit.runtime.variables.first_use import FirstUse
+from toolkit.runtime.variables.frames import needed_variables, variables_set_in_loop
+from toolkit.runtime.variables.lines import line_that_changes
+from toolkit.runtime.variables.parts import (
+    ABSENT,
+    ATOMS,
+    CONTENTS,
+    HOOKS,
+    NAMES,
+    SCOPES,
+    WHOLE,
+    children_of,
+    kind_of,
+    put,
+)
+from toolkit.runtime.variables.snapshot import Change, Snapshot
 
-_CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter, time.time_ns)}
+# With more changes, each goes by the name of the variable that it lies in.
+_MOST_SPELLED = 200
+# A loop that reads a new file in each step is not loading on first use.
+_MOST_FIRST_USES = 16
+_DEEPSPEEDS = ("ds_", "_ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
 
 
 @dataclass(frozen=True)
@@ -39,8 +61,18 @@ class Registered:
     saved_now: Callable[[], dict[int, Any]]
 
 
+@dataclass(frozen=True)
+class Carried:
+    """One rank's variables. The graph's roots are a name and an entry for each change."""
+
+    graph: dict[str, Any] = field(default_factory=dict)
+    # What changed and could not be saved, each with the type that stood in the way.
+    unsaved: dict[str, str] = field(default_factory=dict)
+    first_uses: list[dict[str, Any]] = field(default_factory=list)
+
+
 class Variables:
-    """Made as the loop begins, before a checkpoint is restored. Rank 0's values are the ones carried."""
+    """Made as the loop begins, before a checkpoint is restored."""
 
     def __init__(self, context: Context, registered: Registered) -> None:
         self._context, self._own, self._registered = context, context.own_code, registered
@@ -48,157 +80,221 @@ class Variables:
         self._loops = {frame: frame.f_lasti for frame in frames}
         running = {f"{frame.f_code.co_qualname}()": frame for frame in reversed(frames)}
         self._roots = registered.state | running | self._own.modules() | registered.data
-        self._data_sets = {id(sources["dataset"]) for sources in registered.data.values()}
-        self._watch = Watch(self._own)
-        if context.world.rank == 0:
-            data = Watch(self._own, registered.saved_objects, glance=True)
-            data.add({name: sources["dataset"] for name, sources in registered.data.items()}, largest_array=0)
-            large = {key for key, seen in data.seen.items() if bytes_of(seen.thing) > MOST_BYTES_OF_A_DATA_SET}
-            self._watch = Watch(self._own, large | registered.saved_objects.keys()).add(self._roots)
+        self._hide = Secrets.named_by(context.job.config).hide_in_bytes
+        self._named: set[str] = set()
+        self._first_uses: list[FirstUse] = []
+        is_watched = context.world.rank == 0 or context.keys.per_rank
+        self._snapshot = Snapshot(self._own, self._roots if is_watched else {}, registered.saved_objects)
 
     def hold_an_iterator(self) -> bool:
         """Then a `break` may leave the loop's own iterator open."""
-        return any(is_iterator(seen.thing) and not isinstance(seen.thing, Loader) for seen in self._watch.seen.values())
+        return any(is_iterator(type(group[0])) for group in self._snapshot.groups)
 
     def check(self) -> None:
-        """Stop now for what the next checkpoint could not hold."""
-        self._encode(self._changes(in_arrays=False))
+        """Stop now for an iterator, and not only at the first checkpoint."""
+        for change in self._changes(quickly=True):
+            self._refuse_iterator(change, change.holder if change.side == CONTENTS else change.new)
 
-    def capture(self) -> tuple[list[Any], dict[str, Tensor]]:
-        return self._encode(self._changes(in_arrays=True))
+    def names(self, step: int) -> list[str]:
+        """Of those that the loop has changed or may change, apart from its own counter and from timings."""
+        is_timed = self._context.clocks.were_read
+        changes = (each for each in self._changes(quickly=False) if not (type(each.new) is int and each.new == step))
+        changes = (each for each in changes if not self._context.leftovers.has(self._snapshot, each))
+        names = [self._snapshot.spell(each) for each in changes if not (is_timed and isinstance(each.new, TIMES))]
+        for frame, offset in self._loops.items():
+            kept = needed_variables(frame.f_code, offset, in_loop=True) & variables_set_in_loop(frame.f_code, offset)
+            values = children_of(frame, self._own)
+            names += [name for name in kept if not (is_timed and isinstance(values.get(name), TIMES))]
+        return list(dict.fromkeys(names))
 
-    def find(self, entries: list[Any], tensors: dict[str, Tensor], set_up_may_differ: bool) -> Callable[[], None]:
-        """Find each variable's place while all is as the set-up left it. Returns what puts the values there."""
-        context = self._context
-        inside = cache(lambda path: dict(steps_into(self._content_of(at(path)))))
+    def digests(self) -> dict[str, list[int]]:
+        """For the seam, by variable: of its tensors, arrays and integers, and of those that cannot be timings."""
+        snapshot, never = self._snapshot, (*TIMES, str, bytes)
+        changes = (each for each in self._changes(quickly=True) if not self._context.leftovers.has(snapshot, each))
+        return {
+            name: [self._digest(each, never), self._digest(each, (*never, int, np.int64))]
+            for each in islice(changes, _MOST_SPELLED)
+            if "[...]" not in (name := snapshot.spell(each)) and not isinstance(each.new, never)
+        }
 
-        def at(path: Any) -> Any:
-            return inside(tuple(path[:-1]))[path[-1]] if len(path) > 1 else self._roots[path[0]]
+    def note_first_use(self, paths: list[str]) -> None:
+        """At the end of a step in which the loop itself read these files for the first time."""
+        if len(self._first_uses) < _MOST_FIRST_USES and (data := self._digests_of_data(self._changes(quickly=True))):
+            self._first_uses.append(FirstUse.of(paths, data, self._context.job.config))
 
-        decoder, found, lost = Decoder(at, tensors, context.world.device), [], []
+    def capture(self) -> tuple[Carried, dict[str, Tensor]]:
+        unsaved: dict[str, str] = {}
+        changes = self._without_handles(self._changes(quickly=False))
+        while True:
+            spell = self._snapshot.spell if len(changes) <= _MOST_SPELLED else self._variable_of
+            roots: list[Any] = [each for change in changes for each in (spell(change), self._entry(change).stored())]
+            encoder = Encoder(roots, self._snapshot, self._loops, self._hide)
+            if not encoder.refused:
+                break
+            for place, cause in encoder.refused.items():
+                self._refuse_iterator(changes[place // 2], cause)
+                unsaved[roots[place - 1]] = type(cause).__name__
+            changes = [change for number, change in enumerate(changes) if 2 * number + 1 not in encoder.refused]
+        if news := {name: kind for name, kind in unsaved.items() if name not in self._named}:
+            self._named |= news.keys()
+            self._context.notify(
+                f"The loop changes {_describe(news)}, which no checkpoint can hold. So this run can be resumed only "
+                "with --allow-changes. Make such an object before the loop, or anew in each step, or give it a "
+                "state_dict and pass it to run.track."
+            )
+        graph, tensors = encoder.finish()
+        now = self._digests_of_data(changes) if self._first_uses else {}
+        for use in self._first_uses:
+            use.variables = dict(use.variables.items() & now.items())
+        self._first_uses = [each for each in self._first_uses if each.variables]
+        return Carried(graph, unsaved, list(map(vars, self._first_uses))), tensors
+
+    def find(
+        self, stored: Carried | list[Any], tensors: dict[str, Tensor], may_differ: bool
+    ) -> Callable[[int], list[str]]:
+        """Find each variable's place while all is as the set-up left it, which `may_differ` from the earlier one.
+
+        Returns what puts the values there, and gives the names of all but the one that counts the steps.
+        """
+        context, job = self._context, self._context.job
         weights = [each for module in context.modules.values() for each in module.parameters()]
-        for entry in entries:
-            try:
-                key = decoder.decode(entry["key"]) if "key" in entry else CONTENTS
-                value = decoder.decode(entry["value"]) if "value" in entry else ABSENT
-                if type(holder := at(entry["holder"])).__name__ != entry["kind"]:
-                    raise LookupError  # such as a list on rank 0, and None on the others
-            except LookupError:
-                lost.append(entry["name"])
-                continue
+        found, lost = [], []
+        for name, entry in self._read(stored, tensors):
+            if entry is ABSENT or type(entry.holder).__name__ != entry.kind:
+                lost.append(name)
             # The checkpoint has the weights themselves. Sharding may have cut the saved view off from them.
-            is_a_weight = key is CONTENTS and any(lies_within(holder, each) for each in weights)
-            if not (is_a_weight or (set_up_may_differ and self._is_outdated(entry, holder, key, value))):
-                found.append((holder, key, value))
-        if lost and context.world.rank == 0 and not set_up_may_differ:
-            context.accept_change(f"the set-up no longer makes {abbreviate(lost)}, which the checkpoint holds")
+            elif entry.side == CONTENTS and any(lies_within(entry.holder, each) for each in weights):
+                continue
+            elif not ((entry.is_cache and job.has_other_inputs) or (may_differ and self._is_outdated(name, entry))):
+                found.append((name, entry))
+        if isinstance(stored, Carried):
+            self._first_uses = [FirstUse(**each) for each in stored.first_uses]
+            objections = (each.objection(job.config) for each in self._first_uses if job.has_other_inputs)
+            if objection := next(filter(None, objections), None):
+                if not job.allow_changes:
+                    raise ToolkitError(objection)
+                context.notify(objection)
+        if context.world.rank == 0:
+            if lost and not may_differ:
+                context.accept_change(
+                    f"the set-up no longer makes {abbreviate(dict.fromkeys(lost))}, which the checkpoint holds"
+                )
+            if isinstance(stored, Carried) and stored.unsaved:
+                is_resume = job.mode == TRAIN and not job.replay
+                (context.accept_change if is_resume else context.notify)(
+                    f"the loop changed {_describe(stored.unsaved)}, which the checkpoint could not hold"
+                )
 
-        def put_back() -> None:
-            for holder, key, value in found:
-                set_contents(holder, value) if key is CONTENTS else put(holder, key, value)
+        def put_back(step: int) -> list[str]:
+            for _, entry in found:
+                put(entry.holder, entry.side, entry.key, entry.value)
+            return [name for name, entry in found if not (type(entry.value) is int and entry.value == step)]
 
         return put_back
 
-    def _is_outdated(self, entry: dict[str, Any], holder: Any, key: Any, value: Any) -> bool:
-        if key is CONTENTS:
-            return hasattr(holder, "shape") and holder.shape != value.shape
-        now = repr((parts_of(holder, self._own) or {}).get(key)) if "was" in entry else None
-        if now == entry.get("was"):
+    def _digests_of_data(self, changes: list[Change]) -> dict[str, int]:
+        filled = [each for each in changes if type(each.new) not in ATOMS][:_MOST_SPELLED]
+        return {self._snapshot.spell(each): self._digest(each, ()) for each in filled}
+
+    def _digest(self, change: Change, without: tuple[type, ...]) -> int:
+        is_in_place = change.side == CONTENTS and not has_advanced(change)
+        return digest(contents_of(change.holder) if is_in_place else change.new, self._own, without, self._snapshot)
+
+    def _read(self, stored: Carried | list[Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, Any]]:
+        children: dict[int, dict[Any, Any]] = {id(None): self._roots}
+        device = self._context.world.device
+
+        def child_of(holder: Any, step: Any) -> Any:
+            if id(holder) not in children:
+                children[id(holder)] = children_of(holder, self._own)
+            if (child := children[id(holder)][step]) is None:
+                raise LookupError(step)
+            return child
+
+        if isinstance(stored, list):
+            entries = format_2.read_entries(stored, tensors, child_of, device)
+            return zip((each["name"] for each in stored), entries, strict=True)
+        roots = Decoder(stored.graph, tensors, child_of, device, reveal).roots()
+        entries = [each if each is ABSENT else Entry.from_stored(*each) for each in roots[1::2]]
+        return zip(roots[::2], entries, strict=True)
+
+    def _is_outdated(self, name: str, entry: Entry) -> bool:
+        if entry.side == CONTENTS:
+            saved = entry.was or getattr(entry.value, "shape", None)
+            return saved is not None and str(tuple(entry.holder.shape)) != str(saved if entry.was else tuple(saved))
+        if entry.was is None:
             return False
-        self._context.notify(f"'{entry['name']}' starts again from its new setting, {now}.")
-        return True
+        kind = kind_of(type(entry.holder), self._own)
+        view: Any = kind.names if entry.side == NAMES else kind.items
+        if (now := repr(view(entry.holder).get(entry.key))) != entry.was:
+            self._context.notify(f"'{name}' starts again from its new setting, {now}.")
+        return now != entry.was
 
-    def _content_of(self, thing: Any) -> Any:
-        return list(thing) if isinstance(thing, SEQUENCES) else parts_of(thing, self._own)
+    def _changes(self, quickly: bool) -> list[Change]:
+        saved_now, snapshot = self._registered.saved_now(), self._snapshot
 
-    def _changes(self, in_arrays: bool) -> Iterator[Change]:
-        saved_now, uses = self._registered.saved_now(), Uses(self._watch)
-        for change in self._watch.changes(in_arrays):
-            if change in self._context.caches:
-                continue
-            holder = change.holder.thing
-            is_temporary = type(holder) is FrameType and change.key not in self._needed(holder)
+        weights = cache(
+            lambda: {address_of(each) for each in self._context.model_tensors().values() if _is_plain(each)}
+        )
+
+        def counts(change: Change) -> bool:
+            holder = change.holder
+            if type(holder) is FrameType:
+                return change.key in needed_variables(holder.f_code, self._loops[holder])
+            if change.side == CONTENTS and _is_plain(holder) and address_of(holder) in weights():
+                return False  # a view of what the checkpoint holds anyway
             is_saved = (id(holder), change.key) in self._registered.saved_slots or (
-                id(change.new) in saved_now and type(holder) is not FrameType and not isinstance(change.new, SCALARS)
+                id(change.new) in saved_now and type(change.new) not in ATOMS
             )
-            if not (is_temporary or is_saved or self._is_bookkeeping(change, uses) or _is_a_timer(change)):
-                yield change
+            return not (is_saved or self._is_the_backends(change) or self._context.caches.has(snapshot, change))
 
-    def _is_bookkeeping(self, change: Change, uses: Uses) -> bool:
-        """A library such as DeepSpeed adds attributes and hooks to a model, and does so again in the next process."""
-        if change.holder.step in HOOKS and change.old is ABSENT:
-            return not self._own.has_definition(getattr(change.new, "func", change.new))
-        is_added = change.old is ABSENT and isinstance(change.holder.thing, nn.Module)
-        return change.key == "__class__" or (is_added and not uses.mentions(f".{change.key}"))
+        return list(filter(counts, snapshot.changes(quickly)))
 
-    def _needed(self, frame: FrameType, in_loop: bool = False) -> frozenset[str]:
-        return needed_variables(frame.f_code, self._loops[frame], in_loop)
+    def _is_the_backends(self, change: Change) -> bool:
+        """A backend adds attributes and hooks to a model as it trains, and does so again in the next process."""
+        if change.old is not ABSENT or change.key is WHOLE:
+            return False
+        if isinstance(change.holder, nn.Module):
+            return self._context.keys.backend == "deepspeed" and change.key.startswith(_DEEPSPEEDS)
+        hook = getattr(change.new, "func", change.new)
+        is_hook = callable(change.new) and self._snapshot.place_of(change.holder).key in HOOKS
+        return is_hook and is_harmless_module(getattr(hook, "__module__", None) or "")
 
-    def _encode(self, changes: Iterator[Change]) -> tuple[list[Any], dict[str, Tensor]]:
-        encoder, entries, lacking = Encoder(self._watch, self._own, self._loops), [], set()
-        in_data_sets: dict[int, list[Change]] = {}
-        for change in changes:
-            if (data_set := self._data_set_of(change)) and not is_iterator(change.holder.thing):
-                in_data_sets.setdefault(data_set, []).append(change)
-                continue
-            try:
-                with encoder.all_or_nothing(most_bytes=float("inf")):
-                    entries.append((change, self._entry(change, encoder)))
-            except CannotCarry as error:
-                holder = change.holder.thing
-                is_replaced = type(holder) is FrameType and change.old is not ABSENT
-                if error.matters or (is_replaced and change.key in self._needed(holder, in_loop=True)):
-                    self._refuse(change, error.kind)
-                if change.old is None or change.old is ABSENT:
-                    lacking.add(id(change.holder))
-        for together in in_data_sets.values():  # a shard's number is of no use without its open file
-            with contextlib.suppress(CannotCarry), encoder.all_or_nothing(MOST_BYTES_OF_A_DATA_SET):
-                entries += [(change, self._entry(change, encoder)) for change in together]
-        # A switch beside a file that the loop opened says that it is open, which after a resume it is not.
-        kept = [entry for change, entry in entries if not (type(change.new) is bool and id(change.holder) in lacking)]
-        return kept, encoder.tensors
+    def _without_handles(self, changes: list[Change]) -> list[Change]:
+        """A file or a tracker stays as the set-up made it. So does a switch beside it, which says that it is open."""
+        handles = [each for each in changes if is_handle(each.new) and each.new not in self._snapshot]
+        # An attribute that holds this step's batch is most likely set anew in the next. If not, the seam tells.
+        handles += [each for each in changes if isinstance(each.new, Batch) and type(each.holder) is not FrameType]
+        opened = {id(each.holder) for each in handles if each.old is None and isinstance(each.new, io.IOBase)}
+        left_out = set(map(id, handles))
+        return [
+            each
+            for each in changes
+            if id(each) not in left_out and not (type(each.new) is bool and id(each.holder) in opened)
+        ]
 
-    def _data_set_of(self, change: Change) -> int | None:
-        things = (seen.thing for seen in change.holder.lineage())
-        return next((id(each) for each in things if id(each) in self._data_sets or isinstance(each, Dataset)), None)
+    def _entry(self, change: Change) -> Entry:
+        return entry_of(change)._replace(is_cache=self._context.mapped_caches.has(self._snapshot, change))
 
-    def _entry(self, change: Change, encoder: Encoder) -> dict[str, Any]:
-        holder, path = change.holder.thing, path_of(change.holder)
-        if change.key is CONTENTS and is_iterator(holder):
-            raise CannotCarry(holder, matters=True)
-        entry: dict[str, Any] = {"holder": path, "kind": type(holder).__name__, "name": change.spelling}
-        if change.key is not CONTENTS:
-            entry["key"] = encoder.encode(change.key, whole=True)
-            entry |= {"was": repr(change.old)} if type(change.old) in (int, float) else {}
-        value = contents_of(holder) if change.key is CONTENTS else change.new
-        if change.key is CONTENTS and isinstance(holder, Tensor):
-            entry["value"] = encoder.encode_contents(value)
-        elif value is not ABSENT:
-            entry["value"] = encoder.encode(value, whole=not change.is_own(self._own))
-        return entry
+    def _variable_of(self, change: Change) -> str:
+        return str(self._snapshot.way_to(change)[0].key)
 
-    def _refuse(self, change: Change, kind: str) -> None:
-        holder, name, uses = change.holder.thing, change.name(self._own), Uses(self._watch)
-        if type(holder) is FrameType and change.old is ABSENT:
-            # Without it, a resume fails aloud. That is worth a stop only if the next step would need it.
-            is_harmless = change.key not in self._needed(holder, in_loop=True)
-        else:
-            is_harmless = not (self._own.has_definition(change.new) or change.is_own(self._own))
-        if is_harmless or uses.is_only_printed(name):
+    def _refuse_iterator(self, change: Change, thing: Any) -> None:
+        """One in a library's object is only named, since it may just count for that library."""
+        if not (kind_of(type(thing), self._own).is_iterator or has_advanced(change)):
             return
-        remedy = (
-            "Draw its items from run.loader, or work them out from the step."
-            if is_iterator(holder) or is_iterator(change.new)
-            else "Make it before the loop, or anew in each step."
-        )
-        raise ToolkitError(
-            f"The loop changes '{change.spelling}', and no checkpoint can hold its {kind}, so a resume would give "
-            f"another result. {remedy}{uses.line_that_changes(name)}"
-        )
+        owner = next(each.holder for each in reversed(self._snapshot.way_to(change)) if each.side == NAMES)
+        if owner is None or isinstance(owner, SCOPES) or self._own.has_definition(owner):
+            raise ToolkitError(
+                f"The loop advances '{self._snapshot.spell(change)}', and no checkpoint can hold an iterator, so a "
+                "resume would give another result. Draw its items from run.loader, or work them out from the step."
+                + line_that_changes(self._snapshot, change)
+            )
 
 
-def _is_a_timer(change: Change) -> bool:
-    """Both values are readings of one clock in this process. Such a reading means nothing to the next."""
-    if change.key is CONTENTS or (type(change.old), type(change.new)) not in ((int, int), (float, float)):
-        return False
-    return any(first <= change.old <= change.new <= clock() for clock, first in _CLOCKS.items())
+def _describe(unsaved: dict[str, str]) -> str:
+    return abbreviate(f"'{name}' ({kind})" for name, kind in unsaved.items())
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)

@@ -34,8 +34,6 @@ def needed_variables(code: CodeType, offset: int, in_loop: bool = False) -> froz
     With `in_loop`, only a read counts after which that instruction can come again.
     """
     names = frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
-    if {"locals", "vars", "eval"} & set(code.co_names):
-        return names
     instructions = {each.offset: each for each in dis.get_instructions(code)}
     start, after = max(each for each in instructions if each <= offset), _successors(code)
     places = _leading_to(start, after) if in_loop else set(instructions)
@@ -56,21 +54,37 @@ def needed_variables(code: CodeType, offset: int, in_loop: bool = False) -> froz
 
 
 @cache
-def variables_set_in_loop(code: CodeType, offset: int) -> set[str]:
-    """Those that may be set between two passes of the instruction at `offset`."""
+def instructions_in_loop(code: CodeType, offset: int) -> list[dis.Instruction]:
+    """Those that may run between two passes of the instruction at `offset`."""
     after, instructions = _successors(code), {each.offset: each for each in dis.get_instructions(code)}
     start = max(each for each in instructions if each <= offset)
-    before = {place: [each for each in after if place in after[each]] for place in after}
-    in_loop = [instructions[place] for place in _leading_to(start, after) & _leading_to(start, before)]
-    return {name for name in code.co_cellvars for each in in_loop if "STORE" in _accesses(each, name)}
+    before: dict[int, list[int]] = {place: [] for place in after}
+    for place, following in after.items():
+        for each in following:
+            before[each].append(place)
+    return [instructions[place] for place in sorted(_leading_to(start, after) & _leading_to(start, before))]
+
+
+@cache
+def variables_set_in_loop(code: CodeType, offset: int) -> set[str]:
+    in_loop = instructions_in_loop(code, offset)
+    return {
+        name for name in code.co_varnames + code.co_cellvars for each in in_loop if "STORE" in _accesses(each, name)
+    }
 
 
 def _accesses(instruction: dis.Instruction, name: str) -> Iterator[str]:
     """LOAD, STORE or DELETE. From Python 3.13 on, one instruction can make two accesses."""
+    if _reads_all_variables(instruction):
+        yield "LOAD"
     if instruction.opcode in (*dis.haslocal, *dis.hasfree) and "CLEAR" not in instruction.opname:
         kinds = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
         names = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
         yield from (kind for kind, each in zip(kinds, names, strict=False) if each == name)
+
+
+def _reads_all_variables(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "LOAD_GLOBAL" and instruction.argval == locals.__name__
 
 
 def _successors(code: CodeType) -> dict[int, list[int]]:
