@@ -5,12 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.protocol.job import SCRIPT, Job
+from toolkit.protocol.job import RANK_MODULE, SCRIPT, Job
 
 # The only places where the launcher names the layers above it. It must not import them, since they import torch,
 # and only a name can be handed to another process.
-_RANK_MODULE = "toolkit.runtime.rank"
-_EXPERIMENT_ENTRY = f"{_RANK_MODULE}:main"
+_EXPERIMENT_ENTRY = f"{RANK_MODULE}:main"
 _SCRIPT_ENTRY = "toolkit.script.ranks:become_script"
 
 
@@ -58,5 +57,5 @@ def modules_to_preload(job: Job) -> list[str]:
     if job.mode == SCRIPT or job.device != "cpu":
         return []
     # Every optimizer imports torch._dynamo, which takes as long as torch itself.
-    modules = [_RANK_MODULE, "torch._dynamo", "torch._inductor.config"]
+    modules = [RANK_MODULE, "torch._dynamo", "torch._inductor.config"]
     return modules + ["deepspeed"] * (job.config["backend"] == "deepspeed")

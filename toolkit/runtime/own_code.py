@@ -10,6 +10,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from toolkit.config.keys import split_entry
+from toolkit.protocol.job import RANK_MODULE
 from toolkit.record.provenance.libraries import is_users
 
 
@@ -36,7 +37,7 @@ class OwnCode:
         """The experiment's functions that are running, from the innermost."""
         found = []
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_globals.get("__name__") != f"{__package__}.rank":
+        while frame and frame.f_globals.get("__name__") != RANK_MODULE:
             if self.has_namespace(frame.f_globals):
                 found.append(frame)
             frame = frame.f_back
@@ -47,6 +48,11 @@ class OwnCode:
         return "".join(quote(frame.f_code.co_filename, frame.f_lineno) for frame in self.frames()[:1])
 
 
+def is_toolkits(module: object) -> bool:
+    """Whether this names one of toolkit's own modules. The built-in experiments count as the user's."""
+    return isinstance(module, str) and module.startswith("toolkit.") and not module.startswith("toolkit.experiments")
+
+
 def quote(file: str, line: int) -> str:
     return f"\n  {Path(file).name}:{line}: {linecache.getline(file, line).strip()}"
 
@@ -55,6 +61,6 @@ def quote(file: str, line: int) -> str:
 def _is_own(name: str, file: str, package: str, project: str) -> bool:
     top = name.partition(".")[0]
     if top == "toolkit":
-        return name.startswith("toolkit.experiments")
+        return name != top and not is_toolkits(name)
     # What torch.compile writes lies in a temporary folder, under a name of torch's.
     return top == package or (top != "torch" and is_users(file, project))

@@ -26,6 +26,7 @@ from toolkit.runtime.hazards import remove_hazards
 from toolkit.runtime.hydra_config import set_hydra_config
 from toolkit.runtime.inputs.watch import DataWatch
 from toolkit.runtime.kernels.refusals import explain_refusal
+from toolkit.runtime.own_code import is_toolkits
 from toolkit.runtime.run import Run
 from toolkit.runtime.signals import Interrupted
 from toolkit.runtime.source_import import import_from_copies, load_entry
@@ -101,14 +102,16 @@ def _describe(error: BaseException) -> dict[str, str]:
         return {"message": _explain_missing(key, error), "traceback": ""}
     # The frames that led to the experiment are of no use to its author.
     frames = error.__traceback__
-    while (
-        frames and frames.tb_next and frames.tb_frame.f_globals["__name__"].startswith(("toolkit.runtime", "importlib"))
-    ):
+    while frames and frames.tb_next and _leads_to_the_experiment(frames.tb_frame.f_globals["__name__"]):
         frames = frames.tb_next
     return {
         "message": traceback.format_exception_only(error)[-1].strip().splitlines()[0],
         "traceback": "".join(traceback.format_exception(type(error), error, frames)),
     }
+
+
+def _leads_to_the_experiment(module: str) -> bool:
+    return is_toolkits(module) or module.startswith("importlib")
 
 
 def _explain_missing(key: str, error: BaseException) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from toolkit.runtime.context import Context
+from toolkit.runtime.own_code import is_toolkits
 
 _COLLECTIVES = ("all_", "barrier", "monitored_barrier", "broadcast", "gather", "reduce", "scatter")
 
@@ -24,7 +25,7 @@ def meet_before_collectives(context: Context) -> None:
     def after_meeting(collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)
         def call(*arguments: Any, **options: Any) -> Any:
-            is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("toolkit.runtime.")
+            is_ours = is_toolkits(caller := sys._getframe(1).f_globals.get("__name__")) and __package__ not in caller
             if not is_ours and must_meet([*arguments, *options.values()]):
                 context.world.meet()
             return collective(*arguments, **options)

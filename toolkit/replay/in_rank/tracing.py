@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolkit.protocol.job import Job
 from toolkit.record.provenance.libraries import is_installed
-from toolkit.record.provenance.source_files import TOOLKIT
 from toolkit.replay.trace import trace_path
+from toolkit.runtime.own_code import is_toolkits
 from toolkit.runtime.tensors import tensor_digest, tensors_in
 
 _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "localtime", "strftime", "now", "utcnow", "today"}
@@ -60,7 +60,7 @@ class Tracer(TorchDispatchMode):
             outputs = tensors_in(args[0] if result is None and args else result)
             digests = [tensor_digest(each) for each in outputs if each.layout == torch.strided and not each.is_meta]
             node = torch._C._current_autograd_node()
-            shared = Path(caller.f_code.co_filename).is_relative_to(TOOLKIT / "runtime")
+            shared = is_toolkits(caller.f_globals.get("__name__"))
             name = f"{func} (the backward pass of {node.name()})" if node else str(func)
             self._write(self._own_frame(caller), operation=name, outputs=digests, phase=self.phase, shared=shared)
         return result
@@ -69,7 +69,7 @@ class Tracer(TorchDispatchMode):
         if event != "c_call":
             return
         name = function.__name__
-        if frame.f_back and Path(frame.f_code.co_filename).is_relative_to(TOOLKIT / "runtime" / "checks"):
+        if frame.f_back and frame.f_code.co_name == "__call__" and is_toolkits(frame.f_globals.get("__name__")):
             frame = frame.f_back  # the checks wrap the clocks
         if name == "urandom":
             suspect, own = "makes a generator or draws without a seed", self._own_frame(frame)

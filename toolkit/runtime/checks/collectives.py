@@ -10,11 +10,10 @@ import torch.distributed as dist
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.checks.rank_numbers import RankNumbers
-from toolkit.runtime.own_code import OwnCode
+from toolkit.runtime.own_code import OwnCode, is_toolkits
 
 _COMBINING = ("all_reduce", "all_gather", "all_to_all", "reduce", "gather", "scatter", "send", "recv", "isend", "irecv")
 _COPYING = ("barrier", "monitored_barrier", "broadcast")
-_BACKENDS = ("toolkit.runtime", "toolkit.deepspeed", "deepspeed")
 
 
 def guard_collectives(
@@ -25,7 +24,7 @@ def guard_collectives(
     def guarded(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)
         def call(*arguments: Any, **options: Any) -> Any:
-            is_ours = _caller(sys._getframe(1)).startswith(_BACKENDS)
+            is_ours = _is_a_backend(_caller(sys._getframe(1)))
             if not is_ours and (shared_work() or not _ignores_the_rank_count(name, [*arguments, *options.values()])):
                 raise ToolkitError(
                     f"The experiment calls torch.distributed.{name}, so its result would depend on the number of "
@@ -47,7 +46,7 @@ def guard_collectives(
             module = frame.f_globals.get("__name__", "")
             if own.has_namespace(frame.f_globals):
                 note(frame)
-            elif not module.startswith((*_BACKENDS, "torch.")) or module.startswith("torch.utils.data"):
+            elif not (_is_a_backend(module) or module.startswith("torch.")) or module.startswith("torch.utils.data"):
                 return if_alone
             return question(*arguments, **options)
 
@@ -65,6 +64,10 @@ def _ignores_the_rank_count(name: str, arguments: list[Any]) -> bool:
     extremes = (dist.ReduceOp.MAX, dist.ReduceOp.MIN)
     operations = (each for each in arguments if isinstance(each, dist.ReduceOp.RedOpType))
     return name.startswith(_COPYING) or (name == "all_reduce" and any(each in extremes for each in operations))
+
+
+def _is_a_backend(module: str) -> bool:
+    return is_toolkits(module) or module.startswith("deepspeed")
 
 
 def _caller(frame: FrameType) -> str:

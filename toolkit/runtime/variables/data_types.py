@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from toolkit.runtime.own_code import is_toolkits
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # For each package, its classes that are only data, and the functions that their pickling names to rebuild them.
@@ -42,7 +44,7 @@ _HARMLESS = (
     *("_thread", "threading", "multiprocessing", "concurrent", "asyncio", "subprocess"),
     *("socket", "ssl", "requests", "urllib3", "httpx", "botocore", "fsspec"),
     *("torch._dynamo", "torch._inductor", "torch.distributed", "torch.cuda.streams", "torch.utils.hooks"),
-    *("deepspeed", "toolkit.runtime", "toolkit.deepspeed"),
+    "deepspeed",
 )
 
 
@@ -70,7 +72,7 @@ def holds_data_types(module: str) -> bool:
 
 @cache
 def is_harmless_module(module: str) -> bool:
-    return f"{module}.".startswith(tuple(f"{each}." for each in _HARMLESS))
+    return is_toolkits(module) or f"{module}.".startswith(tuple(f"{each}." for each in _HARMLESS))
 
 
 @cache

@@ -23,6 +23,7 @@ from tqdm import tqdm
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.checkpoint.packing import pack
+from toolkit.runtime.own_code import is_toolkits
 from toolkit.runtime.tensors import as_bytes, lies_within, span_of
 from toolkit.runtime.variables.contents import GLOBAL_GENERATORS, is_dense
 from toolkit.runtime.variables.data_types import is_data_type, is_harmless_type, rebuilds_data
@@ -292,7 +293,7 @@ class Encoder:
 
 def is_handle(thing: Any) -> bool:
     """A harmless object for which nothing can stand in."""
-    is_ours = type(thing).__module__.startswith("toolkit.")
+    is_ours = is_toolkits(type(thing).__module__)
     return is_harmless_type(type(thing)) and not is_ours and _stand_in(thing) is None
 
 
