@@ -38,7 +38,7 @@ FRESH = "FRESH_INTERPRETERS"
 _PYTHON = [sys.executable, "-P", "-m"]
 _MODULES = [
     *("toolkit.commands.sweep", "toolkit.commands.evaluate", "toolkit.replay.proof", "toolkit.cli.main"),
-    *("toolkit.runtime.rank", "toolkit.trackers.tensorboard", "torch._dynamo", "torch._inductor.config"),
+    *("toolkit.rank", "toolkit.trackers.tensorboard", "torch._dynamo", "torch._inductor.config"),
 ]
 _READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH_(?!EXTENSIONS_DIR)|DS_|LC_|LANG|HOME|XDG|CUDA|LD_).*")
 _CHOOSES_KERNELS = re.compile(rf"{AFFECTS_BITS.pattern}|\w+_NUM_THREADS")

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
+    from toolkit.arithmetic.determinism import seed_everything
     from toolkit.commands.launch import launch
-    from toolkit.deepspeed.config.patch import patch_deepspeed_config
+    from toolkit.config.deepspeed.patch import patch_deepspeed_config
+    from toolkit.core.data.loader import Batch, Loader
+    from toolkit.core.run import Run
+    from toolkit.core.update.learner import Learner
     from toolkit.reader import RunRecord, find_runs, open_run
-    from toolkit.runtime.data.loader import Batch, Loader
-    from toolkit.runtime.determinism import seed_everything
-    from toolkit.runtime.run import Run
-    from toolkit.runtime.update.learner import Learner
 
 __version__ = "0.3.0"
 __all__ = [
@@ -31,16 +31,16 @@ __all__ = [
 
 # Imported on first use, so that commands which only read records never wait for torch.
 _HOMES = {
-    "Batch": "toolkit.runtime.data.loader",
-    "Learner": "toolkit.runtime.update.learner",
-    "Loader": "toolkit.runtime.data.loader",
-    "Run": "toolkit.runtime.run",
+    "Batch": "toolkit.core.data.loader",
+    "Learner": "toolkit.core.update.learner",
+    "Loader": "toolkit.core.data.loader",
+    "Run": "toolkit.core.run",
     "RunRecord": "toolkit.reader",
     "find_runs": "toolkit.reader",
     "launch": "toolkit.commands.launch",
     "open_run": "toolkit.reader",
-    "patch_deepspeed_config": "toolkit.deepspeed.config.patch",
-    "seed_everything": "toolkit.runtime.determinism",
+    "patch_deepspeed_config": "toolkit.config.deepspeed.patch",
+    "seed_everything": "toolkit.arithmetic.determinism",
 }
 
 

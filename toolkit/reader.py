@@ -21,7 +21,7 @@ class RunRecord(Summary):
 
         `checkpoint` is "best" (the last, if no step logged the metric), "last" or a step.
         """
-        from toolkit.runtime.stored_weights import read_weights  # it imports torch
+        from toolkit.core.stored_weights import read_weights  # it imports torch
 
         return read_weights(self.folder, name, str(checkpoint))
 

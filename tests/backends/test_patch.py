@@ -7,8 +7,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from toolkit import ToolkitError, patch_deepspeed_config
-from toolkit.deepspeed.config.document import PRESETS
-from toolkit.deepspeed.config.plan import plan_engine
+from toolkit.config.deepspeed.document import PRESETS
+from toolkit.config.deepspeed.plan import plan_engine
 
 from harness import code_block, show, toolkit
 

@@ -15,16 +15,16 @@ from starting import HERE
 
 
 def timed_run(run):
+    from toolkit.checks.inputs.watch import DataWatch
+    from toolkit.checks.side_effects import SideEffects
+    from toolkit.checks.whole_batch import BufferChanges
+    from toolkit.core.checkpoint.state import RunState
+    from toolkit.core.data.indexed import IndexedLoader
+    from toolkit.core.loop import Clock
+    from toolkit.core.update.learner import Learner
+    from toolkit.core.update.micro_batches import MicroBatches
+    from toolkit.core.variables.carried import Variables
     from toolkit.experiments import mipnerf_dyn
-    from toolkit.runtime.checkpoint.state import RunState
-    from toolkit.runtime.checks.side_effects import SideEffects
-    from toolkit.runtime.checks.whole_batch import BufferChanges
-    from toolkit.runtime.clock import Clock
-    from toolkit.runtime.data.indexed import IndexedLoader
-    from toolkit.runtime.inputs.watch import DataWatch
-    from toolkit.runtime.update.learner import Learner
-    from toolkit.runtime.update.micro_batches import MicroBatches
-    from toolkit.runtime.variables.carried import Variables
 
     parts = {
         "fingerprint": [(RunState, "fingerprint")],

@@ -22,8 +22,8 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import toolkit
-from toolkit.runtime.distributed import transports
-from toolkit.runtime.tensors import map_tensors
+from toolkit.core.tensors import map_tensors
+from toolkit.parallel import transports
 
 from starting import OURS
 from workloads import Block, Bottleneck, build, collated, make_optimizer

@@ -16,7 +16,7 @@ from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import identity
 from toolkit.config.missing import filled_in
-from toolkit.runtime.source_import import load_entry
+from toolkit.core.source_import import load_entry
 
 from harness import assert_same_run, copy_as_if_killed, files_of, refused, rows, toolkit
 

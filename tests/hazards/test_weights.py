@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from toolkit.runtime.tensors import map_tensors
-from toolkit.runtime.update.optimizers import sort_groups
+from toolkit.core.tensors import map_tensors
+from toolkit.core.update.optimizers import sort_groups
 
 from harness import assert_same_run, long, refused, rows, show
 

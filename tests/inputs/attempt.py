@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from toolkit.checks.inputs import seccomp
+from toolkit.checks.inputs.watch import DataWatch
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN, Job
 from toolkit.record.folder import LOCK, Manifest, RunFolder
-from toolkit.runtime.inputs import seccomp
-from toolkit.runtime.inputs.watch import DataWatch
 
 
 def outside(command):

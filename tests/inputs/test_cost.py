@@ -1,11 +1,11 @@
 import os
 import sys
 
+from toolkit.checks.inputs.ledger import InputLedger
+from toolkit.checks.inputs.log import READ, OpenLog, stamp_of
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DataHashes
 from toolkit.record.provenance.places import Places
-from toolkit.runtime.inputs.ledger import InputLedger
-from toolkit.runtime.inputs.log import READ, OpenLog, stamp_of
 
 
 def calls_to_record(project, labels, files):

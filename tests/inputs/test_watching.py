@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from toolkit.checks.inputs.ledger import InputLedger
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DataHashes
-from toolkit.runtime.inputs.ledger import InputLedger
 
 from harness import is_alive, wait_until
 
@@ -111,7 +111,7 @@ def test_the_kernel_sees_native_code_and_programs_anywhere(watched):
 def test_the_rank_lends_the_memory_that_the_listener_may_not_open(watched):
     """As under Yama, which this machine may lack."""
     watched.environment["BEFORE_THE_LISTENER"] = (
-        "from toolkit.runtime.inputs import listener\ndef deny(thread): raise PermissionError\n"
+        "from toolkit.checks.inputs import listener\ndef deny(thread): raise PermissionError\n"
         "listener.open_memory = deny\n"
     )
     watched.write("b.txt", "1"), watched.write("c.txt", "1")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.decorators import mark_unbacked
 
-from toolkit.runtime import compiling
+from toolkit.arithmetic import compiling
 
 LENGTHS = range(2, 6)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolkit.runtime.kernels import catalogue, host, sums
+from toolkit.arithmetic.kernels import catalogue, host, sums
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 FULL = [torch.float64, torch.float32]

@@ -14,9 +14,9 @@ import torch
 from reading.folders import as_json, copy_run, drop_checkpoints, editing, script_run, write_rows
 
 from toolkit import ToolkitError, find_runs, open_run
+from toolkit.core import stored_weights
 from toolkit.record.folder import RunFolder
 from toolkit.record.lock import hold
-from toolkit.runtime import stored_weights
 
 from harness import ROOT, code_block, rows, toolkit
 

@@ -13,7 +13,7 @@ from harness import show, toolkit
 
 ASK = """
 import importlib, json, sys
-from toolkit.runtime.own_code import OwnCode
+from toolkit.core.own_code import OwnCode
 own = OwnCode(sys.argv[1])
 assert "torch" not in sys.modules
 files = {name: importlib.util.find_spec(name).origin for name in sys.argv[2:]}
@@ -60,7 +60,7 @@ def test_code_is_a_librarys_if_it_was_installed_or_built(tmp_path, above):
 
 PROGRAM = """
 import far, near, loose, torch
-from toolkit.runtime.own_code import OwnCode
+from toolkit.core.own_code import OwnCode
 
 def main(run):
     learner = run.learner("model", torch.nn.Linear(1, 1), lambda params: torch.optim.SGD(params, 0.1))

@@ -41,7 +41,7 @@ def test_damage_is_named_by_its_file_and_key(folder, damage, message):
 def test_the_hash_of_toolkit_follows_its_code_wherever_it_lies(tmp_path):
     copy = shutil.copytree(ROOT / "toolkit", tmp_path / "toolkit", ignore=shutil.ignore_patterns("__pycache__"))
     assert toolkit_code.hash_of(toolkit_code.files_below(copy)) == toolkit_code.installed_hash()
-    (copy / "runtime" / "rng.py").write_text("")
+    (copy / "core" / "seeds.py").write_text("")
     assert toolkit_code.hash_of(toolkit_code.files_below(copy)) != toolkit_code.installed_hash()
 
 

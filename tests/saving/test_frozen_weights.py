@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from toolkit import open_run
+from toolkit.core.checkpoint import fingerprint
+from toolkit.core.checkpoint.frozen import WORTH_KEEPING
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import link_or_copy
-from toolkit.runtime.checkpoint import fingerprint
-from toolkit.runtime.checkpoint.frozen import WORTH_KEEPING
 
 from harness import assert_same_run, copy_as_if_killed, long, toolkit
 

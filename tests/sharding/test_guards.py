@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from toolkit.runtime.distributed.tree import fold
-from toolkit.runtime.sharding.blocks import find_parts
-from toolkit.runtime.sharding.running_sum import RunningSum
+from toolkit.parallel.fsdp.blocks import find_parts
+from toolkit.parallel.fsdp.running_sum import RunningSum
+from toolkit.parallel.tree import fold
 
 from harness import assert_same_run, long, refused, rows, toolkit
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
+from toolkit.core.picture_log import PictureLog
 from toolkit.errors import ToolkitError
 from toolkit.record.logged_pictures import LoggedPictures, PictureWriter
-from toolkit.runtime.picture_log import PictureLog
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 7, 3), dtype=np.uint8)
 CHW = torch.from_numpy(RGB).permute(2, 0, 1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from toolkit import ToolkitError
-from toolkit.runtime.update.optimizers import as_one_optimizer
+from toolkit.core.update.optimizers import as_one_optimizer
 
 from harness import assert_same_run, code_block, rows, toolkit
 

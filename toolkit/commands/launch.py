@@ -34,7 +34,7 @@ from toolkit.record.files import read_json
 from toolkit.record.folder import FINISHED, INTERRUPTED
 
 if TYPE_CHECKING:
-    from toolkit.runtime.run import Run
+    from toolkit.core.run import Run
 
 
 # Hydra's resolvers are global, and so is the working folder.

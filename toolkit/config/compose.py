@@ -9,6 +9,8 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig
 
 from toolkit.config.clashes import fill_nulls, with_advice
+from toolkit.config.deepspeed.document import read_deepspeed_config
+from toolkit.config.deepspeed.known_keys import ignored_keys
 from toolkit.config.files import BUILT_IN, HPARAMS, SUFFIXES, config_names, find_config, read_defaults
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import LENGTHS, Config, flatten
@@ -20,8 +22,6 @@ from toolkit.config.resolving import Resolver, as_written
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.sources import ConfigFolders
 from toolkit.config.validate import validate
-from toolkit.deepspeed.config.document import read_deepspeed_config
-from toolkit.deepspeed.config.known_keys import ignored_keys
 from toolkit.errors import ToolkitError, did_you_mean
 
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from importlib.util import find_spec
 
+from toolkit.config.deepspeed.plan import plan_engine
 from toolkit.config.keys import Config
 from toolkit.config.validate import batch_sizes
-from toolkit.deepspeed.config.plan import plan_engine
 from toolkit.errors import ToolkitError
 from toolkit.launcher.share import current_share
 from toolkit.record.provenance import hardware

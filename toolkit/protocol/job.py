@@ -13,7 +13,7 @@ TRAIN, SCRIPT = "train", "script"
 DEBUG_STEPS = 3
 JOB_FILE = "job.json"
 # Where a rank begins. A new interpreter can be handed only its name.
-RANK_MODULE = "toolkit.runtime.rank"
+RANK_MODULE = "toolkit.rank"
 # For the ranks' process groups. The launcher finds hangs, and knows when a long wait is in order.
 COLLECTIVE_TIMEOUT = timedelta(days=20)
 

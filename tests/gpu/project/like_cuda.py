@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from toolkit.runtime.kernels import catalogue, dispatch
+from toolkit.arithmetic.kernels import catalogue, dispatch
 
 # The others are refused whatever their arguments.
 _WHEN = {

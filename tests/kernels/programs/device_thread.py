@@ -3,7 +3,7 @@
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from toolkit.runtime.determinism import set_switches
+from toolkit.arithmetic.determinism import set_switches
 
 _setup_privateuseone_for_python_backend("card")
 

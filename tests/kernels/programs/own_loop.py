@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import toolkit
-from toolkit.runtime.kernels import dispatch
+from toolkit.arithmetic.kernels import dispatch
 
 
 def put(place=0, accumulate=False):

@@ -10,9 +10,9 @@ import time
 import torch
 from torch import nn
 
-from toolkit.runtime.distributed.shards import Shard
-from toolkit.runtime.update.backends.base import Parts
-from toolkit.runtime.update.backends.exact import ExactBackend
+from toolkit.parallel.backends.base import Parts
+from toolkit.parallel.backends.exact import ExactBackend
+from toolkit.parallel.shards import Shard
 
 
 class CutBackend(ExactBackend):

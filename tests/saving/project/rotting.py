@@ -6,7 +6,7 @@ import time
 import torch
 from torch import nn
 
-from toolkit.runtime.checkpoint import shared_files
+from toolkit.core.checkpoint import shared_files
 
 
 def flip_a_bit(checkpoint):

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 from torch.utils.checkpoint import checkpoint
 
-from toolkit.runtime.sharding import sharder
+from toolkit.parallel.fsdp import sharder
 
 WIDTH = 37
 

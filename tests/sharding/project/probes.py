@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from toolkit import ToolkitError
-from toolkit.runtime.sharding import sharder
+from toolkit.parallel.fsdp import sharder
 
 LAYERS, WIDTH = 16, 1024
 

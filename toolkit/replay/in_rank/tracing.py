@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from toolkit.core.own_code import is_toolkits
+from toolkit.core.tensors import tensor_digest, tensors_in
 from toolkit.protocol.job import Job
 from toolkit.record.provenance.libraries import is_installed
 from toolkit.replay.trace import trace_path
-from toolkit.runtime.own_code import is_toolkits
-from toolkit.runtime.tensors import tensor_digest, tensors_in
 
 _CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "localtime", "strftime", "now", "utcnow", "today"}
 

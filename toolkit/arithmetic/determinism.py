@@ -1,0 +1,60 @@
+"""torch's switches for results that repeat."""
+
+import os
+import random
+
+import numpy as np
+import torch
+
+from toolkit.arithmetic.compiling import make_compilation_repeatable
+from toolkit.arithmetic.kernels import make_repeatable
+from toolkit.arithmetic.kernels.dispatch import is_strict
+from toolkit.config.validate import whole
+
+
+def seed_everything(seed: int) -> None:
+    """For code with its own loop: seed Python, numpy and torch, and choose deterministic kernels.
+
+    Call it first, before CUDA starts. Results then repeat at the same rank and worker count.
+    """
+    whole(0, 2**32 - 1).check("seed", seed)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    _choose_kernels(kernels=True, tf32=False, cudnn_benchmark=False)
+
+
+def set_switches(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
+    """For a rank, whose bits must not depend on which part of the run it has computed."""
+    _choose_kernels(kernels, tf32, cudnn_benchmark)
+    if kernels:
+        make_compilation_repeatable()
+
+
+def _choose_kernels(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
+    torch.use_deterministic_algorithms(kernels)
+    # That switch also fills each new tensor with NaN, which costs a pass over memory and changes no sound result.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.deterministic = kernels
+    torch.backends.cudnn.benchmark = cudnn_benchmark
+    # The older TF32 switches: once the newer `fp32_precision` is set, code that reads these raises.
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cudnn.allow_tf32 = tf32
+    if kernels:
+        make_repeatable()
+
+
+def switches_turned_back(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> dict[str, str]:
+    """What has been set to be less deterministic than the arguments say, each with the override that allows it."""
+    precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    turned = {}
+    if kernels and not is_strict():
+        turned["torch.use_deterministic_algorithms to False or warn_only"] = "determinism.kernels=false"
+    if kernels and torch.autograd.is_multithreading_enabled():
+        turned["torch.autograd.set_multithreading_enabled(True)"] = "determinism.kernels=false"
+    if not cudnn_benchmark and torch.backends.cudnn.benchmark:
+        turned["torch.backends.cudnn.benchmark = True"] = "determinism.cudnn_benchmark=true"
+    if not tf32 and "tf32" in precisions:
+        turned["TF32 on"] = "determinism.tf32=true"
+    return turned

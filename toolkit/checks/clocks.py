@@ -1,0 +1,90 @@
+"""Notice when the experiment reads a clock or a gauge of memory. Its plain numbers may then be measurements."""
+
+import ctypes
+import datetime
+import gc
+import resource
+import sys
+import time
+import timeit
+from collections.abc import Callable
+from functools import cache, update_wrapper
+from typing import Any
+
+import torch
+
+from toolkit.core.own_code import OwnCode
+from toolkit.core.variables.data_types import is_harmless_module
+
+_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+_GAUGES = {
+    time: [f"{name}{unit}" for name in _CLOCKS for unit in ("", "_ns")],
+    timeit: ["default_timer"],
+    resource: ["getrusage"],
+    torch.cuda: ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_stats"],
+}
+
+
+class Clocks:
+    """Make it before the experiment is imported. A library's readings count once the loop has begun."""
+
+    def __init__(self, own: OwnCode, is_in_loop: Callable[[], bool], is_synthetic: bool) -> None:
+        self._own, self._is_in_loop, self._is_synthetic = own, is_in_loop, is_synthetic
+        self._readings = 0
+        for module, names in _GAUGES.items():
+            for name in names:
+                setattr(module, name, _Noted(getattr(module, name), self._note))
+        for name in ("now", "utcnow"):
+            _set_on_native_type(datetime.datetime, name, _NotedMethod(vars(datetime.datetime)[name], self._note))
+        torch.cuda.Event.elapsed_time = _NotedMethod(torch.cuda.Event.elapsed_time, self._note)  # type: ignore[assignment]
+
+    @property
+    def were_read(self) -> bool:
+        return self.readings() > 0
+
+    def readings(self) -> int:
+        """A count that grows. A replay's synthetic clock cannot be watched, so it counts as being read all the time."""
+        self._readings += self._is_synthetic
+        return self._readings
+
+    def _note(self, caller: dict[str, Any]) -> None:
+        if self._own.has_namespace(caller) or (_may_keep_timings(caller.get("__name__")) and self._is_in_loop()):
+            self._readings += 1
+
+
+class _Noted:
+    """No function, since a class that keeps a clock as an attribute would bind one."""
+
+    def __init__(self, read: Any, note: Callable[[dict[str, Any]], None]) -> None:
+        self._read, self._note = read, note
+        update_wrapper(self, read, updated=())
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self._note(sys._getframe(1).f_globals)
+        return self._read(*arguments, **options)
+
+    def __reduce__(self) -> str:
+        return str(self._read.__name__)
+
+
+class _NotedMethod:
+    def __init__(self, method: Any, note: Callable[[dict[str, Any]], None]) -> None:
+        self._method, self._note = method, note
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        self._note(sys._getframe(1).f_globals)
+        return self._method.__get__(instance, owner)
+
+
+@cache
+def _may_keep_timings(module: object) -> bool:
+    """As gymnasium's wrappers do. Python, torch and the harmless packages read clocks only for themselves."""
+    package = str(module).partition(".")[0]
+    return not (
+        package in sys.stdlib_module_names or package in ("toolkit", "torch") or is_harmless_module(str(module))
+    )
+
+
+def _set_on_native_type(kind: type, name: str, value: Any) -> None:
+    gc.get_referents(vars(kind))[0][name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))

@@ -1,0 +1,179 @@
+"""Micro-batches from a data set that can only be iterated.
+
+Such a data set cannot be entered in the middle, so every rank reads all of it and keeps its own micro-batches.
+"""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from toolkit.checks.schedule import is_repeated
+from toolkit.core.context import Context
+from toolkit.core.data.loader import Collate, Loader, one_thread
+from toolkit.core.tensors import value_digest
+from toolkit.errors import ToolkitError
+
+_END = object()
+_BATCHES_BETWEEN_ANCHORS = 16
+_SAMPLES_COMPARED = 8
+_ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
+
+
+class StreamLoader(Loader):
+    """When the data set ends it is iterated again, after `set_epoch` if it has that.
+
+    A resume hands it its `state_dict` if it has one, and otherwise reads the present epoch up to where the run was.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        dataset: Iterable[Any],
+        batch_size: int,
+        micro_batch_size: int,
+        collate: Collate | None,
+    ) -> None:
+        super().__init__(context, name, batch_size, micro_batch_size)
+        if isinstance(dataset, Iterator):
+            raise ToolkitError(
+                f"run.loader got {type(dataset).__name__}, which can be read only once. Pass an object whose "
+                "__iter__ starts from the beginning."
+            )
+        self.stream: Any = dataset
+        self._collate = collate or default_collate
+        # The experiment's function may keep state, such as a generator, which must be the same on every rank.
+        self._collates_all = context.removes_hazards and self._collate is not default_collate
+        self._is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        self._epoch = self._offset = self._to_skip = 0
+        self._samples: Iterator[Any] | None = None
+        self._loads = 0
+        self._first_state = self._anchor = self.state_dict()
+        # The batches since the anchor and since the beginning, and a digest of the last one's end.
+        self._since = self._batches = 0
+        self._last: object = None
+
+    @property
+    def epoch(self) -> float:
+        """How many epochs have been completed."""
+        return self._epoch
+
+    def steps_for(self, epochs: float) -> int:
+        raise ToolkitError("A stream's length is not known, so epochs cannot be turned into steps. Set steps.")
+
+    def state_dict(self) -> dict[str, Any]:
+        own = copy.deepcopy(self.stream.state_dict()) if self._is_stateful else None
+        return {"epoch": self._epoch, "offset": self._offset + self._to_skip, "dataset": own}
+
+    def load_state_dict(self, state: dict[str, Any], notes: Any) -> None:
+        """A data set's own state may leave something out, such as a shuffle buffer. So it is put to the test.
+
+        From an earlier state, the stream must come to the batch that it gave last. If it does not, it is read again
+        from its very beginning.
+        """
+        if notes and not self._context.job.changed:
+            for start, batches in ((notes["anchor"], notes["since"]), (self._first_state, notes["batches"])):
+                self._go_to(start)
+                self._anchor, self._since, self._batches = start, 0, notes["batches"] - batches
+                with self._context.streams.aside():
+                    for _ in range(batches):
+                        list(self._next_batch())
+                if value_digest([self._last, self.state_dict()]) == notes["digest"]:
+                    return
+                self._context.notify("A stream's state_dict does not bring it back to its place, so it is read again.")
+        self._go_to(state)
+        self._anchor, self._since, self._batches = state, 0, notes["batches"] if notes else 0
+
+    def notes(self) -> Any:
+        if not (self._is_stateful and self._since):
+            return None
+        digest = value_digest([self._last, self.state_dict()])
+        return {"anchor": self._anchor, "since": self._since, "batches": self._batches, "digest": digest}
+
+    def is_as_in(self, state: dict[str, Any]) -> bool:
+        return "offset" in state and self._is_stateful == (state["dataset"] is not None)
+
+    def sources(self) -> dict[str, Any]:
+        return {"dataset": self.stream, "collate": self._collate}
+
+    def _reseed(self) -> None:
+        """It begins again, since a resume could not repeat an epoch that was read under two seeds."""
+        if self._samples is not None:
+            self._go_to(self._first_state)
+            self._anchor, self._since, self._batches = self._first_state, 0, 0
+
+    def _go_to(self, state: dict[str, Any]) -> None:
+        self._seed = self._context.streams.root
+        self._epoch, self._samples = state["epoch"], None
+        self._offset, self._to_skip = (state["offset"], 0) if self._is_stateful else (0, state["offset"])
+        if self._is_stateful:
+            self.stream.load_state_dict(copy.deepcopy(state["dataset"]))
+
+    def _load(self) -> list[Any]:
+        context, loaded = self._context, []
+        self._loads += 1
+        for index, samples in enumerate(self._next_batch()):
+            if index == 0 and (is_repeated(self._loads) or context.is_last_step):
+                self._compare_with_other_ranks(samples)
+            if index in self._own:
+                loaded.append(self._collate(samples))
+            elif self._collates_all:
+                self._collate(samples)
+        return loaded
+
+    def _next_batch(self) -> Iterator[list[Any]]:
+        """The samples of each micro-batch."""
+        if self._is_stateful and self._since == _BATCHES_BETWEEN_ANCHORS:
+            self._anchor, self._since = self.state_dict(), 0
+        with one_thread(), _as_the_only_rank():
+            for _ in range(self._to_skip):
+                self._next_sample()
+                self._context.events.alive()
+            self._to_skip = 0
+            for index in range(self._count):
+                samples = [self._next_sample() for _ in range(self.micro_batch_size)]
+                if self._is_stateful and index == self._count - 1:
+                    self._last = value_digest(samples[-_SAMPLES_COMPARED:])
+                yield samples
+        self._since += 1
+        self._batches += 1
+
+    def _next_sample(self) -> Any:
+        while True:
+            if self._samples is None:
+                self._context.streams.seed("stream", self._name, self._epoch)
+                if hasattr(self.stream, "set_epoch"):
+                    self.stream.set_epoch(self._epoch)
+                self._samples = iter(self.stream)
+            self._context.streams.seed("stream", self._name, self._epoch, self._offset)
+            if (sample := next(self._samples, _END)) is not _END:
+                self._offset += 1
+                return sample
+            if not self._offset:
+                raise ToolkitError(
+                    f"The stream gave no sample in its epoch {self._epoch + 1}. Check its path and filters."
+                )
+            self._epoch, self._offset, self._samples = self._epoch + 1, 0, None
+
+    def _compare_with_other_ranks(self, samples: list[Any]) -> None:
+        digests = value_digest(samples)
+        if any(other != digests for other in self._context.world.gather("a stream's batch", digests)):
+            raise ToolkitError(
+                "The stream gave the ranks different samples, so the result would depend on their number. "
+                "Do not split it by rank, or seed it from the clock: the loader shares it out."
+            )
+
+
+@contextmanager
+def _as_the_only_rank() -> Iterator[None]:
+    """A library such as WebDataset reads these variables, and would split the stream or refuse to read it."""
+    usual = {name: os.environ[name] for name in _ALONE if name in os.environ}
+    os.environ.update({name: _ALONE[name] for name in usual})
+    try:
+        yield
+    finally:
+        os.environ.update(usual)

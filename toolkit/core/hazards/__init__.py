@@ -1,0 +1,14 @@
+"""Where the run can make a program repeat, it does, and needs no check."""
+
+from toolkit.core.hazards.listing import sort_listings
+from toolkit.core.hazards.open_files import give_workers_their_own_positions
+from toolkit.core.hazards.own_seed import OwnSeed
+from toolkit.core.hazards.seeding import intercept_seeding
+from toolkit.core.hazards.unseeded import Unseeded
+
+
+def remove_hazards(unseeded: Unseeded, own_seed: OwnSeed) -> None:
+    """For the rest of this process, and in its forks."""
+    intercept_seeding(unseeded, own_seed)
+    sort_listings()
+    give_workers_their_own_positions()

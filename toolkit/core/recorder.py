@@ -1,0 +1,190 @@
+"""Rank 0's writing of the record: a row for each step, and checkpoints in the background."""
+
+import json
+import math
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from toolkit.config.secrets.hiding import Secrets
+from toolkit.core.checkpoint.captured import Captured
+from toolkit.errors import ToolkitError
+from toolkit.launcher.folder_watch import FolderWatch
+from toolkit.protocol.events import Events
+from toolkit.protocol.job import TRAIN, Job
+from toolkit.record.best import EARLIER_BEST, best_so_far, better, note_on_best
+from toolkit.record.checkpoints import Checkpoint, Checkpoints, cost
+from toolkit.record.files import sync, write_json
+from toolkit.record.folder import FolderLost, RunFolder
+from toolkit.record.logged_pictures import PictureWriter
+from toolkit.record.metrics import MetricsWriter, Row, replay_mismatch, rows_from
+from toolkit.record.performance import Performance, PerformanceWriter, performance_file
+
+# A row of performance covers this share of the time so far, within these bounds in seconds.
+_STRETCH_SHARE, _SHORTEST_STRETCH, _LONGEST_STRETCH = 0.02, 0.5, 30
+
+
+class Recorder:
+    def __init__(self, job: Job, events: Events) -> None:
+        self._training, self._events, self._run_dir = job.mode == TRAIN, events, job.run_dir
+        self._watch = FolderWatch.in_rank(job)
+        self._folder = RunFolder.pinned(self._watch.anchor) if self._training else RunFolder(Path(job.run_dir))
+        self._settings = job.config["checkpoint"]
+        self._secrets = Secrets.named_by(job.config)
+        checkpoint = Checkpoint.in_folder(Path(job.checkpoint)) if self._training and job.checkpoint else None
+        restored = checkpoint.index if checkpoint else {}
+        # A replay that begins at a checkpoint of the original has not made the earlier ones itself.
+        self._start_of_replay = checkpoint if job.replay else None
+        self._replayed = rows_from(Path(job.replay.rows), restored.get("step", 0) + 1) if job.replay else None
+        path = self._folder.metrics if self._training else self._watch.anchor.path / "metrics.jsonl"
+        self._metrics = MetricsWriter(path, restored.get("row"))
+        step = restored.get("step", -1)
+        self._pictures = PictureWriter(path.parent, step)
+        self._performance = PerformanceWriter(performance_file(self._folder), step) if self._training else None
+        # What this attempt's steps have taken, and how much of that is in the record.
+        self._so_far = self._measured = Performance()
+        self._next_measure = 0.0
+        self._row: Row = restored.get("row", {})
+        self._latest: Row = restored.get("latest", {})
+        best = [each for each in self._folder.checkpoints.best_first(self._settings)[:1] if self._training]
+        self._best_cost = cost(best[0].own_row, self._settings) if best else None
+        self._best = best_so_far(self._settings, self._folder.checkpoints.newest_first() if self._training else [])
+        self._last_save = time.monotonic()
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def write_row(self, row: Row, pictures: dict[str, bytes]) -> None:
+        """A second row for one step adds to the first."""
+        self._check_folder()
+        self._row = self._row | row if self._row.get("step") == row["step"] else row
+        self._latest |= row
+        try:
+            if pictures:
+                self._pictures.write(row["step"], pictures)
+            self._metrics.write(self._row)
+        except OSError as error:
+            raise self._cannot_write("A step's metrics", error) from None
+
+    def end_step(self, row: Row, pictures: dict[str, bytes], total: int, so_far: Performance) -> None:
+        notable = row["step"] == total or not row.keys() <= self._row.keys()
+        self.write_row(row, pictures)
+        self._so_far = so_far
+        if so_far.seconds >= self._next_measure or row["step"] == total:
+            self._write_performance()
+        if self._events.is_due() or notable:
+            self._events.progress(row, total, notable, so_far)
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def departs_from_the_replayed(self, row: Row) -> bool:
+        return self._replayed is not None and replay_mismatch(next(self._replayed, {}), row) is not None
+
+    def checkpoint_is_due(self, row: Row) -> bool:
+        periods, minutes = (self._settings["every"], self._settings.get("keep_every")), self._settings["minutes"]
+        by_step = any(every and row["step"] % every == 0 for every in periods)
+        by_clock = time.monotonic() - self._last_save > 60 * (minutes or math.inf)
+        return by_step or by_clock or self._is_best(row)
+
+    def save(self, captured: Captured) -> None:
+        """Write `captured` as the checkpoint of the last row's step, while training goes on."""
+        self.wait()
+        self._write_performance()  # a resume goes on from this step's totals
+        if self._is_best(self._row):
+            self._best_cost = cost(self._row, self._settings)
+        self._last_save = time.monotonic()
+        imported = sorted({name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names)
+        index = {"row": dict(self._row), "latest": dict(self._latest)}
+        index[EARLIER_BEST] = note_on_best(self._settings, self._best)
+        self._best = better(self._settings, self._best, self._row)
+        self._pending = self._writer.submit(self._write, captured, index, self._pictures.take_unsynced(), imported)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        try:
+            with self._events.patient():
+                pending.result()
+        except OSError as error:
+            raise self._cannot_write("A checkpoint", error) from None
+
+    def finish(self, result: object) -> None:
+        self.wait()
+        self._check_folder()
+        self._write_performance()
+        last = self._folder.checkpoints.at(self._row.get("step", 0))
+        try:
+            if self._training:  # a finished run is not resumed, so nothing would mend its last row after a power cut
+                sync(self._folder.metrics)
+            if self._training and result is not None:
+                self._keep(result)
+            if self._training and last.index and last.index["row"] != self._row:
+                last.amend(self._row, self._latest)
+                self._folder.checkpoints.prune(self._settings)
+        except OSError as error:
+            raise self._cannot_write("The evaluation's result", error) from None
+
+    def turn_to_best(self) -> Checkpoint | None:
+        """The best checkpoint, or None if it is the last. What is logged from now on does not rate the last."""
+        self.wait()
+        self._check_folder()
+        last = self._folder.checkpoints.at(self._row.get("step", 0))
+        if last.index and "own_row" not in last.index:
+            last.amend(self._row, self._latest, own_row=self._row)
+        stored = RunFolder(Path(self._run_dir)).checkpoints.best_first(self._settings)
+        if start := self._start_of_replay:
+            stored += [
+                each for each in Checkpoints(start.path.parent).best_first(self._settings) if each.step <= start.step
+            ]
+        best = min(stored, key=lambda each: (cost(each.own_row, self._settings), each.step), default=last)
+        return None if best.step == last.step else best
+
+    def _write_performance(self) -> None:
+        stretch, self._measured = self._so_far - self._measured, self._so_far
+        seconds = self._so_far.seconds
+        self._next_measure = seconds + min(max(_STRETCH_SHARE * seconds, _SHORTEST_STRETCH), _LONGEST_STRETCH)
+        try:
+            if self._performance and stretch.steps:
+                self._performance.write(self._row["step"], stretch)
+        except OSError as error:
+            raise self._cannot_write("A step's metrics", error) from None
+
+    def _keep(self, result: object) -> None:
+        try:
+            text = json.dumps(result, default=lambda value: value.tolist())
+        except (AttributeError, TypeError, ValueError):
+            self._events.notice("What the experiment returned is not kept: return numbers, text, lists or dicts.")
+        else:
+            write_json(self._folder.result, self._secrets.hide_in_values(json.loads(text)))
+
+    def _cannot_write(self, what: str, error: Exception) -> ToolkitError:
+        self._check_folder()
+        reason = str(error).replace(f"{self._folder.path}/", "")
+        if isinstance(error, FileNotFoundError):
+            advice = "A part of the folder was deleted or moved while the run trained. Put it back"
+        else:
+            advice = "The earlier checkpoints are untouched. Free some space"
+        return ToolkitError(
+            f"{what} could not be written to {self._run_dir} ({reason}). {advice}, then resume the run."
+        )
+
+    def _check_folder(self) -> None:
+        """The launcher looks too, but it may be suspended, and only this keeps the next step from beginning."""
+        if loss := self._watch.loss():
+            raise FolderLost(loss)
+
+    def _is_best(self, row: Row) -> bool:
+        candidate = cost(row, self._settings)
+        return candidate is not None and (self._best_cost is None or candidate < self._best_cost)
+
+    def _write(self, captured: Captured, index: dict[str, Any], pictures: list[Path], imported: list[str]) -> None:
+        with self._folder.checkpoints.writing(index["row"]["step"], index) as partial:
+            index |= captured.write(partial)
+            # A checkpoint vouches for the rows before it, so they must reach the disk first.
+            sync(self._folder.metrics)
+            for path in filter(Path.exists, pictures):  # they may be deleted to make room
+                sync(path)
+            write_json(self._folder.imports, imported)
+        self._folder.checkpoints.prune(self._settings)

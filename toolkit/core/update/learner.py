@@ -1,0 +1,206 @@
+"""A model with its optimizer and schedule: the part of a run that turns batches into new weights."""
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from toolkit.checks.side_effects import LOSS, SideEffects
+from toolkit.config.validate import NULL, POSITIVE
+from toolkit.core.checkpoint.initial import load_initial_weights
+from toolkit.core.checkpoint.packing import with_objects, without_objects
+from toolkit.core.context import Context
+from toolkit.core.data.loader import Batch
+from toolkit.core.update.combined import CombinedMicroBatches, CombineFunction
+from toolkit.core.update.loss_scale import LossScale
+from toolkit.core.update.micro_batches import LossFunction, MicroBatches
+from toolkit.core.update.model import ModelFactory, place_model
+from toolkit.core.update.optimizers import as_one_optimizer, as_one_schedule, sort_groups
+from toolkit.core.update.shared_metrics import SharedMetrics
+from toolkit.core.update.shares import UPDATE, WeightFunction, agree_on_shares
+from toolkit.errors import ToolkitError
+from toolkit.parallel.backends import backend_of
+from toolkit.parallel.backends.base import Parts
+
+OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer | Sequence[Optimizer]]
+ScheduleFactory = Callable[[Any], Any]
+
+
+class Learner:
+    """Made by `run.learner`."""
+
+    def __init__(
+        self,
+        context: Context,
+        name: str,
+        model: nn.Module | ModelFactory,
+        optimizer: OptimizerFactory,
+        schedule: ScheduleFactory | None,
+        clip: float | None,
+        learners: Collection["Learner"],
+    ) -> None:
+        (POSITIVE | NULL).check("clip", clip)
+        _check_factories(optimizer, schedule)
+        model = place_model(context, name, model)
+        load_initial_weights(context, name, model)  # before an optimizer can copy them
+        self.name, self.model, self.updates = name, model, 0
+        self.optimizer = as_one_optimizer(name, optimizer(list(model.parameters())))
+        if context.removes_hazards:
+            sort_groups(self.optimizer, model)
+        self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
+        self._check_optimizer()
+        self._context, self._learners = context, learners
+        self.backend = backend_of(context.job)(Parts(context, name, model, self.optimizer, clip))
+        self.schedule = self.backend.schedule(self.schedule)
+        self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
+        self._overflows = 0
+        self._side_effects = SideEffects(context, LOSS)
+        self._made_with = (model, self.optimizer)
+
+    def update(
+        self,
+        loss_fn: LossFunction,
+        batch: Batch | list[Any],
+        weight: WeightFunction | None = None,
+        *,
+        combine: CombineFunction | None = None,
+    ) -> dict[str, float]:
+        """Take one optimizer step on `batch`: `next(loader)`, or a list of micro-batches that every rank has.
+
+        `loss_fn(model, micro_batch)` returns a mean loss, or a dict of means with one under "loss". Each
+        micro-batch counts by `weight(micro_batch)`, or else by its number of samples. Returns the weighted
+        means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
+
+        With `combine`, `loss_fn` returns a micro-batch's encodings instead, and `combine(model, joined)` makes the
+        loss from those of the whole batch.
+        """
+        scale = self._loss_scale.value if self._loss_scale else None
+        context, side_effects = self._context, self._side_effects
+        if self._made_with != (self.model, self.optimizer):
+            raise ToolkitError(
+                f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
+                f"learner for each before the loop, and choose by the step.{context.own_code.here()}"
+            )
+        if combine and weight:
+            raise ToolkitError("update takes no weight= beside combine=. Weigh the samples in the combining function.")
+        self.backend.line_up_groups()
+        key = ("update", self.name, self.updates)
+        shared = SharedMetrics(context, {"self": loss_fn, "combine": combine})
+        shares, metric_names = agree_on_shares(context, key, batch, weight, side_effects.count_call(), shared.names)
+        side_effects.begin(loss_fn, combine)
+        with context.apart(UPDATE):
+            kind, shares = (CombinedMicroBatches, [1.0] * len(shares)) if combine else (MicroBatches, shares)
+            micro_batches = kind(context, key, loss_fn, batch, shares, side_effects, shared)
+            with (
+                context.world.in_update(),
+                torch.enable_grad(),
+                context.reading_weights(side_effects.is_due),
+                ExitStack() as others,
+            ):
+                for other in self._learners:
+                    if other is not self:
+                        others.enter_context(other.backend.during_other_update())
+                with shared.counting(metric_names, runs_items_twice=combine is not None):
+                    if combine and isinstance(micro_batches, CombinedMicroBatches):
+                        micro_batches.combine(self.model, combine, scale or 1.0)
+                    self.backend.backward(micro_batches, scale)
+                reports = self.backend.finish(micro_batches.report(), scale)
+                micro_batches.check(self.model, reports)
+            metrics = micro_batches.finish(reports)
+            if not math.isfinite(metrics["loss"]):
+                raise ToolkitError(
+                    f"The loss of '{self.name}' is {metrics['loss']} in its update {self.updates + 1}. The run "
+                    "stopped and its checkpoints are untouched. Check the data, lower the learning rate, or clip."
+                )
+            metrics.setdefault("lr", float(self.optimizer.param_groups[0]["lr"]))
+            # Optimizers that add noise must add the same on every rank.
+            self._context.streams.seed("optimizer", self.name, self.updates)
+            applied = self.backend.step(scale)
+        self.updates += 1
+        self._overflows += applied is None
+        if self._loss_scale:
+            metrics |= {"loss_scale": self._loss_scale.value, "overflows": self._overflows}
+            self._loss_scale.update(overflowed=applied is None)
+        if applied is not None and self.schedule is not None:
+            self.schedule.step()
+        context.after_update()
+        return metrics | (applied or {})
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the model's weights, which have a file of their own."""
+        return {
+            "updates": self.updates,
+            "overflows": self._overflows,
+            "loss_scale": self._loss_scale.state_dict() if self._loss_scale else None,
+            "optimizer": self.backend.optimizer_state(),
+            "schedule": self._schedule_state(),
+        }
+
+    def settings(self) -> dict[str, Any]:
+        """The part of `state_dict` that the set-up decides."""
+        groups = [
+            {key: value for key, value in group.items() if key != "params"} for group in self.optimizer.param_groups
+        ]
+        return {"groups": groups, "schedule": self._schedule_state()}
+
+    def group_members(self) -> list[list[str | None]]:
+        """The names of each group's parameters, so that a resume can make the groups that the loop added."""
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        return [[names.get(id(each)) for each in group] for group in self.backend.groups()]
+
+    def load_state_dict(
+        self, state: dict[str, Any], members: list[list[str]], new_schedule: bool = False, training: bool = True
+    ) -> None:
+        """A `new_schedule` has another length or other settings, so it is stepped to its place and not loaded."""
+        self.updates, self._overflows = state["updates"], state["overflows"]
+        if self._loss_scale and state["loss_scale"]:
+            self._loss_scale.load_state_dict(state["loss_scale"])
+        if self.schedule is not None and new_schedule:
+            with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that steps before its optimizer
+                for _ in range(self.updates - self._overflows):
+                    self.schedule.step()
+            for saved, present in zip(state["optimizer"]["param_groups"], self.settings()["groups"], strict=False):
+                saved.update(present)
+        elif self.schedule is not None:
+            self.schedule.load_state_dict(with_objects(state["schedule"], self.schedule.state_dict()))
+        if members and members != self.group_members():
+            self._regroup(members)
+        self.backend.load_optimizer_state(state["optimizer"], training)
+
+    def _schedule_state(self) -> Any:
+        """A schedule may hold other objects, such as another schedule. Those are among the loop's variables."""
+        return None if self.schedule is None else without_objects(self.schedule.state_dict())
+
+    def _regroup(self, members: list[list[str]]) -> None:
+        parameters, groups = dict(self.model.named_parameters()), self.optimizer.param_groups
+        groups[len(members) :] = []
+        groups += [{} for _ in members[len(groups) :]]  # the checkpoint has their settings
+        for group, names in zip(groups, members, strict=True):
+            group["params"] = [parameters[name] for name in names]
+
+    def _check_optimizer(self) -> None:
+        own = {id(parameter) for parameter in self.model.parameters()}
+        if any(id(each) not in own for group in self.optimizer.param_groups for each in group["params"]):
+            raise ToolkitError(
+                f"The optimizer of '{self.name}' holds a parameter that its model does not, which no checkpoint "
+                "would save. Put all of them in one module, such as an nn.ModuleDict."
+            )
+        schedules = self.schedule if isinstance(self.schedule, list) else [self.schedule]
+        if any(isinstance(each, ReduceLROnPlateau) for each in schedules):
+            raise ToolkitError(
+                "ReduceLROnPlateau needs a metric, so it cannot be a learner's schedule. Make it from "
+                "learner.optimizer, pass it to run.track, and step it in your loop."
+            )
+
+
+def _check_factories(optimizer: Any, schedule: Any) -> None:
+    if not callable(optimizer):
+        raise ToolkitError("run.learner takes a function that makes the optimizer: lambda params: AdamW(params, lr).")
+    if schedule is not None and not callable(schedule):
+        raise ToolkitError("run.learner takes a function that makes the schedule: lambda opt: StepLR(opt, 100).")

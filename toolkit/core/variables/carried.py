@@ -1,0 +1,300 @@
+"""The variables that the loop has changed since the set-up. A checkpoint holds them, beside what was registered."""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from toolkit.config.secrets.hiding import Secrets, reveal
+from toolkit.core.context import Context
+from toolkit.core.data.loader import Batch
+from toolkit.core.tensors import address_of, lies_within
+from toolkit.core.variables import format_2
+from toolkit.core.variables.contents import contents_of, is_dense, is_iterator
+from toolkit.core.variables.data_types import is_harmless_module
+from toolkit.core.variables.decoding import Decoder
+from toolkit.core.variables.digest import TIMES, digest
+from toolkit.core.variables.encoding import Encoder, is_handle
+from toolkit.core.variables.entries import Entry, entry_of, has_advanced
+from toolkit.core.variables.first_use import FirstUse
+from toolkit.core.variables.lines import line_that_changes
+from toolkit.core.variables.parts import (
+    ABSENT,
+    ATOMS,
+    CONTENTS,
+    HOOKS,
+    NAMES,
+    SCOPES,
+    WHOLE,
+    children_of,
+    kind_of,
+    put,
+)
+from toolkit.core.variables.snapshot import Change, Snapshot
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.protocol.job import TRAIN
+from toolkit.system.frames import needed_variables, variables_set_in_loop
+
+# With more changes, each goes by the name of the variable that it lies in.
+_MOST_SPELLED = 200
+# A loop that reads a new file in each step is not loading on first use.
+_MOST_FIRST_USES = 16
+_DEEPSPEEDS = ("ds_", "_ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
+
+
+@dataclass(frozen=True)
+class Registered:
+    """What the run was given, by name, and the objects and slots in it that a checkpoint holds anyway, by id."""
+
+    state: dict[str, Any]
+    # For each loader, its data set and its collate function.
+    data: dict[str, dict[str, Any]]
+    saved_objects: dict[int, Any]
+    saved_slots: set[tuple[int, Any]]
+    # What the tracked objects' `state_dict` would give now.
+    saved_now: Callable[[], dict[int, Any]]
+
+
+@dataclass(frozen=True)
+class Carried:
+    """One rank's variables. The graph's roots are a name and an entry for each change."""
+
+    graph: dict[str, Any] = field(default_factory=dict)
+    # What changed and could not be saved, each with the type that stood in the way.
+    unsaved: dict[str, str] = field(default_factory=dict)
+    first_uses: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Variables:
+    """Made as the loop begins, before a checkpoint is restored."""
+
+    def __init__(self, context: Context, registered: Registered) -> None:
+        self._context, self._own, self._registered = context, context.own_code, registered
+        frames = self._own.frames()
+        self._loops = {frame: frame.f_lasti for frame in frames}
+        running = {f"{frame.f_code.co_qualname}()": frame for frame in reversed(frames)}
+        self._roots = registered.state | running | self._own.modules() | registered.data
+        self._hide = Secrets.named_by(context.job.config).hide_in_bytes
+        self._named: set[str] = set()
+        self._first_uses: list[FirstUse] = []
+        is_watched = context.world.rank == 0 or context.keys.per_rank
+        self._snapshot = Snapshot(self._own, self._roots if is_watched else {}, registered.saved_objects)
+
+    def hold_an_iterator(self) -> bool:
+        """Then a `break` may leave the loop's own iterator open."""
+        return any(is_iterator(type(group[0])) for group in self._snapshot.groups)
+
+    def check(self) -> None:
+        """Stop now for an iterator, and not only at the first checkpoint."""
+        for change in self._changes(quickly=True):
+            self._refuse_iterator(change, change.holder if change.side == CONTENTS else change.new)
+
+    def names(self, step: int) -> list[str]:
+        """Of those that the loop has changed or may change, apart from its own counter and from timings."""
+        is_timed = self._context.clocks.were_read
+        changes = (each for each in self._changes(quickly=False) if not (type(each.new) is int and each.new == step))
+        changes = (each for each in changes if not self._context.leftovers.has(self._snapshot, each))
+        names = [self._snapshot.spell(each) for each in changes if not (is_timed and isinstance(each.new, TIMES))]
+        for frame, offset in self._loops.items():
+            kept = needed_variables(frame.f_code, offset, in_loop=True) & variables_set_in_loop(frame.f_code, offset)
+            values = children_of(frame, self._own)
+            names += [name for name in kept if not (is_timed and isinstance(values.get(name), TIMES))]
+        return list(dict.fromkeys(names))
+
+    def digests(self) -> dict[str, list[int]]:
+        """For the seam, by variable: of its tensors, arrays and integers, and of those that cannot be timings."""
+        snapshot, never = self._snapshot, (*TIMES, str, bytes)
+        changes = (each for each in self._changes(quickly=True) if not self._context.leftovers.has(snapshot, each))
+        return {
+            name: [self._digest(each, never), self._digest(each, (*never, int, np.int64))]
+            for each in islice(changes, _MOST_SPELLED)
+            if "[...]" not in (name := snapshot.spell(each)) and not isinstance(each.new, never)
+        }
+
+    def note_first_use(self, paths: list[str]) -> None:
+        """At the end of a step in which the loop itself read these files for the first time."""
+        if len(self._first_uses) < _MOST_FIRST_USES and (data := self._digests_of_data(self._changes(quickly=True))):
+            self._first_uses.append(FirstUse.of(paths, data, self._context.job.config))
+
+    def capture(self) -> tuple[Carried, dict[str, Tensor]]:
+        unsaved: dict[str, str] = {}
+        changes = self._without_handles(self._changes(quickly=False))
+        while True:
+            spell = self._snapshot.spell if len(changes) <= _MOST_SPELLED else self._variable_of
+            roots: list[Any] = [each for change in changes for each in (spell(change), self._entry(change).stored())]
+            encoder = Encoder(roots, self._snapshot, self._loops, self._hide)
+            if not encoder.refused:
+                break
+            for place, cause in encoder.refused.items():
+                self._refuse_iterator(changes[place // 2], cause)
+                unsaved[roots[place - 1]] = type(cause).__name__
+            changes = [change for number, change in enumerate(changes) if 2 * number + 1 not in encoder.refused]
+        if news := {name: kind for name, kind in unsaved.items() if name not in self._named}:
+            self._named |= news.keys()
+            self._context.notify(
+                f"The loop changes {_describe(news)}, which no checkpoint can hold. So this run can be resumed only "
+                "with --allow-changes. Make such an object before the loop, or anew in each step, or give it a "
+                "state_dict and pass it to run.track."
+            )
+        graph, tensors = encoder.finish()
+        now = self._digests_of_data(changes) if self._first_uses else {}
+        for use in self._first_uses:
+            use.variables = dict(use.variables.items() & now.items())
+        self._first_uses = [each for each in self._first_uses if each.variables]
+        return Carried(graph, unsaved, list(map(vars, self._first_uses))), tensors
+
+    def find(
+        self, stored: Carried | list[Any], tensors: dict[str, Tensor], may_differ: bool
+    ) -> Callable[[int], list[str]]:
+        """Find each variable's place while all is as the set-up left it, which `may_differ` from the earlier one.
+
+        Returns what puts the values there, and gives the names of all but the one that counts the steps.
+        """
+        context, job = self._context, self._context.job
+        weights = [each for module in context.modules.values() for each in module.parameters()]
+        found, lost = [], []
+        for name, entry in self._read(stored, tensors):
+            if entry is ABSENT or type(entry.holder).__name__ != entry.kind:
+                lost.append(name)
+            # The checkpoint has the weights themselves. Sharding may have cut the saved view off from them.
+            elif entry.side == CONTENTS and any(lies_within(entry.holder, each) for each in weights):
+                continue
+            elif not ((entry.is_cache and job.has_other_inputs) or (may_differ and self._is_outdated(name, entry))):
+                found.append((name, entry))
+        if isinstance(stored, Carried):
+            self._first_uses = [FirstUse(**each) for each in stored.first_uses]
+            objections = (each.objection(job.config) for each in self._first_uses if job.has_other_inputs)
+            if objection := next(filter(None, objections), None):
+                if not job.allow_changes:
+                    raise ToolkitError(objection)
+                context.notify(objection)
+        if context.world.rank == 0:
+            if lost and not may_differ:
+                context.accept_change(
+                    f"the set-up no longer makes {abbreviate(dict.fromkeys(lost))}, which the checkpoint holds"
+                )
+            if isinstance(stored, Carried) and stored.unsaved:
+                is_resume = job.mode == TRAIN and not job.replay
+                (context.accept_change if is_resume else context.notify)(
+                    f"the loop changed {_describe(stored.unsaved)}, which the checkpoint could not hold"
+                )
+
+        def put_back(step: int) -> list[str]:
+            for _, entry in found:
+                put(entry.holder, entry.side, entry.key, entry.value)
+            return [name for name, entry in found if not (type(entry.value) is int and entry.value == step)]
+
+        return put_back
+
+    def _digests_of_data(self, changes: list[Change]) -> dict[str, int]:
+        filled = [each for each in changes if type(each.new) not in ATOMS][:_MOST_SPELLED]
+        return {self._snapshot.spell(each): self._digest(each, ()) for each in filled}
+
+    def _digest(self, change: Change, without: tuple[type, ...]) -> int:
+        is_in_place = change.side == CONTENTS and not has_advanced(change)
+        return digest(contents_of(change.holder) if is_in_place else change.new, self._own, without, self._snapshot)
+
+    def _read(self, stored: Carried | list[Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, Any]]:
+        children: dict[int, dict[Any, Any]] = {id(None): self._roots}
+        device = self._context.world.device
+
+        def child_of(holder: Any, step: Any) -> Any:
+            if id(holder) not in children:
+                children[id(holder)] = children_of(holder, self._own)
+            if (child := children[id(holder)][step]) is None:
+                raise LookupError(step)
+            return child
+
+        if isinstance(stored, list):
+            entries = format_2.read_entries(stored, tensors, child_of, device)
+            return zip((each["name"] for each in stored), entries, strict=True)
+        roots = Decoder(stored.graph, tensors, child_of, device, reveal).roots()
+        entries = [each if each is ABSENT else Entry.from_stored(*each) for each in roots[1::2]]
+        return zip(roots[::2], entries, strict=True)
+
+    def _is_outdated(self, name: str, entry: Entry) -> bool:
+        if entry.side == CONTENTS:
+            saved = entry.was or getattr(entry.value, "shape", None)
+            return saved is not None and str(tuple(entry.holder.shape)) != str(saved if entry.was else tuple(saved))
+        if entry.was is None:
+            return False
+        kind = kind_of(type(entry.holder), self._own)
+        view: Any = kind.names if entry.side == NAMES else kind.items
+        if (now := repr(view(entry.holder).get(entry.key))) != entry.was:
+            self._context.notify(f"'{name}' starts again from its new setting, {now}.")
+        return now != entry.was
+
+    def _changes(self, quickly: bool) -> list[Change]:
+        saved_now, snapshot = self._registered.saved_now(), self._snapshot
+
+        weights = cache(
+            lambda: {address_of(each) for each in self._context.model_tensors().values() if _is_plain(each)}
+        )
+
+        def counts(change: Change) -> bool:
+            holder = change.holder
+            if type(holder) is FrameType:
+                return change.key in needed_variables(holder.f_code, self._loops[holder])
+            if change.side == CONTENTS and _is_plain(holder) and address_of(holder) in weights():
+                return False  # a view of what the checkpoint holds anyway
+            is_saved = (id(holder), change.key) in self._registered.saved_slots or (
+                id(change.new) in saved_now and type(change.new) not in ATOMS
+            )
+            return not (is_saved or self._is_the_backends(change) or self._context.caches.has(snapshot, change))
+
+        return list(filter(counts, snapshot.changes(quickly)))
+
+    def _is_the_backends(self, change: Change) -> bool:
+        """A backend adds attributes and hooks to a model as it trains, and does so again in the next process."""
+        if change.old is not ABSENT or change.key is WHOLE:
+            return False
+        if isinstance(change.holder, nn.Module):
+            return self._context.keys.backend == "deepspeed" and change.key.startswith(_DEEPSPEEDS)
+        hook = getattr(change.new, "func", change.new)
+        is_hook = callable(change.new) and self._snapshot.place_of(change.holder).key in HOOKS
+        return is_hook and is_harmless_module(getattr(hook, "__module__", None) or "")
+
+    def _without_handles(self, changes: list[Change]) -> list[Change]:
+        """A file or a tracker stays as the set-up made it. So does a switch beside it, which says that it is open."""
+        handles = [each for each in changes if is_handle(each.new) and each.new not in self._snapshot]
+        # An attribute that holds this step's batch is most likely set anew in the next. If not, the seam tells.
+        handles += [each for each in changes if isinstance(each.new, Batch) and type(each.holder) is not FrameType]
+        opened = {id(each.holder) for each in handles if each.old is None and isinstance(each.new, io.IOBase)}
+        left_out = set(map(id, handles))
+        return [
+            each
+            for each in changes
+            if id(each) not in left_out and not (type(each.new) is bool and id(each.holder) in opened)
+        ]
+
+    def _entry(self, change: Change) -> Entry:
+        return entry_of(change)._replace(is_cache=self._context.mapped_caches.has(self._snapshot, change))
+
+    def _variable_of(self, change: Change) -> str:
+        return str(self._snapshot.way_to(change)[0].key)
+
+    def _refuse_iterator(self, change: Change, thing: Any) -> None:
+        """One in a library's object is only named, since it may just count for that library."""
+        if not (kind_of(type(thing), self._own).is_iterator or has_advanced(change)):
+            return
+        owner = next(each.holder for each in reversed(self._snapshot.way_to(change)) if each.side == NAMES)
+        if owner is None or isinstance(owner, SCOPES) or self._own.has_definition(owner):
+            raise ToolkitError(
+                f"The loop advances '{self._snapshot.spell(change)}', and no checkpoint can hold an iterator, so a "
+                "resume would give another result. Draw its items from run.loader, or work them out from the step."
+                + line_that_changes(self._snapshot, change)
+            )
+
+
+def _describe(unsaved: dict[str, str]) -> str:
+    return abbreviate(f"'{name}' ({kind})" for name, kind in unsaved.items())
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)

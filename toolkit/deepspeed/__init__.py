@@ -1,1 +1,0 @@
-"""All of DeepSpeed: its config, which needs no torch, and its backend."""

@@ -1,0 +1,166 @@
+"""What every backend does, as it is done when each rank holds the whole model and optimizer.
+
+An update calls `backward`, `finish` and `step`, in that order and on every rank.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from toolkit.config.keys import Config
+from toolkit.core.context import Context
+from toolkit.core.tensors import map_tensors, tensors_in, unmapped
+from toolkit.core.update.micro_batches import MicroBatches
+from toolkit.core.update.optimizers import sort_groups
+from toolkit.core.update.shares import UPDATE
+from toolkit.errors import ToolkitError
+from toolkit.parallel.report import Reading, Report
+from toolkit.parallel.shards import Shard
+
+
+@dataclass(frozen=True)
+class Parts:
+    context: Context
+    name: str
+    model: nn.Module
+    optimizer: Optimizer
+    clip: float | None
+
+
+class LossModule(nn.Module):
+    """What DDP and DeepSpeed wrap. The loss function runs inside it, and so gets the user's own model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss_of: Callable[[nn.Module], Tensor]) -> Tensor:
+        return loss_of(self.model)
+
+
+class Backend(ABC):
+    # A rank has the whole optimizer, and the memory to keep ready for a checkpoint's copy.
+    has_memory_to_spare = True
+    # Each step makes and frees whole weights or gradients, of which a rank keeps only its part.
+    gathers_in_steps = False
+    # The sharder does that gathering, and returns the gaps that it leaves in the heap to the system.
+    trims_heap = False
+    # See `World.deals_in_rounds`.
+    deals_in_rounds = False
+
+    def __init__(self, parts: Parts) -> None:
+        self._context, self._name, self._model = parts.context, parts.name, parts.model
+        self._optimizer, self._clip = parts.optimizer, parts.clip
+        self.loss_scale_settings: Config = {}
+        self._group_sizes: list[int] = []
+
+    @staticmethod
+    def place(context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
+        """Build the model and bring it to the device. With `in_turns`, ranks that shard it build one at a time."""
+        with context.events.patient():  # it may download the weights
+            model = build()
+        context.precision.place_model(model)
+        return model
+
+    @abstractmethod
+    def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
+        """Run this rank's micro-batches, with each loss multiplied by `scale` if there is one."""
+
+    def finish(self, report: Report, scale: float | None) -> list[Reading]:
+        """Complete the gradient, and return every rank's report. The host should wait for the device only here."""
+        return self._context.world.gather("an update's metrics", report.read()[0])
+
+    @abstractmethod
+    def step(self, scale: float | None) -> dict[str, float] | None:
+        """Clip the gradient and apply it. Returns None, having changed nothing, if a scaled gradient overflowed."""
+
+    def schedule(self, own: Any) -> Any:
+        """The learner's schedule, given the one that the experiment made, if any."""
+        return own
+
+    def during_other_update(self) -> AbstractContextManager[None]:
+        """A stretch in which another learner's loss may run this model."""
+        return nullcontext()
+
+    def end_training(self) -> None:  # noqa: B027
+        """The loop is over, so what only an update needs may go."""
+
+    def weight_shards(self) -> dict[int, Shard]:
+        """This rank's part of each parameter that no rank holds whole, by its id. All ranks must call it."""
+        return {}
+
+    def shards_changed(self) -> None:  # noqa: B027
+        """A restore has written to the values of `weight_shards`."""
+
+    @cached_property
+    def _weights(self) -> list[nn.Parameter]:
+        """Listed once, as the loop begins: a loop that replaces one is stopped before its next checkpoint."""
+        return list(self._model.parameters())
+
+    def groups(self) -> list[list[nn.Parameter]]:
+        return [group["params"] for group in self._optimizer.param_groups]
+
+    def line_up_groups(self) -> None:
+        """Before each update, since the loop may add parameters. Ranks pair gradients and state by their order."""
+        sizes, context = list(map(len, self.groups())), self._context
+        if sizes == self._group_sizes or not context.removes_hazards:
+            return
+        context.require_all_ranks(UPDATE)
+        self._group_sizes = sizes
+        sort_groups(self._optimizer, self._model)
+        names = {id(each): name for name, each in self._model.named_parameters()}
+        by_rank = context.world.gather(UPDATE, [[names.get(id(each)) for each in group] for group in self.groups()])
+        if any(each != by_rank[0] for each in by_rank):
+            raise ToolkitError(
+                f"The ranks' optimizers of '{self._name}' have other parameter groups, or have them in another order. "
+                "Make the groups from model.named_parameters(), and not by going through a set."
+            )
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """In the form of a plain optimizer's `state_dict`. All ranks must call it. A tensor may be a `Shard`."""
+        return self._optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
+        """The large tensors of `state` are views of the checkpoint's files, of which only what is used is read."""
+        groups, state = self._optimizer.param_groups, unmapped(state, self._context.world.device)
+        self._optimizer.load_state_dict(state)
+        # torch makes new groups, and the experiment may have a name for one.
+        for group, loaded in zip(groups, self._optimizer.param_groups, strict=True):
+            group.update(loaded)
+        self._optimizer.param_groups = groups
+        is_torchs = type(self._optimizer).__module__.startswith("torch.optim.")
+        # It also casts all state to the parameter's dtype.
+        for number, parameter in enumerate(self._parameters()):
+            for key, saved in state["state"].get(number, {}).items():
+                loaded = _on_devices_of(self._optimizer.state[parameter][key], saved)
+                self._optimizer.state[parameter][key] = _laid_out_like(parameter, loaded) if is_torchs else loaded
+
+    def _parameters(self) -> list[nn.Parameter]:
+        return [each for group in self.groups() for each in group]
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [each for each in self._parameters() if each.requires_grad]
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters():
+            parameter.grad = None
+
+
+def _laid_out_like(parameter: nn.Parameter, state: Any) -> Any:
+    """As torch's optimizers make it. Before format 3, a checkpoint did not keep strides."""
+    is_whole = type(parameter) is nn.Parameter and isinstance(state, Tensor) and state.shape == parameter.shape
+    if is_whole and state.layout == torch.strided and state.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=state.dtype, device=state.device).copy_(state)
+    return state
+
+
+def _on_devices_of(loaded: Any, saved: Any) -> Any:
+    devices = (tensor.device for tensor in tensors_in(loaded))
+    return map_tensors(lambda tensor: tensor.to(next(devices)), saved)

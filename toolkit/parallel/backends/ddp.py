@@ -1,0 +1,44 @@
+"""Stock DistributedDataParallel. Its all-reduce adds in an order that depends on the rank count."""
+
+import warnings
+from contextlib import nullcontext
+
+from torch.nn.parallel import DistributedDataParallel
+
+from toolkit.core.update.micro_batches import MicroBatches
+from toolkit.parallel.backends.base import LossModule
+from toolkit.parallel.backends.replicated import ReplicatedBackend
+from toolkit.parallel.gradient_sum import in_own_memory
+
+
+class DdpBackend(ReplicatedBackend):
+    _wrapper: DistributedDataParallel | None = None
+    _wrapped: tuple[bool, ...] = ()
+
+    def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
+        self._model.zero_grad()
+        # DDP averages over ranks, where the micro-batches' shares already sum to one.
+        losses = micro_batches.in_lockstep((scale or 1.0) * self._context.world.size, even=False)
+        wrapper = self._wrap()
+        for loss_of in losses:
+            untouched = [each for each in self._trainable() if each.grad is None]
+            with nullcontext() if loss_of is losses[-1] else wrapper.no_sync():
+                wrapper(loss_of).backward()
+            fresh = {each: each.grad for each in untouched if each.grad is not None}
+            for parameter, gradient in zip(fresh, in_own_memory(list(fresh.values())), strict=True):
+                parameter.grad = gradient
+
+    def _wrap(self) -> DistributedDataParallel:
+        trainable = tuple(each.requires_grad for each in self._model.parameters())
+        if self._wrapper is None or trainable != self._wrapped:
+            self._wrapper, self._wrapped = None, trainable  # the old one's hooks must go first
+            # Its successor, forward_sync_buffers, is not in torch 2.11.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            self._wrapper = DistributedDataParallel(
+                LossModule(self._model),
+                broadcast_buffers=False,  # every backend keeps micro-batch 0's
+                init_sync=False,  # the ranks' weights are known to be equal
+                # This also stops DDP from reordering its buckets after the first step, which a resume would repeat.
+                find_unused_parameters=True,
+            )
+        return self._wrapper

@@ -1,0 +1,151 @@
+"""Sum an update's gradients in the fixed tree, with each rank holding only its part of them.
+
+In round r, rank k runs micro-batch r * ranks + k. So a rank gets its part of the leaves from left to right, and never
+holds more than one partial sum for each level of the tree.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.core.graph import leaves_of
+from toolkit.errors import ToolkitError
+from toolkit.parallel.fsdp.block import Block
+from toolkit.parallel.fsdp.flat import Flat
+from toolkit.parallel.fsdp.running_sum import RunningSum
+from toolkit.parallel.fsdp.sharder import Sharder
+from toolkit.parallel.world import World
+
+# Small gradients travel together, up to this many bytes.
+_LARGEST_JOINED = 2**22
+
+
+class Rounds:
+    def __init__(self, sharder: Sharder, world: World, trainable: list[nn.Parameter], count: int) -> None:
+        self._sharder, self._world, self._count = sharder, world, count
+        self._trainable = {id(each) for each in trainable}
+        self._blocks = sorted(sharder.blocks_of(trainable), key=lambda block: -block.number)
+        self._sums = {
+            flat: RunningSum(count)
+            for block in self._blocks
+            for flat in block.flats
+            if any(id(each) in self._trainable for each in flat.parameters)
+        }
+        self._touched: set[int] = set()
+        self._arrival: Callable[[], None] = lambda: None
+        self.is_descending = False
+        self._senders = self._unsent = self._finished = 0
+        self._uses: Counter[Block] = Counter()
+        # For each block, the parameters whose gradient has yet to come in this backward pass.
+        self._awaited: dict[Block, set[int]] = {}
+
+    def run(self, loss_of: Callable[[int], Tensor | None]) -> None:
+        for first in range(0, self._count, self._world.size):
+            self._senders = min(self._world.size, self._count - first)
+            self._unsent, self._finished = sum(1 << block.number for block in self._blocks), 0
+            self.is_descending, self._uses, self._sharder.backward = False, Counter(), self
+            loss = loss_of(first + self._world.rank) if self._world.rank < self._senders else None
+            self._sharder.stop_refusing_edits()
+            if loss is not None and loss.requires_grad:
+                self._expect_gradients_of(loss)
+                loss.backward()
+            self._finished, self._awaited = self._unsent, {}
+            self._sharder.ask_until(lambda: not self._unsent)
+            self._sharder.backward = None
+            self._sharder.forget_casts()
+        self._receive()
+
+    def totals(self) -> dict[Flat, tuple[Tensor, list[bool]]]:
+        """This rank's part of each flat's gradient, and for each parameter whether any micro-batch reached it."""
+        mine = [[id(each) in self._touched for each in flat.parameters] for flat in self._sums]
+        by_flat = zip(*self._world.gather("the gradient's sum", mine), strict=True)
+        return {
+            flat: (total.result(), [any(flags) for flags in zip(*by_rank, strict=True)])
+            for (flat, total), by_rank in zip(self._sums.items(), by_flat, strict=True)
+        }
+
+    def note_use(self, block: Block) -> None:
+        self._uses[block] += not self.is_descending
+
+    def note_gradient(self, parameter: Tensor) -> None:
+        block = self._sharder.block_of(parameter)
+        if block is None or id(parameter) not in self._trainable:
+            parameter.grad = None
+        elif not self._unsent >> block.number & 1:
+            raise ToolkitError(
+                f"The gradient of '{block.name}' comes in several backward passes, and its first part has been sent. "
+                "Pass use_reentrant=False to torch's checkpoint, and leave `backward` to learner.update."
+            )
+        elif block in self._awaited:
+            self._awaited[block].discard(id(parameter))
+            if not self._awaited[block]:
+                self._finished |= 1 << block.number
+
+    def finished(self) -> int:
+        return self._finished & self._unsent
+
+    def send(self, finished: int) -> None:
+        self._unsent &= ~finished
+        flats = [flat for block in self._blocks if finished >> block.number & 1 for flat in block.flats]
+        waiting: list[Flat] = []
+        for flat in (each for each in flats if each in self._sums):
+            size = sum(each.values.nbytes for each in (*waiting, flat)) * self._world.size
+            if waiting and (size > _LARGEST_JOINED or flat.values.dtype != waiting[0].values.dtype):
+                self._exchange(waiting)
+                waiting = []
+            waiting.append(flat)
+        if waiting:
+            self._exchange(waiting)
+
+    def _expect_gradients_of(self, loss: Tensor) -> None:
+        """A block that gets none is finished at once, and must not hold up the ranks on which it gets one."""
+        reached, is_reentrant = leaves_of(loss)
+        self.is_descending = True
+        for block in self._blocks:
+            # Reentrant checkpointing hides a part of the graph, and gives a gradient for each use.
+            if is_reentrant and self._uses[block] != 1:
+                continue
+            own = {id(each) for each in block.parameters} & self._trainable
+            self._awaited[block] = own if is_reentrant else own & reached
+            if not self._awaited[block]:
+                self._finished |= 1 << block.number
+
+    def _exchange(self, flats: list[Flat]) -> None:
+        self._receive()
+        world, senders, lengths = self._world, self._senders, [len(each.values) for each in flats]
+        sent = flats[0].values[:0]
+        if world.rank < senders:
+            wholes = [self._take_gradients(each).view(world.size, -1) for each in flats]
+            sent = (wholes[0] if len(wholes) == 1 else torch.cat(wholes, 1)).view(-1)
+        received = sent.new_empty(senders * sum(lengths))
+        counts = [sum(lengths)] * senders + [0] * (world.size - senders)
+        wait = world.start_all_to_all(received, sent, counts, [len(sent) // world.size] * world.size)
+
+        def add_up() -> None:
+            wait()
+            for flat, leaves in zip(flats, received.view(senders, -1).split(lengths, 1), strict=True):
+                self._sums[flat].add(leaves)
+
+        self._arrival = add_up
+
+    def _receive(self) -> None:
+        arrival, self._arrival = self._arrival, lambda: None
+        arrival()
+
+    @torch.no_grad()
+    def _take_gradients(self, flat: Flat) -> Tensor:
+        whole, views, gradients = flat.new_whole(), [], []
+        for parameter, view in zip(flat.parameters, flat.views_of(whole), strict=True):
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None:
+                # Adding -0.0 changes no bit of any number, just as a skipped addition does.
+                view.fill_(complex(-0.0, -0.0) if view.is_complex() else -0.0)
+            else:
+                self._touched.add(id(parameter))
+                views.append(view)
+                gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+        if views:
+            torch._foreach_copy_(views, gradients)
+        return whole

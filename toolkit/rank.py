@@ -1,0 +1,130 @@
+"""A rank's life: join the others, run the experiment, and tell the launcher how that ended."""
+
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from toolkit.arithmetic.determinism import set_switches
+from toolkit.arithmetic.kernels.refusals import explain_refusal
+from toolkit.checks.inputs.watch import DataWatch
+from toolkit.config.missing import missing_key
+from toolkit.config.secrets.hiding import reveal
+from toolkit.core.context import Context
+from toolkit.core.hazards import remove_hazards
+from toolkit.core.hydra_config import set_hydra_config
+from toolkit.core.own_code import is_toolkits
+from toolkit.core.run import Run
+from toolkit.core.signals import Interrupted
+from toolkit.core.source_import import import_from_copies, load_entry
+from toolkit.core.toolkit_keys import toolkit_keys
+from toolkit.errors import ToolkitError
+from toolkit.parallel.backends import backend_of
+from toolkit.parallel.world import World
+from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
+from toolkit.protocol.job import JOB_FILE, TRAIN, Job
+from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
+
+
+def main(scratch: str, events: Events) -> None:
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL)
+    try:
+        _run(Job.read(Path(scratch, JOB_FILE)), Path(scratch), events)
+    except Interrupted:
+        _exit(EXIT_INTERRUPTED)
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    except BaseException as error:
+        events.error(**_describe(error))
+        _exit(1)
+
+
+def _run(job: Job, scratch: Path, events: Events) -> None:
+    keys = toolkit_keys(job.config)
+    torch.set_num_threads(keys.threads)
+    set_switches(keys.determinism.kernels, keys.determinism.tf32, keys.determinism.cudnn_benchmark)
+    world = World.join(job, scratch, backend_of(job).deals_in_rounds)
+    context = Context(job, world, events)
+    if world.rank == 0:
+        events.versions(_library_versions(world.device))
+    watch = DataWatch(context) if job.mode == TRAIN else None
+    import_from_copies(job.source_copies, job.project, watch.declare if watch else lambda path: None)
+    # A script that parses its arguments as it is imported must get the same ones as in the launcher.
+    sys.argv = [os.fsdecode(reveal(os.fsencode(word))) for word in job.argv] or ["toolkit"]
+    os.environ[IN_RANK] = "1"
+    if job.replay and job.replay.clock_origin is not None:
+        show_synthetic_clock(job, job.replay.clock_origin)
+    if context.removes_hazards:
+        remove_hazards(context.unseeded, context.own_seed)
+    events.alive()
+    with context.tracer.installed() if context.tracer else nullcontext():
+        context.streams.seed("import")
+        run, entry = Run(context, watch), load_entry(keys.entry)
+        set_hydra_config(job)
+        context.own_seed.enter_streams(world, "the experiment's start")  # those at the top of its module
+        run._execute(partial(_call, entry))
+    world.leave()
+
+
+def _call(entry: Callable[[Run], Any], run: Run) -> Any:
+    try:
+        return entry(run)
+    except SystemExit as exit_request:
+        if exit_request.code:
+            raise ToolkitError(f"The experiment called sys.exit({exit_request.code!r}).") from None
+        return None
+
+
+def _library_versions(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    return {
+        "cudnn": torch.backends.cudnn.version() if on_gpu else None,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else None,
+    }
+
+
+def _describe(error: BaseException) -> dict[str, str]:
+    if isinstance(error, ToolkitError):
+        return {"message": str(error), "traceback": ""}
+    if refusal := explain_refusal(error, "set determinism.kernels=false, which lowers the guarantee to recorded"):
+        return {"message": refusal, "traceback": ""}
+    if key := missing_key(error):
+        return {"message": _explain_missing(key, error), "traceback": ""}
+    # The frames that led to the experiment are of no use to its author.
+    frames = error.__traceback__
+    while frames and frames.tb_next and _leads_to_the_experiment(frames.tb_frame.f_globals["__name__"]):
+        frames = frames.tb_next
+    return {
+        "message": traceback.format_exception_only(error)[-1].strip().splitlines()[0],
+        "traceback": "".join(traceback.format_exception(type(error), error, frames)),
+    }
+
+
+def _leads_to_the_experiment(module: str) -> bool:
+    return is_toolkits(module) or module.startswith("importlib")
+
+
+def _explain_missing(key: str, error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    reader = [each for each in frames if not {"omegaconf", "hydra"} & {*Path(each.filename).parts}][-1]
+    return (
+        f"'{key}' has no value, and {reader.filename}:{reader.lineno} reads it. Replace its ??? in the config, "
+        f"pass {key}=VALUE, or have your code set it first."
+    )
+
+
+def _exit(code: int) -> NoReturn:
+    """At once: an orderly shutdown would wait for ranks and workers that may never answer."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,1 @@
+"""The private interfaces of Linux, CPython and torch, each behind a small function."""
