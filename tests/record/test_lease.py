@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import socket
-import threading
 import time
 
 import psutil
@@ -36,9 +35,9 @@ def run(tmp_path, monkeypatch):
     return tmp_path / "run"
 
 
-def note_as_running(run, host, version=2):
+def note_as_running(run, host):
     attempt = Attempt("then", [], host, "ann", 1, "cpu", 0)
-    manifest = Manifest("id", "name", "then", "identity", "exact", "/", attempts=[attempt], format_version=version)
+    manifest = Manifest("id", "name", "then", "identity", "exact", "/", attempts=[attempt])
     RunFolder(run).write_manifest(manifest)
 
 
@@ -184,27 +183,6 @@ def test_of_many_machines_that_start_at_once_one_gets_the_run(run, monkeypatch, 
     assert sorted(results.get() for _ in contenders) == ["got it"] + ["refused"] * 5
     for each in contenders:
         each.join()
-
-
-def test_a_writer_of_the_first_release_is_known_by_its_rows(run, monkeypatch):
-    note_as_running(run, "node7", version=1)
-    done = threading.Event()
-
-    def write_rows():
-        while not done.wait(0.01):
-            (run / "metrics.jsonl").touch()
-
-    (run / "metrics.jsonl").touch()
-    threading.Thread(target=write_rows).start()
-    try:
-        assert status(run) == "running"
-        with pytest.raises(ToolkitError, match="on node7"), RunFolder(run).owned():
-            pass
-    finally:
-        done.set()
-    monkeypatch.setattr(lock, "SILENT_BEATS", 5)
-    with RunFolder(run).owned():
-        assert lease.newest(run).number == 1
 
 
 def test_a_file_system_without_locks_will_do(run, monkeypatch):

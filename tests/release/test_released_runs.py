@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.record.folder import FORMAT_VERSION
+from toolkit.record.formats import FORMAT_VERSION
 
 from harness import assert_same_run, copy_as_if_killed, files_but_findings, rows, show, toolkit
 

@@ -14,6 +14,7 @@ from toolkit.core.checkpoint import fingerprint
 from toolkit.core.checkpoint.frozen import WORTH_KEEPING
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import link_or_copy
+from toolkit.record.formats import Format
 
 from harness import assert_same_run, copy_as_if_killed, long, toolkit
 
@@ -87,7 +88,7 @@ def test_fsdp_stores_them_once_and_gives_the_same_fingerprints(project, straight
 
 def test_steps_read_them_seldom_unless_they_change(monkeypatch):
     module, read = nn.Linear(WORTH_KEEPING // 4, 1, bias=False).requires_grad_(False), set()
-    context = SimpleNamespace(modules={"teacher": module}, job=SimpleNamespace(format_version=2), world=None)
+    context = SimpleNamespace(modules={"teacher": module}, job=SimpleNamespace(format=Format(2)), world=None)
 
     def noting(world, models, checksums=fingerprint.checksums):
         read.update([context.step] if any(models) else [])

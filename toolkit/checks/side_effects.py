@@ -225,7 +225,7 @@ class SideEffects:
         context, self._is_settled = self._context, True
         if context.world.size == 1:
             context.events.send(NeedsOneRank(finding))
-        elif context.job.format_version < 3:  # it was allowed to begin, so it may end
+        elif not context.job.format.refuses_side_effects:
             context.rank_numbers.doubt(finding)
         else:
             raise ToolkitError(finding)

@@ -147,8 +147,7 @@ def _has_config(folder: RunFolder, experiment: Experiment) -> bool:
 
 
 def _as_recorded_in(folder: RunFolder, experiment: Experiment) -> Config:
-    """Before format 3, a structured config reached the experiment as plain data."""
-    has_classes = folder.read_manifest().format_version >= 3
+    has_classes = folder.read_manifest().format.keeps_config_classes
     return {key: value for key, value in experiment.config.items() if has_classes or key != CLASSES}
 
 

@@ -33,8 +33,7 @@ class Context:
     def __init__(self, job: Job, world: World, events: Events) -> None:
         self.job, self.world, self.events = job, world, events
         self.keys = toolkit_keys(job.config)
-        # A stored run keeps the seeding and the ordering that it began with.
-        self.removes_hazards = job.format_version >= 3
+        self.removes_hazards = job.format.removes_hazards
         self.streams = RandomStreams(self.keys.seed, world.device, fills_first_word=self.removes_hazards)
         self.precision = Precision(self.keys.precision, world.device)
         self.buffers = Buffers()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.keys import Config
+from toolkit.record.formats import Format
 
 # Two of the modes of a job. The others are "eval" and "predict".
 TRAIN, SCRIPT = "train", "script"
@@ -76,6 +77,10 @@ class Job:
     branches: bool = False
     replay: Replay | None = None
     store: Store | None = None
+
+    @property
+    def format(self) -> Format:
+        return Format(self.format_version)
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))

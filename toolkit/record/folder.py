@@ -14,9 +14,8 @@ from toolkit.record import lease, lock
 from toolkit.record.anchor import Anchor
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.files import read_json, write_json
+from toolkit.record.formats import FORMAT_VERSION, Format
 
-# A run keeps the version that it began with, also when it is resumed or reproduced.
-FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 LOCK = ".toolkit.lock"
 # In the run's cfgs/.
@@ -98,6 +97,10 @@ class Manifest:
     attempts: list[Attempt] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
+    @property
+    def format(self) -> Format:
+        return Format(self.format_version)
+
     def makers(self) -> list[str]:
         """Each USER@HOST of this run and of those that it comes from, whose names its files may hold too."""
         own = (f"{each.user}@{each.host}" for each in self.attempts)
@@ -138,12 +141,6 @@ def take_hold(path: Path, folder: Path, identity: str | None = None) -> Anchor:
         if identity in (None, anchor.identity):
             return anchor
     raise FolderLost(describe_loss(folder))
-
-
-def _host_without_lease(manifest: Manifest) -> str | None:
-    """Where the first release, which takes no lease, may be running this run."""
-    running = [attempt.host for attempt in manifest.attempts[-1:] if attempt.status == RUNNING]
-    return running[0] if running and manifest.format_version == 1 else None
 
 
 def _place_of(held_lock: Anchor) -> Path | None:
@@ -221,10 +218,7 @@ class RunFolder:
         if self.path.exists() and not is_run_folder(self.path) and (self.path.is_file() or any(self.path.iterdir())):
             raise ToolkitError(f"{self.path} holds files that are not a run. Give run_dir a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
-        last_host = None
-        with suppress(ToolkitError):  # a new folder, or one that its reader will find damaged
-            last_host = _host_without_lease(self.read_manifest())
-        with lock.hold(self.path / LOCK, last_host) as descriptor:
+        with lock.hold(self.path / LOCK) as descriptor:
             held = self.held_lock = Anchor(self.path / LOCK, descriptor)
             try:
                 if held.has_left():
@@ -267,15 +261,11 @@ class RunFolder:
             raise ToolkitError(f"{path} is damaged ({error!r}). Restore it from a copy of the run.") from None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        content = asdict(manifest)
-        for key in ("parent", "original_makers", "doubts", "needs_one_rank"):
-            if not content[key]:  # the first release refuses a key that it does not know
-                del content[key]
-        write_json(self.part(MANIFEST), content)
+        write_json(self.part(MANIFEST), asdict(manifest))
 
     def status(self, manifest: Manifest) -> str:
         last = manifest.attempts[-1]
-        if last.status != RUNNING or lock.is_held(self.path / LOCK, _host_without_lease(manifest)):
+        if last.status != RUNNING or lock.is_held(self.path / LOCK):
             return last.status
         # The run may have ended in good order since `manifest` was read.
         status = self.read_manifest().attempts[-1].status

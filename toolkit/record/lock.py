@@ -8,7 +8,6 @@ file, and a writer stops once the file that it holds has left its place.
 import fcntl
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -20,7 +19,7 @@ from typing import IO
 from toolkit.errors import ToolkitError
 from toolkit.record import lease
 from toolkit.record.anchor import Anchor
-from toolkit.record.lease import Holder, Lease
+from toolkit.record.lease import Lease
 from toolkit.record.silence import Silence
 
 SECONDS_BETWEEN_BEATS = 1.0
@@ -33,15 +32,12 @@ _PATIENCE_BEATS = 5
 
 
 @contextmanager
-def hold(path: Path, last_host: str | None = None) -> Iterator[int]:
-    """Yields the lock's descriptor. Child processes that inherit it hold the lock too.
-
-    `last_host` is where the first release, which takes no lease, may be running the run.
-    """
+def hold(path: Path) -> Iterator[int]:
+    """Yields the lock's descriptor. Child processes that inherit it hold the lock too."""
     with ExitStack() as stack:
         folder = Anchor(path.parent)
         file = stack.enter_context(path.open("a"))
-        earlier = _wait_for_our_turn(path, file, folder, last_host)
+        earlier = _wait_for_our_turn(path, file, folder)
         try:
             stack.enter_context(lease.taken(folder.path, earlier))
         except FileExistsError:
@@ -77,31 +73,31 @@ def beating(descriptor: int) -> Iterator[None]:
         thread.join()
 
 
-def is_held(path: Path, last_host: str | None) -> bool:
+def is_held(path: Path) -> bool:
     """A quick answer, for which the machines' clocks must roughly agree. `hold` does not rely on them."""
     if not path.exists():
         return False
     with path.open() as file:
         if (got := _try_lock(file, fcntl.LOCK_SH)) is False:
             return True
-    current = _current_lease(path.parent, last_host)
+    current = lease.newest(path.parent)
     if current is None:
         return False
     if (alive := current.holder.still_holds(path.parent)) is not None:
         return alive
-    return time.time() - _last_sign_of_life(path, current) < _longest_silence(current, got)
+    return time.time() - _last_sign_of_life(path) < _longest_silence(current, got)
 
 
-def _wait_for_our_turn(path: Path, file: IO[str], folder: Anchor, last_host: str | None) -> Lease | None:
+def _wait_for_our_turn(path: Path, file: IO[str], folder: Anchor) -> Lease | None:
     """Takes the kernel's lock, and returns the lease of a writer that is gone. Only this machine's clock counts."""
     began, silence = time.monotonic(), Silence()
     seen, has_spoken = None, False
     while True:
         now, got = time.monotonic(), _try_lock(file, fcntl.LOCK_EX)
-        current = _current_lease(folder.path, last_host)
+        current = lease.newest(folder.path)
         alive = got is False or (current is not None and current.holder.still_holds(folder.path))
         if current and alive is None:
-            sign = (current, _last_sign_of_life(folder.path / path.name, current))
+            sign = (current, _last_sign_of_life(folder.path / path.name))
             if silence.seconds(sign) > _longest_silence(current, got):
                 alive = False
             elif seen not in (None, sign):
@@ -123,15 +119,9 @@ def _wait_for_our_turn(path: Path, file: IO[str], folder: Anchor, last_host: str
         time.sleep(SECONDS_BETWEEN_BEATS / 20)
 
 
-def _current_lease(folder: Path, last_host: str | None) -> Lease | None:
-    """A writer of the first release stands as lease 0."""
-    is_elsewhere = last_host not in (None, socket.gethostname())
-    return lease.newest(folder) or (Lease(0, Holder(last_host)) if last_host and is_elsewhere else None)
-
-
-def _last_sign_of_life(path: Path, current: Lease) -> float:
-    """The first release has no heartbeat but its rows. Opening a file makes NFS ask its server."""
-    with suppress(FileNotFoundError), (path if current.number else path.with_name("metrics.jsonl")).open() as file:
+def _last_sign_of_life(path: Path) -> float:
+    """Opening a file makes NFS ask its server."""
+    with suppress(FileNotFoundError), path.open() as file:
         return os.fstat(file.fileno()).st_mtime
     return 0
 

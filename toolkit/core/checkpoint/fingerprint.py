@@ -29,7 +29,7 @@ class Fingerprint:
         tracked = {name: list(each.parameters()) for name, each in context.modules.items() if name not in self._trained}
         if not (models := self._trained | tracked):
             return None
-        if context.job.format_version == 1:
+        if context.job.format.has_plain_fingerprint:
             sums = [plain_sums(context.world, _sources(each, shards)) for each in models.values()]
         else:
             sums = self._checksums(models, shards)

@@ -41,8 +41,7 @@ def load_initial_weights(context: Context, name: str, module: nn.Module) -> None
         shards = _shards_of(context, nn.ModuleList([module, *sharing.values()]))
         load = _Load(context, name, module, shards, checkpoint)
         load.require_a_matrix()
-        # A run of an earlier format must still repeat, and one with a checkpoint has passed.
-        if job.format_version >= 3 and job.checkpoint is None:
+        if job.format.refuses_doubtful_initial_weights and job.checkpoint is None:  # or it has passed already
             _refuse_a_tie_of_unequal([*(_Load(context, *each, shards, checkpoint) for each in sharing.items()), load])
             load.refuse_computed_weights()
             load.refuse_stale_adapters()
@@ -71,7 +70,7 @@ class _Load:
         self.ours, self._rest = split_state(module, shards)
         self._shapes = {key: (each.like if isinstance(each, Shard) else each).shape for key, each in self.ours.items()}
         their_shapes = {key: each.shape for key, each in theirs.items()}
-        self._pairing = Pairing(name, self._shapes, their_shapes, context.job.format_version)
+        self._pairing = Pairing(name, self._shapes, their_shapes, context.job.format.pairs_adapter_copies)
         self._pairs = pairs = self._pairing.pairs
         self.fitting = {key: theirs[other] for key, other in pairs.items() if their_shapes[other] == self._shapes[key]}
 

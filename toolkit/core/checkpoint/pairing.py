@@ -20,8 +20,8 @@ _COPIES = r"original_module|modules_to_save\.[^.]+"
 class Pairing:
     """One model may be a part of the other, as an encoder is of a classifier."""
 
-    def __init__(self, module: str, ours: Shapes, theirs: Shapes, format_version: int) -> None:
-        around = _WRAPPERS if format_version < 3 else f"{_WRAPPERS}|{_COPIES}"
+    def __init__(self, module: str, ours: Shapes, theirs: Shapes, pairs_copies: bool) -> None:
+        around = f"{_WRAPPERS}|{_COPIES}" if pairs_copies else _WRAPPERS
         self._around = re.compile(rf"(?<![^.])(?:{around})\.")
         own, other = self._by_name(ours), self._by_name(theirs)
         own_shapes = {name: ours[keys[-1]] for name, keys in own.items()}

@@ -45,8 +45,7 @@ class Restore:
         if not job.changed:  # the set-up may have taken its seed from the clock
             place.own_seed = self._found.own_seed or ""
         same_seed = self._earlier.seed == job.config["seed"] and self._found.own_seed in (None, place.own_seed)
-        # The first release kept what the checkpoint held when a run was extended, and its runs must repeat.
-        is_changed = job.changed or (job.extended and job.format_version > 1)
+        is_changed = job.changed or (job.extended and job.format.extends_with_new_settings)
         self._merge = Merge(same_seed, context.notify) if is_changed else None
 
     def apply(self, total: int) -> None:
