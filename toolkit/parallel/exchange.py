@@ -12,7 +12,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from toolkit.parallel.buckets import Bucket, Gradients, dense, group
-from toolkit.parallel.report import Reading, Report, open_envelopes
+from toolkit.parallel.stats import DeviceStats, Stats, open_envelopes
 from toolkit.parallel.transports import make_transport
 from toolkit.parallel.tree import Node
 from toolkit.parallel.world import World
@@ -69,8 +69,11 @@ class Exchange:
         self._expected |= self._arrivals
 
     def finish(
-        self, report: Report, prepare: Callable[[list[Tensor]], None], measure: Callable[[Gradients], Sequence[Tensor]]
-    ) -> tuple[Gradients, list[Reading], list[float]]:
+        self,
+        report: DeviceStats,
+        prepare: Callable[[list[Tensor]], None],
+        measure: Callable[[Gradients], Sequence[Tensor]],
+    ) -> tuple[Gradients, list[Stats], list[float]]:
         """The totals after `prepare`, every rank's report, and what `measure` makes of the totals.
 
         Which totals exist is known only from the reports. So that one read serves for both, they are measured as if
@@ -115,7 +118,7 @@ class Exchange:
         while self._expected and self._sent < len(self._buckets) - 1 and not awaited[self._sent]:
             self._transport.start(self._pack_next())
 
-    def _send_the_rest(self, report: Report) -> Tensor:
+    def _send_the_rest(self, report: DeviceStats) -> Tensor:
         while self._sent < len(self._buckets) - 1:
             self._transport.start(self._pack_next())
         return self._transport.finish(self._pack_next(), report.sealed(self._capacity))

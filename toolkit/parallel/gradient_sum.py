@@ -10,7 +10,7 @@ from toolkit.core.fused import clones
 from toolkit.core.tensors import aligned, others_in_memory_of
 from toolkit.parallel.buckets import Gradients, dense
 from toolkit.parallel.exchange import BUCKET_BYTES, Exchange
-from toolkit.parallel.report import Reading, Report
+from toolkit.parallel.stats import DeviceStats, Stats
 from toolkit.parallel.tree import additions_after, share_of, subtrees
 from toolkit.parallel.world import World
 
@@ -37,8 +37,11 @@ class GradientSum:
                 backward(index)
 
     def finish(
-        self, report: Report, prepare: Callable[[list[Tensor]], None], measure: Callable[[Gradients], Sequence[Tensor]]
-    ) -> tuple[list[Reading], list[float]]:
+        self,
+        report: DeviceStats,
+        prepare: Callable[[list[Tensor]], None],
+        measure: Callable[[Gradients], Sequence[Tensor]],
+    ) -> tuple[list[Stats], list[float]]:
         """Put the totals in `.grad`, where they last until the next `add_own`. `prepare` may edit them in place.
 
         Returns every rank's report, and the numbers that `measure` makes of the totals.

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from toolkit.parallel.gradient_sum import GradientSum
-from toolkit.parallel.report import Report
+from toolkit.parallel.stats import DeviceStats
 from toolkit.parallel.tree import fold
 from toolkit.parallel.world import World
 
@@ -93,7 +93,7 @@ def main(run):
             summed.add_own(backward)
             # The report of step 2 outgrows its envelope.
             length = 500 if step == 2 else step
-            report = Report(f"rank {world.rank}", torch.full((length,), world.rank / 3, dtype=torch.float64))
+            report = DeviceStats(f"rank {world.rank}", torch.full((length,), world.rank / 3, dtype=torch.float64))
             readings, (measured,) = summed.finish(report, lambda totals: torch._foreach_mul_(totals, 2), measure)
             assert bits(each.grad for each in parameters) == bits(expected), (world.hub, count, step)
             assert measured == measure(expected)[0]

@@ -15,7 +15,7 @@ from toolkit.core.data.loader import Batch, Collate
 from toolkit.core.data.uploads import start_upload
 from toolkit.core.update.shared_metrics import SharedMetrics
 from toolkit.core.variables.digest import digest
-from toolkit.parallel.parcels import Parcel, gather_parcels
+from toolkit.parallel.objects import Serialized, gather_objects
 
 
 def map_items(
@@ -40,13 +40,13 @@ def map_items(
         side_effects.begin(function)
         initial_buffers, compared = context.buffers.copy(), {*own[:1], *own[-1:]} if is_watched else set()
 
-        def result_of(index: int, item_at: Callable[[int], Any] = item_at) -> Parcel:
+        def result_of(index: int, item_at: Callable[[int], Any] = item_at) -> Serialized:
             context.streams.seed(*key, index)
             shared.begin_item(index)
             item = precision.place_inputs(start_upload(item_at(index), world.device)())
             before = digest(item, context.own_code) if index in compared else None
             with precision.computing():
-                result = Parcel.of(function(item), world.device)
+                result = Serialized.of(function(item), world.device)
             if index in compared:  # a repeat would not find an edited item as it was
                 side_effects.edits_items |= before != digest(item, context.own_code)
             context.buffers.set(initial_buffers)
@@ -59,16 +59,16 @@ def map_items(
             first = {index: item_at(index) if isinstance(items, Batch) else None for index in offered}
             if not (lent := world.from_rank(rank, first)):
                 return None
-            return lambda: result_of(min(lent), lent.__getitem__ if isinstance(items, Batch) else item_at).open()
+            return lambda: result_of(min(lent), lent.__getitem__ if isinstance(items, Batch) else item_at).load()
 
         with shared.counting(metric_names):
             results = {index: result_of(index) for index in own}
         if context.is_exact and any(world.gather("the last item of run.map", side_effects.end())):
             repeatable = [] if side_effects.edits_items else spread_over(list(own))
-            firsts = {index: results[index].open() for index in repeatable}
-            side_effects.check(Items(count, firsts, lambda index: result_of(index).open(), lend))
-    everyones = gather_parcels(world, "the end of run.map", results)
-    return [everyones[index].open() for index in range(count)]
+            firsts = {index: results[index].load() for index in repeatable}
+            side_effects.check(Items(count, firsts, lambda index: result_of(index).load(), lend))
+    everyones = gather_objects(world, "the end of run.map", results)
+    return [everyones[index].load() for index in range(count)]
 
 
 def _numbered(items: Any, batch_size: int | None, collate: Collate | None) -> tuple[int, Callable[[int], Any]]:

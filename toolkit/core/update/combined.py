@@ -15,8 +15,8 @@ from toolkit.core.tensors import map_tensors, tensors_in, widened
 from toolkit.core.update.metrics import Metrics, as_metrics, weighted_means
 from toolkit.core.update.micro_batches import MicroBatches, copy_of
 from toolkit.errors import ToolkitError
-from toolkit.parallel.parcels import Parcel, gather_parcels
-from toolkit.parallel.report import Reading
+from toolkit.parallel.objects import Serialized, gather_objects
+from toolkit.parallel.stats import Stats
 
 CombineFunction = Callable[[Any, Any], Any]
 
@@ -27,9 +27,9 @@ class CombinedMicroBatches(MicroBatches):
     def combine(self, model: nn.Module, function: CombineFunction, scale: float) -> None:
         """The first pass. All ranks must call it, before the backend's."""
         world = self._context.world
-        own = {index: Parcel.of(self._first_pass(model, index), world.device) for index in self.own}
-        parcels = gather_parcels(world, "the encodings of an update", own)
-        encodings = [parcels[index].open() for index in range(self.count)]
+        own = {index: Serialized.of(self._first_pass(model, index), world.device) for index in self.own}
+        everyones = gather_objects(world, "the encodings of an update", own)
+        encodings = [everyones[index].load() for index in range(self.count)]
         self._function, self._joined = function, _join(encodings)
         leaves = self._leaves()
         self._start_afresh()
@@ -48,7 +48,7 @@ class CombinedMicroBatches(MicroBatches):
             for leaf, sizes in zip(tensors_in(leaves), lengths, strict=True)
         ]
 
-    def finish(self, readings: list[Reading]) -> dict[str, float]:
+    def finish(self, readings: list[Stats]) -> dict[str, float]:
         super().finish(readings)
         return weighted_means([(self._whole_metrics.rows, self._whole_metrics.numbers().tolist())], [1.0])
 

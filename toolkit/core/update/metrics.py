@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
-from toolkit.parallel.report import stacked
+from toolkit.parallel.stats import stacked
 from toolkit.parallel.world import World
 
 # For each micro-batch its metrics, with None for one that is among the numbers on the device.

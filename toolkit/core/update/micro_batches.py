@@ -21,7 +21,7 @@ from toolkit.core.update.shared_metrics import SharedMetrics
 from toolkit.core.update.shares import own_inputs, sample_count
 from toolkit.core.variables.digest import digest
 from toolkit.errors import ToolkitError
-from toolkit.parallel.report import Reading, Report
+from toolkit.parallel.stats import DeviceStats, Stats
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -89,15 +89,15 @@ class MicroBatches:
         work = [(index, self._shares[index] * scale) for index in own] + [((own or [lent])[0], 0.0)] * fillers
         return [partial(self._run, index, factor) for index, factor in work]
 
-    def report(self) -> Report:
+    def report(self) -> DeviceStats:
         """After the backward passes: what the other ranks need for `finish`."""
         self._keep_first_buffers()
         layouts = layouts_digest(self._kept_buffers) if self._context.world.size > 1 else 0
         changes = self._buffer_changes.seen if self._buffer_changes else []
         facts = _Facts(self._metrics.rows, self._has_gradient, layouts, changes, self._side_effects.end())
-        return Report(facts, self._metrics.numbers())
+        return DeviceStats(facts, self._metrics.numbers())
 
-    def check(self, model: nn.Module, readings: list[Reading]) -> None:
+    def check(self, model: nn.Module, readings: list[Stats]) -> None:
         """After the backward passes: a micro-batch must give the same loss again, and on any rank."""
         if not any(each.facts.asks_for_a_check for each in readings):
             return
@@ -119,7 +119,7 @@ class MicroBatches:
         repeatable = {index: _comparable(results[index]) for index in inputs}
         side_effects.check(Items(self.count, repeatable, lambda index: again(index, inputs[index]), lend))
 
-    def finish(self, readings: list[Reading]) -> dict[str, float]:
+    def finish(self, readings: list[Stats]) -> dict[str, float]:
         """Given every rank's report: keep micro-batch 0's buffers, and return each metric's weighted mean."""
         by_rank: list[_Facts] = [each.facts for each in readings]
         if any(each.metrics for each in by_rank) and not any(each.has_gradient for each in by_rank):

@@ -13,7 +13,7 @@ from toolkit.core.context import Context
 from toolkit.core.tensors import map_tensors
 from toolkit.core.variables.snapshot import Snapshot
 from toolkit.errors import ToolkitError
-from toolkit.parallel.parcels import Parcel, gather_parcels
+from toolkit.parallel.objects import Serialized, gather_objects
 
 _METHODS = ("update", "forward", "reset")
 
@@ -30,8 +30,8 @@ class SharedMetrics:
         self._context = context
         self._metrics = _find(context, functions) if context.is_exact and metric_types() else {}
         self.names = frozenset(self._metrics)
-        self._calls: dict[int, list[Parcel]] = {}
-        self._current: list[Parcel] = []
+        self._calls: dict[int, list[Serialized]] = {}
+        self._current: list[Serialized] = []
         self._is_nested = False
 
     def begin_item(self, index: int, counts: bool = True) -> None:
@@ -68,7 +68,7 @@ class SharedMetrics:
         # As they arrive on another rank, since a sum's rounding depends on the strides.
         given, options = map_tensors(Tensor.contiguous, (given, options))
         if is_kept:
-            self._current.append(Parcel.of((name, method, given, options), self._context.world.device))
+            self._current.append(Serialized.of((name, method, given, options), self._context.world.device))
         self._is_nested = True
         try:
             return usual(*given, **options)
@@ -77,10 +77,10 @@ class SharedMetrics:
 
     def _replay(self, common: frozenset[str]) -> None:
         own: Any = {(index, number): each for index, calls in self._calls.items() for number, each in enumerate(calls)}
-        everyones = gather_parcels(self._context.world, "the calls of metrics", own)
+        everyones = gather_objects(self._context.world, "the calls of metrics", own)
         with torch.no_grad(), self._context.precision.computing():
             for key in sorted(everyones):
-                name, method, given, options = everyones[key].open()
+                name, method, given, options = everyones[key].load()
                 if name not in common:
                     raise ToolkitError(
                         f"Only some ranks have the metric '{name}', so it would see only their share. Make it on all "

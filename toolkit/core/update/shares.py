@@ -10,7 +10,7 @@ from toolkit.core.context import Context
 from toolkit.core.data.loader import Batch
 from toolkit.core.tensors import tensors_in, value_digest
 from toolkit.errors import ToolkitError
-from toolkit.parallel.report import stacked
+from toolkit.parallel.stats import stacked
 
 WeightFunction = Callable[[Any], Any]
 UPDATE = "learner.update"

@@ -21,8 +21,8 @@ from toolkit.core.update.micro_batches import MicroBatches
 from toolkit.core.update.optimizers import sort_groups
 from toolkit.core.update.shares import UPDATE
 from toolkit.errors import ToolkitError
-from toolkit.parallel.report import Reading, Report
 from toolkit.parallel.shards import Shard
+from toolkit.parallel.stats import DeviceStats, Stats
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Backend(ABC):
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
         """Run this rank's micro-batches, with each loss multiplied by `scale` if there is one."""
 
-    def finish(self, report: Report, scale: float | None) -> list[Reading]:
+    def finish(self, report: DeviceStats, scale: float | None) -> list[Stats]:
         """Complete the gradient, and return every rank's report. The host should wait for the device only here."""
         return self._context.world.gather("an update's metrics", report.read()[0])
 

@@ -5,7 +5,7 @@ from functools import partial
 from toolkit.core.update.micro_batches import MicroBatches
 from toolkit.parallel.backends.replicated import ReplicatedBackend
 from toolkit.parallel.gradient_sum import GradientSum
-from toolkit.parallel.report import Reading, Report
+from toolkit.parallel.stats import DeviceStats, Stats
 
 
 class ExactBackend(ReplicatedBackend):
@@ -24,7 +24,7 @@ class ExactBackend(ReplicatedBackend):
             self._sum = GradientSum(parameters, micro_batches.count, self._context.world)
         self._sum.add_own(backward)
 
-    def finish(self, report: Report, scale: float | None) -> list[Reading]:
+    def finish(self, report: DeviceStats, scale: float | None) -> list[Stats]:
         assert self._sum is not None
         unscale, measure = partial(self._unscale, scale=scale), partial(self._measure, scale=scale)
         readings, self._norm_as_read = self._sum.finish(report, unscale, measure)

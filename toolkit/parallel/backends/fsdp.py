@@ -16,8 +16,8 @@ from toolkit.parallel.fsdp.optimizer import ShardedOptimizer
 from toolkit.parallel.fsdp.placing import compiled_refusal, place_sharded
 from toolkit.parallel.fsdp.rounds import Rounds
 from toolkit.parallel.fsdp.trial import require_separate_tensors
-from toolkit.parallel.report import Reading, Report
 from toolkit.parallel.shards import Shard
+from toolkit.parallel.stats import DeviceStats, Stats
 
 
 class FsdpBackend(ClippingBackend):
@@ -56,7 +56,7 @@ class FsdpBackend(ClippingBackend):
         self._rounds = Rounds(self._sharder, self._world, self._trainable(), micro_batches.count)
         self._rounds.run(loss_of)
 
-    def finish(self, report: Report, scale: float | None) -> list[Reading]:
+    def finish(self, report: DeviceStats, scale: float | None) -> list[Stats]:
         assert self._rounds is not None
         found: dict[int, Shard] = {}
         for flat, (part, touched) in self._rounds.totals().items():

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from toolkit.parallel.backends.clipping import ClippingBackend
 from toolkit.parallel.buckets import Gradients
-from toolkit.parallel.report import Reading, Report
+from toolkit.parallel.stats import DeviceStats, Stats
 
 
 class ReplicatedBackend(ClippingBackend):
-    def finish(self, report: Report, scale: float | None) -> list[Reading]:
+    def finish(self, report: DeviceStats, scale: float | None) -> list[Stats]:
         gradients = [each.grad for each in self._trainable()]
         self._unscale([each for each in gradients if each is not None], scale)
         reading, self._norm_as_read = report.read(self._measure(gradients, scale))

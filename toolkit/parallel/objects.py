@@ -13,24 +13,24 @@ from toolkit.parallel.world import TensorPickler, World
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Serialized:
     """A copy of a value: a pickle, and beside it the tensors that were on the device."""
 
     pickled: bytes
     tensors: list[Tensor]
 
     @classmethod
-    def of(cls, value: object, device: torch.device) -> "Parcel":
+    def of(cls, value: object, device: torch.device) -> "Serialized":
         """The tensors are made contiguous, so a value is laid out alike on the rank that made it and on the others."""
         stream, originals = io.BytesIO(), list[Tensor]()
         _Packer(stream, device, originals).dump(value)
         return cls(stream.getvalue(), _contiguous_copies(originals))
 
-    def open(self) -> Any:
+    def load(self) -> Any:
         return _Unpacker(self).load()
 
 
-def gather_parcels(world: World, purpose: str, own: dict[int, Parcel]) -> dict[int, Parcel]:
+def gather_objects(world: World, purpose: str, own: dict[int, Serialized]) -> dict[int, Serialized]:
     """Every rank's, in one exchange between the hosts and one between the devices."""
     if world.size == 1:
         return own
@@ -39,15 +39,15 @@ def gather_parcels(world: World, purpose: str, own: dict[int, Parcel]) -> dict[i
     packings = [Packing([each for _, layouts in share.values() for each in layouts]) for share in by_rank]
     flats = torch.zeros(world.size, max(each.size for each in packings), dtype=torch.uint8, device=world.device)
     if flats.numel():
-        packings[world.rank].write([each for parcel in own.values() for each in parcel.tensors], flats[world.rank])
+        packings[world.rank].write([each for value in own.values() for each in value.tensors], flats[world.rank])
         world.all_gather(flats.view(-1), flats[world.rank].clone())
-    parcels = dict(own)
+    everyones = dict(own)
     for rank, share in enumerate(by_rank):
         if rank != world.rank:
             arrived = iter(_contiguous_copies(packings[rank].views(flats[rank])))
             for key, (pickled, layouts) in share.items():
-                parcels[key] = Parcel(pickled, [next(arrived) for _ in layouts])
-    return parcels
+                everyones[key] = Serialized(pickled, [next(arrived) for _ in layouts])
+    return everyones
 
 
 def _contiguous_copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -57,7 +57,7 @@ def _contiguous_copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _tensor_beside(place: int) -> Tensor:
-    """Only its name is pickled. The unpacker puts the parcel's own look-up in its place."""
+    """Only its name is pickled. The unpacker puts the object's own look-up in its place."""
     raise NotImplementedError
 
 
@@ -76,9 +76,9 @@ class _Packer(TensorPickler):
 class _Unpacker(pickle.Unpickler):
     """For this run's own ranks, never for a file."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        super().__init__(io.BytesIO(parcel.pickled))
-        self._tensors = parcel.tensors
+    def __init__(self, serialized: Serialized) -> None:
+        super().__init__(io.BytesIO(serialized.pickled))
+        self._tensors = serialized.tensors
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

@@ -14,17 +14,17 @@ _HEAD = struct.Struct("qq")
 
 
 @dataclass(frozen=True)
-class Report:
+class DeviceStats:
     """The host knows `facts`. The `numbers` are on the device until the report is read."""
 
     facts: Any
     numbers: Tensor
 
-    def read(self, extra: Sequence[Tensor] = ()) -> tuple["Reading", list[float]]:
+    def read(self, extra: Sequence[Tensor] = ()) -> tuple["Stats", list[float]]:
         """Its numbers and the `extra` ones, in one wait for the device."""
         values = (torch.cat([self.numbers, *map(_flat, extra)]) if extra else self.numbers).tolist()
         count = len(values) - len(extra)
-        return Reading(self.facts, values[:count]), values[count:]
+        return Stats(self.facts, values[:count]), values[count:]
 
     def sealed(self, capacity: int) -> Tensor:
         """An envelope of `capacity` bytes. For a report that does not fit, it holds only the size."""
@@ -39,12 +39,12 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Stats:
     facts: Any
     numbers: list[float]
 
 
-def open_envelopes(envelopes: Tensor, extra: Sequence[Tensor]) -> tuple[list[Reading] | int, list[float]]:
+def open_envelopes(envelopes: Tensor, extra: Sequence[Tensor]) -> tuple[list[Stats] | int, list[float]]:
     """Each row's report, or else the capacity that all would need; and the `extra` numbers. It is one wait."""
     capacity = envelopes.shape[1]
     parts = [envelopes.flatten(), *(_flat(each).view(torch.uint8) for each in extra)]
@@ -70,10 +70,10 @@ def _size_in(envelope: bytes) -> int:
     return int(_HEAD.size + length + 8 * count)
 
 
-def _opened(envelope: bytes) -> Reading:
+def _opened(envelope: bytes) -> Stats:
     length, count = _HEAD.unpack_from(envelope)
     facts = pickle.loads(envelope[_HEAD.size : _HEAD.size + length])  # from this run's own ranks, never from a file
-    return Reading(facts, _last_numbers(envelope, count))
+    return Stats(facts, _last_numbers(envelope, count))
 
 
 def _last_numbers(content: bytes, count: int) -> list[float]:
