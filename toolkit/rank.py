@@ -31,6 +31,7 @@ from toolkit.parallel.backends import backend_of
 from toolkit.parallel.world import World
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
 from toolkit.protocol.job import JOB_FILE, TRAIN, Job
+from toolkit.record.provenance.libraries import is_users
 from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
 
 
@@ -96,7 +97,8 @@ def _library_versions(device: torch.device) -> dict[str, Any]:
 def _describe(error: BaseException) -> dict[str, str]:
     if isinstance(error, ToolkitError):
         return {"message": str(error), "traceback": ""}
-    if refusal := explain_refusal(error, "set determinism.kernels=false, which lowers the guarantee to recorded"):
+    way_out = "set determinism.kernels=false, which lowers the guarantee to recorded"
+    if refusal := explain_refusal(error, way_out, is_users):
         return {"message": refusal, "traceback": ""}
     if key := missing_key(error):
         return {"message": _explain_missing(key, error), "traceback": ""}

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from toolkit.record.folder import RunFolder
-from toolkit.record.logged import measures_the_machine
-from toolkit.record.metrics import replay_mismatch
+from toolkit.record.logged import replay_mismatch
 from toolkit.record.provenance import hardware
+from toolkit.record.timings import measures_the_machine
 from toolkit.replay import restore_check
 from toolkit.replay.plan import describe_coverage, plan_window
 from toolkit.replay.replayer import Layout, replaying

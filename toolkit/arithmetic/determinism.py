@@ -10,6 +10,7 @@ from toolkit.arithmetic.compiling import make_compilation_repeatable
 from toolkit.arithmetic.kernels import make_repeatable
 from toolkit.arithmetic.kernels.dispatch import is_strict
 from toolkit.config.validate import whole
+from toolkit.record.provenance.libraries import is_users
 
 
 def seed_everything(seed: int) -> None:
@@ -42,7 +43,7 @@ def _choose_kernels(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.allow_tf32 = tf32
     if kernels:
-        make_repeatable()
+        make_repeatable(is_users)
 
 
 def switches_turned_back(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> dict[str, str]:

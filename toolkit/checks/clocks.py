@@ -3,26 +3,17 @@
 import ctypes
 import datetime
 import gc
-import resource
 import sys
-import time
-import timeit
 from collections.abc import Callable
 from functools import cache, update_wrapper
+from importlib import import_module
 from typing import Any
 
 import torch
 
 from toolkit.core.own_code import OwnCode
 from toolkit.core.variables.data_types import is_harmless_module
-
-_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
-_GAUGES = {
-    time: [f"{name}{unit}" for name in _CLOCKS for unit in ("", "_ns")],
-    timeit: ["default_timer"],
-    resource: ["getrusage"],
-    torch.cuda: ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_stats"],
-}
+from toolkit.record.timings import DATETIME_CLOCKS, GAUGES
 
 
 class Clocks:
@@ -31,10 +22,11 @@ class Clocks:
     def __init__(self, own: OwnCode, is_in_loop: Callable[[], bool], is_synthetic: bool) -> None:
         self._own, self._is_in_loop, self._is_synthetic = own, is_in_loop, is_synthetic
         self._readings = 0
-        for module, names in _GAUGES.items():
+        for path, names in GAUGES.items():
+            module = import_module(path)
             for name in names:
                 setattr(module, name, _Noted(getattr(module, name), self._note))
-        for name in ("now", "utcnow"):
+        for name in DATETIME_CLOCKS:
             _set_on_native_type(datetime.datetime, name, _NotedMethod(vars(datetime.datetime)[name], self._note))
         torch.cuda.Event.elapsed_time = _NotedMethod(torch.cuda.Event.elapsed_time, self._note)  # type: ignore[assignment]
 

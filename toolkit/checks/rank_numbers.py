@@ -10,7 +10,7 @@ from toolkit.checks.clocks import Clocks
 from toolkit.core.own_code import OwnCode, quote
 from toolkit.errors import ToolkitError
 from toolkit.protocol.events import Doubt, Events
-from toolkit.record.logged import measures_the_machine
+from toolkit.record.timings import measures_the_machine
 
 _VARIABLES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "RANK", "LOCAL_RANK")
 

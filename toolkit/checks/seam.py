@@ -10,7 +10,8 @@ from toolkit.core.context import Context
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.record.folder import RunFolder
-from toolkit.record.metrics import Row, replay_mismatch, rows, rows_from
+from toolkit.record.logged import replay_mismatch, telling_part
+from toolkit.record.metrics import Row, rows, rows_from
 
 # The newest checkpoint may not reach the disk, or be damaged there.
 _CHECKPOINTS_WITH_EVIDENCE = 3
@@ -31,7 +32,7 @@ class Seam:
         self._evidence: dict[int, Row] = {}
         self._own: list[Row] = []
         if restored_step is not None and not (context.job.changed or context.job.extended):
-            for row in (*map(_telling, rows_from(folder.metrics, restored_step + 1)), *rows(self._path)):
+            for row in (*map(telling_part, rows_from(folder.metrics, restored_step + 1)), *rows(self._path)):
                 if row["step"] > restored_step:
                     self._evidence[row["step"]] = self._evidence.get(row["step"], {}) | row
         self._store()
@@ -40,7 +41,7 @@ class Seam:
         if (earlier := self._evidence.get(row["step"])) is None:
             return
         goes_on = max(self._evidence) > row["step"] if left_early else False
-        mismatch = replay_mismatch(_telling(earlier), _telling(row)) or self._differing_variables(earlier)
+        mismatch = replay_mismatch(telling_part(earlier), telling_part(row)) or self._differing_variables(earlier)
         if mismatch := mismatch or (goes_on and "the loop ends, where it went on") or None:
             self._refuse(f"step {row['step']} differs from what the earlier process made of it ({mismatch})")
         if mismatch or row["step"] + 1 not in self._evidence:
@@ -51,7 +52,7 @@ class Seam:
         """The first step after a checkpoint, or any beyond that of a stop."""
         digests = self._digests()
         if digests or follows_a_stop:  # the record has the row itself
-            own = _telling(row) | ({_VARIABLES: digests, _TIMED: self._context.clocks.were_read} if digests else {})
+            own = telling_part(row) | ({_VARIABLES: digests, _TIMED: self._context.clocks.were_read} if digests else {})
             self._own = [*self._own[1 - _CHECKPOINTS_WITH_EVIDENCE :], own]
             self._store()
 
@@ -87,9 +88,3 @@ class Seam:
             partial.replace(self._path)
         else:
             self._path.unlink(missing_ok=True)
-
-
-def _telling(row: Row) -> Row:
-    """Any other value may be a timing. The weights are enough where there are any."""
-    names = ["fingerprint"] if "fingerprint" in row else [name for name in row if name.endswith("loss")]
-    return {"step": row["step"], **{name: row[name] for name in names}}

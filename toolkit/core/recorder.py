@@ -18,8 +18,9 @@ from toolkit.record.best import EARLIER_BEST, best_so_far, better, note_on_best
 from toolkit.record.checkpoints import Checkpoint, Checkpoints, cost
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import FolderLost, RunFolder
+from toolkit.record.logged import replay_mismatch
 from toolkit.record.logged_pictures import PictureWriter
-from toolkit.record.metrics import MetricsWriter, Row, replay_mismatch, rows_from
+from toolkit.record.metrics import MetricsWriter, Row, rows_from
 from toolkit.record.performance import Performance, PerformanceWriter, performance_file
 
 # A row of performance covers this share of the time so far, within these bounds in seconds.

@@ -1,9 +1,7 @@
-"""A run's logged values and its result, step by step, and the names that plainly measure the machine."""
+"""A run's logged values and its result, step by step, and the one comparison of two rows."""
 
-import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
 from itertools import takewhile
 from typing import Any
 
@@ -13,23 +11,6 @@ from toolkit.record.metrics import Row, rows_from
 from toolkit.record.values import shorten, spell
 
 RESULT = "result"
-_MEASURE = (
-    r"time|times|timing|timestamp|elapsed|duration|runtime|walltime|wallclock|eta|throughput|fps|sps"
-    r"|sec|secs|second|seconds|ms|millis|milliseconds|minutes|hours|per s|it s"
-    r"|memory|mem|rss|vram|world size|nproc|num ranks|workers|hostname|pid"
-)
-# What may stand beside a measure. Any other word, as in `time_error` or `survival_time`, may make it a result.
-_QUALIFIER = (
-    r"per|s|in|num|total|mean|avg|max|peak|wall|clock|remaining|used|allocated|reserved|[kmg]i?b|bytes"
-    r"|(?:step|iter|iteration|it|epoch|sample|token|image|ray|frame|example|update)s?|batch|batches"
-    r"|train|training|val|eval|test|data|load|loading|forward|backward|optimizer|gpu|cpu|cuda|perf|sys|system|result"
-)
-_MACHINE = re.compile(rf"(?:(?:{_QUALIFIER}) )*(?:{_MEASURE})(?: (?:{_MEASURE}|{_QUALIFIER}))*")
-
-
-@cache
-def measures_the_machine(name: str) -> bool:
-    return _MACHINE.fullmatch(" ".join(re.findall(r"[^\W\d_]+", name.lower()))) is not None
 
 
 def is_ignored(name: str, globs: Sequence[str]) -> bool:
@@ -52,6 +33,30 @@ def logged(folder: RunFolder, first: int, last: int, with_result: bool) -> Itera
 def differing_names(a: Row, b: Row) -> list[str]:
     """Also those that only one row has. Spellings are compared, since NaN differs from itself and -0.0 equals 0.0."""
     return [name for name in a | b if repr(a.get(name, ...)) != repr(b.get(name, ...))]
+
+
+def differing_values(a: Row, b: Row) -> dict[str, tuple[Any, Any]]:
+    """Of the names that both rows have."""
+    return {name: (a[name], b[name]) for name in differing_names(a, b) if name in a and name in b}
+
+
+def telling_part(row: Row) -> Row:
+    """The weights' fingerprint or, without one, the losses.
+
+    Any other value may be a timing, or be logged again after the loop, which a rank cannot tell.
+    """
+    names = ["fingerprint"] if "fingerprint" in row else [name for name in row if name.endswith("loss")]
+    return {"step": row["step"], **{name: row[name] for name in names}}
+
+
+def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
+    """How a replayed step differs from its record, if it does in its telling part."""
+    if recorded.get("step") != replayed["step"]:
+        return "the original ended before it"
+    if not differing_values(telling_part(replayed), recorded):
+        return None
+    names = (name for name in differing_values(replayed, recorded) if name.endswith("loss") or name == "fingerprint")
+    return "; ".join(describe_change(name, recorded, replayed) for name in names)
 
 
 def describe_change(name: str, old: Row, new: Row) -> str:

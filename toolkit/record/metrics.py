@@ -132,20 +132,6 @@ def unequal_rows(a: Path, b: Path, trust_fingerprints: bool = False) -> Iterator
             line_a, line_b = file_a.readline(), file_b.readline()
 
 
-def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
-    """How a replayed step differs from its record in its weights or, if it has none, in its losses.
-
-    Any other value may be a timing, or be logged again after the loop, which a rank cannot tell.
-    """
-    if recorded.get("step") != replayed["step"]:
-        return "the original ended before it"
-    telling = [name for name in replayed if name.endswith("loss") or name == "fingerprint"]
-    differing = [name for name in telling if name in recorded and recorded[name] != replayed[name]]
-    if "fingerprint" in replayed and "fingerprint" not in differing:
-        return None
-    return "; ".join(f"{name} was {recorded[name]}, is {replayed[name]}" for name in differing) or None
-
-
 class MetricsWriter:
     def __init__(self, path: Path, last_row: Row | None = None) -> None:
         """Go on after `last_row`, a checkpoint's: rows of later steps are dropped, since they will be run again."""

@@ -13,8 +13,8 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.record.checkpoints import Checkpoints
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, RunFolder
 from toolkit.record.inheritance import begin_at_branch_point, pass_on, pass_on_branch_point, pass_on_weights
-from toolkit.record.logged import logged
-from toolkit.record.metrics import Row, replay_mismatch, rows_backwards, rows_from
+from toolkit.record.logged import logged, replay_mismatch
+from toolkit.record.metrics import Row, rows_backwards, rows_from
 from toolkit.replay.outputs import likely_outputs
 from toolkit.replay.plan import Window
 from toolkit.replay.replayer import Replayer

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from toolkit.errors import abbreviate
 from toolkit.record.diff.compare import differing_tensors, tensor_digests
-from toolkit.record.logged import describe_change, differing_names, is_ignored, measures_the_machine
+from toolkit.record.logged import describe_change, differing_names, is_ignored
 from toolkit.record.metrics import Row
+from toolkit.record.timings import measures_the_machine
 from toolkit.replay.plan import Window
 from toolkit.replay.replayer import Replayer, Say
 from toolkit.replay.retry import tries

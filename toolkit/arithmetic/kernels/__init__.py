@@ -9,20 +9,20 @@ import torch
 
 from .catalogue import refused_on_cpus, refused_on_cuda, unchecked_on_cuda
 from .dispatch import install, replace
-from .refusals import explain_uncaught_refusals
+from .refusals import IsUsers, explain_uncaught_refusals
 
 
-def make_repeatable() -> None:
+def make_repeatable(is_users: IsUsers) -> None:
     """What deterministic mode leaves undone. Call it in the thread that will run the backward passes."""
     # Autograd orders its work by a counter that each thread keeps. A GPU's own thread would build the graph of a
     # second derivative, and the order of the gradient's sums would depend on how much each thread had done before.
     torch.autograd.set_multithreading_enabled(False)
-    _install_once()
+    _install_once(is_users)
 
 
 @cache
-def _install_once() -> None:
-    explain_uncaught_refusals()
+def _install_once(is_users: IsUsers) -> None:
+    explain_uncaught_refusals(is_users)
     install("CPU", refused_on_cpus())
     if torch.backends.cuda.is_built():
         install("CUDA", refused_on_cuda())

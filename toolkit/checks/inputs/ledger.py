@@ -24,7 +24,9 @@ Stamp = tuple[int, ...]
 
 
 @dataclass
-class Findings:
+class LedgerUpdate:
+    """What came of entering some lines."""
+
     changes: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     # For the first machine to record: the hashes that are new.
@@ -44,16 +46,16 @@ class InputLedger:
         self._inner_listings: dict[str, list[str]] = {}
         self._roots: dict[str, dict[str, FileHash]] = {}
 
-    def enter(self, lines: list[Line], imported: set[str], searched: set[str], expects_no_more: bool) -> Findings:
+    def enter(self, lines: list[Line], imported: set[str], searched: set[str], expects_no_more: bool) -> LedgerUpdate:
         """Python has `imported` those files from their copies, and has `searched` those folders for modules."""
         self._roots = {self.data.locate(label): files for label, files in self.data.trees.items()}
         self._roots = {os.path.realpath(root): files for root, files in self._roots.items()} | self._roots
-        findings, kinds = Findings(), defaultdict[str, set[str]](set)
+        update, kinds = LedgerUpdate(), defaultdict[str, set[str]](set)
         for kind, path, late in lines:
             if kind == WRITE:
-                self._note_written(path, late, findings)
-        reads = self._reads(lines, imported, findings)
-        self._hash_reads(reads, findings, kinds, expects_no_more)
+                self._note_written(path, late, update)
+        reads = self._reads(lines, imported, update)
+        self._hash_reads(reads, update, kinds, expects_no_more)
         for kind, path, names in lines:
             if kind == LIST and path == self.data.project and self.data.notes.top is None:
                 self.data.notes.top, self.is_unsaved = data_among(path, names), True
@@ -64,9 +66,9 @@ class InputLedger:
         if hashes := self.data.hash_files(dict.fromkeys(made)):
             self.data.notes.made |= hashes
             self.is_unsaved = True
-        findings.changes += describe(kinds)
-        self.is_unsaved |= bool(findings.changes or findings.files)
-        return findings
+        update.changes += describe(kinds)
+        self.is_unsaved |= bool(update.changes or update.files)
+        return update
 
     def adopt(self, files: dict[str, FileHash]) -> list[str]:
         """Hashes from another machine. Returns how they contradict this one's."""
@@ -80,9 +82,9 @@ class InputLedger:
                 differing.add(label)
         return describe({"not the same on all machines": differing})
 
-    def _note_written(self, path: str, late: bool, findings: Findings) -> None:
+    def _note_written(self, path: str, late: bool, update: LedgerUpdate) -> None:
         if hub := HubFile.at(path):  # a download, which is an input all the same
-            self._follow_branch(hub, path, findings)
+            self._follow_branch(hub, path, update)
             return
         label, data = self.data.label(path), self.data
         data.written[label] = late or data.written.get(label, False)
@@ -94,7 +96,7 @@ class InputLedger:
         if name in files and not late:  # the set-up has made it again
             files[name], self.is_unsaved = data.hash_files({label: None}).get(label, files[name]), True
 
-    def _reads(self, lines: list[Line], imported: set[str], findings: Findings) -> dict[str, set[Stamp]]:
+    def _reads(self, lines: list[Line], imported: set[str], update: LedgerUpdate) -> dict[str, set[Stamp]]:
         """The versions of each input that were read."""
         reads: dict[str, set[Stamp]] = defaultdict(set)
         for kind, path, stamp in lines:
@@ -102,7 +104,7 @@ class InputLedger:
                 continue
             if path.startswith(self._copies):
                 self._note_code(path)
-            elif not ((hub := HubFile.at(path)) and self._follow_branch(hub, path, findings)):
+            elif not ((hub := HubFile.at(path)) and self._follow_branch(hub, path, update)):
                 if hub:
                     self.data.notes.snapshots[hub.label] = hub.home
                 reads[path].add(tuple(stamp))
@@ -113,11 +115,11 @@ class InputLedger:
             if kind == HELD and (held := self._by_inode.get(stamp[1])) and stamp_at(held) == tuple(stamp):
                 reads[held].add(tuple(stamp))
         for path, stamp in list(self._editable.items()):
-            if self.data.label(path) in self.data.written or self._is_edited_by_the_run(path, stamp, findings):
-                self._note_written(path, True, findings)
+            if self.data.label(path) in self.data.written or self._is_edited_by_the_run(path, stamp, update):
+                self._note_written(path, True, update)
         return reads
 
-    def _is_edited_by_the_run(self, path: str, opened: Stamp, findings: Findings) -> bool:
+    def _is_edited_by_the_run(self, path: str, opened: Stamp, update: LedgerUpdate) -> bool:
         """Nothing reports a store into mapped memory. But SQLite writes with pwrite, which the kernel does report."""
         now = stamp_at(path)
         if now is None or now[:3] == opened[:3] or now[1] != opened[1] or self._tree_holding(path)[0]:
@@ -125,14 +127,14 @@ class InputLedger:
         with open(path, "rb") as file:
             if self._sees_all and file.read(16) == b"SQLite format 3\0":
                 return False
-        findings.notices.append(
+        update.notices.append(
             f"{self.data.label(path)} changed while the run had it open for writing, so it counts as the run's own "
             "file. If it is an input, open it read-only."
         )
         return True
 
     def _hash_reads(
-        self, reads: dict[str, set[Stamp]], findings: Findings, kinds: dict[str, set[str]], expects_no_more: bool
+        self, reads: dict[str, set[Stamp]], update: LedgerUpdate, kinds: dict[str, set[str]], expects_no_more: bool
     ) -> None:
         data, wanted = self.data, {}
         for path, stamps in reads.items():
@@ -157,19 +159,19 @@ class InputLedger:
                 kinds["changed"].add(label)
             elif gone:
                 now = {"sha256": "", "stamp": list(min(stamps))}
-                findings.notices.append(f"{label} changed just after the run read it, so a resume will be refused.")
-            elif not known and expects_no_more and not self._may_be_new(label, findings):
+                update.notices.append(f"{label} changed just after the run read it, so a resume will be refused.")
+            elif not known and expects_no_more and not self._may_be_new(label, update):
                 kinds["not read before"].add(label)
             files[name], self.is_unsaved = now, True
             if files is data.files:
-                findings.files[label] = now
+                update.files[label] = now
 
-    def _may_be_new(self, label: str, findings: Findings) -> bool:
+    def _may_be_new(self, label: str, update: LedgerUpdate) -> bool:
         """As another file of a known commit may, and one that earlier releases left out for its name."""
         if is_named_like_a_credential(label):
             return True
         commit = label.partition("@")[2].partition("/")[0]
-        earlier = (each for each in self.data.files if each not in findings.files)
+        earlier = (each for each in self.data.files if each not in update.files)
         return label.startswith(HUB) and any(each.startswith(HUB) and f"@{commit}/" in each for each in earlier)
 
     def _as_written(self, path: str, label: str) -> str | None:
@@ -193,11 +195,11 @@ class InputLedger:
                     self.is_unsaved |= not is_inner
         return found
 
-    def _follow_branch(self, hub: HubFile, path: str, findings: Findings) -> bool:
+    def _follow_branch(self, hub: HubFile, path: str, update: LedgerUpdate) -> bool:
         if hub.is_branch and (commit := commit_in(path)):
             label, branches = hub.label + hub.name, self.data.notes.branches
             if label in branches and (move := moved_branch(label, branches[label][1], path)):
-                findings.changes.append(move)
+                update.changes.append(move)
             branches[label], self.is_unsaved = [path, commit], True
         return hub.is_branch
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolkit.checks.inputs.fallback import InotifyWatch, audit_opens
-from toolkit.checks.inputs.ledger import HELD, Findings, InputLedger, Line, held_files, stamp_at
+from toolkit.checks.inputs.ledger import HELD, InputLedger, LedgerUpdate, Line, held_files, stamp_at
 from toolkit.checks.inputs.log import PROCESS, READ, OpenLog
 from toolkit.checks.inputs.loop_reads import LoopReads
 from toolkit.checks.inputs.own_files import OwnFiles
@@ -83,17 +83,17 @@ class DataWatch:
         os.ftruncate(self._loop_began, os.fstat(self._loop_began).st_size + 1)
         lines, declared = self._unwatched.submit(self._collect).result(), self._declared
         everyone = world.gather("the record of inputs", (machine, lines, declared, self._obstacle, journal))
-        self._declared, findings = [], Findings()
+        self._declared, update = [], LedgerUpdate()
         if [each[0] for each in everyone].index(machine) == world.rank:
             lines = [line for each in everyone if each[0] == machine for line in each[1]]
             declared = [path for each in everyone for path in each[2]]
             sees_all = not any(each[3] for each in everyone)
             journals = dict(each[4] for each in everyone if each[0] == machine)
-            findings = self._unwatched.submit(self._enter, lines, declared, sees_all, journals).result()
+            update = self._unwatched.submit(self._enter, lines, declared, sees_all, journals).result()
         self._is_set_up = False
         if world.rank == 0:
-            findings.files = {}
-        reports = world.gather("the hashes of inputs", findings)
+            update.files = {}
+        reports = world.gather("the hashes of inputs", update)
         changes = [change for each in reports for change in each.changes]
         if any(each.files for each in reports):
             mine = []
@@ -143,7 +143,7 @@ class DataWatch:
     def _may_be_data(self, path: str) -> bool:
         return "/blobs/" in path or self._log.places.is_watched(path)  # a hub's files are links to its blobs
 
-    def _enter(self, lines: list[Line], declared: list[Path], sees_all: bool, journals: dict[str, int]) -> Findings:
+    def _enter(self, lines: list[Line], declared: list[Path], sees_all: bool, journals: dict[str, int]) -> LedgerUpdate:
         job = self._context.job
         if self._ledger is None:
             data = DataHashes(self._folder, job.config, Path(job.project))
@@ -162,12 +162,12 @@ class DataWatch:
         searched = {os.path.abspath(each) for each in [*sys.path, *sys.path_importer_cache, tempfile.gettempdir()]}
         searched |= {self._log.project, os.path.expanduser("~"), os.path.dirname(normal(job.run_dir))}
         resumed = self._is_set_up and job.checkpoint is not None and not job.changed
-        findings = self._ledger.enter(lines, self._imported, searched, resumed and self._ledger.data.notes.complete)
+        update = self._ledger.enter(lines, self._imported, searched, resumed and self._ledger.data.notes.complete)
         if self._own_files:
             changes, is_unsaved = self._own_files.enter(lines, journals, self._context.step is not None)
-            findings.changes += changes
+            update.changes += changes
             self._ledger.is_unsaved |= is_unsaved
-        return findings
+        return update
 
     def _report(self, notices: list[str], changes: list[str]) -> None:
         context, job = self._context, self._context.job

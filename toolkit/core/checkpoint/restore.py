@@ -13,7 +13,7 @@ from toolkit.config.secrets.hiding import reveal
 from toolkit.core.checkpoint.changed_settings import Merge, outline
 from toolkit.core.checkpoint.packing import map_text, refill, unpack
 from toolkit.core.checkpoint.saved_module import buffers_of, make_room_for_buffers, modes_of, restore_module
-from toolkit.core.checkpoint.state import Findings, Progress, RunState, SetUp, state_of
+from toolkit.core.checkpoint.state import LoopChanges, Progress, RunState, SetUp, state_of
 from toolkit.core.checkpoint.tensor_files import read_tensors
 from toolkit.core.context import Context
 from toolkit.core.tensors import with_strides
@@ -35,7 +35,7 @@ class Restore:
         has_variables = checkpoint.has_variables and (not job.replay or job.replay.carries_variables)
         found, self._tensors = _read(checkpoint, LOOP_VARIABLES) if has_variables else ({}, {})
         self._earlier = SetUp(**found.pop("set_up", {}))
-        self._found = Findings(**found)
+        self._found = LoopChanges(**found)
         tensors |= {name: with_strides(tensors[name], strides) for name, strides in self._found.strides.items()}
         self._saved: dict[str, Any] = {
             part: _learners(content, tensors, device) if part == "learners" else unpack(content, tensors, device)

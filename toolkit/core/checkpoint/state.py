@@ -59,7 +59,7 @@ class SetUp:
 
 
 @dataclass(frozen=True)
-class Findings:
+class LoopChanges:
     """What the loop changed beyond the registered state. A checkpoint of the first release has none of it."""
 
     # Each rank's `Carried`, or rank 0's for all. A checkpoint of format 2 has a list of `variables` instead.
@@ -261,7 +261,7 @@ class RunState:
         files[LOOP_VARIABLES] = {
             f"{rank}/{name}": each for rank, (_, own) in enumerate(carried) for name, each in own.items()
         }
-        found = Findings(
+        found = LoopChanges(
             [vars(each) for each, _ in carried],
             groups={name: learner.group_members() for name, learner in self.learners.items()},
             buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},

@@ -8,7 +8,7 @@ from typing import Any
 from toolkit.record.checkpoints import TENSOR_DIGESTS, Checkpoint
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.logged import is_ignored, logged
+from toolkit.record.logged import differing_values, is_ignored, logged
 from toolkit.record.metrics import Row, unequal_rows
 from toolkit.record.provenance.source import differing
 
@@ -16,7 +16,7 @@ from toolkit.record.provenance.source import differing
 def first_divergent_step(a: RunFolder, b: RunFolder) -> int | None:
     """The first step of both runs after which their weights differ. A step that only one has is no difference."""
     for row_a, row_b in unequal_rows(a.metrics, b.metrics, trust_fingerprints=True):
-        if "fingerprint" in _differing_values(row_a, row_b):
+        if "fingerprint" in differing_values(row_a, row_b):
             return int(row_a["step"])
     return None
 
@@ -37,7 +37,7 @@ def first_differing_values(
     if shared_end is not None:
         pairs = chain(pairs, zip(*(logged(each, shared_end, shared_end, True) for each in (a, b)), strict=True))
     for row_a, row_b in pairs:
-        if values := {name: pair for name, pair in _differing_values(row_a, row_b).items() if counts(name)}:
+        if values := {name: pair for name, pair in differing_values(row_a, row_b).items() if counts(name)}:
             return row_a["step"], values
     return None
 
@@ -50,12 +50,3 @@ def differing_tensors(a: Checkpoint, b: Checkpoint) -> list[str]:
 def tensor_digests(checkpoint: Checkpoint) -> dict[str, str]:
     digests: dict[str, str] = read_json(checkpoint.path / TENSOR_DIGESTS)
     return digests
-
-
-def _differing_values(a: Row, b: Row) -> dict[str, tuple[Any, Any]]:
-    # NaN differs from itself; its spelling does not.
-    return {
-        name: (value, b[name])
-        for name, value in a.items()
-        if name in b and value != b[name] and repr(value) != repr(b[name])
-    }

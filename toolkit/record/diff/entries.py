@@ -11,7 +11,7 @@ import numpy as np
 
 from toolkit.record.diff.moments import lasting_part, names_the_run
 from toolkit.record.diff.pickles import Inert, Storage
-from toolkit.record.logged import measures_the_machine
+from toolkit.record.timings import measures_the_machine
 
 Place = tuple[str | int, ...]
 

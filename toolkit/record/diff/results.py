@@ -8,6 +8,7 @@ from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.diff.compare import differing_tensors, first_differing_values, first_divergent_step, tensor_digests
 from toolkit.record.diff.written import Comparison, Written, compare_written
 from toolkit.record.folder import RunFolder
+from toolkit.record.formats import Format
 from toolkit.record.summary import Summary
 
 
@@ -35,8 +36,7 @@ class Results:
 def compare_results(a: Summary, b: Summary, ignore: Sequence[str]) -> Results:
     """`ignore` holds globs of the metrics and output files that are expected to differ, such as timings."""
     values = first_differing_values(a.folder, b.folder, ignore, a.step if a.step == b.step else None)
-    # Each format has its own kind of fingerprint.
-    same_kind = a.format_version == b.format_version
+    same_kind = Format(a.format_version).has_plain_fingerprint == Format(b.format_version).has_plain_fingerprint
     by_fingerprint = same_kind and bool(a.fingerprint and b.fingerprint)
     logged_step = values[0] if values else None
     step = first_divergent_step(a.folder, b.folder) if by_fingerprint else logged_step

@@ -1,4 +1,7 @@
-"""The one answer to whether code is the user's or a library's. It goes by how the code was installed."""
+"""The one answer to whether code is the user's or a library's. It goes by how the code was installed.
+
+`toolkit run` loads this file into interpreters that may lack toolkit, so it imports only the standard library.
+"""
 
 # Paths are plain text here: pathlib would take half a second over the thousands of modules that torch imports.
 # ruff: noqa: PTH100, PTH111, PTH120, PTH123, PTH208
@@ -13,9 +16,7 @@ from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 
-import toolkit.errors
-
-_TOOLKIT = os.path.dirname(toolkit.errors.__file__)
+_TOOLKIT = os.path.normpath(f"{__file__}/../../..")
 # toolkit cannot start without these, so no project has a module of its own under such a name.
 _REQUIRED = (
     *("torch", "torchgen", "functorch", "sympy", "mpmath", "numpy", "safetensors", "hydra", "omegaconf", "yaml"),

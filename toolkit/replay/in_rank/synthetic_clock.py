@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from toolkit.protocol.job import Job
+from toolkit.record.timings import CLOCKS, DATES_FROM_SECONDS, NANOSECOND_CLOCKS
 from toolkit.replay.in_rank.tracing import own_path
 
 # Far longer than most real intervals, and a binary fraction, so that differences are exact from any origin.
@@ -55,9 +56,8 @@ def _stand_ins(read: Callable[..., float]) -> dict[str, ModuleType]:
     def of_now(convert: Callable[[float], Any]) -> Callable[..., Any]:
         return lambda seconds=None: convert(read() if seconds is None else seconds)
 
-    clocks = ("time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime")
-    for_time: dict[str, Any] = dict.fromkeys(clocks, read) | {f"{name}_ns": read_ns for name in clocks}
-    for_time |= {name: of_now(getattr(time, name)) for name in ("localtime", "gmtime", "ctime")}
+    for_time: dict[str, Any] = dict.fromkeys(CLOCKS, read) | dict.fromkeys(NANOSECOND_CLOCKS, read_ns)
+    for_time |= {name: of_now(getattr(time, name)) for name in DATES_FROM_SECONDS}
     for_time["strftime"] = lambda form, moment=None: time.strftime(form, moment or time.localtime(read()))
     for_time["asctime"] = lambda moment=None: time.asctime(moment or time.localtime(read()))
     return {

@@ -17,9 +17,8 @@ from toolkit.core.own_code import is_toolkits
 from toolkit.core.tensors import tensor_digest, tensors_in
 from toolkit.protocol.job import Job
 from toolkit.record.provenance.libraries import is_installed
+from toolkit.record.timings import CLOCK_READERS
 from toolkit.replay.trace import trace_path
-
-_CLOCKS = {"time", "monotonic", "perf_counter", "process_time", "localtime", "strftime", "now", "utcnow", "today"}
 
 
 def own_path(job: Job, filename: str) -> str | None:
@@ -73,7 +72,7 @@ class Tracer(TorchDispatchMode):
             frame = frame.f_back  # the checks wrap the clocks
         if name == "urandom":
             suspect, own = "makes a generator or draws without a seed", self._own_frame(frame)
-        elif name.removesuffix("_ns") in _CLOCKS and self._own_path(frame.f_code.co_filename):
+        elif name in CLOCK_READERS and self._own_path(frame.f_code.co_filename):
             suspect, own = "reads the clock", frame
         else:
             return
