@@ -12,7 +12,7 @@ from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.files import read_json, sha256_of, write_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.provenance.originals import changed_by_variables
+from toolkit.record.formats import changed_by_variables
 from toolkit.record.provenance.source_files import CODE, TOOLKIT, Tree, source_files, source_trees
 
 MEGABYTE = 2**20
@@ -106,7 +106,7 @@ def hashes_of_copy(folder: RunFolder) -> dict[str, str]:
     # Stray files, such as an editor's backups, cannot run; stray code can.
     found = {str(path.relative_to(folder.source)): path for path in files}
     hashes = {name: sha256_of(path) for name, path in found.items() if name in known or path.suffix in CODE}
-    hashes |= dict.fromkeys(changed_by_variables(folder), "unknown")
+    hashes |= dict.fromkeys(changed_by_variables(folder.source, index), "unknown")
     return {name: known[name] if digest == redacted.get(name) else digest for name, digest in hashes.items()}
 
 
