@@ -144,6 +144,18 @@ def test_a_folder_counts_by_the_kind_of_file_that_was_read_from_it(either):
     assert either.resume(code) == "data, new: classes/dog, shards/1.txt"
 
 
+def test_another_runs_entry_in_a_shared_cache_counts_only_if_it_is_read(watched):
+    ours, theirs = f"../shared/cache-{'a1' * 8}.arrow", f"../shared/cache-{'b2' * 8}_00000_of_00002.arrow"
+    code = f"os.listdir('../shared'); open({ours!r})"
+    watched.write(ours, "1")
+    watched.attempt(code)
+    watched.write(theirs, "2")
+    assert watched.resume(code) is None
+    assert "not read before" in watched.resume(f"{code}; open({theirs!r})")
+    watched.write("../shared/train-2.arrow", "3")
+    assert watched.resume(code).endswith("/shared/train-2.arrow")
+
+
 def test_a_resumed_set_up_may_not_read_another_file(watched):
     code = "[path.read_text() for path in Path().glob('*.txt')]"
     watched.attempt(code)

@@ -32,6 +32,8 @@ from toolkit.record.provenance.source_files import TOOLKIT
 # Recorded under its key and not its path, so that a data set may move.
 DATA_ROOT = "data.root"
 _MOST_LONE_FILES = 100
+# Such as the cache-HASH.arrow files of Hugging Face's datasets, which lie beside the data that they are made from.
+_CACHE_ENTRY = re.compile(r"cache[-_][0-9a-f]{16}")
 
 
 @dataclass
@@ -169,7 +171,10 @@ class DataHashes:
         return list(filter(None, moves))
 
     def listing_changes(self, old: dict[str, list[str]], new: dict[str, list[str]]) -> list[tuple[str, str]]:
-        """Only entries like those that the run read count. If it read none, all do, unless it writes there too."""
+        """Only entries like those that the run read count. If it read none, all do, unless it writes there too.
+
+        A cache's entry is looked up by its hash, so it counts only by being read, and other runs may add theirs.
+        """
         differing = {label: set(old[label]) ^ set(names) for label, names in new.items() if old[label] != names}
         if not differing:
             return []
@@ -187,7 +192,7 @@ class DataHashes:
                     matters = is_folder
                 else:
                     matters = not (is_source or label in own)
-                if matters and path not in own:
+                if matters and path not in own and not _CACHE_ENTRY.match(name):
                     found.append(("missing" if name in old[label] else "new", path))
         return found
 
