@@ -28,6 +28,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.launcher.placement import rank_environment
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.machine import AFFECTS_BITS
@@ -43,7 +44,7 @@ _MODULES = [
 _READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH_(?!EXTENSIONS_DIR)|DS_|LC_|LANG|HOME|XDG|CUDA|LD_).*")
 _CHOOSES_KERNELS = re.compile(rf"{AFFECTS_BITS.pattern}|\w+_NUM_THREADS")
 _USUAL_ENVIRONMENT = dict(os.environ)
-_SERVERS_ENVIRONMENT = rank_environment({"threads": 1}) | {"DS_ACCELERATOR": "cpu"}
+_SERVERS_ENVIRONMENT = rank_environment(ToolkitKeys()) | {"DS_ACCELERATOR": "cpu"}
 _ROOM_FOR_A_COMMAND = 2**10
 _SET_CHILD_SUBREAPER = 36
 _UsualPopen, _one_at_a_time = subprocess.Popen, threading.Lock()

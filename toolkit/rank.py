@@ -25,7 +25,6 @@ from toolkit.core.own_code import is_toolkits
 from toolkit.core.run import Run
 from toolkit.core.signals import Interrupted
 from toolkit.core.source_import import import_from_copies, load_entry
-from toolkit.core.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.parallel.backends import backend_of
 from toolkit.parallel.world import World
@@ -51,7 +50,7 @@ def main(scratch: str, events: Events) -> None:
 
 
 def _run(job: Job, scratch: Path, events: Events) -> None:
-    keys = toolkit_keys(job.config)
+    keys = job.keys
     torch.set_num_threads(keys.threads)
     set_switches(keys.determinism.kernels, keys.determinism.tf32, keys.determinism.cudnn_benchmark)
     world = World.join(job, scratch, backend_of(job).deals_in_rounds)

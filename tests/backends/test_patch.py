@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from toolkit import ToolkitError, patch_deepspeed_config
 from toolkit.config.deepspeed.document import PRESETS
 from toolkit.config.deepspeed.plan import plan_engine
+from toolkit.config.toolkit_keys import toolkit_keys
 
 from harness import code_block, show, toolkit
 
@@ -137,7 +138,7 @@ def test_a_stated_accumulation_gives_way_to_auto_batch_sizes():
 @pytest.mark.parametrize("sizes", [{}, {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 4}])
 def test_the_engine_accumulates_as_the_rank_count_requires(ranks, accumulation, sizes):
     config = {"precision": "fp32", "deepspeed": {"stage": None, "config": OTHER_PROJECTS_FILE | sizes}}
-    assert plan_engine(config, ranks, (8, 4)).engine_config["gradient_accumulation_steps"] == accumulation
+    assert plan_engine(toolkit_keys(config), ranks, (8, 4)).engine_config["gradient_accumulation_steps"] == accumulation
 
 
 def test_keys_that_deepspeed_ignores_are_dropped_by_name():

@@ -10,6 +10,7 @@ import time
 from multiprocessing.connection import Listener
 from pathlib import Path
 
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.launcher.placement import rank_environment
 
 HERE = Path(__file__).parent
@@ -34,7 +35,7 @@ def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, **option
     world = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     seats = [{}] if tool in OURS else [world | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
     command = [sys.executable, "contenders.py", json.dumps(task)]
-    environment = rank_environment({"threads": 1}) | ({} if tool in OURS else {"MALLOC_MMAP_MAX_": "0"})
+    environment = rank_environment(ToolkitKeys()) | ({} if tool in OURS else {"MALLOC_MMAP_MAX_": "0"})
     with (own / "log").open("w") as log:
         processes = [
             subprocess.Popen(command, cwd=HERE, env=environment | seat, stdout=log, stderr=log) for seat in seats

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from toolkit import ToolkitError
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import choose_nproc, rank_environment
 from toolkit.launcher.share import Share, divide, using
@@ -174,12 +175,12 @@ def test_each_thread_places_its_run_within_its_share(five_gpus):
     def place(share):
         with using(share):
             both.wait()
-            visible = rank_environment(config)["CUDA_VISIBLE_DEVICES"]
+            visible = rank_environment(toolkit_keys(config))["CUDA_VISIBLE_DEVICES"]
             return visible, choose_nproc(config, "cuda"), choose_nproc(config, "cpu")
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(place, divide(2, "cuda"))) == [("7,6", 2, 2), ("GPU-ab,2", 2, 2)]
-    assert rank_environment(config)["CUDA_VISIBLE_DEVICES"] == os.environ["CUDA_VISIBLE_DEVICES"]
+    assert rank_environment(toolkit_keys(config))["CUDA_VISIBLE_DEVICES"] == os.environ["CUDA_VISIBLE_DEVICES"]
     assert (choose_nproc(config, "cuda"), choose_nproc(config, "cpu")) == (5, 4)
 
 

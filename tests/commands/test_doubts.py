@@ -5,6 +5,7 @@ import pytest
 from toolkit.config.compose import compose
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.keys import identity
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
 
 from harness import edit_json, files_of, show, toolkit
@@ -45,7 +46,7 @@ def test_a_run_that_needs_one_rank_stays_exact_and_on_one_rank(project):
 def test_per_rank_counts_only_where_it_is_set(project, monkeypatch):
     monkeypatch.chdir(project)
     plain, lenient = compose("doubted").config, compose("doubted", ["per_rank=[seen]"]).config
-    assert (guarantee_of(plain), guarantee_of(lenient)) == ("exact", "repeatable")
+    assert (guarantee_of(toolkit_keys(plain)), guarantee_of(toolkit_keys(lenient))) == ("exact", "repeatable")
     older = {key: value for key, value in plain.items() if key != "per_rank"}
     assert identity(older) == identity(plain) != identity(lenient)
 

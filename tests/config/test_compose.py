@@ -6,9 +6,7 @@ from omegaconf import OmegaConf
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
 from toolkit.config.dependents import dependent_overrides
-from toolkit.config.files import BUILT_IN
 from toolkit.config.keys import identity
-from toolkit.config.schema import read_toolkit_keys
 
 BASE = "entry: mine.main\nlr: 1e-3\nwarp: true\nsteps: 10\nbatch_size: 64\nmicro_batch_size: 8\ndata: {root: null}\n"
 
@@ -81,12 +79,6 @@ def test_a_branchs_override_reaches_the_keys_that_interpolate_it(write, tmp_path
     write("old/hparams.json", json.dumps(old))
     implied = dependent_overrides(old, old | {"lr": 2}, tmp_path / "cfgs", "mine", [])
     assert compose("old/hparams.json", ["lr=2", *implied]).config == compose("mine", ["lr=2"]).config
-
-
-def test_the_schema_and_the_defaults_have_the_same_keys():
-    defaults = OmegaConf.to_container(OmegaConf.load(BUILT_IN / "toolkit_defaults.yaml")) | {"entry": "mine.main"}
-    absent_unless_used = {"init_from", "init_digest", "branch_digest"}
-    assert read_toolkit_keys(defaults).model_dump(exclude=absent_unless_used) == defaults
 
 
 def test_identity_ignores_what_cannot_change_a_result():

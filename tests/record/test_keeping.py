@@ -3,6 +3,7 @@
 import pytest
 
 from toolkit.config.keys import differences, identity
+from toolkit.config.toolkit_keys import CheckpointKeys
 from toolkit.record.checkpoints import Checkpoints
 
 
@@ -21,7 +22,7 @@ def test_pruning_leaves_what_is_to_be_kept(tmp_path, settings, kept):
     for step in range(1, 8):
         with checkpoints.writing(step, {"row": {"step": step, "loss": abs(step - 3)}}):
             pass
-        checkpoints.prune({"best_metric": None, "best_mode": "min"} | settings)
+        checkpoints.prune(CheckpointKeys(**settings))
     assert [each.step for each in checkpoints.newest_first()] == kept
 
 

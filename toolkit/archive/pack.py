@@ -121,7 +121,7 @@ def _choose_steps(folder: RunFolder, wanted: Sequence[str], say: Say) -> list[in
     stored = folder.checkpoints.newest_first()
     if not (stored or wanted):
         return []
-    settings = folder.read_config().get("checkpoint", {})
+    settings = folder.read_keys().checkpoint
     named = [each for each in wanted or ["best"] if each not in ("all", "last")]
     chosen = [folder.checkpoints.choose(each, settings, say) for each in named]
     return sorted({each.step for each in chosen + (stored if "all" in wanted else stored[:1])})

@@ -18,6 +18,7 @@ from toolkit.config.secrets import rules
 from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.secrets.spellings import spellings
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.machine import user_name
 from toolkit.record.provenance.schema import read_provenance
@@ -76,7 +77,7 @@ class Private:
         self._keep = {text.lower() for text in keep}
         makers = [each.rpartition("@") for each in manifest.makers()]
         users = {user_name(), *(user for user, _, _ in makers)}
-        people = users | _git_user(manifest.project) | {config.get("wandb", {}).get("entity") or ""}
+        people = users | _git_user(manifest.project) | {toolkit_keys(config).wandb.entity or ""}
         hosts = {socket.gethostname(), *(host for _, _, host in makers)}
         hosts |= {part for host in hosts for part in host.split(".", 1)}
         names = dict.fromkeys(hosts, "host") | dict.fromkeys(people, "name")

@@ -6,6 +6,7 @@ from pathlib import Path
 from toolkit.attempts.attempt_record import AttemptRecord, Start
 from toolkit.config.compose import Experiment
 from toolkit.config.paths import with_home
+from toolkit.config.toolkit_keys import DeepSpeedKeys
 from toolkit.launcher import shared_memory
 from toolkit.launcher.cluster.joined import launch_job
 from toolkit.launcher.console import Console, format_metrics
@@ -28,11 +29,11 @@ def make_job(
     mode: str, folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, output: Path | None = None
 ) -> Job:
     """`output` takes the place of the run's own output and log folders."""
-    config = experiment.config
-    if config.get("run_dir") and (start.project / with_home(config["run_dir"])).resolve() != folder.path.resolve():
+    config, keys = experiment.config, experiment.keys
+    if keys.run_dir and (start.project / with_home(keys.run_dir)).resolve() != folder.path.resolve():
         # The run was moved or copied. An experiment that writes to its config's run_dir must not use the old place.
         config = config | {"run_dir": str(folder.path.absolute())}
-    weights = initial_weights(start.original or folder, config)
+    weights = initial_weights(start.original or folder, keys)
     # A branch's changes apply whenever it starts from its parent's checkpoint, also in a resume or a replay.
     origin = manifest.parent if start.checkpoint and start.checkpoint.step == branch_step(manifest) else None
     changed = bool(start.changes or (origin and origin.changes and not origin.is_extension))
@@ -63,11 +64,11 @@ def make_job(
 
 def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, lock: int) -> Ended:
     job = make_job(TRAIN, folder, manifest, experiment, start)
-    console = Console(experiment.config["console"], folder.logs / "launcher.log")
+    console = Console(experiment.keys.console, folder.logs / "launcher.log")
     record = AttemptRecord(folder, manifest, experiment, start, console.log if start.replay else console.say)
     _introduce(folder, manifest, job, start, console)
     try:
-        with Mirrors(folder, experiment.config, experiment.secrets, console) as mirrors:
+        with Mirrors(folder, experiment.keys, experiment.secrets, console) as mirrors:
             on_event = mirrors.watching(record.on_event)
             outcome = launch_job(job, start.environment, experiment.secrets, console, on_event, lock)
             record.end(outcome)
@@ -93,7 +94,7 @@ def _introduce(folder: RunFolder, manifest: Manifest, job: Job, start: Start, co
         console.say(shortage)
     if start.changes and start.checkpoint:
         console.say(f"The run's guarantee is now '{manifest.guarantee}': {'; '.join(start.changes)}")
-    if job.config["backend"] != "deepspeed" and job.config["deepspeed"] != {"stage": None, "config": None}:
+    if job.keys.backend != "deepspeed" and job.keys.deepspeed != DeepSpeedKeys():
         console.say("The deepspeed settings are unused without backend=deepspeed.")
 
 

@@ -68,7 +68,7 @@ class AttemptRecord:
             config = self._secrets.as_recorded(config, folder.read_config())
         manifest.identity = identity(config)
         if not self._attempt.from_step:  # all of the result comes from this attempt, whatever came before
-            manifest.guarantee = guarantee_of(experiment.config)
+            manifest.guarantee = guarantee_of(experiment.keys)
             if start.changes:
                 manifest.doubts, manifest.needs_one_rank = [], []
         self._write_provenance()

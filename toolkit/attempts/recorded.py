@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.compose import Experiment, compose
-from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY, Config, data_root, is_script
+from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY, Config, data_root
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.record.files import read_json
 from toolkit.record.folder import Manifest, RunFolder
@@ -19,19 +20,26 @@ Differences = dict[str, tuple[Any, Any]]
 def recorded_experiment(folder: RunFolder, overrides: list[str], for_new_run: bool = False) -> Experiment:
     """The run's config with `overrides` applied, and its secrets read from the environment again."""
     manifest = folder.read_manifest()  # a newer format is refused as such, not for its unknown keys
-    if is_script(recorded := folder.read_config()):
+    recorded = folder.read_config()
+    if (before := toolkit_keys(recorded)).is_script:
         raise ToolkitError(
             f"{folder.path} is a recorded script, which has no checkpoints of ours. Try toolkit reproduce."
         )
-    experiment = compose(str(folder.hparams), overrides)
+    experiment = compose(str(folder.hparams), overrides, format_version=manifest.format_version)
+    now = toolkit_keys(experiment.config)
     if not for_new_run:
-        if experiment.config["run_dir"] is not None:
+        if now.run_dir is not None:
             raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
-        experiment.config["run_dir"] = recorded.get("run_dir")
+        experiment.config["run_dir"] = before.run_dir
     # Where it has a value and no digest, `init_from` is the experiment's own key.
-    is_ours = recorded.get(INIT_DIGEST) or (for_new_run and recorded.get(INIT_KEY) is None)
-    for key in (INIT_DIGEST, BRANCH_DIGEST, *([INIT_KEY] if is_ours else [])):
-        if experiment.config.get(key) != recorded.get(key):
+    is_ours = before.init_digest or (for_new_run and before.init_from is None)
+    changes = {
+        INIT_DIGEST: now.init_digest != before.init_digest,
+        BRANCH_DIGEST: now.branch_digest != before.branch_digest,
+        INIT_KEY: is_ours and now.init_from != before.init_from,
+    }
+    for key, is_changed in changes.items():
+        if is_changed:
             raise ToolkitError(
                 f"{key} cannot be changed here. To start from other weights: toolkit train EXP {INIT_KEY}=RUN"
             )
@@ -49,7 +57,7 @@ def working_folder(manifest: Manifest) -> Path:
 
 def on_allowed_ranks(config: Config, manifest: Manifest) -> Config:
     """`config`, with one rank if several would stop the run and the user has named no number."""
-    return config | {"nproc": 1} if manifest.needs_one_rank and config["nproc"] == "auto" else config
+    return config | {"nproc": 1} if manifest.needs_one_rank and toolkit_keys(config).nproc == "auto" else config
 
 
 def describe_need_of_one_rank(manifest: Manifest) -> str:

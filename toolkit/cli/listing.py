@@ -6,8 +6,8 @@ from datetime import datetime
 from pathlib import Path
 
 from toolkit.cli.terminal import say, say_table
-from toolkit.config.keys import OPERATIONAL
 from toolkit.config.paths import typed_path
+from toolkit.config.toolkit_keys import OPERATIONAL
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
 from toolkit.record.listing import (

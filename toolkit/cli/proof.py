@@ -66,7 +66,6 @@ def _positive(text: str) -> int:
 
 
 def _replay(options: argparse.Namespace) -> int:
-    from toolkit.config.keys import is_script
     from toolkit.record.find import find_run
     from toolkit.record.folder import RunFolder
     from toolkit.replay import proof
@@ -84,7 +83,7 @@ def _replay(options: argparse.Namespace) -> int:
     ):
         return code
     request = Request(options.overrides, options.ignore, verifies and options.edited_source, options.unprotected)
-    if not is_script(original.read_config()):
+    if not original.read_keys().is_script:
         if verifies:
             return not proof.verify(original, request, _say, options.after, options.steps, options.locate)
         return not proof.reproduce(original, request, _say, options.run_dir)

@@ -72,9 +72,9 @@ def _train(options: argparse.Namespace) -> int:
     if options.image is not None:
         from toolkit.launcher.container.run import train_in_image
 
-        if points and (run_dir := experiment.config["run_dir"]):
+        if points and (run_dir := experiment.keys.run_dir):
             experiment.config["run_dir"] = str(Path(run_dir).parent)  # all of the sweep's runs are to be written
-        if isinstance(parent := experiment.config.get("init_from"), str):  # its folder is to be mounted
+        if isinstance(parent := experiment.keys.init_from, str):  # its folder is to be mounted
             experiment.config["init_from"] = [parent, parent.rpartition("@")[0]]
         flags = [f"--{flag}" for flag in ("debug", "resume", "multirun") if getattr(options, flag)]
         flags += [f"--jobs={options.jobs}"] if options.jobs > 1 else []

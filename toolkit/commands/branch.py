@@ -84,7 +84,9 @@ def _experiment(parent: RunFolder, overrides: list[str]) -> Experiment:
     else:
         typed = [word for word in manifest.attempts[0].command[1:] if "=" in word and not word.startswith("-")]
     try:
-        implied = dependent_overrides(parent.read_config(), experiment.config, parent.cfgs, manifest.name, typed)
+        implied = dependent_overrides(
+            parent.read_config(), experiment.config, parent.cfgs, manifest.name, typed, manifest.format_version
+        )
     except ToolkitError as error:
         notify(f"Only the keys that you name change, and none that interpolates them. {error}")
         implied = []
@@ -94,15 +96,15 @@ def _experiment(parent: RunFolder, overrides: list[str]) -> Experiment:
 
 
 def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source: bool) -> Ended:
-    theirs, config = parent.read_manifest(), experiment.config
+    theirs, config, keys = parent.read_manifest(), experiment.config, experiment.keys
     project, held = working_folder(theirs), hold(parent, which)
     best = _best_before(parent, held)
-    initial_weights(parent, config)
-    require_trackers(config)
+    initial_weights(parent, keys)
+    require_trackers(keys)
     bound_nproc = nproc_that_the_bits_depend_on(theirs, parent.checkpoints.at(held.step + 1))
     device, nproc = place(on_allowed_ranks(config, theirs), bound_nproc, joined.joined_size())
     recorded = read_provenance(parent)
-    environment = rank_environment(config, recorded["environment"])
+    environment = rank_environment(keys, recorded["environment"])
     machine = provenance.collect(project, device, environment)
 
     history, data = History(parent, theirs), DataHashes(parent, config, project)
@@ -123,7 +125,7 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
     if standing_of(parent, theirs).guarantee == RECORDED != theirs.guarantee:  # a replay has withdrawn it
         manifest.guarantee = RECORDED
 
-    run_dir = config["run_dir"] and typed_path(config["run_dir"])
+    run_dir = keys.run_dir and typed_path(keys.run_dir)
     if run_dir and run_dir.resolve().is_relative_to(parent.path.resolve()):
         raise ToolkitError(f"{run_dir} is the parent's folder, or lies in it. Give the branch another run_dir.")
     folder = RunFolder(run_dir or new_run_path(f"{manifest.name}-branch", manifest.id))
@@ -154,7 +156,7 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
 
 def _best_before(parent: RunFolder, held: HeldCheckpoint) -> list[HeldCheckpoint]:
     """So that the branch's best checkpoint is that of all its steps, as far as the parent has kept them."""
-    settings = parent.read_config()["checkpoint"]
+    settings = parent.read_keys().checkpoint
     earlier = [each for each in parent.checkpoints.best_first(settings) if each.step <= held.step]
     with contextlib.suppress(FileNotFoundError):  # a live parent has just found a better one
         return [HeldCheckpoint(each) for each in earlier[:1] if each.step < held.step]
@@ -205,7 +207,7 @@ def _new_manifest(theirs: Manifest, experiment: Experiment, origin: Parent) -> M
         id=secrets.token_hex(4),
         created=now(),
         identity=identity(experiment.config),
-        guarantee=guarantee_of(experiment.config),
+        guarantee=guarantee_of(experiment.keys),
         project=str(working_folder(theirs)),
         launch_id=launch_id(os.environ)[0],
         reproduces=None,

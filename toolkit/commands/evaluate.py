@@ -38,13 +38,13 @@ def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edi
 def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, edited_source: bool) -> Ended:
     manifest, config = folder.read_manifest(), experiment.config
     project = working_folder(manifest)
-    checkpoint = folder.checkpoints.choose(which, config["checkpoint"], print)
+    checkpoint = folder.checkpoints.choose(which, experiment.keys.checkpoint, print)
     recorded = read_provenance(folder)
     device, nproc = place(on_allowed_ranks(config, manifest), joined_size=joined.joined_size())
-    environment = rank_environment(config, recorded["environment"])
+    environment = rank_environment(experiment.keys, recorded["environment"])
     output = _new_folder(lasting_output(folder) / f"{mode}-step{checkpoint.step}")
     write_json(output / "hparams.json", config)
-    console = Console(config["console"], output / "launcher.log")
+    console = Console(experiment.keys.console, output / "launcher.log")
     console.say(f"Restoring step {checkpoint.step} of {known_as(folder)}")
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)

@@ -38,7 +38,7 @@ def pin_weights(
     config.pop(INIT_DIGEST, None)
     if not (text := _as_typed(experiment)):
         return None
-    if (key := f"{config['entry']} {text}") not in known:
+    if (key := f"{experiment.keys.entry} {text}") not in known:
         known[key] = _find(experiment, text, goes_on)
     if weights := known[key]:
         config.update({INIT_KEY: text, INIT_DIGEST: weights.parent.digest})
@@ -52,7 +52,7 @@ def parent_at(kind: str, manifest: Manifest, checkpoint: HeldCheckpoint) -> Pare
 
 def _as_typed(experiment: Experiment) -> str:
     """Hydra takes an id such as 00123456 or 1234e567 for a number."""
-    value = experiment.config.get(INIT_KEY)
+    value = experiment.keys.init_from
     if isinstance(value, str) or value is None or value is False:
         return value or ""
     lines = (each.lstrip("+").partition("=") for each in reversed(experiment.hydra_job.overrides))
@@ -87,7 +87,7 @@ def _find(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | 
 
 def _of_an_earlier_start(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | None:
     """A second start must find its run, although the parent is pruned or gone by now, or the latest run is another."""
-    run_dir = typed_path(experiment.config["run_dir"] or str(RUNS))
+    run_dir = typed_path(experiment.keys.run_dir or str(RUNS))
     return _kept_by(runs_at_or_under([run_dir]) if goes_on else [RunFolder(run_dir)], text, experiment.name)
 
 
@@ -119,10 +119,10 @@ def _kept_by(folders: list[RunFolder], text: str, name: str | None = None) -> In
     found = []
     for folder in folders:
         try:
-            manifest, config = folder.read_manifest(), folder.read_config()
+            manifest, keys = folder.read_manifest(), folder.read_keys()
         except ToolkitError:
             continue
-        if config.get(INIT_DIGEST) and config.get(INIT_KEY) == text and name in (None, manifest.name):
+        if keys.init_digest and keys.init_from == text and name in (None, manifest.name):
             parents = [
                 each for each in (manifest.parent.lineage() if manifest.parent else []) if each.kind == INIT_FROM
             ]

@@ -71,7 +71,7 @@ def is_rank_zero() -> bool:
 
 def _describe(experiment: Experiment, snapshot: Snapshot | None) -> dict[str, Any]:
     try:
-        device = choose_device(experiment.config)
+        device = choose_device(experiment.keys)
     except ToolkitError as error:
         return {"refusal": str(error)}
     code = {name: digest for name, digest in (snapshot.hashes() if snapshot else {}).items() if name.endswith(".py")}

@@ -49,7 +49,7 @@ def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False,
 
 
 def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> Ended:
-    most = experiment.config["max_restarts"]
+    most = experiment.keys.max_restarts
     for number in range(1, most + 1):
         if ended.outcome.status != FAILED or ended.outcome.bad_input or ended.outcome.stop_requested:
             break
@@ -87,13 +87,13 @@ def resume_owned(
         return Ended(folder, Outcome(FINISHED))
 
     recorded = read_provenance(folder)
-    require_trackers(config)
+    require_trackers(experiment.keys)
     guarantee = standing_of(folder, manifest).guarantee
     bound_nproc = nproc_that_the_bits_depend_on(manifest, checkpoint) if guarantee == REPEATABLE else None
     device, nproc = place(on_allowed_ranks(config, manifest), bound_nproc, joined.joined_size())
     if manifest.needs_one_rank and nproc == 1:
         notify(describe_need_of_one_rank(manifest))
-    environment = rank_environment(config, recorded["environment"] if checkpoint else None)
+    environment = rank_environment(experiment.keys, recorded["environment"] if checkpoint else None)
     machine = provenance.collect(project, device, environment)
     data = DataHashes(folder, config, project)
     if DATA_ROOT in data.trees:
@@ -108,7 +108,7 @@ def resume_owned(
         changes.append("its checkpoints are gone, so it would start over and replace its metrics")
     # Whoever types another rank count has asked for it.
     other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
-    if config["nproc"] != nproc:
+    if experiment.keys.nproc != nproc:
         changes, other_ranks = changes + other_ranks, []
     is_as_before = not (changes or other_ranks or edited_source) and guarantee != RECORDED
     has_own_steps = checkpoint and checkpoint.step != branch_step(manifest)

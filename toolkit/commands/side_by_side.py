@@ -9,6 +9,7 @@ from dataclasses import replace
 from toolkit.attempts.attempt import Ended
 from toolkit.config.guarantee import REPEATABLE, guarantee_of
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.placement import choose_device, place
@@ -23,14 +24,15 @@ def shares_for(configs: Sequence[Config], jobs: int) -> list[Share]:
             "Under torchrun or srun, all ranks work on one run at a time. To run several side by side, start "
             "toolkit by itself, or use toolkit submit -m."
         )
-    device = "cuda" if any(choose_device(config) == "cuda" for config in configs) else "cpu"
-    shares = divide(jobs, device, all(config["share_gpus"] for config in configs))
-    for config in configs:
+    all_keys = list(map(toolkit_keys, configs))
+    device = "cuda" if any(choose_device(keys) == "cuda" for keys in all_keys) else "cpu"
+    shares = divide(jobs, device, all(keys.share_gpus for keys in all_keys))
+    for config, keys in zip(configs, all_keys, strict=True):
         with using(share_of(config, shares[0])):
             nproc = place(config)[1]
-        if guarantee_of(config) == REPEATABLE and nproc != place(config)[1]:
+        if guarantee_of(keys) == REPEATABLE and nproc != place(config)[1]:
             raise ToolkitError(
-                f"backend={config['backend']} repeats only on one rank count, and a run would get fewer ranks beside "
+                f"backend={keys.backend} repeats only on one rank count, and a run would get fewer ranks beside "
                 f"others than alone. Name the count, such as nproc={nproc}."
             )
     return shares
@@ -38,7 +40,7 @@ def shares_for(configs: Sequence[Config], jobs: int) -> list[Share]:
 
 def share_of(config: Config, share: Share) -> Share:
     """A run whose bits depend on its rank count gets as many CPU ranks as it would alone."""
-    return replace(share, cores=current_share().cores) if guarantee_of(config) == REPEATABLE else share
+    return replace(share, cores=current_share().cores) if guarantee_of(toolkit_keys(config)) == REPEATABLE else share
 
 
 def side_by_side(

@@ -64,8 +64,8 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
     for num, values in enumerate(product(*swept.values())):
         experiment = compose(name, [*fixed, *values], num)
         config = experiment.config
-        if config["entry"] not in snapshots:
-            snapshots[config["entry"]] = take_snapshot(config, Path.cwd(), experiment.secrets)
+        if (entry := experiment.keys.entry) not in snapshots:
+            snapshots[entry] = take_snapshot(config, Path.cwd(), experiment.secrets)
         weights = pin_weights(experiment, goes_on=True, known=known)
         shown = [experiment.secrets.hide_in_argument(value) for value in values]
         if twin := points.get(identity(config)):
@@ -73,7 +73,7 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
                 f"'{' '.join(twin.values)}' and '{' '.join(shown)}' are the same experiment. Sweep over keys that can "
                 "change a result. To try another rank count, use: toolkit reproduce RUN nproc=3"
             )
-        points[identity(config)] = Point(shown, experiment, snapshots[config["entry"]], weights)
+        points[identity(config)] = Point(shown, experiment, snapshots[entry], weights)
     _give_each_a_folder(points)
     return list(points.values())
 
@@ -156,9 +156,11 @@ def _would_be_reused(folder: RunFolder) -> bool:
 
 def _give_each_a_folder(points: dict[str, Point]) -> None:
     """A `run_dir` becomes the parent of its runs, unless interpolation makes it differ for each."""
-    distinct = len({point.experiment.config["run_dir"] for point in points.values()}) == len(points)
+    distinct = len({point.experiment.keys.run_dir for point in points.values()}) == len(points)
     for key, point in points.items():
         config = point.experiment.config
-        if config["run_dir"] and not (distinct and "${" in point.experiment.spelling["run_dir"]):
-            typed_path(config["run_dir"])  # refuses a URL, which Path would respell as a folder
-            config["run_dir"] = str(Path(config["run_dir"], f"{point.experiment.name}-{key[:10]}"))
+        if (run_dir := point.experiment.keys.run_dir) and not (
+            distinct and "${" in point.experiment.spelling["run_dir"]
+        ):
+            typed_path(run_dir)  # refuses a URL, which Path would respell as a folder
+            config["run_dir"] = str(Path(run_dir, f"{point.experiment.name}-{key[:10]}"))

@@ -84,7 +84,7 @@ def prepare(
     folder = folder or RunFolder(new_run_path(manifest.name, manifest.id))
     with folder.owned():
         _begin_record(folder, experiment, snapshot, weights)
-        environment = rank_environment(experiment.config)
+        environment = rank_environment(experiment.keys)
         start = Start(Path.cwd(), 0, environment, provenance.collect(Path.cwd(), "cpu", environment))
         AttemptRecord(folder, manifest, experiment, start).end(Outcome(INTERRUPTED))
     return folder
@@ -99,7 +99,7 @@ def _train(
     debug: bool = False,
 ) -> Ended:
     config, project = experiment.config, Path.cwd()
-    require_trackers(config)
+    require_trackers(experiment.keys)
     device, nproc = place(config, joined_size=joined.joined_size())
     if not (folder and folder.holds_a_run()):
         _refuse_mistyped_keys(experiment)
@@ -117,7 +117,7 @@ def _train(
             if folder.holds_a_run():
                 _refuse_mistyped_keys(experiment)
             _begin_record(folder, experiment, snapshot or take_snapshot(config, project, experiment.secrets), weights)
-            environment = rank_environment(config)
+            environment = rank_environment(experiment.keys)
             machine = provenance.collect(project, device, environment)
             ended = run_attempt(folder, manifest, experiment, Start(project, nproc, environment, machine), lock)
         return restart_after_failures(ended, experiment, lock)
@@ -125,8 +125,8 @@ def _train(
 
 def given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | None:
     """`run_dir`, or the run that this start should go on with: a requeued or restarted job finds its own."""
-    if experiment.config["run_dir"]:
-        return RunFolder(typed_path(experiment.config["run_dir"]))
+    if run_dir := experiment.keys.run_dir:
+        return RunFolder(typed_path(run_dir))
     job, may_be_restart = launch_id(os.environ)
     if not (continue_twin or may_be_restart):
         return None
@@ -177,7 +177,7 @@ def _new_manifest(
         name=experiment.name,
         created=now(),
         identity=identity(experiment.config),
-        guarantee=guarantee_of(experiment.config),
+        guarantee=guarantee_of(experiment.keys),
         project=str(Path.cwd()),
         debug=debug,
         argv=[experiment.secrets.hide_in_argument(word) for word in argv],
@@ -200,8 +200,8 @@ def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_ex
     changed = differences(folder.read_config(), experiment.config)
     for key in raised_lengths(changed) if may_extend else []:
         del changed[key]
-    if INIT_DIGEST not in changed and experiment.config.get(INIT_DIGEST):  # the same weights, wherever they lie now
-        experiment.config[INIT_KEY] = folder.read_config()[INIT_KEY]
+    if INIT_DIGEST not in changed and experiment.keys.init_digest:  # the same weights, wherever they lie now
+        experiment.config[INIT_KEY] = folder.read_keys().init_from
     if changed:
         raise ToolkitError(
             f"{folder.path} holds another experiment ({'; '.join(describe_differences(changed)[:8])}). "

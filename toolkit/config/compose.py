@@ -1,8 +1,8 @@
 """Turn an experiment's name and overrides into one resolved, validated config."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hydra.core.utils import setup_globals
@@ -21,6 +21,7 @@ from toolkit.config.reading import Reading, read_experiment
 from toolkit.config.resolving import Resolver, as_written
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.sources import ConfigFolders
+from toolkit.config.toolkit_keys import OPERATIONAL, ToolkitKeys, added_after, toolkit_keys
 from toolkit.config.validate import validate
 from toolkit.errors import ToolkitError, did_you_mean
 
@@ -40,18 +41,28 @@ class Experiment:
     hydra_job: HydraJob = field(default_factory=HydraJob)
     # Each names a setting that has no effect, or not the one that its author may expect.
     notices: list[str] = field(default_factory=list)
+    # Of the stored run whose config this is. None for a new run.
+    format_version: int | None = None
+
+    @property
+    def keys(self) -> ToolkitKeys:
+        return toolkit_keys(self.config, self.format_version)
 
 
-def compose(experiment: str, overrides: Sequence[str] = (), num: int = 0) -> Experiment:
+def compose(
+    experiment: str, overrides: Sequence[str] = (), num: int = 0, format_version: int | None = None
+) -> Experiment:
     """`experiment` names a config in ./cfgs or a built-in one, or is a file's path. `num` is its place in a sweep."""
     primary, folders = _locate(experiment)
-    reading = read_experiment(primary, folders, list(overrides), num)
-    if primary.name != HPARAMS:
-        return _finish(primary.stem, reading)
+    reading = read_experiment(primary, folders, list(overrides), num, format_version)
+    typed = {parse_override(text).key_or_group for text in overrides}
+    # A stored run may have keys of its own whose names toolkit has taken since.
+    unchecked = added_after(format_version) - (OPERATIONAL & typed)
     # A past run's config starts a new run; it must not point back at the old folder.
-    if not any(parse_override(text).key_or_group in ("run_dir", "hydra.run.dir") for text in overrides):
+    if primary.name == HPARAMS and not typed & {"run_dir", "hydra.run.dir"}:
         reading.config["run_dir"] = None
-    return _finish(primary.resolve().parent.name, reading)
+    name = primary.resolve().parent.name if primary.name == HPARAMS else primary.stem
+    return replace(_finish(name, reading, unchecked), format_version=format_version)
 
 
 def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> Experiment:
@@ -78,7 +89,7 @@ def group_options(experiment: str, group: str, overrides: Sequence[str]) -> list
     return config_names(own, group) or config_names([BUILT_IN], group)
 
 
-def _finish(name: str, reading: Reading) -> Experiment:
+def _finish(name: str, reading: Reading, unchecked: Collection[str] = ()) -> Experiment:
     config, written, defaults = reading.config, reading.written, read_defaults()
     spelling = {key: repr(value) for key, value in flatten(written).items() if key != "local_rank"}
     notices = reading.notices + fill_nulls(config, defaults)
@@ -87,10 +98,11 @@ def _finish(name: str, reading: Reading) -> Experiment:
         engine["config"] = read_deepspeed_config(engine["config"])  # the record must not depend on the file
     secrets = Secrets.find(config, reading.environment)
     try:
-        config = validate(secrets.hide_in_config(config, written))
+        config = validate(secrets.hide_in_config(config, written), unchecked)
     except ToolkitError as error:
         raise ToolkitError(with_advice(str(error), defaults)) from None
-    if config["backend"] == "deepspeed" and (ignored := ignored_keys(config["deepspeed"]["config"] or {})):
+    keys = toolkit_keys(config)
+    if keys.backend == "deepspeed" and (ignored := ignored_keys(read_deepspeed_config(keys.deepspeed.config or {}))):
         notices.append(f"DeepSpeed has no such settings, so these have no effect: {', '.join(ignored)}.")
     return Experiment(name, config, secrets, reading.files, spelling, "", reading.job.without(secrets), notices)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,21 @@ from toolkit.config.files import SUFFIXES, find_config
 from toolkit.config.keys import Config, differences, flatten
 
 
-def dependent_overrides(old: Config, new: Config, folder: Path, name: str, overrides: list[str]) -> list[str]:
+def dependent_overrides(
+    old: Config, new: Config, folder: Path, name: str, overrides: list[str], format_version: int | None = None
+) -> list[str]:
     """Overrides for those keys. `old` was composed from the config `name` in `folder`, with `overrides`."""
     primary, changed = find_config(name, [folder]), differences(old, new)
     files = (path for path in folder.rglob("*") if path.suffix in SUFFIXES)
     if not (primary and changed and any(b"${" in path.read_bytes() for path in files)):
         return []
-    first = compose(str(primary), overrides)
+    composed = partial(compose, str(primary), format_version=format_version)
+    first = composed(overrides)
     interpolated = {key for key, text in first.spelling.items() if "${" in text}
     # An extension or an earlier branch has changed these since.
     moved = _setting(old, (differences(first.config, old).keys() & first.spelling.keys()) - interpolated)
-    before = flatten(compose(str(primary), [*overrides, *moved]).config if moved else first.config)
-    after = flatten(compose(str(primary), [*overrides, *moved, *_setting(new, changed)]).config)
+    before = flatten(composed([*overrides, *moved]).config if moved else first.config)
+    after = flatten(composed([*overrides, *moved, *_setting(new, changed)]).config)
     recorded = flatten(old)
     # A value that does not come out as recorded was overridden since, or drawn at random.
     followers = [key for key in sorted(interpolated - changed.keys()) if before.get(key, ...) == recorded.get(key)]

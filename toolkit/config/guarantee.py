@@ -1,6 +1,7 @@
 """What a run promises about its bits."""
 
-from toolkit.config.keys import Config, deepspeed_stage, is_script
+from toolkit.config.keys import deepspeed_stage
+from toolkit.config.toolkit_keys import ToolkitKeys
 
 EXACT, REPEATABLE, RECORDED = "exact", "repeatable", "recorded"
 
@@ -8,14 +9,11 @@ EXACT, REPEATABLE, RECORDED = "exact", "repeatable", "recorded"
 NUMERICS_VERSION = 1
 
 
-def guarantee_of(config: Config) -> str:
-    if is_script(config):
-        return RECORDED
-    switches = config["determinism"]
+def guarantee_of(keys: ToolkitKeys) -> str:
     # TF32 is a precision, and repeats like any other. Benchmarking chooses kernels by the clock.
-    if switches["cudnn_benchmark"] or not switches["kernels"]:
+    if keys.is_script or keys.determinism.cudnn_benchmark or not keys.determinism.kernels:
         return RECORDED
-    fixed_order = config["backend"] in ("exact", "fsdp") or (
-        config["backend"] == "deepspeed" and deepspeed_stage(config) < 2
+    fixed_order = keys.backend in ("exact", "fsdp") or (
+        keys.backend == "deepspeed" and deepspeed_stage(keys.deepspeed) < 2
     )
-    return EXACT if fixed_order and not config.get("per_rank") else REPEATABLE
+    return EXACT if fixed_order and not keys.per_rank else REPEATABLE

@@ -7,20 +7,16 @@ import re
 from typing import Any
 
 from toolkit.config.secrets.rules import Place, as_text, children, secret_spans
+from toolkit.config.toolkit_keys import NEWEST_KEYS, OPERATIONAL, DeepSpeedKeys, ToolkitKeys, added_after
 
 Config = dict[str, Any]
 
-# These cannot change a result. `device` can, but `auto` says nothing: the record compares the hardware itself.
-OPERATIONAL = frozenset(
-    {"nproc", "device", "share_gpus", "workers", "prefetch", "timeout", "run_dir", "console", "source_limit_mb"}
-    | {"max_restarts", "checkpoint", "tags", "tensorboard", "wandb", "fsdp_blocks"}
-)
 # The experiment's own keys that a resume may raise.
 LENGTHS = ("steps", "epochs")
 # toolkit writes these into the config of a run that starts from another's weights, or from its whole state.
 INIT_KEY, INIT_DIGEST, BRANCH_DIGEST = "init_from", "init_digest", "branch_digest"
-# Keys that came after the first release, with their defaults. At its default, such a key counts as absent.
-_ADDED: Config = {INIT_KEY: None, "compile": False, "per_rank": []}
+# The keys that came after the first release, with their defaults. `compile` is the built-in experiments'.
+_ADDED: Config = {key: getattr(ToolkitKeys(), key) for key in added_after(1)} | {"compile": False}
 _SECRET = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
 
 
@@ -39,11 +35,6 @@ def data_root(config: Config) -> str | None:
     return root if isinstance(root, str) else None
 
 
-def is_script(config: Config) -> bool:
-    """Whether this is the record of an unmodified script, made by `toolkit run`."""
-    return "entry" not in config
-
-
 def dotted(entry: str) -> str:
     """`module:function` is another spelling of `module.function`."""
     return entry if ".py:" in entry else entry.replace(":", ".")
@@ -57,11 +48,11 @@ def split_entry(entry: str) -> tuple[str | None, str, str]:
     return None, *entry.rpartition(".")[::2]
 
 
-def deepspeed_stage(config: Config) -> int:
+def deepspeed_stage(keys: DeepSpeedKeys) -> int:
     """`deepspeed.stage`, or else that of `deepspeed.config`. With neither it is 1, which shards and is exact."""
-    stage, stated = config["deepspeed"]["stage"], config["deepspeed"]["config"]
-    if stage is None and stated:
-        stage = flatten(stated).get("zero_optimization.stage", 0)
+    stage = keys.stage
+    if stage is None and keys.config and isinstance(keys.config, dict):
+        stage = flatten(keys.config).get("zero_optimization.stage", 0)
     return stage if stage in (0, 1, 2, 3) else 1
 
 
@@ -71,8 +62,8 @@ def identity(config: Config) -> str:
 
 
 def has_identity(config: Config, recorded: str) -> bool:
-    """An earlier release hashed the added keys too, where an experiment had them as its own."""
-    return recorded in (identity(config), _hash(_defining(config, absent={})))
+    """An earlier release hashed the later keys too, where an experiment had them as its own."""
+    return any(recorded == _hash(_defining(config, format_version)) for format_version in range(1, NEWEST_KEYS + 1))
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
@@ -109,9 +100,13 @@ def _hash(defining: Config) -> str:
     return hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()
 
 
-def _defining(config: Config, absent: Config = _ADDED) -> Config:
+def _defining(config: Config, format_version: int | None = None) -> Config:
+    """As the release of that format saw it. None stands for this one."""
+    later = added_after(format_version)
     # The weights count, and not where they were found. Without their digest, the key is the experiment's own.
-    ignored = OPERATIONAL | {INIT_KEY} if config.get(INIT_DIGEST) else OPERATIONAL
+    ignored = (OPERATIONAL | {INIT_KEY} if config.get(INIT_DIGEST) else OPERATIONAL) - later
+    # At its default, a key that came after the first release counts as absent.
+    absent = {key: value for key, value in _ADDED.items() if key not in later and format_version != 1}
     flat = flatten({key: value for key, value in config.items() if key not in ignored})
     flat = {key: value for key, value in flat.items() if repr(absent.get(key, ...)) != repr(value)}  # 0 is not False
     if flat.get("backend") == "fsdp":  # it gives the same bits

@@ -17,7 +17,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from toolkit.config.clashes import SHARED_SECTIONS
-from toolkit.config.files import DEFAULTS, read_defaults
+from toolkit.config.files import DEFAULTS
 from toolkit.config.keys import INIT_KEY, Config, flatten
 from toolkit.config.limits import MOST_CONFIGS, Budget
 from toolkit.config.resolving import NeedsEntry, as_written
@@ -84,7 +84,7 @@ def _merge(source: ConfigFolders, overrides: list[Override]) -> Loaded:
     repository.cache = counting.cache
     _refuse_too_much([str(each.config_path) for each in defaults], repository)
     stated: Config = {}
-    ours = list(read_defaults())
+    ours = list(source.defaults)
     for default in (each for each in defaults if each.config_path != DEFAULTS):
         _note_stated(loader._load_single_config(default, repository).config, ours, stated)
     config = loader._compose_config_from_defaults_list(defaults, repository)

@@ -13,7 +13,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
 
 from toolkit.config.clashes import OWN_VALUES, is_foreign
 from toolkit.config.entry_process import call_after_import
-from toolkit.config.files import HPARAMS, read_config, read_defaults
+from toolkit.config.files import HPARAMS, read_config
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.hydra_settings import override_dirname, take_settings
 from toolkit.config.keys import LENGTHS, Config, dotted, flatten, split_entry
@@ -45,27 +45,36 @@ class Reading:
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
 
 
-def read_experiment(primary: Path, folders: list[Path], overrides: list[str], num: int) -> Reading:
+def read_experiment(
+    primary: Path, folders: list[Path], overrides: list[str], num: int, format_version: int | None
+) -> Reading:
     entries: list[object] = []
     try:
-        return _read(primary, folders, overrides, num, entries)
+        return _read(primary, folders, overrides, num, format_version, entries)
     except NeedsEntry as need:
         typed = [each.value() for each in map(parse_override, overrides) if each.key_or_group == "entry"]
         entry = [as_written(read_config(primary)[0]).get("entry"), *typed, *entries][-1]
         if primary.name == HPARAMS or not isinstance(entry, str) or entry.startswith(("???", "toolkit.")):
             raise
         try:
-            return call_after_import(dotted(entry), _read, primary, folders, overrides, num, [])
+            return call_after_import(dotted(entry), _read, primary, folders, overrides, num, format_version, [])
         except ImportError as error:
             failure = Secrets.find({}).hide(str(error))
             raise ToolkitError(f"{need} The entry's module may supply it, but cannot be imported: {failure}") from None
 
 
-def _read(primary: Path, folders: list[Path], overrides: list[str], num: int, entries: list[object]) -> Reading:
+def _read(
+    primary: Path,
+    folders: list[Path],
+    overrides: list[str],
+    num: int,
+    format_version: int | None,
+    entries: list[object],
+) -> Reading:
     """`entries` gets the entry as soon as it is known."""
     parsed = list(map(_single, overrides))
     setup_globals()
-    source = ConfigFolders(primary, folders)
+    source = ConfigFolders(primary, folders, format_version)
     loaded = load(source, parsed)
     config, files = loaded.config, dict(source.used)
     settings, notices = take_settings(config, source.hydra_choices, parsed)
@@ -80,7 +89,7 @@ def _read(primary: Path, folders: list[Path], overrides: list[str], num: int, en
     past = texts(as_written(read_config(primary)[0])) if primary.name == HPARAMS else ()
     recorded = {text for _, text in past if _WAS_DEFERRED.search(text)}
     resolver = Resolver(config, str(primary), datetime.fromisoformat(job.started), recorded)
-    resolved, name = _resolve(resolver, written, job, loaded.stated)
+    resolved, name = _resolve(resolver, written, job, loaded.stated, source.defaults)
     check_override_types(source, parsed, [*loaded.choices, *_left_open(loaded.stated)])
     for key in resolved.get(OWN_VALUES, ()) if OWN_VALUES not in written else ():
         notices.append(
@@ -117,10 +126,11 @@ def _add_hydra_section(config: DictConfig, settings: Config, job: HydraJob) -> N
         config["hydra"] = OmegaConf.create(facts)
 
 
-def _resolve(resolver: Resolver, written: Config, job: HydraJob, stated: Config) -> tuple[Config, str]:
+def _resolve(
+    resolver: Resolver, written: Config, job: HydraJob, stated: Config, defaults: Config
+) -> tuple[Config, str]:
     """The launcher reads our keys, so they get their final values. Also returns the job's name."""
     known = {_CWD: str(Path.cwd()), _DIRNAME: job.without(Secrets.find({})).override_dirname}
-    defaults = read_defaults()
     stated = {
         key: resolver.resolve(key) if isinstance(value, str) and "${" in value else value
         for key, value in stated.items()

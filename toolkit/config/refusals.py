@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import WORDING
 from toolkit.errors import did_you_mean
 
 if TYPE_CHECKING:
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 Schema = dict[str, Any]
 
-# A field's schema may word its own rule under this name.
-WORDING = "wording"
 UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _ABSENT = object()
 _KINDS = {"boolean": "true or false", "null": "null", "string": "text", "array": "a list", "object": "a section"}

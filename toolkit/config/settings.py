@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
@@ -11,12 +11,13 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from toolkit.config.keys import Config
 from toolkit.config.missing import without_missing
 from toolkit.config.refusals import Refusal, Schema, explain, likeliest, place, schema_of
-from toolkit.config.schema import ToolkitKeys
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError
 
 T = TypeVar("T")
 
+_OURS = {each.name for each in fields(ToolkitKeys)}
 _CONVERTED = ("int_type", "float_type", "bool_type")
 
 
@@ -25,7 +26,7 @@ def read_settings(declared: type[T], stored: Config) -> T:
     adapter, schema = _describe(declared)
     config = without_missing(OmegaConf.create(stored))
     if schema.get("additionalProperties") is False:
-        ours = ToolkitKeys.model_fields.keys() - schema["properties"].keys()
+        ours = _OURS - schema["properties"].keys()
         config = {key: value for key, value in config.items() if key not in ours}
     refusals = _slips(adapter, schema, config, stored)
     try:
@@ -81,5 +82,5 @@ def _whole_if_it_can_be(spelling: str) -> int | float:
 
 def _is_stray(refusal: Refusal) -> bool:
     """The top level and our own sections hold keys that an experiment need not declare."""
-    is_shared = len(refusal.path) < 2 or refusal.path[0] in ToolkitKeys.model_fields or refusal.key == "data.root"
+    is_shared = len(refusal.path) < 2 or refusal.path[0] in _OURS or refusal.key == "data.root"
     return refusal.is_unknown and not is_shared and not (refusal.section or {}).get("additionalProperties")

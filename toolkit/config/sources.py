@@ -12,7 +12,8 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 
-from toolkit.config.files import BUILT_IN, DEFAULTS, config_names, find_config, read_config
+from toolkit.config.files import BUILT_IN, DEFAULTS, config_names, find_config, read_config, read_defaults
+from toolkit.config.toolkit_keys import left_to_the_experiment
 from toolkit.errors import ToolkitError
 
 # The name under which Hydra asks for the experiment's own file, wherever that lies.
@@ -23,9 +24,11 @@ HYDRAS_OWN = "hydra/config"
 class ConfigFolders(ConfigSource):
     """Hydra's own file source misses .yml and .json, and loses a `# @package` line behind a BOM."""
 
-    def __init__(self, primary: Path, folders: list[Path]) -> None:
+    def __init__(self, primary: Path, folders: list[Path], format_version: int | None = None) -> None:
         super().__init__(provider="toolkit", path="toolkit://" + ", ".join(map(str, folders)))
         self.primary, self.folders = primary, list(folders)
+        self._not_ours = left_to_the_experiment(format_version)
+        self.defaults = {key: value for key, value in read_defaults().items() if key not in self._not_ours}
         self.used: dict[str, Path] = {}
         # What the defaults lists chose for Hydra itself, such as `hydra/launcher`. These need not be installed.
         self.hydra_choices: dict[str, Any] = {}
@@ -56,6 +59,8 @@ class ConfigFolders(ConfigSource):
         path = self._find(config_path)
         assert path is not None
         content, text = read_config(path)
+        for key in self._not_ours if config_path == DEFAULTS else ():
+            content.pop(key, None)
         header = self._get_header_dict(text)
         listed = OmegaConf.to_container(OmegaConf.masked_copy(content, "defaults")).get("defaults") or []  # type: ignore[union-attr]
         if not isinstance(listed, list) or not all(listed):

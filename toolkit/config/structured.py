@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from toolkit.config.clashes import CLASSES, with_own_values
 from toolkit.config.files import read_defaults
 from toolkit.config.keys import Config, split_entry
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
 
 
@@ -31,7 +32,7 @@ def as_hydra_gives(stored: Config, notify: Callable[[str], None]) -> DictConfig:
     for key, name in stored.get(CLASSES, []):
         module, _, inner = name.partition(":")
         try:
-            module = split_entry(stored["entry"])[1] if module == "__main__" else module
+            module = split_entry(toolkit_keys(stored).entry)[1] if module == "__main__" else module
             classes[key] = attrgetter(inner)(import_module(module))
         except (ImportError, AttributeError):
             notify(

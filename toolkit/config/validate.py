@@ -2,15 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from toolkit.config.keys import Config, data_root, dotted
+from toolkit.config.toolkit_keys import Precision
 from toolkit.errors import ToolkitError
 
-MOST_RANKS = 256
-Precision = Literal["fp32", "fp64", "bf16", "fp16"]
 PRECISIONS: tuple[str, ...] = get_args(Precision)
 
 
@@ -43,15 +42,15 @@ POSITIVE = Rule("a number above 0", lambda value: type(value) in (int, float) an
 NOT_NEGATIVE = Rule("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
 
 
-def validate(config: Config) -> Config:
+def validate(config: Config, unchecked: Collection[str] = ()) -> Config:
     """Check `config`, and settle the spellings that have one meaning (`steps=1e3`, `~/data`) in place."""
-    from toolkit.config.schema import read_toolkit_keys
+    from toolkit.config.schema import check_toolkit_keys
 
     _settle_spellings(config)
     _check_storable(config, "")
     if isinstance(config.get("data"), dict):
         (TEXT | NULL).check("data.root", config["data"].get("root"))
-    read_toolkit_keys(config)
+    check_toolkit_keys({key: value for key, value in config.items() if key not in unchecked})
     if "steps" in config:
         (whole(0) | NULL).check("steps", config["steps"])
     for prefix, batch_size, micro_batch_size in batch_sizes(config):

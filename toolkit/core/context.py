@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,7 +16,6 @@ from toolkit.core.hazards.own_seed import OwnSeed
 from toolkit.core.hazards.unseeded import Unseeded
 from toolkit.core.own_code import OwnCode
 from toolkit.core.seeds import RandomStreams
-from toolkit.core.toolkit_keys import toolkit_keys
 from toolkit.core.update.buffers import Buffers, layouts_digest
 from toolkit.core.update.precision import Precision
 from toolkit.core.variables.caches import Caches, Slots
@@ -32,7 +32,7 @@ T = TypeVar("T")
 class Context:
     def __init__(self, job: Job, world: World, events: Events) -> None:
         self.job, self.world, self.events = job, world, events
-        self.keys = toolkit_keys(job.config)
+        self.keys = job.keys
         self.removes_hazards = job.format.removes_hazards
         self.streams = RandomStreams(self.keys.seed, world.device, fills_first_word=self.removes_hazards)
         self.precision = Precision(self.keys.precision, world.device)
@@ -53,7 +53,7 @@ class Context:
         self.clocks = Clocks(self.own_code, lambda: self.step is not None, is_synthetic)
         self.rank_numbers = RankNumbers(self.own_code, self.clocks, events)
         # The variables that `per_rank` names are exempt, and all else is checked.
-        self.is_exact = guarantee_of(job.config | {"per_rank": []}) == EXACT
+        self.is_exact = guarantee_of(replace(self.keys, per_rank=[])) == EXACT
         # The first loader's batch and micro-batch size.
         self.batch_sizes: tuple[int, int] | None = None
         self.tracer = Tracer(job, world.rank) if job.replay and job.replay.traced else None

@@ -238,7 +238,7 @@ class Clock:
     @property
     def _proves_resumes(self) -> bool:
         job = self._context.job
-        return self._training and not (job.replay or job.debug) and guarantee_of(job.config) != RECORDED
+        return self._training and not (job.replay or job.debug) and guarantee_of(job.keys) != RECORDED
 
     def _save(self, left_early: bool = False) -> None:
         if self._recorder:

@@ -32,7 +32,7 @@ class Recorder:
         self._training, self._events, self._run_dir = job.mode == TRAIN, events, job.run_dir
         self._watch = FolderWatch.in_rank(job)
         self._folder = RunFolder.pinned(self._watch.anchor) if self._training else RunFolder(Path(job.run_dir))
-        self._settings = job.config["checkpoint"]
+        self._settings = job.keys.checkpoint
         self._secrets = Secrets.named_by(job.config)
         checkpoint = Checkpoint.in_folder(Path(job.checkpoint)) if self._training and job.checkpoint else None
         restored = checkpoint.index if checkpoint else {}
@@ -83,7 +83,7 @@ class Recorder:
         return self._replayed is not None and replay_mismatch(next(self._replayed, {}), row) is not None
 
     def checkpoint_is_due(self, row: Row) -> bool:
-        periods, minutes = (self._settings["every"], self._settings.get("keep_every")), self._settings["minutes"]
+        periods, minutes = (self._settings.every, self._settings.keep_every), self._settings.minutes
         by_step = any(every and row["step"] % every == 0 for every in periods)
         by_clock = time.monotonic() - self._last_save > 60 * (minutes or math.inf)
         return by_step or by_clock or self._is_best(row)

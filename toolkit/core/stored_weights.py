@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from toolkit.config.keys import is_script
 from toolkit.core.checkpoint.packing import unpack
 from toolkit.core.checkpoint.tensor_files import read_tensors
 from toolkit.errors import ToolkitError, abbreviate
@@ -28,13 +27,13 @@ def read_weights(folder: RunFolder, name: str, which: str) -> dict[str, Any]:
 
 
 def _choose(folder: RunFolder, which: str) -> Checkpoint:
-    config = folder.read_config()
-    if is_script(config):
+    keys = folder.read_keys()
+    if keys.is_script:
         raise ToolkitError(
             f"{folder.path} records a script, so it has no checkpoints. Load the files that the script wrote; "
             "the record's `outputs` names them."
         )
-    return folder.checkpoints.named(which, config["checkpoint"])
+    return folder.checkpoints.named(which, keys.checkpoint)
 
 
 def _state_dict(checkpoint: Checkpoint, name: str) -> dict[str, Any]:

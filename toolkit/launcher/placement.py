@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from toolkit.config.deepspeed.plan import plan_engine
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
 from toolkit.config.validate import batch_sizes
 from toolkit.errors import ToolkitError
 from toolkit.launcher.share import current_share
@@ -17,20 +18,21 @@ _MOST_AUTO_CPU_RANKS = 8
 
 def place(config: Config, earlier_nproc: int | None = None, joined_size: int | None = None) -> tuple[str, int]:
     """The device and the rank count. On CPUs, `nproc=auto` keeps `earlier_nproc`. A joined world has its own size."""
-    device = choose_device(config)
-    keep = earlier_nproc if device == "cpu" and config["nproc"] == "auto" else None
+    keys = toolkit_keys(config)
+    device = choose_device(keys)
+    keep = earlier_nproc if device == "cpu" and keys.nproc == "auto" else None
     nproc = joined_size or keep or choose_nproc(config, device)
-    if config["backend"] == "deepspeed":
+    if keys.backend == "deepspeed":
         if find_spec("deepspeed") is None:
             raise ToolkitError("backend=deepspeed needs DeepSpeed. Install it with: pip install 'deepspeed==0.20.*'.")
         sizes = [(batch, micro) for _, batch, micro in batch_sizes(config)]
-        plan_engine(config, nproc, sizes[0] if len(sizes) == 1 else None)  # refuses a bad config before ranks start
+        plan_engine(keys, nproc, sizes[0] if len(sizes) == 1 else None)  # refuses a bad config before ranks start
     return device, nproc
 
 
-def choose_device(config: Config) -> str:
+def choose_device(keys: ToolkitKeys) -> str:
     has_cuda = hardware.torch_build()["cuda"] is not None
-    if config["device"] == "cpu" or (config["device"] == "auto" and not (has_cuda and hardware.gpus())):
+    if keys.device == "cpu" or (keys.device == "auto" and not (has_cuda and hardware.gpus())):
         return "cpu"
     if not has_cuda:
         raise ToolkitError(
@@ -46,10 +48,10 @@ def choose_device(config: Config) -> str:
 
 
 def choose_nproc(config: Config, device: str) -> int:
-    nproc: int | str = config["nproc"]
-    share = current_share()
+    keys, share = toolkit_keys(config), current_share()
+    nproc = keys.nproc
     if isinstance(nproc, int):
-        if device == "cuda" and nproc > len(share.gpus) and not config["share_gpus"]:
+        if device == "cuda" and nproc > len(share.gpus) and not keys.share_gpus:
             raise ToolkitError(
                 f"nproc={nproc} needs as many GPUs, and {len(share.gpus)} can be seen. "
                 "Lower nproc, or pass share_gpus=true to put several ranks on one card."
@@ -59,10 +61,10 @@ def choose_nproc(config: Config, device: str) -> int:
         return len(share.gpus)
     # A CPU rank helps only if it has a micro-batch to work on and cores to itself.
     micro_batches = max((batch // micro for _, batch, micro in batch_sizes(config)), default=1)
-    return max(1, min(int(micro_batches), share.cores // int(config["threads"]), _MOST_AUTO_CPU_RANKS))
+    return max(1, min(int(micro_batches), share.cores // keys.threads, _MOST_AUTO_CPU_RANKS))
 
 
-def rank_environment(config: Config, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
+def rank_environment(keys: ToolkitKeys, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
     """`recorded` is an earlier attempt's environment: whatever in it affects the bits is put back as it was."""
     environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}
     if not environment["PYTHONHASHSEED"].isdigit():
@@ -72,11 +74,11 @@ def rank_environment(config: Config, recorded: Mapping[str, str] | None = None) 
     if recorded is not None:
         environment = {name: value for name, value in environment.items() if not AFFECTS_BITS.fullmatch(name)}
         environment |= {name: value for name, value in recorded.items() if AFFECTS_BITS.fullmatch(name)}
-    environment |= {f"{library}_NUM_THREADS": str(config["threads"]) for library in ("OMP", "MKL", "OPENBLAS")}
+    environment |= {f"{library}_NUM_THREADS": str(keys.threads) for library in ("OMP", "MKL", "OPENBLAS")}
     # By default glibc returns each freed activation to the kernel, and the next step pays to fault it in again.
     environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
     environment.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
-    if config.get("backend") == "fsdp" and choose_device(config) == "cpu":
+    if keys.backend == "fsdp" and choose_device(keys) == "cpu":
         # Scraps in glibc's caches keep the gaps that gathered weights leave from merging, so the heap would only grow.
         environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
     # A thread pool that a tokenizer starts would not survive the fork of the loader's workers.

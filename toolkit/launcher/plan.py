@@ -58,4 +58,4 @@ def modules_to_preload(job: Job) -> list[str]:
         return []
     # Every optimizer imports torch._dynamo, which takes as long as torch itself.
     modules = [RANK_MODULE, "torch._dynamo", "torch._inductor.config"]
-    return modules + ["deepspeed"] * (job.config["backend"] == "deepspeed")
+    return modules + ["deepspeed"] * (job.keys.backend == "deepspeed")

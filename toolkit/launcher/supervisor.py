@@ -191,7 +191,7 @@ class _Supervisor:
         if seconds < self._notable_silence or self._job.debug or self._job.mode == SCRIPT:
             return
         self._notable_silence *= 2
-        timeout = self._job.config.get("timeout")
+        timeout = self._job.keys.timeout
         if not self._started:
             state = "The ranks are still importing torch or connecting to each other."
         elif self._patience:
@@ -207,7 +207,7 @@ class _Supervisor:
         if self._heartbeat:
             self._heartbeat.own_sign_of_life = last
             last = max(last, self._heartbeat.last_sign_of_life)
-        timeout = None if self._job.debug else self._job.config.get("timeout")
+        timeout = None if self._job.debug else self._job.keys.timeout
         # Until a rank has spoken, the time goes to importing torch, which a short timeout should not have to cover.
         return timeout is not None and self._silence.seconds(last) > (
             timeout if self._started else max(timeout, _START_SECONDS)
@@ -220,7 +220,7 @@ class _Supervisor:
     def _report_hang(self) -> Outcome:
         self._dump_stacks()
         error = (
-            f"No rank made progress for timeout={self._job.config['timeout']} seconds. Each rank's stack is in "
+            f"No rank made progress for timeout={self._job.keys.timeout} seconds. Each rank's stack is in "
             f"{self._job.log_dir}. If the work is only slow, raise timeout."
         )
         return Outcome(FAILED, error, error)

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from toolkit.core.fused import Layout, Packing
 from toolkit.core.tensors import as_bytes, from_bytes
-from toolkit.core.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.parallel.gpus import assign_gpus, nccl_can_join
 from toolkit.parallel.hub import Hub
@@ -219,7 +218,7 @@ def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
     uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
     store.set(f"gpus/{rank}", " ".join(uuids))
     visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
-    chosen = assign_gpus(visible, toolkit_keys(job.config).share_gpus)
+    chosen = assign_gpus(visible, job.keys.share_gpus)
     torch.cuda.set_device(chosen[rank])
     card = torch.cuda.get_device_properties(chosen[rank])
     return torch.device("cuda", chosen[rank]), nccl_can_join(store, rank, job.world_size, card)

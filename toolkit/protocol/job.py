@@ -3,10 +3,12 @@
 import json
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
 from toolkit.record.formats import Format
 
 # Two of the modes of a job. The others are "eval" and "predict".
@@ -81,6 +83,10 @@ class Job:
     @property
     def format(self) -> Format:
         return Format(self.format_version)
+
+    @cached_property
+    def keys(self) -> ToolkitKeys:
+        return toolkit_keys(self.config, self.format_version)
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))

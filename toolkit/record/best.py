@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import CheckpointKeys
 from toolkit.record.checkpoints import Checkpoint, cost
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row, lowest_row
@@ -58,10 +59,10 @@ def main_metric(runs: Iterable[tuple[Best | None, Row]]) -> str | None:
     return votes.most_common(1)[0][0] if votes else None
 
 
-def find_best(folder: RunFolder, settings: Config, newest_first: list[Checkpoint], latest: Row) -> Best | None:
+def find_best(folder: RunFolder, settings: CheckpointKeys, newest_first: list[Checkpoint], latest: Row) -> Best | None:
     """Each improvement is saved, so only the rows after the newest checkpoint are searched. `latest` has `step`."""
-    metric, mode = settings["best_metric"], settings["best_mode"]
-    if metric not in latest:
+    metric, mode = settings.best_metric, settings.best_mode
+    if metric is None or metric not in latest:
         return _stand_in(latest)
     found = [best_so_far(settings, newest_first)]
     saved = next((each.step for each in newest_first if each.index), -1)
@@ -71,7 +72,7 @@ def find_best(folder: RunFolder, settings: Config, newest_first: list[Checkpoint
     return Best(metric, row[metric], row["step"], mode) if row else None
 
 
-def best_so_far(settings: Config, newest_first: list[Checkpoint]) -> Row:
+def best_so_far(settings: CheckpointKeys, newest_first: list[Checkpoint]) -> Row:
     """The best step and its value, up to the newest of these checkpoints. Empty if there is none."""
     found = []
     for checkpoint in newest_first:
@@ -82,17 +83,17 @@ def best_so_far(settings: Config, newest_first: list[Checkpoint]) -> Row:
     return better(settings, *found)
 
 
-def note_on_best(settings: Config, row: Row) -> Config:
-    return {"metric": settings["best_metric"], "mode": settings["best_mode"], "row": row}
+def note_on_best(settings: CheckpointKeys, row: Row) -> Config:
+    return {"metric": settings.best_metric, "mode": settings.best_mode, "row": row}
 
 
-def better(settings: Config, *rows: Row) -> Row:
+def better(settings: CheckpointKeys, *rows: Row) -> Row:
     """The step and value of the best of `rows`. The earlier step wins a tie."""
     rated = [(rating, row["step"], row) for row in rows if (rating := cost(row, settings)) is not None]
     if not rated:
         return {}
     row = min(rated, key=lambda each: each[:2])[2]
-    return {name: row[name] for name in ("step", settings["best_metric"])}
+    return {name: row[name] for name in ("step", settings.best_metric) if name}
 
 
 def _stand_in(latest: Row) -> Best | None:

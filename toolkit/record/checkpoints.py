@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import CheckpointKeys
 from toolkit.errors import ToolkitError
 from toolkit.record.files import sha256_of, sync, write_json
 from toolkit.record.metrics import Row
@@ -110,12 +110,12 @@ class Checkpoints:
         found = [Checkpoint(self.path / name[0], int(name[1])) for name in names if name]
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
-    def best_first(self, settings: Config) -> list[Checkpoint]:
+    def best_first(self, settings: CheckpointKeys) -> list[Checkpoint]:
         """Those whose step logged `checkpoint.best_metric`. The earlier step wins a tie."""
         costs = [(cost(each.own_row, settings), each.step, each) for each in self.newest_first()]
         return [each for _, _, each in sorted(entry for entry in costs if entry[0] is not None)]
 
-    def choose(self, which: str, settings: Config, notify: Callable[[str], None]) -> Checkpoint:
+    def choose(self, which: str, settings: CheckpointKeys, notify: Callable[[str], None]) -> Checkpoint:
         """`which` is `best` (the last, if no step logged the metric), `last`, a step, or a checkpoint's folder."""
         stored = self.newest_first()
         if which in ("best", "last"):
@@ -129,7 +129,7 @@ class Checkpoints:
         advice = f"Choose best, last, or one of the steps {steps}." if stored else "Train or resume the run first."
         raise ToolkitError(f"{self.path.parent} has no sound checkpoint '{which}'. {advice}")
 
-    def named(self, which: str, settings: Config) -> Checkpoint:
+    def named(self, which: str, settings: CheckpointKeys) -> Checkpoint:
         """Unlike `choose`, it gives a damaged one, since another would pass for the weights that were asked for."""
         run, stored = self.path.parent, self.newest_first()
         if not stored:
@@ -170,9 +170,9 @@ class Checkpoints:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def prune(self, settings: Config) -> None:
-        stored, every = self.newest_first(), settings.get("keep_every")
-        newest = stored if settings["keep"] == "all" else stored[: settings["keep"]]
+    def prune(self, settings: CheckpointKeys) -> None:
+        stored, every = self.newest_first(), settings.keep_every
+        newest = stored if settings.keep == "all" else stored[: settings.keep]
         kept = {each.step for each in newest + self.best_first(settings)[:1]}
         for checkpoint in stored:
             if checkpoint.step not in kept and not (every and checkpoint.step % every == 0):
@@ -196,12 +196,12 @@ def first_sound(candidates: list[Checkpoint], notify: Callable[[str], None]) -> 
     return None
 
 
-def cost(row: Row, settings: Config) -> float | None:
+def cost(row: Row, settings: CheckpointKeys) -> float | None:
     """The row's `checkpoint.best_metric`, signed so that lower is better."""
-    value = row.get(settings["best_metric"])
+    value = row.get(settings.best_metric) if settings.best_metric else None
     if not isinstance(value, int | float):
         return None
-    return value if settings["best_mode"] == "min" else -value
+    return value if settings.best_mode == "min" else -value
 
 
 def _write_index(folder: Path, index: dict[str, Any]) -> None:

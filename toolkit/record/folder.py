@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.record import lease, lock
 from toolkit.record.anchor import Anchor
@@ -245,6 +246,10 @@ class RunFolder:
     def read_config(self) -> Config:
         config: Config = read_json(self.hparams)
         return config
+
+    def read_keys(self) -> ToolkitKeys:
+        format_version = self.read_manifest().format_version  # first, since it refuses a newer format
+        return toolkit_keys(self.read_config(), format_version)
 
     def read_manifest(self) -> Manifest:
         path = self.part(MANIFEST)

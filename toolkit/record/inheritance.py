@@ -13,7 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from toolkit.config.keys import INIT_DIGEST, Config
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError
 from toolkit.record.anchor import Anchor
 from toolkit.record.checkpoints import LOOP_VARIABLES, OUTPUT_FILES, TRAINING_STATE, Checkpoint, Checkpoints
@@ -63,7 +63,7 @@ class HeldCheckpoint:
 def hold(folder: RunFolder, which: str, weights_only: bool = False) -> HeldCheckpoint:
     """`which` is `best` (the last, if no step logged the metric), `last` or a step."""
     while True:
-        chosen = folder.checkpoints.named(which, folder.read_config().get("checkpoint", {}))
+        chosen = folder.checkpoints.named(which, folder.read_keys().checkpoint)
         try:
             return HeldCheckpoint(chosen, weights_only)
         except FileNotFoundError:  # a live run has pruned it meanwhile
@@ -79,12 +79,12 @@ def weights_of(folder: RunFolder) -> Checkpoints:
     return Checkpoints(inherited(folder).part("weights"))
 
 
-def initial_weights(folder: RunFolder, config: Config) -> Checkpoint | None:
+def initial_weights(folder: RunFolder, keys: ToolkitKeys) -> Checkpoint | None:
     """Those of `init_from`, if the run has any. They are checked."""
-    if not config.get(INIT_DIGEST):
+    if not keys.init_digest:
         return None
     kept = weights_of(folder)
-    return _sound(next(iter(kept.newest_first()), Checkpoint(kept.path, 0)), config[INIT_DIGEST])
+    return _sound(next(iter(kept.newest_first()), Checkpoint(kept.path, 0)), keys.init_digest)
 
 
 def branch_step(manifest: Manifest) -> int | None:

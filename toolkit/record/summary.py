@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.record.best import Best, find_best
 from toolkit.record.checkpoints import Checkpoint
@@ -46,6 +47,7 @@ class Summary:
     # As `latest`, but with NaN and infinities as the texts that the record holds.
     latest_as_stored: Row = field(repr=False, compare=False)
     _newest_first: list[Checkpoint] = field(repr=False, compare=False)
+    _keys: ToolkitKeys = field(repr=False, compare=False)
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -56,7 +58,7 @@ class Summary:
             stored = folder.checkpoints.newest_first()
             newest = next((each.index for each in stored if each.index), None)
             latest = latest_metrics(folder.metrics, newest["latest"] if newest else {})
-            tags = [*config.get("tags", []), *config.get("wandb", {}).get("tags", [])]
+            keys = toolkit_keys(config, manifest.format_version)
             standing = standing_of(folder, manifest)
             return cls(
                 id=str(manifest.id),
@@ -71,13 +73,14 @@ class Summary:
                 guarantee_reason=standing.reason,
                 doubts=standing.doubts,
                 needs_one_rank=tuple(manifest.needs_one_rank),
-                tags=tuple(dict.fromkeys(map(str, tags))),
+                tags=tuple(keys.all_tags),
                 format_version=manifest.format_version,
                 config=config,
                 attempts=tuple(manifest.attempts),
                 parent=manifest.parent,
                 latest_as_stored=latest,
                 _newest_first=stored,
+                _keys=keys,
             )
 
     @property
@@ -98,17 +101,17 @@ class Summary:
     def best_checkpoint(self) -> int | None:
         """None if no checkpoint's step logged `checkpoint.best_metric`."""
         with reading(self.folder):
-            best = self.folder.checkpoints.best_first(self.config["checkpoint"]) if "checkpoint" in self.config else []
+            best = self.folder.checkpoints.best_first(self._keys.checkpoint)
         return best[0].step if best else None
 
     @cached_property
     def best(self) -> Best | None:
         """Of the main metric. None if the run has no such metric, or no finite value of it."""
-        if "checkpoint" not in self.config:
+        if self._keys.is_script:
             return None
         with reading(self.folder):
             latest = self.latest_as_stored | {"step": self.step}
-            return find_best(self.folder, self.config["checkpoint"], self._newest_first, latest)
+            return find_best(self.folder, self._keys.checkpoint, self._newest_first, latest)
 
     @cached_property
     def performance(self) -> Performance | None:

@@ -45,7 +45,7 @@ def plan_window(replayer: Replayer, after: str | None, steps: int | None, say: S
     if after is None:
         start, crossed = _default_start(replayer, near, steps)
     elif after not in ("start", "0", str(history.first_step)):
-        start = checkpoints.choose(after, replayer.experiment.config["checkpoint"], say)
+        start = checkpoints.choose(after, replayer.experiment.keys.checkpoint, say)
         if start.step <= history.first_step and replayer.origin:  # the steps up to there are the parent's
             start = replayer.origin
         if start.step >= history.last_step and not history.finished:
@@ -82,14 +82,14 @@ def recorded_layout(replayer: Replayer, step: int) -> Layout:
     if replayer.takes_any_ranks:
         most = min(nproc, max(8, hardware.usable_cores()))
         nproc = _first_that_fits(replayer, range(most, 0, -1)) or place(config)[1]
-    return Layout(nproc, replayer.original.read_config()["workers"])
+    return Layout(nproc, replayer.original.read_keys().workers)
 
 
 def named_layout(replayer: Replayer, step: int) -> Layout:
     """What the user named, and the rest as recorded."""
     config = replayer.experiment.config
     nproc = place(config)[1] if "nproc" in replayer.named else recorded_layout(replayer, step).nproc
-    return Layout(nproc, config["workers"])
+    return Layout(nproc, replayer.experiment.keys.workers)
 
 
 def sound_starts(replayer: Replayer, before: int) -> Iterable[Checkpoint | None]:
@@ -126,13 +126,13 @@ def describe_coverage(replayer: Replayer, window: Window, opening: Window | None
         note(crossed, f"the {kind} at step {step}, {how}", f"the {kind} at step {step}")
     restored = abbreviate(str(step) for step in (first, *window.restores) if step and step not in history.resumes)
     note(restored, f"a restore in a new process after step {restored}", "a restore")
-    counts, workers = history.rank_counts(first, last), replayer.original.read_config()["workers"]
+    counts, workers = history.rank_counts(first, last), replayer.original.read_keys().workers
     had, why = " and ".join(map(str, sorted(counts))), ""
     if replayer.manifest.needs_one_rank:
         why = ", on which this run would be stopped"
     elif not replayer.takes_any_ranks:
         why = ", which this run does not promise"
-    elif choose_device(replayer.experiment.config) == "cuda" and len(hardware.gpus()) == 1:
+    elif choose_device(replayer.experiment.keys) == "cuda" and len(hardware.gpus()) == 1:
         why = " (on one GPU, pass nproc=2 share_gpus=true)"
     note(counts != {layout.nproc}, f"nproc={layout.nproc}, where the original had {had}", f"another rank count{why}")
     other_workers = f"workers={layout.workers}, where the original had {workers}"
@@ -150,7 +150,7 @@ def describe_coverage(replayer: Replayer, window: Window, opening: Window | None
 def _default_start(replayer: Replayer, near: int, steps: int | None) -> tuple[Checkpoint | None, int]:
     """Where to begin, and the last resume that the window is to cross (0: none)."""
     history = replayer.history
-    far = steps - 1 if steps else max(near, _FAR_STEPS, replayer.original.read_config()["checkpoint"]["every"] or 0)
+    far = steps - 1 if steps else max(near, _FAR_STEPS, replayer.original.read_keys().checkpoint.every or 0)
     if not history.resumes:
         return next(iter(sound_starts(replayer, history.last_step))), 0
     starts = {each.step if each else 0: each for each in sound_starts(replayer, history.last_step)}
@@ -174,10 +174,10 @@ def other_rank_count(replayer: Replayer, first: int, last: int) -> int | None:
     """One that these steps did not have, if the run takes any and this machine has room for it."""
     if not replayer.takes_any_ranks:
         return None
-    config, had = replayer.experiment.config, replayer.history.rank_counts(first, last)
-    on_gpus = choose_device(config) == "cuda"
+    had = replayer.history.rank_counts(first, last)
+    on_gpus = choose_device(replayer.experiment.keys) == "cuda"
     # Two ranks can take turns on one core. Otherwise, the count nearest to the original's needs the least new memory.
-    most = len(hardware.gpus()) if on_gpus else max(2, hardware.usable_cores() // config["threads"])
+    most = len(hardware.gpus()) if on_gpus else max(2, hardware.usable_cores() // replayer.experiment.keys.threads)
     counts = [*range(min(most, max(had)), 0, -1), *range(2, max(most, 3) + 1)]
     return _first_that_fits(replayer, (count for count in counts if count not in had))
 

@@ -75,7 +75,7 @@ def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Path | N
         folder, config, history = new_folder_for_copy(original, run_dir), replayer.experiment.config, replayer.history
         is_doubted = replayer.manifest.doubts and "nproc" not in replayer.named
         nproc = (other_rank_count(replayer, 0, history.last_step) if is_doubted else None) or place(config)[1]
-        window = Window(None, history.last_step, Layout(nproc, config["workers"]), history.finished)
+        window = Window(None, history.last_step, Layout(nproc, replayer.experiment.keys.workers), history.finished)
         judge, trial = Judge(replayer, request.ignore, say), run_trial(replayer, window, folder, {})
         judge.report(window, verdict := judge.judge(trial))
         # A record that was edited explains a difference, and checking it is not worth the time otherwise.

@@ -71,7 +71,7 @@ class Replayer:
         self.original, self.manifest, self._project = original, original.read_manifest(), working
         last_attempt = self.manifest.attempts[-1]
         # Whether any number of ranks should give the bits. A doubt about that is for a replay to settle.
-        self.takes_any_ranks = guarantee_of(original.read_config()) == EXACT and not self.manifest.needs_one_rank
+        self.takes_any_ranks = guarantee_of(original.read_keys()) == EXACT and not self.manifest.needs_one_rank
         nproc = "auto" if self.takes_any_ranks else last_attempt.nproc
         as_recorded = [f"nproc={nproc}", f"device={last_attempt.device}", "wandb.mode=disabled", "max_restarts=0"]
         self.experiment = recorded_experiment(original, [*as_recorded, *overrides])
@@ -86,7 +86,7 @@ class Replayer:
         self.edits = take_snapshot(config, project, hidden) if edited_source else None
         self.source_note = describe_source(original, project, edited_source)
         self._recorded = read_provenance(original)
-        self._environment = rank_environment(self.experiment.config, self._recorded["environment"])
+        self._environment = rank_environment(self.experiment.keys, self._recorded["environment"])
         self._machine = provenance.collect(working, place(self.experiment.config)[0], self._environment)
         self.history = History(original, self.manifest)
         # Where the run's own steps begin: at a branch's first checkpoint, or else at none.
@@ -132,7 +132,7 @@ class Replayer:
         manifest = folder.read_manifest() if folder.holds_a_run() else self._begin(folder)
         first = after.step if after else 0
         config = self.experiment.config | self.history.lengths_after(first) | settings
-        if config["run_dir"]:  # the experiment may write there itself
+        if self.experiment.keys.run_dir:  # the experiment may write there itself
             config["run_dir"] = str(folder.path.absolute())
         experiment = replace(self.experiment, config=config)
         extended = differences(config | self.history.lengths_after(max(0, first - 1)), config)

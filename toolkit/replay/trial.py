@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import CheckpointKeys, toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.checkpoints import Checkpoints
@@ -67,7 +68,7 @@ def run_trial(
             pass_on_branch_point(replayer.original, folder)
             begin_at_branch_point(folder, replayer.original, replayer.origin.step)
         if after and not is_kept and after.step < window.last:
-            earlier = Checkpoints(after.path.parent).best_first(settings["checkpoint"])
+            earlier = Checkpoints(after.path.parent).best_first(toolkit_keys(settings).checkpoint)
             sound = (each for each in earlier if each.step <= after.step and not each.damage())
             pass_on(islice(sound, 1), folder.checkpoints)
         if after:
@@ -98,13 +99,11 @@ def scratch_trial(
     replayer: Replayer, window: Window, traced: bool = False, clock_origin: float | None = None, save_at: int = 0
 ) -> Iterator[Trial]:
     """Only the saves at which a process ends are made, that of step `save_at`, and any that `run.load_best` needs."""
-    saves = {"every": save_at, "minutes": None, "keep": _KEEP_ALL, "best_metric": None, "best_mode": "min"}
+    saves = CheckpointKeys(every=save_at, minutes=None, keep=_KEEP_ALL, best_metric=None)
     if _may_load_best(replayer, window):
-        recorded = replayer.original.read_config()["checkpoint"]
-        saves |= {"keep": 1, "keep_every": save_at or None} | {
-            key: recorded[key] for key in ("best_metric", "best_mode")
-        }
-    settings = {"console": "file", "tensorboard": False, "checkpoint": saves}
+        recorded = replayer.original.read_keys().checkpoint
+        saves = replace(recorded, every=save_at, minutes=None, keep=1, keep_every=save_at or None)
+    settings = {"console": "file", "tensorboard": False, "checkpoint": asdict(saves)}
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
         yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin, is_kept=False)
 

@@ -13,7 +13,8 @@ from jinja2 import Environment, StrictUndefined
 
 import toolkit
 from toolkit.config.guarantee import EXACT
-from toolkit.config.keys import OPERATIONAL, Config
+from toolkit.config.keys import Config
+from toolkit.config.toolkit_keys import OPERATIONAL
 from toolkit.errors import ToolkitError
 from toolkit.record.best import Best, main_metric
 from toolkit.record.folder import BRANCH, RunFolder

@@ -8,6 +8,7 @@ from pathlib import Path
 from toolkit.attempts.attempt import Ended, make_job
 from toolkit.attempts.attempt_record import AttemptRecord, Start
 from toolkit.config.compose import Experiment
+from toolkit.config.toolkit_keys import ScriptKeys, ToolkitKeys
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import choose_device, rank_environment
 from toolkit.launcher.supervisor import Outcome, supervise
@@ -56,10 +57,11 @@ class Execution:
     ) -> None:
         self._folder, self._manifest, self._experiment = folder, manifest, experiment
         self._project = project = Path(manifest.project)
-        environment = rank_environment(experiment.config, recorded_environment)
-        self.environment = with_own_network(environment, experiment.config["nproc"])
-        machine = provenance.collect(project, choose_device({"device": "auto"}), self.environment)
-        start = Start(project, experiment.config["nproc"] or 1, self.environment, machine)
+        environment = rank_environment(experiment.keys, recorded_environment)
+        self._keys = ScriptKeys(**experiment.config)
+        self.environment = with_own_network(environment, self._keys.nproc)
+        machine = provenance.collect(project, choose_device(ToolkitKeys(device="auto")), self.environment)
+        start = Start(project, self._keys.nproc or 1, self.environment, machine)
         self._record = AttemptRecord(folder, manifest, experiment, start)
         replay = Replay(rows="", sandbox_base=str(sandbox_base.root)) if sandbox_base else None
         self.job = replace(make_job(SCRIPT, folder, manifest, experiment, start), replay=replay)
@@ -69,12 +71,11 @@ class Execution:
         self._outcome: Outcome
 
     def run(self, lock: int, copies: Path | None = None) -> None:
-        config = self._experiment.config
         self._console.say(f"Recording {self._manifest.name} in {self._folder.path}")
         # A replay can really write to its own folder alone.
         place = self._folder.path.absolute() if self.job.replay else None
         with tempfile.NamedTemporaryFile(prefix=".toolkit-notes-", dir=place) as notes:
-            own = script_environment(config["seed"], config["nproc"], Path(notes.name), copies)
+            own = script_environment(self._keys.seed, self._keys.nproc, Path(notes.name), copies)
             self._outcome = supervise(
                 self.job, self.environment | own, self._experiment.secrets, self._console, lock=lock
             )

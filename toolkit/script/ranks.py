@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 
 from toolkit.config.secrets.hiding import reveal
+from toolkit.config.toolkit_keys import ScriptKeys
 from toolkit.launcher.cluster.environment import LOOPBACK
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import JOB_FILE, Job
@@ -48,7 +49,7 @@ def script_environment(seed: int, nproc: int | None, notes: Path, copies: Path |
 def become_script(scratch: str, events: Events) -> None:
     job = Job.read(Path(scratch, JOB_FILE))
     environment = {**os.environ, "PYTHONPATH": os.environ["TOOLKIT_SCRIPT_PYTHONPATH"]}
-    if job.config["nproc"] is None:  # a script that finds RANK takes itself to be distributed
+    if ScriptKeys(**job.config).nproc is None:  # a script that finds RANK takes itself to be distributed
         for name in _RANK_VARIABLES:
             del environment[name]
         environment |= json.loads(environment.pop("TOOLKIT_SCRIPT_RANK"))

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 from toolkit.attempts.attempt import Ended
@@ -10,7 +11,8 @@ from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED
 from toolkit.config.keys import identity
 from toolkit.config.secrets.hiding import Secrets
-from toolkit.config.validate import MOST_RANKS, NULL, whole
+from toolkit.config.toolkit_keys import MOST_RANKS, ScriptKeys
+from toolkit.config.validate import NULL, whole
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.diff.written import NO_RESULT, own_folders
 from toolkit.record.files import now, read_json
@@ -37,7 +39,7 @@ def record_script(
     argv = [hidden.hide_in_argument(word) for word in command]
     threads = 1 if nproc else hardware.usable_cores()
     stated = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    config = {"command": argv, "seed": seed, "nproc": nproc, "threads": int(stated) if stated.isdigit() else threads}
+    config = asdict(ScriptKeys(argv, seed, nproc, int(stated) if stated.isdigit() else threads))
     snapshot = snapshot_of([Tree("project", project)], None, source_limit_mb, hidden)
     name = next((Path(word).stem for word in argv if word.endswith((".py", ".sh"))), Path(argv[0]).name)
     run_id = secrets.token_hex(4)

@@ -10,6 +10,7 @@ from pathlib import Path
 from toolkit.attempts.recorded import changes_to_machine, working_folder
 from toolkit.config.compose import Experiment
 from toolkit.config.secrets.hiding import Secrets, reveal
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import choose_device
 from toolkit.record.diff.written import Written, compare_written, own_folders, span_of
@@ -77,7 +78,7 @@ def _run_again(
     options = {"edited_source": request.edited_source, "unprotected": request.unprotected}
     with sandbox_base_of(original, project, absent, copies, **options) as sandbox_base, folder.owned() as lock:
         say(describe_source(original, project, request.edited_source))
-        machine = provenance.collect(None, choose_device({"device": "auto"}), {})
+        machine = provenance.collect(None, choose_device(ToolkitKeys(device="auto")), {})
         changes = {
             MACHINE: changes_to_machine(original, recorded, machine),
             DATA: DataHashes(original, config, sandbox_base.of(project)).changes(),

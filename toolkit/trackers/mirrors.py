@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from types import TracebackType
 from typing import Self
 
-from toolkit.config.keys import Config
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import Console
 from toolkit.protocol.events import Event, Listener, Progress
@@ -34,14 +34,10 @@ _NEEDED_ONLINE = {"WANDB_API_KEY", "HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"}
 _LOCATIONS = {"HOME", "PATH", "PYTHONHOME", "PYTHONPATH", "LD_LIBRARY_PATH"}
 
 
-def wandb_mode(config: Config) -> str:
-    return str(config.get("wandb", {}).get("mode", "disabled"))
-
-
-def require_trackers(config: Config) -> None:
-    if wandb_mode(config) != "disabled" and find_spec("wandb") is None:
+def require_trackers(keys: ToolkitKeys) -> None:
+    if keys.wandb.mode != "disabled" and find_spec("wandb") is None:
         raise ToolkitError(
-            f"wandb.mode={wandb_mode(config)} needs the wandb package, which is not installed. "
+            f"wandb.mode={keys.wandb.mode} needs the wandb package, which is not installed. "
             "Install it with: pip install 'wandb>=0.32', or set wandb.mode=disabled."
         )
 
@@ -49,13 +45,13 @@ def require_trackers(config: Config) -> None:
 class Mirrors:
     """Leaving the block brings each tracker up to date, so the manifest should hold the run's end by then."""
 
-    def __init__(self, folder: RunFolder, config: Config, secrets: Secrets, console: Console) -> None:
+    def __init__(self, folder: RunFolder, keys: ToolkitKeys, secrets: Secrets, console: Console) -> None:
         self._folder, self._console = folder, console
         wanted = {
-            TENSORBOARD: config.get("tensorboard", True),
-            WANDB: wandb_mode(config) != "disabled" and not folder.read_manifest().debug,
+            TENSORBOARD: keys.tensorboard,
+            WANDB: keys.wandb.mode != "disabled" and not folder.read_manifest().debug,
         }
-        self._workers = [_Worker(name, folder, config, secrets, console) for name in wanted if wanted[name]]
+        self._workers = [_Worker(name, folder, keys, secrets, console) for name in wanted if wanted[name]]
         self._started = False
 
     def watching(self, listener: Listener) -> Listener:
@@ -110,13 +106,13 @@ class Mirrors:
 class _Worker(threading.Thread):
     """Keeps one tracker's process going. A process that failed is replaced later, and the new one catches up."""
 
-    def __init__(self, name: str, folder: RunFolder, config: Config, secrets: Secrets, console: Console) -> None:
+    def __init__(self, name: str, folder: RunFolder, keys: ToolkitKeys, secrets: Secrets, console: Console) -> None:
         super().__init__(name=name, daemon=True)
         self._folder, self._secrets, self._console = folder, secrets, console
         assert folder.held_lock, "only a folder's owner may start its trackers"
         self._lock_identity = folder.held_lock.identity
-        self._mode = wandb_mode(config) if name == WANDB else "local"
-        self._patience: float = config["wandb"].get("wait", _USUAL_WAIT) if name == WANDB else _USUAL_WAIT
+        self._mode = keys.wandb.mode if name == WANDB else "local"
+        self._patience: float = keys.wandb.wait if name == WANDB else _USUAL_WAIT
         self._guard = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         self._ending, self._killed = threading.Event(), False

@@ -9,6 +9,7 @@ from typing import Any
 
 import wandb
 
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.record.anchor import Anchor
 from toolkit.record.folder import FAILED, FolderLost, RunFolder
 from toolkit.record.metrics import Row
@@ -50,14 +51,14 @@ class WandbRun:
         self._home = Anchor(home)
         _isolate(mode, home)
         self.held = None if self._online else _held_offline(home, manifest.id)
-        section = config.get("wandb", {})
+        keys = toolkit_keys(config, manifest.format_version)
         fallback = os.environ.get("WANDB_PROJECT") or re.sub(r"[/\\#?%:,]", "_", Path(manifest.project).name)[:128]
         self._run = wandb.init(
             id=manifest.id,
             name=manifest.name,
-            project=section.get("project") or fallback or None,
-            entity=section.get("entity"),
-            tags=list(dict.fromkeys([*config.get("tags", []), *section.get("tags", [])])),
+            project=keys.wandb.project or fallback or None,
+            entity=keys.wandb.entity,
+            tags=keys.all_tags,
             config=config,
             allow_val_change=True,
             dir=home.parent,

@@ -10,6 +10,7 @@ from typing import Any
 from toolkit.config.deepspeed.document import AUTO, Document, read_deepspeed_config
 from toolkit.config.deepspeed.patch import ZERO, patch_deepspeed_config
 from toolkit.config.keys import Config, deepspeed_stage, flatten
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError
 
 _UNSUPPORTED = (
@@ -40,15 +41,15 @@ class Plan:
 
 
 def plan_engine(
-    config: Config,
+    keys: ToolkitKeys,
     world_size: int,
     sizes: tuple[int, int] | None,
     clip: float | None = None,
     parameters: int | None = None,
 ) -> Plan:
     """`sizes` is the batch and micro-batch size, or None where no loader tells them."""
-    stage = deepspeed_stage(config)
-    document = Document(read_deepspeed_config(config["deepspeed"]["config"] or {}))
+    stage = deepspeed_stage(keys.deepspeed)
+    document = Document(read_deepspeed_config(keys.deepspeed.config or {}))
     _refuse_unsupported(document)
     optimizer, scheduler = _take_optimizer(document), document.get("scheduler")
     if scheduler and AUTO in flatten(scheduler).values():
@@ -71,7 +72,7 @@ def plan_engine(
         world_size=world_size,
         batch_size=slots * micro_batch_size,
         micro_batch_size=micro_batch_size,
-        precision=config["precision"],
+        precision=keys.precision,
         stage=stage,
         clip=clip,
         parameters=parameters,
@@ -80,7 +81,7 @@ def plan_engine(
     clip, fp16 = document.get("gradient_clipping") or None, dict(document.get("fp16") or {})
     for key in ("fp16.enabled", "bf16.enabled", "torch_autocast.enabled"):
         if document.get(key):
-            document.set(key, False, f"the learner computes in {config['precision']} over fp32 weights")
+            document.set(key, False, f"the learner computes in {keys.precision} over fp32 weights")
     for key in ("data_types", "communication_data_type", "managed_gradient_accumulation"):
         document.remove(key, "the learner accumulates gradients in fp32")
     if stage < 2:

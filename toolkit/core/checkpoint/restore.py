@@ -44,7 +44,7 @@ class Restore:
         place = context.streams.place
         if not job.changed:  # the set-up may have taken its seed from the clock
             place.own_seed = self._found.own_seed or ""
-        same_seed = self._earlier.seed == job.config["seed"] and self._found.own_seed in (None, place.own_seed)
+        same_seed = self._earlier.seed == job.keys.seed and self._found.own_seed in (None, place.own_seed)
         is_changed = job.changed or (job.extended and job.format.extends_with_new_settings)
         self._merge = Merge(same_seed, context.notify) if is_changed else None
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from toolkit.config.keys import OPERATIONAL, Config, flatten
+from toolkit.config.keys import Config, flatten
+from toolkit.config.toolkit_keys import OPERATIONAL
 from toolkit.errors import abbreviate
 from toolkit.record.files import sha256_of
 

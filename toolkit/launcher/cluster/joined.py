@@ -100,7 +100,7 @@ def follow(rendezvous: Rendezvous, secrets: Secrets) -> Any:
     while "job" in (message := rendezvous.wait_for(topic := rendezvous.next_topic())):
         job = Job.from_json(message["job"])
         if not _get_ready(rendezvous, topic, _why_not_shared(rendezvous, job, Path(message["token"]))):
-            environment = rank_environment(job.config, message["environment"])
+            environment = rank_environment(job.keys, message["environment"])
             _supervise_own_rank(rendezvous, topic, job, environment, secrets, Console("file", Path(os.devnull)))
     rendezvous.put(f"{topic}/heard/{rendezvous.rank}", True)
     return message["end"]

@@ -8,6 +8,7 @@ from toolkit.config.compose import Experiment
 from toolkit.config.keys import data_root
 from toolkit.config.paths import typed_path, with_home
 from toolkit.config.secrets.rules import texts
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
 
@@ -37,7 +38,7 @@ def mounts_for(experiment: Experiment, project: Path) -> list[Mount]:
         mounts.append(_mount(root, project, read_only=True))
     elif root and not _mount(root, project, read_only=True).target.is_relative_to(project):
         raise ToolkitError(f"data.root={root} does not exist, so it cannot be mounted. Check the path.")
-    runs = _mount(str(typed_path(config["run_dir"] or str(RUNS))), project, read_only=False)
+    runs = _mount(str(typed_path(toolkit_keys(config).run_dir or str(RUNS))), project, read_only=False)
     if not runs.target.is_relative_to(project) or any(runs.target.is_relative_to(each.target) for each in mounts):
         runs.source.mkdir(parents=True, exist_ok=True)
         mounts.append(runs)

@@ -44,7 +44,7 @@ def run_in_image(name: str, experiment: Experiment, arguments: list[str]) -> int
     """Run `toolkit` with `arguments`, given the folders, variables and GPUs that `experiment` needs."""
     with engine.connected() as client:
         image, info = engine.find_image(client, name), client.info()
-        on_gpus = _wants_gpus(experiment.config["device"], image, info)
+        on_gpus = _wants_gpus(experiment.keys.device, image, info)
         container = client.containers.create(
             str(image.id),
             # With device=auto, a container that lost its GPUs would go on with the CPU.

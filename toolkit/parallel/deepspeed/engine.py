@@ -62,7 +62,7 @@ class EngineBackend(Backend):
         if training and self._shards:
             self._shards.load_state(state)
         else:  # an evaluation starts no engine, so each rank would hold all of what ZeRO shards
-            is_sharded = deepspeed_stage(self._context.job.config) > 0
+            is_sharded = deepspeed_stage(self._context.keys.deepspeed) > 0
             super().load_optimizer_state(state | {"state": {}} if is_sharded else state, training)
 
     def groups(self) -> list[list[nn.Parameter]]:
@@ -126,7 +126,7 @@ class EngineBackend(Backend):
 
     def _plan(self, sizes: tuple[int, int] | None) -> Plan:
         count = sum(each.numel() for each in self._model.parameters())
-        return plan_engine(self._context.job.config, self._context.world.size, sizes, self._clip, count)
+        return plan_engine(self._context.keys, self._context.world.size, sizes, self._clip, count)
 
     def _step_sparing(self, untouched: list[nn.Parameter]) -> None:
         """ZeRO steps a parameter without a gradient as if that were zero. Undo the weight decay and momentum."""

@@ -28,7 +28,7 @@ def place_sliced(context: Context, name: str, build: Callable[[], nn.Module], in
     """Also on one rank, where offload may keep the weights off the device."""
     if context.sharder is None:
         meet_before_collectives(context)
-    config = Document(plan_engine(context.job.config, context.world.size, None).engine_config)
+    config = Document(plan_engine(context.keys, context.world.size, None).engine_config)
     device = torch.device("cpu") if config.get(f"{ZERO}.offload_param.device") == "cpu" else context.world.device
     return place_sharded(context, name, build, in_turns, partial(_slices_of, device))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from toolkit.config.guarantee import EXACT
 from toolkit.config.keys import differences, flatten
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.record.checkpoints import KEPT_VALUES
 from toolkit.record.files import read_json
 from toolkit.record.findings import standing_of
@@ -60,7 +61,7 @@ class _Inputs:
             started = {PurePath(word).stem for each in self.manifest.attempts for word in each.command}
             return not {*path.parts[1:-1], path.stem}.isdisjoint({*self.imports, *started})
         # Config files are read into hparams.json, which is compared by itself.
-        return path.suffix in CODE or path.parts[:2] != ("project", "cfgs") or "entry" not in self.config
+        return path.suffix in CODE or path.parts[:2] != ("project", "cfgs") or toolkit_keys(self.config).is_script
 
 
 def input_differences(a: RunFolder, b: RunFolder) -> list[Difference]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from toolkit.config.keys import Config, data_root
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.files import read_json, sha256_of, write_json
 from toolkit.record.folder import RunFolder
@@ -54,8 +55,9 @@ class Snapshot:
 
 def take_snapshot(config: Config, project: Path, secrets: Secrets) -> Snapshot:
     data = data_root(config)
-    trees = source_trees(config["entry"], project)
-    return snapshot_of(trees, project / data if data else None, config["source_limit_mb"], secrets)
+    keys = toolkit_keys(config)
+    trees = source_trees(keys.entry, project)
+    return snapshot_of(trees, project / data if data else None, keys.source_limit_mb, secrets)
 
 
 def snapshot_of(trees: list[Tree], data: Path | None, limit_mb: float, secrets: Secrets) -> Snapshot:

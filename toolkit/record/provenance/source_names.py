@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from toolkit.config.keys import Config, data_root
+from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.record.provenance.libraries import is_users
 from toolkit.record.provenance.source_files import locate_entry, source_files, source_trees
 
@@ -21,9 +22,10 @@ def unread_keys(keys: Iterable[str], config: Config, project: Path, given_class:
 
     The fields of `given_class` only state the config, as the keys of a dict do.
     """
-    module, base = locate_entry(config["entry"], project)
+    entry = toolkit_keys(config).entry
+    module, base = locate_entry(entry, project)
     data = project / root if (root := data_root(config)) else None
-    roots = [tree.base / tree.part for tree in source_trees(config["entry"], project)]
+    roots = [tree.base / tree.part for tree in source_trees(entry, project)]
     waiting = {path for root in roots for path in source_files(root, data) if path.suffix == ".py"}
     waiting |= set(module.parent.rglob("*.py")) if module.parent != base else {module}
     # A config may name a module or a function, as `_target_` does.

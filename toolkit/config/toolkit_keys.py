@@ -1,0 +1,201 @@
+"""toolkit's own keys of a config, as the launcher, the readers and the ranks all see them.
+
+`schema.py` checks a config against these classes. They need neither pydantic nor OmegaConf, which are slow to import.
+The defaults are those of cfgs/toolkit_defaults.yaml. Here they stand in for the keys that a stored config lacks.
+"""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+T = TypeVar("T")
+
+
+class Limits:
+    """pydantic's constraints on a value, and the words for a rule that they do not tell by themselves."""
+
+    def __init__(self, wording: str = "", **constraints: float | str) -> None:
+        self._wording, self._constraints = wording, constraints
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return handler(source) | self._constraints
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        return handler(schema) | ({WORDING: self._wording} if self._wording else {})
+
+
+class NotEmpty:
+    """`min_length` would also refuse a path that is not UTF-8."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core.core_schema import no_info_after_validator_function
+
+        return no_info_after_validator_function(self._check, handler(source))
+
+    @staticmethod
+    def _check(text: str) -> str:
+        if not text:
+            raise ValueError("it is empty")
+        return text
+
+
+class Since:
+    """Marks a key that came with this format of the run folder. Any config may lack it."""
+
+    def __init__(self, format_version: int) -> None:
+        self.format_version = format_version
+
+
+# A field's JSON Schema may word its own rule under this name.
+WORDING = "wording"
+MOST_RANKS = 256
+
+# Marks a top-level key that cannot change a result, so that a resume may change it.
+Operational = Annotated[T, "operational"]
+Whole = Annotated[int, Limits(ge=0)]
+Count = Annotated[int, Limits(ge=1)]
+Positive = Annotated[float, Limits(gt=0)]
+Text = Annotated[str, NotEmpty()]
+Precision = Literal["fp32", "fp64", "bf16", "fp16"]
+WandbMode = Literal["disabled", "offline", "online"]
+Entry = Annotated[
+    str,
+    Limits(
+        "a function's dotted path, such as my_module.main, or a file and a function, such as scripts/train.py:main",
+        pattern=r"^(\w+(\.\w+)+|(.*/)?[^/.]+\.py:\w+)$",
+    ),
+]
+VariableNames = Annotated[list[Text], Limits("a list of the names of variables, such as [seen,meter.total]")]
+ClassNames = Annotated[list[Text] | None, Limits("a list of module classes, such as [GPT2Block], or null")]
+# The lengths and the characters are W&B's limits.
+Tags = Annotated[
+    list[Annotated[str, Limits(min_length=1, max_length=64)]],
+    Limits("a list of texts of 1 to 64 characters, such as [baseline,'2024']"),
+]
+WandbName = Annotated[
+    Annotated[str, Limits(min_length=1, max_length=128, pattern=r"^[^/\\#?%:,]*$")] | None,
+    Limits("text of up to 128 characters without / \\ # ? % : or a comma, or null"),
+]
+
+
+@dataclass(frozen=True)
+class DeterminismKeys:
+    kernels: bool = True
+    tf32: bool = False
+    cudnn_benchmark: bool = False
+
+
+@dataclass(frozen=True)
+class DeepSpeedKeys:
+    stage: Annotated[int, Limits(ge=0, le=3)] | None = None
+    # A file's name is replaced by its content when the config is composed.
+    config: dict[str, Any] | Text | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointKeys:
+    every: Whole | None = 1000
+    minutes: Positive | None = 15
+    keep: Count | Literal["all"] = 3
+    keep_every: Annotated[Count | None, Since(2)] = None
+    best_metric: Text | None = "val/loss"
+    best_mode: Literal["min", "max"] = "min"
+
+
+@dataclass(frozen=True)
+class WandbKeys:
+    mode: WandbMode = "disabled"
+    project: WandbName = None
+    entity: WandbName = None
+    tags: Tags = field(default_factory=list)
+    wait: Positive = 60
+
+
+@dataclass(frozen=True)
+class ToolkitKeys:
+    # Empty for a recorded script.
+    entry: Entry = ""
+    seed: Whole = 0
+    # It can change a result, but `auto` says nothing: the record compares the hardware itself.
+    device: Operational[Literal["auto", "cpu", "cuda"]] = "auto"
+    backend: Literal["exact", "fsdp", "ddp", "deepspeed"] = "exact"
+    precision: Precision = "fp32"
+    determinism: DeterminismKeys = field(default_factory=DeterminismKeys)
+    threads: Annotated[int, Limits(ge=1, le=1024)] = 1
+    deepspeed: DeepSpeedKeys = field(default_factory=DeepSpeedKeys)
+    per_rank: Annotated[VariableNames, Since(3)] = field(default_factory=list)
+    # These three are absent unless used. The first takes any type, since many experiments have one of their own.
+    init_from: Annotated[Any, Since(2)] = None
+    init_digest: Annotated[Text | None, Since(2)] = None
+    branch_digest: Annotated[Text | None, Since(2)] = None
+    nproc: Operational[Annotated[int, Limits(ge=1, le=MOST_RANKS)] | Literal["auto"]] = "auto"
+    share_gpus: Operational[bool] = False
+    workers: Operational[Annotated[int, Limits(ge=0, le=256)]] = 0
+    prefetch: Operational[Count] = 2
+    fsdp_blocks: Operational[Annotated[ClassNames, Since(2)]] = None
+    timeout: Operational[Positive | None] = 1800
+    max_restarts: Operational[Whole] = 0
+    run_dir: Operational[Text | None] = None
+    console: Operational[Literal["auto", "bar", "plain", "file"]] = "auto"
+    source_limit_mb: Operational[Positive] = 50
+    checkpoint: Operational[CheckpointKeys] = field(default_factory=CheckpointKeys)
+    tags: Operational[Tags] = field(default_factory=list)
+    tensorboard: Operational[bool] = True
+    wandb: Operational[WandbKeys] = field(default_factory=WandbKeys)
+
+    @property
+    def is_script(self) -> bool:
+        """Whether this is the record of an unmodified script, made by `toolkit run`."""
+        return not self.entry
+
+    @property
+    def all_tags(self) -> list[str]:
+        return list(dict.fromkeys(map(str, [*self.tags, *self.wandb.tags])))
+
+
+@dataclass(frozen=True)
+class ScriptKeys:
+    """The whole config of a recorded script."""
+
+    command: list[str] = field(default_factory=list)
+    seed: int = 0
+    # None for a script that is not distributed.
+    nproc: int | None = None
+    threads: int = 1
+
+
+def format_that_added(annotation: Any) -> int:
+    return next((mark.format_version for mark in get_args(annotation) if isinstance(mark, Since)), 1)
+
+
+def section_of(annotation: Any) -> type | None:
+    """The class of a section's keys, or None for a plain value."""
+    declared = getattr(annotation, "__origin__", annotation)
+    return declared if isinstance(declared, type) and is_dataclass(declared) else None
+
+
+_TYPES = {each.name: each.type for each in fields(ToolkitKeys)}
+_SECTIONS = {name: section for name, each in _TYPES.items() if (section := section_of(each))}
+_ADDED = {name: added for name, each in _TYPES.items() if (added := format_that_added(each)) > 1}
+# The last format that added a key.
+NEWEST_KEYS = max(_ADDED.values())
+OPERATIONAL = frozenset(name for name, each in _TYPES.items() if "operational" in get_args(each))
+
+
+def added_after(format_version: int | None) -> set[str]:
+    """The top-level keys that a run of this format began without. None stands for a new run."""
+    return {name for name, added in _ADDED.items() if format_version and added > format_version}
+
+
+def left_to_the_experiment(format_version: int | None) -> set[str]:
+    """In a run of this format, these names are the experiment's own. It may still take up a new operational key."""
+    return added_after(format_version) - OPERATIONAL
+
+
+def toolkit_keys(config: dict[str, Any], format_version: int | None = None) -> ToolkitKeys:
+    """Of a config that has been checked, now or when its run began. `format_version` is a stored run's."""
+    values = {name: config[name] for name in (config.keys() & _TYPES.keys()) - left_to_the_experiment(format_version)}
+    for name in values.keys() & _SECTIONS.keys():
+        values[name] = _SECTIONS[name](**values[name])
+    if "entry" not in values:  # a script reports no progress, and may not know of ranks
+        values |= {"timeout": None, "nproc": values.get("nproc") or 1}
+    return ToolkitKeys(**values)
