@@ -1,7 +1,8 @@
 import contextlib
 import sys
 
-from toolkit.system.frames import needed_variables, set_variable
+from toolkit.system.bytecode import needed_variables
+from toolkit.system.cpython import set_variable
 
 
 class Peek:

@@ -1,8 +1,6 @@
 """Notice when the experiment reads a clock or a gauge of memory. Its plain numbers may then be measurements."""
 
-import ctypes
 import datetime
-import gc
 import sys
 from collections.abc import Callable
 from functools import cache, update_wrapper
@@ -14,6 +12,7 @@ import torch
 from toolkit.core.own_code import OwnCode
 from toolkit.core.variables.data_types import is_harmless_module
 from toolkit.record.timings import DATETIME_CLOCKS, GAUGES
+from toolkit.system.cpython import caller, set_on_native_type
 
 
 class Clocks:
@@ -27,7 +26,7 @@ class Clocks:
             for name in names:
                 setattr(module, name, _Noted(getattr(module, name), self._note))
         for name in DATETIME_CLOCKS:
-            _set_on_native_type(datetime.datetime, name, _NotedMethod(vars(datetime.datetime)[name], self._note))
+            set_on_native_type(datetime.datetime, name, _NotedMethod(vars(datetime.datetime)[name], self._note))
         torch.cuda.Event.elapsed_time = _NotedMethod(torch.cuda.Event.elapsed_time, self._note)  # type: ignore[assignment]
 
     @property
@@ -52,7 +51,7 @@ class _Noted:
         update_wrapper(self, read, updated=())
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        self._note(sys._getframe(1).f_globals)
+        self._note(caller().f_globals)
         return self._read(*arguments, **options)
 
     def __reduce__(self) -> str:
@@ -64,7 +63,7 @@ class _NotedMethod:
         self._method, self._note = method, note
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        self._note(sys._getframe(1).f_globals)
+        self._note(caller().f_globals)
         return self._method.__get__(instance, owner)
 
 
@@ -75,8 +74,3 @@ def _may_keep_timings(module: object) -> bool:
     return not (
         package in sys.stdlib_module_names or package in ("toolkit", "torch") or is_harmless_module(str(module))
     )
-
-
-def _set_on_native_type(kind: type, name: str, value: Any) -> None:
-    gc.get_referents(vars(kind))[0][name] = value
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))

@@ -1,6 +1,5 @@
 """Check that this machine can train. Each finding that is not in order names its remedy."""
 
-import ctypes
 import json
 import os
 import re
@@ -23,6 +22,7 @@ from toolkit.record.provenance import hardware
 from toolkit.record.provenance.image import describe_image
 from toolkit.record.provenance.machine import packages
 from toolkit.record.provenance.source_files import TOOLKIT
+from toolkit.system.linux import driver_cuda_version
 
 # A note is about something that is absent, and that training can do without.
 OK, NOTE, FAIL = "ok", "note", "fail"
@@ -48,7 +48,7 @@ class Finding:
 def examine(need_gpu: bool = False) -> Iterator[Finding]:
     """The quick checks come first."""
     cuda, gpus = hardware.torch_build()["cuda"], hardware.gpus()
-    yield check_driver(_driver_cuda(), cuda, need_gpu)
+    yield check_driver(driver_cuda_version(), cuda, need_gpu)
     yield check_gpus(gpus, need_gpu)
     if cuda and gpus:
         yield _check_kernels()
@@ -112,15 +112,6 @@ def check_pins(requirements: Path, installed: dict[str, str]) -> Finding:
     if wrong := doctor_versions.mismatches(pins, installed):
         return Finding("pins", FAIL, f"{abbreviate(wrong)}. Run make setup, or for the image, make build.")
     return Finding("pins", OK, f"{len(pins.keys() & installed.keys())} packages are at their locked versions.")
-
-
-def _driver_cuda() -> tuple[int, int] | None:
-    version = ctypes.c_int()
-    try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
 
 
 def _check_kernels() -> Finding:

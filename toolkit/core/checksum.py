@@ -6,10 +6,9 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
 
-from toolkit.core.powers import Powers
 from toolkit.core.tensors import as_bytes, inner_tensors
+from toolkit.system.pytorch import flatten
 
 MODULUS = 2**32
 # Odd, and of the greatest order, so that two positions less than 2**30 apart never share a factor.
@@ -18,6 +17,30 @@ _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
 # Words at a time: on a CPU what fits its cache, on a GPU enough to hide the launches. The result is the same.
 _CHUNK = {"cpu": 2**17}
 _GPU_CHUNK = 2**23
+
+
+class Powers:
+    """The factors that tell one position from another. They wrap around as the integers of `dtype` do."""
+
+    def __init__(self, base: int, dtype: torch.dtype, count_on_cpu: int, count_on_gpu: int) -> None:
+        self._base, self._dtype, self._modulus = base, dtype, 1 << 8 * dtype.itemsize
+        self._count_on_cpu, self._count_on_gpu = count_on_cpu, count_on_gpu
+        self._tables: dict[torch.device, Tensor] = {}
+
+    def at(self, exponent: int) -> int:
+        half = self._modulus // 2
+        return (pow(self._base, exponent, self._modulus) + half) % self._modulus - half
+
+    def on(self, device: torch.device) -> Tensor:
+        """The first ones, in order."""
+        if device not in self._tables:
+            table = torch.ones(1, dtype=self._dtype, device=device)
+            while len(table) < (self._count_on_cpu if device.type == "cpu" else self._count_on_gpu):
+                table = torch.cat([table, table * self.at(len(table))])
+            self._tables[device] = table
+        return self._tables[device]
+
+
 _POWERS = Powers(_BASE, torch.int32, _CHUNK["cpu"], _GPU_CHUNK)
 
 
@@ -91,8 +114,7 @@ def _chunks(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def _cut(tensors: list[Tensor], device: torch.device) -> Iterator[Tensor]:
-    # One call for all of them, where `cat` would need one for each to flatten it. A lone tensor is not copied.
-    words, most = _words(_flatten_dense_tensors(tensors)), _CHUNK.get(device.type, _GPU_CHUNK)
+    words, most = _words(flatten(tensors)), _CHUNK.get(device.type, _GPU_CHUNK)
     for piece in words.split(most) if words.numel() > most else [words]:
         yield piece.int()
 

@@ -1,7 +1,6 @@
 """Random streams keyed by position in the run, never by rank, so that no generator's state is ever saved."""
 
 import copy
-import ctypes
 import hashlib
 import itertools
 import random
@@ -13,8 +12,9 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-# torch's CPU generator state, in 64-bit words: the seed, two words of position, then the Mersenne Twister's.
-_TWISTER = slice(3, 3 + 624)
+from toolkit.system.numpy_random import words_of
+from toolkit.system.pytorch import generator_state
+
 # As they are before a rank intercepts them.
 _seed_python, _seed_numpy = random.seed, np.random.seed
 
@@ -48,8 +48,7 @@ class RandomStreams:
     def __init__(self, seed: int, device: torch.device, fills_first_word: bool = False) -> None:
         self.place, self._fills_first_word = Place(seed), fills_first_word
         self._cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-        self._torch_state = torch.Generator().manual_seed(0).get_state()
-        self._torch_words = self._torch_state.numpy().view(np.uint64)
+        self._torch_state, self._torch_seed, self._torch_words = generator_state()
         self._spare_numpy: list[np.random.MT19937] = []
 
     @property
@@ -72,11 +71,11 @@ class RandomStreams:
         if self._fills_first_word and isinstance(twister := get_bit_generator(), np.random.MT19937):
             # numpy leaves this word the same for every seed, and draws with its top bit alone. But `datasets` takes
             # it as the seed of a shuffle or a split that is given none.
-            ctypes.c_uint32.from_address(twister.ctypes.state_address).value |= int(words[4])
+            words_of(twister)[0] |= words[4]
         wide_seed = int.from_bytes(words[8:10].tobytes(), "little") >> 1
         # manual_seed keeps 32 bits, so keys would start to collide after about 65,000 streams. Fill the whole state.
-        self._torch_words[0] = wide_seed
-        self._torch_words[_TWISTER] = words[10:]
+        self._torch_seed[0] = wide_seed
+        self._torch_words[:] = words[10:]
         torch.default_generator.set_state(self._torch_state)
         if self._cuda is not None:
             self._cuda.manual_seed(wide_seed)
@@ -84,10 +83,7 @@ class RandomStreams:
     def position(self) -> int:
         """A hash of where all the generators stand."""
         twister = get_bit_generator()
-        # Read from memory, since asking for numpy's state takes longer than all the rest.
-        numpy_state = (
-            ctypes.string_at(twister.ctypes.state_address, 625 * 4) if isinstance(twister, np.random.MT19937) else b""
-        )
+        numpy_state = words_of(twister).tobytes() if isinstance(twister, np.random.MT19937) else b""
         torch_states = (
             each.get_state().numpy().tobytes() for each in (torch.default_generator, self._cuda) if each is not None
         )

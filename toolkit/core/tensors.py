@@ -1,4 +1,4 @@
-"""Tensors as bytes, and tensors inside nested containers."""
+"""Tensors as bytes, tensors inside nested containers, and many tensors at once."""
 
 import copy
 import dataclasses
@@ -13,9 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from toolkit.system.pytorch import copy_each, flatten
+
+Layout = tuple[torch.dtype, tuple[int, ...]]
 SCALARS = (NoneType, bool, int, float, complex, str, bytes)
 # What torch's own allocator gives. Some kernels round differently at other addresses.
 _ALIGNMENT = 64
+# Every dtype's size divides it.
+_PADDING = 16
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -74,12 +79,6 @@ def widened(tensor: Tensor) -> Tensor:
 
 def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def others_in_memory_of(tensor: Tensor) -> int:
-    """How many other tensors lie in its storage."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor`, and `storage` itself
 
 
 def unmapped(value: Any, device: torch.device) -> Any:
@@ -170,3 +169,66 @@ def value_digest(value: Any) -> object:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [value_digest(getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return repr(value) if isinstance(value, SCALARS) else None
+
+
+@torch.no_grad()
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In a kernel for each dtype, and not in one for each tensor."""
+    alike: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if _is_plain(target):
+            group = alike.get(key := (target.dtype, target.is_cpu)) or alike.setdefault(key, ([], []))
+            group[0].append(target)
+            group[1].append(source)
+        else:
+            target.copy_(source)
+    for group in alike.values():
+        copy_each(*group)
+
+
+@torch.no_grad()
+def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
+    copies = [torch.empty_like(each) if _is_plain(each) else each.clone() for each in tensors]
+    plain = [place for place, each in enumerate(tensors) if _is_plain(each)]
+    copy_all([copies[place] for place in plain], [tensors[place] for place in plain])
+    return copies
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor.dtype, tuple(tensor.shape)
+
+
+class Packing:
+    """How tensors with these layouts lie in one run of bytes."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self._layouts = layouts
+        self._places: dict[torch.dtype, list[int]] = {}
+        for place, (dtype, _) in enumerate(layouts):
+            self._places.setdefault(dtype, []).append(place)
+        self._counts = [torch.Size(shape).numel() for _, shape in layouts]
+        self._spans: dict[torch.dtype, slice] = {}
+        self.size = 0
+        for dtype, places in self._places.items():
+            end = self.size + dtype.itemsize * sum(self._counts[place] for place in places)
+            self._spans[dtype], self.size = slice(self.size, end), end + -end % _PADDING
+
+    @torch.no_grad()
+    def write(self, tensors: Sequence[Tensor], flat: Tensor) -> None:
+        for dtype, places in self._places.items():
+            members = [
+                each if each.device == flat.device else each.to(flat.device)
+                for each in map(tensors.__getitem__, places)
+            ]
+            flat[self._spans[dtype]] = as_bytes(flatten(members))
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        found: dict[int, Tensor] = {}
+        for dtype, places in self._places.items():
+            pieces = flat[self._spans[dtype]].view(dtype).split([self._counts[place] for place in places])
+            found |= {place: piece.view(self._layouts[place][1]) for place, piece in zip(places, pieces, strict=True)}
+        return [found[place] for place in range(len(found))]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized

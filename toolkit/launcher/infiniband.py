@@ -1,7 +1,8 @@
 """Where NCCL cannot use a machine's InfiniBand, it falls back to TCP without a word."""
 
-import ctypes
 from pathlib import Path
+
+from toolkit.system.linux import shared_library
 
 _LIBRARY = "libibverbs.so.1"
 
@@ -17,8 +18,6 @@ def obstacle(root: Path = Path("/"), library: str = _LIBRARY) -> str | None:
     consequence = "so NCCL will use TCP between machines, which is much slower"
     if not any(root.glob("dev/infiniband/uverbs*")):
         return f"/dev/infiniband is missing, {consequence}. Give the container that device."
-    try:
-        ctypes.CDLL(library)
-    except OSError:
+    if not shared_library(library):
         return f"{library} cannot be loaded, {consequence}. Install libibverbs1 and ibverbs-providers."
     return None

@@ -6,7 +6,6 @@ group, which the kernel kills the moment that the launcher is gone.
 
 import contextlib
 import fcntl
-import gc
 import os
 import pkgutil
 import select
@@ -19,6 +18,7 @@ from toolkit.launcher.plan import Plan, RankPlan
 from toolkit.protocol.events import STACK_SIGNAL, STOP_SIGNALS, Events, Exit
 from toolkit.record.lock import beating
 from toolkit.replay.sandbox import confinement
+from toolkit.system.cpython import never_collected
 
 
 def main(plan: Plan) -> None:
@@ -51,11 +51,10 @@ def die_with_launcher(lifeline: int, owner: int) -> None:
 
 def preload(modules: list[str]) -> None:
     # Imports make no garbage worth finding, and a collection after the fork would copy every page that it reads.
-    gc.disable()
-    for module in modules:
-        import_module(module)
-    gc.freeze()
-    gc.enable()
+    with never_collected():
+        for module in modules:
+            with contextlib.suppress(ModuleNotFoundError):  # a rank that needs it says so
+                import_module(module)
 
 
 def fork_ranks(plan: Plan) -> RankPlan:

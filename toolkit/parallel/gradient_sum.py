@@ -6,13 +6,13 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from toolkit.core.fused import clones
-from toolkit.core.tensors import aligned, others_in_memory_of
+from toolkit.core.tensors import aligned, clones
 from toolkit.parallel.buckets import Gradients, dense
 from toolkit.parallel.exchange import BUCKET_BYTES, Exchange
 from toolkit.parallel.stats import DeviceStats, Stats
 from toolkit.parallel.tree import additions_after, share_of, subtrees
 from toolkit.parallel.world import World
+from toolkit.system.pytorch import may_share_memory
 
 
 class GradientSum:
@@ -97,4 +97,4 @@ def add_to(left: Gradients, right: Gradients) -> Gradients:
 
 def _is_shared(gradient: Tensor) -> bool:
     """Autograd may give two parameters views of one tensor, and a function may keep the memory that it returns."""
-    return not gradient.is_sparse and others_in_memory_of(gradient) > 0
+    return not gradient.is_sparse and may_share_memory(gradient)

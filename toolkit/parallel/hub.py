@@ -9,7 +9,7 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from toolkit.system.memory_file import memory_file
+from toolkit.system.linux import memory_file
 
 
 class Hub:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.core.fused import Packing, copy_all, layout_of
+from toolkit.core.tensors import Packing, copy_all, layout_of
 from toolkit.parallel.world import TensorPickler, World
 
 

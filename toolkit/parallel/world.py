@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from toolkit.core.fused import Layout, Packing
-from toolkit.core.tensors import as_bytes, from_bytes
+from toolkit.core.tensors import Layout, Packing, as_bytes, from_bytes
 from toolkit.errors import ToolkitError
 from toolkit.parallel.gpus import assign_gpus, nccl_can_join
 from toolkit.parallel.hub import Hub

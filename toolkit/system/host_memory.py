@@ -1,15 +1,16 @@
 """Suit glibc's malloc to a run: quick where it can keep what a step has freed, and lean where a model is sharded."""
 
-import ctypes
-import gc
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from torch import nn
+from toolkit.system.cpython import collect_garbage
+from toolkit.system.linux import M_MMAP_MAX, M_MMAP_THRESHOLD, trim_malloc, tune_malloc
 
-# From glibc's malloc.h.
-_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
+if TYPE_CHECKING:
+    from torch import nn
+
 _LARGE_BLOCK = 2**20
 # With smaller models, faulting the pages in again would cost more than the gaps do.
 _LARGE_MODELS = 2**26
@@ -18,14 +19,14 @@ _LARGE_MODELS = 2**26
 def tune_for_set_up(is_sharded: bool) -> None:
     """glibc seldom reuses the gaps that gathered weights leave, and they add up to several models."""
     if is_sharded:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        tune_malloc(M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
-def tune_for_steps(leaves_gaps: bool, models: Iterable[nn.Module]) -> None:
+def tune_for_steps(leaves_gaps: bool, models: Iterable["nn.Module"]) -> None:
     """glibc maps each large block anew, so a gradient or an activation of that size faults in all its pages."""
     size = sum(each.numel() * each.element_size() for model in models for each in model.parameters())
     if not (leaves_gaps and size >= _LARGE_MODELS):
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        tune_malloc(M_MMAP_MAX, 0)
 
 
 class HeapCeiling:
@@ -37,18 +38,14 @@ class HeapCeiling:
     def enforce(self, allowance: int) -> None:
         """Left alone, the gaps between gathered blocks add up to several models."""
         if _resident() > self._most_in_use + max(allowance, _LARGE_MODELS):
-            _trim()
+            trim_malloc()
             self._most_in_use = max(self._most_in_use, _resident())
 
 
 def give_memory_back() -> None:
-    gc.collect()
-    _trim()
+    collect_garbage()
+    trim_malloc()
 
 
 def _resident() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-
-
-def _trim() -> None:
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what was freed

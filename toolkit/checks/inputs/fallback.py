@@ -4,7 +4,6 @@
 # ruff: noqa: PTH109, PTH118, PTH122
 
 import contextlib
-import ctypes
 import os
 import select
 import struct
@@ -18,6 +17,7 @@ from toolkit.checks.inputs.log import OpenLog
 from toolkit.record.folder import is_run_folder
 from toolkit.record.provenance.places import normal
 from toolkit.record.provenance.source_files import CODE, CONFIG
+from toolkit.system.linux import open_inotify, watch_folder
 
 _ACCESS, _MODIFY, _CLOSE_NOWRITE, _MOVED_TO, _CREATE, _IS_FOLDER = 0x1, 0x2, 0x10, 0x80, 0x100, 0x40000000
 _EVENT = struct.Struct("iIII")
@@ -65,12 +65,13 @@ class InotifyWatch:
     """inotify does not say who it was. So a file that is written before it is read counts as the run's own."""
 
     def __init__(self, log: OpenLog, roots: list[str], hashed_whole: str | None) -> None:
-        self._log, self._hashed_whole, self._libc = log, hashed_whole, ctypes.CDLL(None)
+        self._log, self._hashed_whole = log, hashed_whole
         self._folders: dict[int, str] = {}
         self._modified: set[str] = set()
         self._lock = threading.Lock()
-        self._events = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._events >= 0:
+        self._events = -1
+        with contextlib.suppress(OSError):
+            self._events = open_inotify()
             self._watch(roots)
             threading.Thread(target=self._follow, name="toolkit-inputs-folders", daemon=True).start()
 
@@ -112,8 +113,8 @@ class InotifyWatch:
             folder = waiting.popleft()
             if folder == self._hashed_whole or not self._log.places.is_watched(f"{folder}/file"):
                 continue
-            watch = self._libc.inotify_add_watch(self._events, os.fsencode(folder), mask)
-            if watch >= 0 and watch not in self._folders:
-                self._folders[watch] = folder
-                with contextlib.suppress(OSError), os.scandir(folder) as entries:
-                    waiting.extend(each.path for each in entries if each.is_dir() and not is_run_folder(Path(each)))
+            with contextlib.suppress(OSError):
+                if (watch := watch_folder(self._events, folder, mask)) not in self._folders:
+                    self._folders[watch] = folder
+                    with os.scandir(folder) as entries:
+                        waiting += (each.path for each in entries if each.is_dir() and not is_run_folder(Path(each)))

@@ -21,21 +21,17 @@ from functools import lru_cache
 from toolkit.checks.inputs.log import OpenLog
 from toolkit.record.provenance.places import Places, normal
 
-# For each processor: its id in a filter, the number of the seccomp call, and the calls to be told of.
+# For each processor, the calls to be told of.
 # A call goes by the name of the one that it is like: link is a rename, and rmdir an unlink.
 SYSCALLS = {
     "x86_64": (
-        0xC000003E,
-        317,
         {257: "openat", 2: "open", 85: "creat", 437: "openat2", 18: "pwrite", 87: "unlink", 263: "unlinkat"}
         | {82: "rename", 264: "renameat", 316: "renameat", 86: "rename", 265: "renameat"}
-        | {84: "unlink", 83: "mkdir", 258: "mkdirat"},
+        | {84: "unlink", 83: "mkdir", 258: "mkdirat"}
     ),
     "aarch64": (
-        0xC00000B7,
-        277,
         {56: "openat", 437: "openat2", 68: "pwrite", 35: "unlinkat", 34: "mkdirat"}
-        | {38: "renameat", 276: "renameat", 37: "renameat"},
+        | {38: "renameat", 276: "renameat", 37: "renameat"}
     ),
 }
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
@@ -116,7 +112,7 @@ def open_memory(thread: int) -> int:
 class _Listener:
     def __init__(self, notices: int, log: OpenLog, memories: _Memories) -> None:
         self._notices, self._log, self._memories = notices, log, memories
-        self._calls = SYSCALLS[os.uname().machine][2]
+        self._calls = SYSCALLS[os.uname().machine]
         self._program = lru_cache(256)(self._note_program)
 
     def serve(self) -> None:

@@ -29,7 +29,7 @@ from toolkit.record.provenance.data import DataHashes, Notes
 from toolkit.record.provenance.journal import journal_of
 from toolkit.record.provenance.places import EVERYTHING, Places, normal
 from toolkit.record.provenance.source_files import TOOLKIT
-from toolkit.system.memory_file import memory_file
+from toolkit.system.linux import memory_file
 
 if TYPE_CHECKING:
     from toolkit.core.context import Context

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from toolkit.core.checkpoint.layout import File, Source, bytes_in, identity
 from toolkit.core.checkpoint.shared_files import SharedFiles
 from toolkit.core.checkpoint.tensor_files import is_storable
-from toolkit.core.powers import Powers
+from toolkit.core.checksum import Powers
 from toolkit.core.tensors import as_bytes, in_memory_order, inner_tensors
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.parallel.shards import Shard

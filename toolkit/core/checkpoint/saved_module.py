@@ -14,6 +14,7 @@ from toolkit.core.tensors import inner_tensors
 from toolkit.core.update.buffers import persistent_buffers
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.parallel.shards import Shard
+from toolkit.system.pytorch import buffer_table
 
 
 def split_state(module: nn.Module, shards: dict[int, Shard]) -> tuple[dict[str, Source], dict[str, Any]]:
@@ -50,7 +51,7 @@ def modes_of(module: nn.Module) -> list[bool]:
 def buffers_of(module: nn.Module) -> dict[str, Tensor]:
     parts = module.named_modules()
     found = {
-        f"{path}.{key}".lstrip("."): part._buffers[key] for path, part in parts for key in persistent_buffers(part)
+        f"{path}.{key}".lstrip("."): buffer_table(part)[key] for path, part in parts for key in persistent_buffers(part)
     }
     return {name: buffer for name, buffer in found.items() if buffer is not None}
 
@@ -61,7 +62,7 @@ def make_room_for_buffers(module: nn.Module, weights: dict[str, Tensor], names: 
     for name in names:
         path, _, key = name.rpartition(".")
         if name in weights and path in parts and (name not in present or present[name].shape != weights[name].shape):
-            parts[path]._buffers[key] = torch.empty_like(weights[name], device=device)
+            buffer_table(parts[path])[key] = torch.empty_like(weights[name], device=device)
 
 
 def restore_module(

@@ -1,6 +1,5 @@
 """Host memory for a checkpoint's copy of the state, used again by each save."""
 
-import contextlib
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread
@@ -9,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.system.linux import MADV_FREE, MADV_HUGEPAGE, MADV_WIPEONFORK, advise
+
 _LARGE = 2**20
 _ALIGNMENT = 64
 # One core cannot use all of the memory's bandwidth.
 _COPYING_THREADS = 4
-# Linux's numbers, since conda-forge's Python lacks the names.
-_MADV_FREE, _MADV_HUGEPAGE, _MADV_WIPEONFORK = 8, 14, 18
 
 
 class Staging:
@@ -77,7 +76,7 @@ class Staging:
 
     def release(self) -> None:
         if self._block:
-            _advise(self._block, _MADV_FREE)  # the kernel may take the pages back whenever it is short of memory
+            advise(self._block, MADV_FREE)  # the kernel may take the pages back whenever it is short of memory
 
     def _room_for(self, tensor: Tensor) -> Tensor:
         assert self._block
@@ -88,11 +87,6 @@ class Staging:
 
 def _new_block(size: int) -> mmap.mmap:
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    _advise(block, _MADV_HUGEPAGE)
-    _advise(block, _MADV_WIPEONFORK)  # or else a loader's new workers would make each page fault again
+    advise(block, MADV_HUGEPAGE)
+    advise(block, MADV_WIPEONFORK)  # or else a loader's new workers would make each page fault again
     return block
-
-
-def _advise(block: mmap.mmap, advice: int) -> None:
-    with contextlib.suppress(OSError):  # not every kernel takes every hint
-        block.madvise(advice)

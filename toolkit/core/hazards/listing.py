@@ -1,19 +1,19 @@
 """List folders in sorted order. A file system's own order differs between two copies of one folder."""
 
-import glob
 import os
 import posix
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
+from toolkit.system.cpython import replace_scandir
+
 
 def sort_listings() -> None:
     """`os.walk`, `glob`, `shutil` and `pathlib` all go through these two functions."""
-    vars(os).update(listdir=listdir, scandir=scandir)
+    vars(os)["listdir"] = listdir
+    replace_scandir(scandir)
     os.supports_fd.update((listdir, scandir))
-    if globber := getattr(glob, "_StringGlobber", None):  # from Python 3.13, `Path.glob` holds on to the function
-        globber.scandir = staticmethod(scandir)
 
 
 def listdir(path: Any = None) -> list[Any]:

@@ -4,11 +4,12 @@ import contextlib
 import fcntl
 import os
 import stat
-import sys
 import threading
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+
+from toolkit.system.cpython import caller
 
 _DESCRIPTORS = Path("/proc/self/fd")
 _STANDARD_STREAMS = 3
@@ -27,7 +28,7 @@ def give_workers_their_own_positions() -> None:
 
     def note() -> None:
         # Before the fork: the parent may have read on by the time that the worker runs.
-        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(caller(0)))
         forking.files = _readable_files() if "torch.utils.data.dataloader" in callers else []
 
     def reopen() -> None:

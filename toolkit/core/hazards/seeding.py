@@ -1,11 +1,8 @@
 """The few places at which Python, numpy and torch take a seed, or ask the system for one. No type is replaced."""
 
-import ctypes
 import functools
-import gc
 import os
 import random
-import sys
 from types import FrameType
 from typing import Any
 
@@ -14,9 +11,11 @@ import torch
 
 from toolkit.core.hazards.own_seed import OwnSeed
 from toolkit.core.hazards.unseeded import Unseeded, invents_its_seed
+from toolkit.system import cpython
+from toolkit.system.numpy_random import replace_entropy
 
 # Their frames lie between the code that wants a generator seeded and the functions below.
-_GO_BETWEENS = {__name__, "random", "torch.random", "torch.cuda", "torch.cuda.random"}
+_GO_BETWEENS = {__name__, replace_entropy.__module__, "random", "torch.random", "torch.cuda", "torch.cuda.random"}
 _GO_BETWEENS |= {"torch._compile", "torch._dynamo.eval_frame"}  # they wrap torch.manual_seed
 
 
@@ -28,7 +27,7 @@ def intercept_seeding(unseeded: Unseeded, own_seed: OwnSeed) -> None:
 
 
 def _in_python(unseeded: Unseeded, own_seed: OwnSeed) -> None:
-    usual, shared = random.Random.seed, vars(random)["_inst"]
+    usual, shared = random.Random.seed, random.getstate.__self__  # type: ignore[attr-defined]
 
     @functools.wraps(usual)
     def seed(self: random.Random, a: Any = None, version: int = 2) -> None:
@@ -54,19 +53,10 @@ def _in_numpy(unseeded: Unseeded, own_seed: OwnSeed) -> None:
             own_seed.note(_caller(), seed)
 
     vars(np.random)["seed"] = seed
-    # Every unseeded generator of numpy, old or new, gets its entropy from a SeedSequence, which calls this.
-    vars(np.random.bit_generator)["randbits"] = lambda bits: unseeded.seed_for(_caller(), bits)
-
-    class Twisters:
-        """`RandomState` makes an unseeded MT19937 even if it is given a seed, which must not shift other seeds."""
-
-        def __call__(self) -> np.random.MT19937:
-            return np.random.MT19937(unseeded.seed_for(_caller(), 128, perhaps_seeded=True))
-
-        def __instancecheck__(self, instance: object) -> bool:
-            return isinstance(instance, np.random.MT19937)
-
-    vars(np.random.mtrand)["_MT19937"] = Twisters()
+    # `RandomState` asks even if it is given a seed, which must not shift other seeds.
+    replace_entropy(
+        lambda bits: unseeded.seed_for(_caller(), bits), lambda: unseeded.seed_for(_caller(), 128, perhaps_seeded=True)
+    )
 
 
 def _in_torch(unseeded: Unseeded, own_seed: OwnSeed) -> None:
@@ -81,14 +71,25 @@ def _in_torch(unseeded: Unseeded, own_seed: OwnSeed) -> None:
             own_seed.note(_caller(), seed)
         return self
 
-    # A compiled class refuses new attributes, so they go into the dict behind its read-only view.
-    (methods,) = gc.get_referents(vars(torch.Generator))
-    methods.update(seed=seed, manual_seed=manual_seed)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.Generator))
+    if not all(cpython.set_on_native_type(torch.Generator, each.__name__, each) for each in (seed, manual_seed)):
+        _in_torchs_function(own_seed)
+
+
+def _in_torchs_function(own_seed: OwnSeed) -> None:
+    """It sees less than the generator's own methods do, but it is what nearly all programs call."""
+    usual = torch.manual_seed
+
+    @functools.wraps(usual)
+    def manual_seed(seed: Any) -> torch.Generator:
+        generator = usual(seed)
+        own_seed.note(_caller(), int(seed))
+        return generator
+
+    torch.manual_seed = torch.random.manual_seed = manual_seed
 
 
 def _caller() -> FrameType:
-    frame = sys._getframe(1)
+    frame = cpython.caller()
     while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frame = frame.f_back
     return frame

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toolkit.core.fused import Layout, clones, copy_all, layout_of
+from toolkit.core.tensors import Layout, clones, copy_all, layout_of
 from toolkit.core.variables.snapshot import Snapshot
 from toolkit.parallel.world import World
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit.core.graph import leaves_of
 from toolkit.core.tensors import map_tensors, tensors_in, widened
 from toolkit.core.update.metrics import Metrics, as_metrics, weighted_means
 from toolkit.core.update.micro_batches import MicroBatches, copy_of
 from toolkit.errors import ToolkitError
 from toolkit.parallel.objects import Serialized, gather_objects
 from toolkit.parallel.stats import Stats
+from toolkit.system.pytorch import leaves_of
 
 CombineFunction = Callable[[Any, Any], Any]
 

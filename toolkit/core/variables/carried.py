@@ -39,7 +39,7 @@ from toolkit.core.variables.parts import (
 from toolkit.core.variables.snapshot import Change, Snapshot
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.protocol.job import TRAIN
-from toolkit.system.frames import needed_variables, variables_set_in_loop
+from toolkit.system.bytecode import needed_variables, variables_set_in_loop
 
 # With more changes, each goes by the name of the variable that it lies in.
 _MOST_SPELLED = 200

@@ -23,7 +23,8 @@ from torch import Tensor
 from toolkit.core.checksum import checksum
 from toolkit.core.tensors import SCALARS, as_bytes, span_of
 from toolkit.core.variables.data_types import is_data_type, is_harmless_type
-from toolkit.system.frames import needed_variables, read_variables
+from toolkit.system.bytecode import needed_variables
+from toolkit.system.cpython import read_variables
 
 GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState, torch.Generator)
 # The run seeds these itself.

@@ -41,7 +41,7 @@ from toolkit.core.variables.graph import (
 from toolkit.core.variables.parts import attributes_of, kind_of
 from toolkit.core.variables.snapshot import MANY, Snapshot
 from toolkit.errors import ToolkitError
-from toolkit.system.frames import variables_set_in_loop
+from toolkit.system.bytecode import variables_set_in_loop
 
 _WIDEST = 2**60
 # A smaller array shares one tensor of bytes with the others.

@@ -1,13 +1,12 @@
 """Find the line to quote in a message about a variable. No verdict depends on it."""
 
-import dis
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
 from toolkit.core.own_code import quote
 from toolkit.core.variables.parts import MODULE_TABLES, NAMES
 from toolkit.core.variables.snapshot import Change, Snapshot
-from toolkit.system.frames import instructions_in_loop
+from toolkit.system.bytecode import names_used
 
 
 def line_that_changes(snapshot: Snapshot, change: Change) -> str:
@@ -20,18 +19,16 @@ def line_that_changes(snapshot: Snapshot, change: Change) -> str:
 def line_that_sets(snapshot: Snapshot, names: Iterable[str]) -> str:
     """For the first of `names` that a loop or a function of the experiment's refers to. Empty if there is none."""
     frames: list[FrameType] = snapshot.of_type(FrameType)
-    stretches = [(each.f_code, instructions_in_loop(each.f_code, each.f_lasti)) for each in frames]
+    stretches = [(each.f_code, names_used(each.f_code, each.f_lasti)) for each in frames]
     running = {each.f_code for each in snapshot.own.frames()}
     codes: list[CodeType] = [each.__code__ for each in snapshot.functions()]
-    stretches += [
-        (each, list(dis.get_instructions(each))) for each in codes if each not in running and each.co_name != "__init__"
-    ]
+    stretches += [(each, names_used(each)) for each in codes if each not in running and each.co_name != "__init__"]
     for name in names:
         uses = [
-            (not each.opname.startswith("STORE"), code.co_filename, each.positions.lineno)
-            for code, instructions in stretches
-            for each in instructions
-            if each.argval == name and each.positions and each.positions.lineno and "CONST" not in each.opname
+            (not is_set, code.co_filename, line)
+            for code, used in stretches
+            for each, is_set, line in used
+            if each == name
         ]
         if uses:
             return quote(*min(uses, key=lambda use: use[0])[1:])

@@ -16,7 +16,7 @@ from toolkit.core.own_code import OwnCode
 from toolkit.core.tensors import SCALARS
 from toolkit.core.variables.contents import has_contents, is_iterator, set_contents
 from toolkit.core.variables.data_types import cache, is_data_type, is_harmless_type
-from toolkit.system.frames import read_variables, set_variable
+from toolkit.system.cpython import read_variables, set_variable
 
 # The three sides of an object. Names are its attributes, or a function's or a module's variables.
 NAMES, ITEMS, CONTENTS = "names", "items", "contents"

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.core.checksum import checksum
-from toolkit.core.tensors import address_of, as_bytes, others_in_memory_of
+from toolkit.core.tensors import address_of, as_bytes
 from toolkit.parallel.fsdp.absent import make_absent, make_plain, stand_in_for
 from toolkit.parallel.fsdp.casts import Casts
 from toolkit.parallel.fsdp.flat import Flat
 from toolkit.parallel.world import World
+from toolkit.system.pytorch import others_in_memory_of
 
 MakeFlats = Callable[[list[nn.Parameter], World], list[Flat]]
 

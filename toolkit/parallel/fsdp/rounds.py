@@ -10,13 +10,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from toolkit.core.graph import leaves_of
 from toolkit.errors import ToolkitError
 from toolkit.parallel.fsdp.block import Block
 from toolkit.parallel.fsdp.flat import Flat
 from toolkit.parallel.fsdp.running_sum import RunningSum
 from toolkit.parallel.fsdp.sharder import Sharder
 from toolkit.parallel.world import World
+from toolkit.system.pytorch import leaves_of
 
 # Small gradients travel together, up to this many bytes.
 _LARGEST_JOINED = 2**22

@@ -1,6 +1,5 @@
 """Describe this machine's processors without importing torch, which takes seconds."""
 
-import ctypes
 import math
 import os
 import platform
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from toolkit.errors import ToolkitError
 from toolkit.record.provenance.schema import Hardware
+from toolkit.system.linux import gpu_names
 
 # The instruction sets by which maths libraries choose their kernels.
 _VECTOR_FLAG = re.compile(r"avx.*|amx.*|fma|f16c|sse4.*|asimd.*|sve.*|bf16|i8mm")
@@ -30,20 +30,7 @@ def torch_build() -> dict[str, str | None]:
 @cache
 def gpus() -> list[str]:
     """The names of the GPUs that the NVIDIA driver shows to this process."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    names = []
-    for index in range(count.value):
-        device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
-        driver.cuDeviceGet(ctypes.byref(device), index)
-        driver.cuDeviceGetName(name, len(name), device)
-        names.append(name.value.decode())
-    return names
+    return gpu_names()
 
 
 def usable_cores() -> int:

@@ -11,7 +11,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolkit.core.own_code import is_toolkits
 from toolkit.core.tensors import tensor_digest, tensors_in
@@ -19,6 +18,7 @@ from toolkit.protocol.job import Job
 from toolkit.record.provenance.libraries import is_installed
 from toolkit.record.timings import CLOCK_READERS
 from toolkit.replay.trace import trace_path
+from toolkit.system.pytorch import running_backward_node, watching_operations
 
 
 def own_path(job: Job, filename: str) -> str | None:
@@ -30,9 +30,8 @@ def own_path(job: Job, filename: str) -> str | None:
     return str(path.relative_to(root))
 
 
-class Tracer(TorchDispatchMode):
+class Tracer:
     def __init__(self, job: Job, rank: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.phase: str | None = None
         self._file = trace_path(Path(job.log_dir), rank).open("w", buffering=1)
         self._own_path = cache(partial(own_path, job))
@@ -42,7 +41,7 @@ class Tracer(TorchDispatchMode):
     def installed(self) -> Iterator[None]:
         # Otherwise whatever was in a new tensor's memory would count as a difference.
         torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
-        with self:
+        with watching_operations(self._note_operation):
             self.switch("the set-up")
             yield
 
@@ -51,18 +50,15 @@ class Tracer(TorchDispatchMode):
         self.phase = phase
         sys.setprofile(self._watch_call if phase else None)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        caller = sys._getframe(1)
+    def _note_operation(self, func: Any, args: Any, result: Any, caller: FrameType) -> None:
         # A collective's output is not there yet when it returns.
         if self.phase and func.namespace == "aten" and "empty" not in func.__name__:
             outputs = tensors_in(args[0] if result is None and args else result)
             digests = [tensor_digest(each) for each in outputs if each.layout == torch.strided and not each.is_meta]
-            node = torch._C._current_autograd_node()
+            node = running_backward_node()
             shared = is_toolkits(caller.f_globals.get("__name__"))
-            name = f"{func} (the backward pass of {node.name()})" if node else str(func)
+            name = f"{func} (the backward pass of {node})" if node else str(func)
             self._write(self._own_frame(caller), operation=name, outputs=digests, phase=self.phase, shared=shared)
-        return result
 
     def _watch_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call":

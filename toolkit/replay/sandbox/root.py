@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -108,7 +107,7 @@ def _best_method(sandbox_base: SandboxRoot, project: Path, unprotected: bool) ->
     def works(method: str) -> bool:
         trial = SandboxRoot(sandbox_base.root.with_name(method) / "root")
         trial.of(project).mkdir(parents=True)
-        command = [sys.executable, "-I", "-S", confinement.__file__, method, str(trial.root), str(project)]
+        command = confinement.trial_command(method, trial.root, project)
         return subprocess.run(command, capture_output=True).returncode == 0
 
     if works(OVERLAY):

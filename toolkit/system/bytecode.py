@@ -1,30 +1,35 @@
-"""The variables of a function that is running. Python has no plain way to set one, or to ask whether one is needed."""
+"""What a function does with its variables, read from CPython's bytecode, which changes with each version."""
 
-import ctypes
 import dis
-from collections.abc import Collection, Iterator
+import inspect
+from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
+from toolkit.system.cpython import caller
+from toolkit.system.interfaces import CHANGED, PYTHON, interface
+
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
 
-def read_variables(frame: FrameType, needed: Collection[str] | None = None) -> dict[str, Any]:
-    live = frame.f_locals
-    found = {name: value for name, value in live.items() if needed is None or name in needed}
-    if type(live) is dict and live is not frame.f_globals and "locals" not in frame.f_code.co_names:
-        live.clear()  # before Python 3.13 this is a copy, which would keep the step's tensors alive
-    return found
+@interface(PYTHON, "the bytecode of a loop", "telling which variables a loop carries", "All of them count as carried.")
+def _flow() -> bool:
+    def loop(total: int, rate: int, fallback: int) -> Iterator[int]:
+        while True:
+            yield 0
+            try:
+                part = 2 * rate
+                total += part
+            except OverflowError:
+                total = fallback
 
-
-def set_variable(frame: FrameType, name: str, value: Any) -> None:
-    live = frame.f_locals
-    live[name] = value
-    if type(live) is dict:  # before Python 3.13 the copy has to be written back
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    running: Any = loop(0, 1, 2)
+    next(running)
+    place = running.gi_code, running.gi_frame.f_lasti
+    return _needed(*place, True) == {"total", "rate", "fallback"} and _set_in_loop(*place) == {"total", "part"}
 
 
 @cache
@@ -33,7 +38,66 @@ def needed_variables(code: CodeType, offset: int, in_loop: bool = False) -> froz
 
     With `in_loop`, only a read counts after which that instruction can come again.
     """
-    names = frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
+    return _needed(code, offset, in_loop) if _flow.works else _variables(code)
+
+
+@cache
+def variables_set_in_loop(code: CodeType, offset: int) -> frozenset[str]:
+    return _set_in_loop(code, offset) if _flow.works else _variables(code)
+
+
+@cache
+def names_used(code: CodeType, offset: int | None = None) -> list[tuple[object, bool, int]]:
+    """Each name, whether it is being set, and the line. With `offset`, only in the loop around that instruction."""
+    if not _flow.works:
+        return []
+    return [
+        (each.argval, each.opname.startswith("STORE"), each.positions.lineno)
+        for each in (dis.get_instructions(code) if offset is None else _in_loop(code, offset))
+        if each.positions and each.positions.lineno and "CONST" not in each.opname
+    ]
+
+
+@interface(PYTHON, "the bytecode of `break`", "saving a loop as it is left", "It is saved when the experiment returns.")
+def _breaks() -> bool:
+    answers = []
+
+    def steps() -> Iterator[None]:
+        try:
+            yield
+        finally:
+            answers.append(is_leaving_in_order(caller()))
+
+    for _ in steps():
+        break
+    try:
+        for _ in steps():
+            raise StopIteration
+    except StopIteration:
+        pass
+    return answers == [True, False]
+
+
+def is_leaving_in_order(frame: FrameType | None) -> bool:
+    """`frame` is the caller of a generator that is being closed, which gets the same GeneratorExit either way.
+
+    `break` and `return` drop the loop's iterator with an instruction that cannot raise. Generators in between,
+    such as tqdm's, are being closed too.
+    """
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    try:
+        return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
+    except CHANGED as error:
+        _breaks.do_without(error)
+        return False
+
+
+def _variables(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
+
+
+def _needed(code: CodeType, offset: int, in_loop: bool) -> frozenset[str]:
     instructions = {each.offset: each for each in dis.get_instructions(code)}
     start, after = max(each for each in instructions if each <= offset), _successors(code)
     places = _leading_to(start, after) if in_loop else set(instructions)
@@ -50,12 +114,16 @@ def needed_variables(code: CodeType, offset: int, in_loop: bool = False) -> froz
             waiting += after[place] if access is None else []
         return False
 
-    return frozenset(filter(is_read, names))
+    return frozenset(filter(is_read, _variables(code)))
 
 
-@cache
-def instructions_in_loop(code: CodeType, offset: int) -> list[dis.Instruction]:
-    """Those that may run between two passes of the instruction at `offset`."""
+def _set_in_loop(code: CodeType, offset: int) -> frozenset[str]:
+    in_loop, names = _in_loop(code, offset), code.co_varnames + code.co_cellvars
+    return frozenset(name for name in names for each in in_loop if "STORE" in _accesses(each, name))
+
+
+def _in_loop(code: CodeType, offset: int) -> list[dis.Instruction]:
+    """The instructions that may run between two passes of the one at `offset`."""
     after, instructions = _successors(code), {each.offset: each for each in dis.get_instructions(code)}
     start = max(each for each in instructions if each <= offset)
     before: dict[int, list[int]] = {place: [] for place in after}
@@ -63,14 +131,6 @@ def instructions_in_loop(code: CodeType, offset: int) -> list[dis.Instruction]:
         for each in following:
             before[each].append(place)
     return [instructions[place] for place in sorted(_leading_to(start, after) & _leading_to(start, before))]
-
-
-@cache
-def variables_set_in_loop(code: CodeType, offset: int) -> set[str]:
-    in_loop = instructions_in_loop(code, offset)
-    return {
-        name for name in code.co_varnames + code.co_cellvars for each in in_loop if "STORE" in _accesses(each, name)
-    }
 
 
 def _accesses(instruction: dis.Instruction, name: str) -> Iterator[str]:
