@@ -115,6 +115,16 @@ def test_a_replay_compares_a_scripts_files_and_spares_the_originals(project, tmp
     assert "draws.npy" in said.partition("These files differ")[2]
 
 
+def test_a_scripts_hub_model_is_recorded_by_its_commit_as_an_experiments_is(project, tmp_path):
+    weights = tmp_path / "hub/models--me--net/snapshots" / ("a" * 40) / "weights"
+    weights.parent.mkdir(parents=True)
+    weights.write_text("1")
+    (project / "train.py").write_text(f"open('out.txt', 'w').write(open({str(weights)!r}).read())")
+    record(project, "a")
+    weights.write_text("2")
+    assert f"data, changed: hub:me/net@{'a' * 40}/weights" in toolkit("verify", "runs/a", cwd=project, code=1).stdout
+
+
 def test_a_scripts_exit_code_is_passed_on(project):
     toolkit("run", "--run-dir", "run", "--", sys.executable, "-c", "raise SystemExit(7)", cwd=project, code=7)
     assert show(project / "run")["status"] == "failed"

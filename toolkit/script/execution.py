@@ -7,6 +7,8 @@ from pathlib import Path
 
 from toolkit.attempts.attempt import Ended, make_job
 from toolkit.attempts.attempt_record import AttemptRecord, Start
+from toolkit.checks.inputs.ledger import InputLedger, stamp_at
+from toolkit.checks.inputs.log import READ
 from toolkit.config.compose import Experiment
 from toolkit.config.toolkit_keys import ScriptKeys, ToolkitKeys
 from toolkit.launcher.console import Console
@@ -20,6 +22,8 @@ from toolkit.record.files import sha256_of, write_json
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DataHashes
+from toolkit.record.provenance.places import Places
+from toolkit.record.provenance.source_files import TOOLKIT
 from toolkit.replay.sandbox.root import SandboxRoot
 from toolkit.script.ranks import script_environment, with_own_network
 
@@ -91,10 +95,18 @@ class Execution:
         digest, versions = Written(hashes, contents, set(notes.folders)).digest(), sorted(self.noted["version"])
         write_json(folder.outputs, hashes)
         write_json(folder.script_notes, asdict(replace(notes, versions=versions, contents=contents, digest=digest)))
-        named = [word.rpartition("=")[2] for word in self._manifest.argv]
-        DataHashes(folder, self._experiment.config, self._project).record_reads(read, named, [])
+        self._record_inputs(read)
         for setting in sorted(self.noted["switch"]):
             self._console.say(f"The script set {setting}, so it may not repeat on a GPU.")
             self._record.on_event(Change(f"the script set {setting}"))
         self._record.end(self._outcome)
         return Ended(folder, self._outcome)
+
+    def _record_inputs(self, read: set[str]) -> None:
+        """In the ledger that an experiment has. A script is not stopped, so the files count as they are at its end."""
+        data = DataHashes(self._folder, self._experiment.config, self._project)
+        named = [word.rpartition("=")[2] for word in self._manifest.argv]
+        places = Places.around(data.project, named, [str(TOOLKIT), str(self._folder.path.absolute())])
+        lines = [(READ, path, stamp) for path in sorted(read) if places.counts(path) and (stamp := stamp_at(path))]
+        InputLedger(data, copies=[], sees_all=False).enter(lines, imported=set(), searched=set(), expects_no_more=False)
+        data.save()

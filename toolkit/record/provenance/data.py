@@ -26,8 +26,7 @@ from toolkit.record.provenance.journal import (
     written_by,
     written_by_peers,
 )
-from toolkit.record.provenance.places import HUB, HubFile, Places, normal
-from toolkit.record.provenance.source_files import TOOLKIT
+from toolkit.record.provenance.places import HUB, HubFile, normal
 
 # Recorded under its key and not its path, so that a data set may move.
 DATA_ROOT = "data.root"
@@ -114,14 +113,6 @@ class DataHashes:
                     self.files[label] = files["."]
                 elif files:
                     self.trees[label] = files
-
-    def record_reads(self, read: set[str], named: list[str], declared: list[Path]) -> None:
-        """Record `data.root`, `declared`, and the inputs among the files that a script has `read`."""
-        self.record_whole(declared)
-        places = Places.around(self.project, named, [str(TOOLKIT), str(self._folder.path.absolute())])
-        paths = (path for path in read if places.counts(path) and not path.endswith((".py", ".pyc")))
-        self.files |= self.hash_files({self.label(path): None for path in paths})
-        self.save()
 
     def accept(self) -> None:
         """Make the present state of the inputs the recorded one."""
