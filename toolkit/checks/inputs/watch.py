@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from toolkit.checks.inputs.fallback import InotifyWatch, audit_opens
+from toolkit.checks.inputs.audit import ALL_EVENTS, UNWATCHED, audit_opens
+from toolkit.checks.inputs.fallback import InotifyWatch
 from toolkit.checks.inputs.ledger import HELD, InputLedger, LedgerUpdate, Line, held_files, stamp_at
 from toolkit.checks.inputs.log import PROCESS, READ, OpenLog
 from toolkit.checks.inputs.loop_reads import LoopReads
@@ -53,7 +54,7 @@ class DataWatch:
         source = str(RunFolder(Path(job.run_dir)).source)
         self._copies = list({normal(source), os.path.realpath(source)})
         # Started before the watch, so that the record's own reading is neither slowed nor taken for the experiment's.
-        self._unwatched = ThreadPoolExecutor(1, "toolkit-inputs")
+        self._unwatched = ThreadPoolExecutor(1, UNWATCHED)
         self._unwatched.submit(int).result()
 
         named = [os.path.expanduser(value) for value in flatten(job.config).values() if isinstance(value, str)]
@@ -119,7 +120,7 @@ class DataWatch:
         roots = [self._log.project, *roots, *filter(None, caches), os.path.expanduser("~/.cache")]
         root = data_root(job.config)
         watch = InotifyWatch(self._log, roots, root and os.path.abspath(root))
-        audit_opens(self._log)
+        audit_opens(self._log, ALL_EVENTS, normal)
         return watch
 
     def _collect(self) -> list[Line]:
