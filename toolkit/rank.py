@@ -27,7 +27,7 @@ from toolkit.core.signals import Interrupted
 from toolkit.core.source_import import import_from_copies, load_entry
 from toolkit.errors import ToolkitError
 from toolkit.parallel.backends import backend_of
-from toolkit.parallel.world import World
+from toolkit.parallel.joining import join_world
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
 from toolkit.protocol.job import JOB_FILE, TRAIN, Job
 from toolkit.record.provenance.libraries import is_users
@@ -53,7 +53,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     keys = job.keys
     torch.set_num_threads(keys.threads)
     set_switches(keys.determinism.kernels, keys.determinism.tf32, keys.determinism.cudnn_benchmark)
-    world = World.join(job, scratch, backend_of(job).deals_in_rounds)
+    world = join_world(job, scratch, backend_of(job).world_type)
     context = Context(job, world, events)
     if world.rank == 0:
         events.versions(_library_versions(world.device))

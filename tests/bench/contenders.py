@@ -61,7 +61,7 @@ def with_toolkit(run):
     task = SimpleNamespace(**json.loads(os.environ["BENCH_TASK"]))
     work, turns = build(task), Turns(task)
     if task.tool == "over_gloo":
-        transports.SharedMemory = lambda world, hub, nodes: transports.Network(world, nodes)
+        transports.SharedMemory = lambda world, hub, *rest: transports.Network(world, *rest)
     learner = run.learner("model", work.model, make_optimizer)
     data = run.loader(work.dataset, work.batch_size, work.micro_batch_size, collate=collated)
     for _ in run.steps(run.config.steps):

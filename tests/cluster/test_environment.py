@@ -67,7 +67,7 @@ def test_a_pty_shell_is_alone_but_the_steps_that_it_starts_are_not():
 def test_slices_of_one_card_do_not_use_nccl(places, expected, monkeypatch):
     from torch.distributed import HashStore
 
-    from toolkit.parallel.gpus import nccl_can_join
+    from toolkit.parallel.joining import nccl_can_join
 
     store, machine = HashStore(), threading.local()
     monkeypatch.setattr(socket, "gethostname", lambda: machine.name)

@@ -1,7 +1,7 @@
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.parallel.gpus import assign_gpus
+from toolkit.parallel.joining import assign_gpus
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolkit.parallel.tree import fold, share_of, subtrees
+from toolkit.parallel.tree_sum import fold, subtrees
+from toolkit.parallel.world import share_of
 
 
 def spell(node, parts=None):

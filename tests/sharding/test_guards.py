@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from toolkit.parallel.fsdp.blocks import find_parts
-from toolkit.parallel.fsdp.running_sum import RunningSum
-from toolkit.parallel.tree import fold
+from toolkit.parallel.fsdp.rounds import RunningSum
+from toolkit.parallel.tree_sum import fold
 
 from harness import assert_same_run, long, refused, rows, toolkit
 

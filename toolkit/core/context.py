@@ -11,6 +11,7 @@ from toolkit.checks.clocks import Clocks
 from toolkit.checks.collectives import guard_collectives
 from toolkit.checks.inputs.loop_reads import LoopReads
 from toolkit.checks.rank_numbers import RankNumbers
+from toolkit.checks.schedule import is_watched
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.core.hazards.own_seed import OwnSeed
 from toolkit.core.hazards.unseeded import Unseeded
@@ -20,7 +21,9 @@ from toolkit.core.update.buffers import Buffers, layouts_digest
 from toolkit.core.update.precision import Precision
 from toolkit.core.variables.caches import Caches, Slots
 from toolkit.errors import ToolkitError
+from toolkit.parallel.fsdp.requests import sharder_of
 from toolkit.parallel.fsdp.sharder import Sharder
+from toolkit.parallel.resources import Resources
 from toolkit.parallel.world import World
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import Job
@@ -39,8 +42,6 @@ class Context:
         self.buffers = Buffers()
         # The learners' models and the tracked modules.
         self.modules: dict[str, nn.Module] = {}
-        # From the first sharded model on.
-        self.sharder: Sharder | None = None
         self.own_code = OwnCode(self.keys.entry)
         self.unseeded = Unseeded(self.streams, self.own_code, world.size)
         self.own_seed = OwnSeed(self.streams, self.own_code)
@@ -64,7 +65,27 @@ class Context:
         self._apart: str | None = None
         if self.is_exact:
             self.rank_numbers.watch_environment()
-            guard_collectives(self.own_code, self.rank_numbers, lambda: self._apart, world.meet)
+            guard_collectives(self.own_code, self.rank_numbers, lambda: self._apart)
+
+    @property
+    def sharder(self) -> Sharder | None:
+        """From the first sharded model on."""
+        return sharder_of(self.world)
+
+    def resources(self) -> Resources:
+        return Resources(
+            self.job,
+            self.world,
+            self.events,
+            self.precision,
+            self.streams,
+            self.own_code,
+            self.modules,
+            sorts_groups=self.removes_hazards,
+            require_all_ranks=self.require_all_ranks,
+            batch_sizes=lambda: self.batch_sizes,
+            is_checked=lambda count: is_watched(count) or self.is_last_step,
+        )
 
     def model_tensors(self) -> dict[int, Any]:
         """The weights and persistent buffers of `modules`, by id."""

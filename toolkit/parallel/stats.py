@@ -15,7 +15,7 @@ _HEAD = struct.Struct("qq")
 
 @dataclass(frozen=True)
 class DeviceStats:
-    """The host knows `facts`. The `numbers` are on the device until the report is read."""
+    """The host knows `facts`. The `numbers` are on the device until they are read."""
 
     facts: Any
     numbers: Tensor
@@ -26,8 +26,8 @@ class DeviceStats:
         count = len(values) - len(extra)
         return Stats(self.facts, values[:count]), values[count:]
 
-    def sealed(self, capacity: int) -> Tensor:
-        """An envelope of `capacity` bytes. For a report that does not fit, it holds only the size."""
+    def as_bytes(self, capacity: int) -> Tensor:
+        """Exactly `capacity` bytes, on the device. Of stats that do not fit, they hold only the size."""
         facts, numbers = pickle.dumps(self.facts), self.numbers.view(torch.uint8)
         head = _HEAD.pack(len(facts), len(self.numbers))
         if _size_in(head) > capacity:
@@ -40,18 +40,20 @@ class DeviceStats:
 
 @dataclass(frozen=True)
 class Stats:
+    """A rank's `DeviceStats`, once the host has read them."""
+
     facts: Any
     numbers: list[float]
 
 
-def open_envelopes(envelopes: Tensor, extra: Sequence[Tensor]) -> tuple[list[Stats] | int, list[float]]:
-    """Each row's report, or else the capacity that all would need; and the `extra` numbers. It is one wait."""
-    capacity = envelopes.shape[1]
-    parts = [envelopes.flatten(), *(_flat(each).view(torch.uint8) for each in extra)]
+def read_gathered(rows: Tensor, extra: Sequence[Tensor]) -> tuple[list[Stats] | int, list[float]]:
+    """Each row's stats, or else the capacity that all would need; and the `extra` numbers. It is one wait."""
+    capacity = rows.shape[1]
+    parts = [rows.flatten(), *(_flat(each).view(torch.uint8) for each in extra)]
     content = (torch.cat(parts) if extra else parts[0]).cpu().numpy().tobytes()
-    each_ranks = [content[start : start + capacity] for start in range(0, envelopes.numel(), capacity)]
+    each_ranks = [content[start : start + capacity] for start in range(0, rows.numel(), capacity)]
     needed = max(map(_size_in, each_ranks))
-    return needed if needed > capacity else list(map(_opened, each_ranks)), _last_numbers(content, len(extra))
+    return needed if needed > capacity else list(map(_decode, each_ranks)), _last_numbers(content, len(extra))
 
 
 def stacked(numbers: Sequence[Tensor]) -> Tensor:
@@ -65,15 +67,15 @@ def _flat(number: Tensor) -> Tensor:
     return number.double().view(1)
 
 
-def _size_in(envelope: bytes) -> int:
-    length, count = _HEAD.unpack_from(envelope)
+def _size_in(row: bytes) -> int:
+    length, count = _HEAD.unpack_from(row)
     return int(_HEAD.size + length + 8 * count)
 
 
-def _opened(envelope: bytes) -> Stats:
-    length, count = _HEAD.unpack_from(envelope)
-    facts = pickle.loads(envelope[_HEAD.size : _HEAD.size + length])  # from this run's own ranks, never from a file
-    return Stats(facts, _last_numbers(envelope, count))
+def _decode(row: bytes) -> Stats:
+    length, count = _HEAD.unpack_from(row)
+    facts = pickle.loads(row[_HEAD.size : _HEAD.size + length])  # from this run's own ranks, never from a file
+    return Stats(facts, _last_numbers(row, count))
 
 
 def _last_numbers(content: bytes, count: int) -> list[float]:

@@ -1,11 +1,16 @@
 """The ranks of a run, and how they exchange bytes. No collective here adds numbers."""
 
 import io
+import marshal
+import mmap
 import os
 import pickle
+import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
@@ -16,51 +21,35 @@ from torch import Tensor
 
 from toolkit.core.tensors import Layout, Packing, as_bytes, from_bytes
 from toolkit.errors import ToolkitError
-from toolkit.parallel.gpus import assign_gpus, nccl_can_join
-from toolkit.parallel.hub import Hub
-from toolkit.parallel.tree import share_of
-from toolkit.protocol.job import COLLECTIVE_TIMEOUT, Job
+from toolkit.system.linux import memory_file
 
 T = TypeVar("T")
 # Waits for a collective that is under way. Under NCCL it is the device that waits, and not the host.
 Wait = Callable[[], None]
 
 # Most messages fit in one collective of this size; a longer one takes a second.
-_SHORT_MESSAGE = 1024
+SHORT_MESSAGE = 1024
 _LENGTH_BYTES = 8
 
 
+def share_of(count: int, rank: int, world_size: int) -> range:
+    """A rank's contiguous run of `count` items. Rounding up gives rank 0 the first item, even among idle ranks."""
+    return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
+
+
 class World:
-    def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: Hub | None) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: "Hub | None") -> None:
         self.rank, self.size, self.device = rank, size, device
         self.hub = hub
-        # Sharded gradients must reach their ranks in order, so there the work is dealt one item at a time.
-        self.deals_in_rounds = False
-        # With sharded weights: what every rank does about the requests that some ranks have made.
-        self.serve: Callable[[list[Any]], object] | None = None
         self._error_in_update: str | None = None
         self._wire = device if uses_nccl else torch.device("cpu")
-
-    @classmethod
-    def join(cls, job: Job, scratch: Path, deals_in_rounds: bool) -> "World":
-        rank, device, uses_nccl = int(os.environ["RANK"]), torch.device("cpu"), False
-        store = _open_store(job, scratch)
-        if job.device == "cuda":
-            device, uses_nccl = _take_gpu(job, rank, store)
-        backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
-        hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
-        world = cls(rank, job.world_size, device, uses_nccl, hub)
-        world.deals_in_rounds = deals_in_rounds
-        return world
 
     def leave(self) -> None:
         dist.destroy_process_group()
 
     def share(self, count: int, rank: int | None = None) -> range:
         """Which of `count` micro-batches or items a rank works on; by default, this one."""
-        rank = self.rank if rank is None else rank
-        return range(rank, count, self.size) if self.deals_in_rounds else share_of(count, rank, self.size)
+        return share_of(count, self.rank if rank is None else rank, self.size)
 
     def holds(self, value: object) -> TypeGuard[Tensor]:
         """Whether `value` is a tensor on this rank's device."""
@@ -79,15 +68,7 @@ class World:
         """Every rank's `value`, in rank order. `purpose` names the call, which all ranks must be making."""
         if self.size == 1:
             return [value]
-        message = self.encode((purpose, value))
-        # Ranks that ask for weights make the others say this again each time, so a long message waits its turn.
-        held_back = self.encode((purpose, ...)) if self.serve and len(message) > _SHORT_MESSAGE else message
-        purposes, values = self._exchange(held_back)
-        while self.serve and None in purposes:
-            self.serve(_requests(purposes, values))
-            purposes, values = self._exchange(held_back)
-        if any(each is ... for each in values):
-            purposes, values = self._exchange(message)
+        purposes, values = self._gather_pairs(purpose, value)
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
                 raise ToolkitError(
@@ -96,20 +77,10 @@ class World:
                 )
         return list(values)
 
-    def ask(self, request: T) -> list[T | None]:
-        """Every rank's request, and None for those that wait in `gather`. Each rank must then `serve` them."""
-        return _requests(*self._exchange(self.encode((None, request))))
-
-    def meet(self) -> None:
-        """Before a collective of another kind, since a rank may still need weights from those that have come to it."""
-        if self.serve:
-            self.gather("a collective", None)
-
     def broadcast(self, tensors: list[Tensor], layouts: list[Layout]) -> list[Tensor]:
         """Rank 0's `tensors`, whose dtypes and shapes every rank knows as `layouts`."""
         if self.size == 1 or not layouts:
             return tensors
-        self.meet()
         packing = Packing(layouts)
         flat = torch.zeros(packing.size, dtype=torch.uint8, device=self.device)
         if self.rank == 0:
@@ -150,6 +121,10 @@ class World:
     def decode(self, content: bytes) -> Any:
         return pickle.loads(content)  # from this run's own ranks, never from a file
 
+    def _gather_pairs(self, purpose: str, value: object) -> tuple[Any, Any]:
+        """Every rank's purpose, and every rank's value."""
+        return self._exchange(self.encode((purpose, value)))
+
     def _exchange(self, message: bytes) -> tuple[Any, Any]:
         if self._error_in_update:
             raise ToolkitError(
@@ -166,9 +141,9 @@ class World:
 
     def _gather_over_gloo(self, message: bytes) -> list[bytes]:
         message = len(message).to_bytes(_LENGTH_BYTES) + message
-        heads = self._gather_padded(message[:_SHORT_MESSAGE], _SHORT_MESSAGE)
+        heads = self._gather_padded(message[:SHORT_MESSAGE], SHORT_MESSAGE)
         ends = [_LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES]) for head in heads]
-        if max(ends) > _SHORT_MESSAGE:
+        if max(ends) > SHORT_MESSAGE:
             heads = self._gather_padded(message, max(ends))
         return [head[_LENGTH_BYTES:end] for head, end in zip(heads, ends, strict=True)]
 
@@ -185,42 +160,76 @@ class World:
         return [each.tobytes() for each in rows.roll(self.rank, 0).numpy()]
 
 
-def _requests(purposes: tuple[str | None, ...], values: tuple[T, ...]) -> list[T | None]:
-    return [value if purpose is None else None for purpose, value in zip(purposes, values, strict=True)]
+class Hub:
+    """The ranks that one launcher started talk over Unix sockets and share memory, far faster than over gloo's TCP.
+
+    It is a star around rank 0. Its socket lies in the launcher's private folder, so no other user can reach it.
+    """
+
+    def __init__(self, scratch: Path, rank: int, size: int) -> None:
+        self._rank = rank
+        folder = os.open(scratch, os.O_RDONLY)
+        address = f"/proc/self/fd/{folder}/hub"  # a socket's path may have only 107 bytes
+        self._sockets = _accept(address, size) if rank == 0 else [_connect(address, rank)]
+        os.close(folder)
+        self._links = [Connection(os.dup(each.fileno())) for each in self._sockets]
+
+    def gather(self, message: bytes) -> list[bytes]:
+        if self._rank:
+            self._links[0].send_bytes(message)
+            everyone: list[bytes] = marshal.loads(self._links[0].recv_bytes())
+            return everyone
+        everyone = [message, *(link.recv_bytes() for link in self._links)]
+        for link in self._links:
+            link.send_bytes(marshal.dumps(everyone))
+        return everyone
+
+    def barrier(self) -> None:
+        if self._rank:
+            self._sockets[0].sendall(b"b")
+        for each in self._sockets:
+            if not each.recv(1):
+                raise EOFError
+        for each in [] if self._rank else self._sockets:
+            each.sendall(b"b")
+
+    def shared_zeros(self, size: int) -> mmap.mmap:
+        """Memory that every rank sees. It takes none of /dev/shm, and goes when the last rank lets go of it."""
+        if self._rank:
+            descriptor = socket.recv_fds(self._sockets[0], 1, 1)[1][0]
+        else:
+            descriptor = memory_file("toolkit-gradients")
+            os.ftruncate(descriptor, size)
+            for each in self._sockets:
+                socket.send_fds(each, [b"m"], [descriptor])
+        try:
+            return mmap.mmap(descriptor, size)
+        finally:
+            os.close(descriptor)
+
+
+def _accept(address: str, size: int) -> list[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen(size)
+        sockets = [listener.accept()[0] for _ in range(size - 1)]
+    return sorted(sockets, key=lambda each: each.recv(2, socket.MSG_WAITALL))
+
+
+def _connect(address: str, rank: int) -> socket.socket:
+    link = socket.socket(socket.AF_UNIX)
+    while True:
+        with suppress(FileNotFoundError, ConnectionRefusedError):
+            link.connect(address)
+            link.sendall(rank.to_bytes(2))
+            return link
+        time.sleep(0.002)
 
 
 def _wait(work: Any, incoming: Tensor, destination: Tensor) -> None:
     work.wait()
     if incoming is not destination:
         destination.copy_(incoming)
-
-
-def _open_store(job: Job, scratch: Path) -> Any:
-    stores: Any = dist
-    if job.store is None:
-        # torch's TCP store listens on every interface; a file listens nowhere.
-        store = stores.FileStore(str(scratch / "store"), job.world_size)
-        store.set_timeout(COLLECTIVE_TIMEOUT)
-        return store
-    return stores.PrefixStore(
-        job.store.prefix, stores.TCPStore(job.store.host, job.store.port, timeout=COLLECTIVE_TIMEOUT)
-    )
-
-
-def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
-    """This rank's device, and whether every rank has a card to itself, without which NCCL does not work."""
-    if not torch.cuda.is_available():
-        raise ToolkitError(
-            f"A GPU is present, but torch (CUDA {torch.version.cuda}) cannot use it. "
-            "Update the NVIDIA driver, or pass device=cpu."
-        )
-    uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
-    store.set(f"gpus/{rank}", " ".join(uuids))
-    visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
-    chosen = assign_gpus(visible, job.keys.share_gpus)
-    torch.cuda.set_device(chosen[rank])
-    card = torch.cuda.get_device_properties(chosen[rank])
-    return torch.device("cuda", chosen[rank]), nccl_can_join(store, rank, job.world_size, card)
 
 
 class TensorPickler(pickle.Pickler):

@@ -108,7 +108,7 @@ def by_hand(model, batches):
 def main(run):
     config, world = run.config, run._context.world
     if config.get("network"):
-        transports.SharedMemory = lambda world, hub, nodes: transports.Network(world, nodes)
+        transports.SharedMemory = lambda world, hub, *rest: transports.Network(world, *rest)
     model = convolutions(config.layers)
     learner = run.learner("model", model, make_optimizer, clip=0.01)
     run.track(average=nn.Linear(2, 2))

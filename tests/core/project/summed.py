@@ -6,9 +6,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from toolkit.parallel.gradient_sum import GradientSum
 from toolkit.parallel.stats import DeviceStats
-from toolkit.parallel.tree import fold
+from toolkit.parallel.tree_sum import TreeSum, fold
 from toolkit.parallel.world import World
 
 # A bound method of torch's, so that no check sees the memory, as none sees a CUDA graph's.
@@ -77,7 +76,7 @@ def main(run):
 
     network.start_all_to_all = all_to_all
     for world, count in itertools.product((alone, ours, network), (1, 2, 7)):
-        summed = GradientSum(parameters, count, world, bucket_bytes=300)
+        summed = TreeSum(parameters, count, world, bucket_bytes=300)
         for step in range(6):
 
             def backward(index, step=step):

@@ -20,7 +20,7 @@ class CutBackend(ExactBackend):
 
     def __init__(self, parts):
         super().__init__(parts)
-        self._world, self._depth = parts.context.world, 0
+        self._depth = 0
         self._put_away()
 
     def backward(self, micro_batches, scale):
@@ -117,7 +117,7 @@ def main(run):
     average = copy.deepcopy(model).requires_grad_(False)
     learner = run.learner("model", model, lambda parameters: torch.optim.Adam(parameters, 0.1))
     if "CUT" in os.environ:
-        learner.backend = CutBackend(Parts(context, "model", model, learner.optimizer, None))
+        learner.backend = CutBackend(Parts(context.resources(), "model", model, learner.optimizer, None))
     run.track(average=average)
     if config.head:
         run.track(head=nn.ModuleList([model.base]))
@@ -181,6 +181,6 @@ def language_model(run):
 
     model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_positions=4, n_embd=8, n_layer=1, n_head=2))
     learner = run.learner("model", model, torch.optim.Adam)
-    learner.backend = CutBackend(Parts(run._context, "model", model, learner.optimizer, None))
+    learner.backend = CutBackend(Parts(run._context.resources(), "model", model, learner.optimizer, None))
     for _ in run.steps(1):
         learner.update(lambda model, tokens: model(tokens, labels=tokens).loss, [torch.arange(4)[None]])

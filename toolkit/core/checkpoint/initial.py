@@ -181,8 +181,7 @@ def _modules_in(checkpoint: Checkpoint) -> dict[str, Any]:
 def _shards_of(context: Context, module: nn.Module) -> dict[int, Shard]:
     if context.sharder is None:
         return {}
-    context.sharder.settle()
-    context.world.meet()
+    context.sharder.synchronize()
     return context.sharder.shards_of(module.parameters())
 
 

@@ -56,7 +56,7 @@ class Learner:
         self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
         self._check_optimizer()
         self._context, self._learners = context, learners
-        self.backend = backend_of(context.job)(Parts(context, name, model, self.optimizer, clip))
+        self.backend = backend_of(context.job)(Parts(context.resources(), name, model, self.optimizer, clip))
         self.schedule = self.backend.schedule(self.schedule)
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
         self._overflows = 0

@@ -22,7 +22,7 @@ def place_model(context: Context, name: str, given: nn.Module | ModelFactory) ->
             refuse_unshardable(name, model)
         return model
 
-    return backend_of(context.job).place(context, name, build, in_turns=is_factory)
+    return backend_of(context.job).place(context.resources(), name, build, in_turns=is_factory)
 
 
 def _checked(name: str, model: Any) -> nn.Module:

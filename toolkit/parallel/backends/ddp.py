@@ -3,30 +3,48 @@
 import warnings
 from contextlib import nullcontext
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from toolkit.core.update.micro_batches import MicroBatches
-from toolkit.parallel.backends.base import LossModule
-from toolkit.parallel.backends.replicated import ReplicatedBackend
-from toolkit.parallel.gradient_sum import in_own_memory
+from toolkit.parallel.backends.base import LossModule, Parts, Stepper
+from toolkit.parallel.backends.exact import ReplicatedBackend
+from toolkit.parallel.buckets import Measure, Prepare
+from toolkit.parallel.stats import DeviceStats, Stats
+from toolkit.parallel.tree_sum import in_own_memory
 
 
 class DdpBackend(ReplicatedBackend):
-    _wrapper: DistributedDataParallel | None = None
-    _wrapped: tuple[bool, ...] = ()
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts, DdpReducer(parts), Stepper(parts))
 
-    def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
+
+class DdpReducer:
+    def __init__(self, parts: Parts) -> None:
+        self._model, self._world = parts.model, parts.resources.world
+        self._parameters: list[nn.Parameter] = []
+        self._wrapper: DistributedDataParallel | None = None
+        self._wrapped: tuple[bool, ...] = ()
+
+    def backward(self, micro_batches: MicroBatches, scale: float, parameters: list[nn.Parameter]) -> None:
+        self._parameters = parameters
         self._model.zero_grad()
         # DDP averages over ranks, where the micro-batches' shares already sum to one.
-        losses = micro_batches.in_lockstep((scale or 1.0) * self._context.world.size, even=False)
+        losses = micro_batches.in_lockstep(scale * self._world.size, even=False)
         wrapper = self._wrap()
         for loss_of in losses:
-            untouched = [each for each in self._trainable() if each.grad is None]
+            untouched = [each for each in parameters if each.grad is None]
             with nullcontext() if loss_of is losses[-1] else wrapper.no_sync():
                 wrapper(loss_of).backward()
             fresh = {each: each.grad for each in untouched if each.grad is not None}
             for parameter, gradient in zip(fresh, in_own_memory(list(fresh.values())), strict=True):
                 parameter.grad = gradient
+
+    def finish(self, stats: DeviceStats, prepare: Prepare, measure: Measure) -> tuple[list[Stats], list[float]]:
+        gradients = [each.grad for each in self._parameters]
+        prepare([each for each in gradients if each is not None])
+        own, measured = stats.read(measure(gradients))
+        return self._world.gather("an update's metrics", own), measured
 
     def _wrap(self) -> DistributedDataParallel:
         trainable = tuple(each.requires_grad for each in self._model.parameters())

@@ -2,40 +2,39 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from toolkit.core.update.micro_batches import MicroBatches
 from toolkit.core.update.optimizers import members_of
 from toolkit.errors import ToolkitError
-from toolkit.parallel.backends.base import Parts
-from toolkit.parallel.backends.clipping import ClippingBackend
+from toolkit.parallel.backends.base import Backend, GradientNorm, Parts, unscale
 from toolkit.parallel.fsdp.blocks import refuse_unknown_classes
 from toolkit.parallel.fsdp.measures import total_norm
-from toolkit.parallel.fsdp.optimizer import ShardedOptimizer
+from toolkit.parallel.fsdp.optimizer import ShardedOptimizer, require_separate_tensors
 from toolkit.parallel.fsdp.placing import compiled_refusal, place_sharded
-from toolkit.parallel.fsdp.rounds import Rounds
-from toolkit.parallel.fsdp.trial import require_separate_tensors
+from toolkit.parallel.fsdp.requests import sharder_of
+from toolkit.parallel.fsdp.rounds import RoundRobinWorld, Rounds
 from toolkit.parallel.shards import Shard
 from toolkit.parallel.stats import DeviceStats, Stats
 
 
-class FsdpBackend(ClippingBackend):
+class FsdpBackend(Backend):
     has_memory_to_spare = False
-    gathers_in_steps = trims_heap = deals_in_rounds = True
+    gathers_in_steps = trims_heap = True
+    world_type = RoundRobinWorld
     place = staticmethod(place_sharded)
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        context = parts.context
-        assert context.sharder is not None
-        self._sharder, self._world = context.sharder, context.world
+        sharder = sharder_of(self._world)
+        assert sharder is not None
+        self._sharder, self._norm = sharder, GradientNorm()
         self._blocks = self._sharder.blocks_of(parts.model.parameters())
         self._shards = self._sharder.shards_of(parts.model.parameters())
-        with context.streams.aside():
+        with parts.resources.streams.aside():
             for member in members_of(parts.optimizer):
                 require_separate_tensors(parts.name, member, self._world.device)
-        self._sharded = ShardedOptimizer(parts.optimizer, self._shards, self._world)
+        self._sharded = ShardedOptimizer(parts.optimizer, self._shards, self._world, self._sharder.absent)
         self._gradients: dict[int, Shard] = {}
         self._rounds: Rounds | None = None
 
@@ -47,35 +46,41 @@ class FsdpBackend(ClippingBackend):
             return loss
 
         if self._rounds is None:
-            models = list(self._context.modules.values())
-            refuse_unknown_classes(self._context.keys.fsdp_blocks or [], models)
-        if any(id(each) not in self._shards for each in self._parameters()):
+            models = list(self._resources.modules.values())
+            refuse_unknown_classes(self._resources.job.keys.fsdp_blocks or [], models)
+        if any(id(each) not in self._shards for each in self._stepper.parameters()):
             raise ToolkitError(f"The optimizer of '{self._name}' has gained a parameter that its model did not have.")
         self._drop_gradients()
         self._sharder.listen_for_gradients()
-        self._rounds = Rounds(self._sharder, self._world, self._trainable(), micro_batches.count)
+        self._rounds = Rounds(self._sharder, self._world, self._stepper.trainable(), micro_batches.count)
         self._rounds.run(loss_of)
 
-    def finish(self, report: DeviceStats, scale: float | None) -> list[Stats]:
+    def finish(self, stats: DeviceStats, scale: float | None) -> list[Stats]:
         assert self._rounds is not None
         found: dict[int, Shard] = {}
         for flat, (part, touched) in self._rounds.totals().items():
             self._sharder.gradients.keep(flat, part, touched)
             pieces = zip(flat.parameters, flat.shards_in(part), touched, strict=True)
             found |= {id(parameter): shard for parameter, shard, has_one in pieces if has_one}
-        self._gradients = {id(each): found[id(each)] for each in self._trainable() if id(each) in found}
-        self._unscale(self._gradient_pieces(), scale)
-        needs_norm = scale is not None or self._clip is not None
-        self._norm = [total_norm(self._world, list(self._gradients.values()))] if needs_norm else []
-        reading, self._norm_as_read = report.read(self._norm)
-        return self._world.gather("an update's metrics", reading)
+        self._gradients = {id(each): found[id(each)] for each in self._stepper.trainable() if id(each) in found}
+        unscale([each.values for each in self._gradients.values()], scale)
+        needs_norm = scale is not None or self._stepper.clip is not None
+        self._norm.on_device = [total_norm(self._world, list(self._gradients.values()))] if needs_norm else []
+        own, self._norm.as_read = stats.read(self._norm.on_device)
+        return self._world.gather("an update's metrics", own)
+
+    def step(self, scale: float | None) -> dict[str, float] | None:
+        metrics = self._norm.clip(self._stepper.clip, scale, self._gradient_holders)
+        if metrics is not None:
+            with self._sharder.changing_shards():
+                self._sharded.step(self._gradients)
+        return metrics
 
     def end_training(self) -> None:
         self._drop_gradients()
 
     def weight_shards(self) -> dict[int, Shard]:
-        self._sharder.settle()
-        self._world.meet()
+        self._sharder.synchronize()
         return self._shards
 
     def shards_changed(self) -> None:
@@ -87,21 +92,15 @@ class FsdpBackend(ClippingBackend):
     def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
         super().load_optimizer_state(state | {"state": self._sharded.own_part_of(state["state"])}, training)
 
-    def _gradient_pieces(self) -> list[Tensor]:
-        return [each.values for each in self._gradients.values()]
-
-    def _clip_gradients(self, most: float, norm: Tensor) -> None:
-        holders = [nn.Parameter(each, requires_grad=False) for each in self._gradient_pieces()]
-        for holder, piece in zip(holders, self._gradient_pieces(), strict=True):
-            holder.grad = piece
-        torch.nn.utils.clip_grads_with_norm_(holders, most, norm)
-
-    def _apply(self) -> None:
-        with self._sharder.changing_shards():
-            self._sharded.step(self._gradients)
+    def _gradient_holders(self) -> list[nn.Parameter]:
+        """torch clips only what is a parameter's `.grad`."""
+        holders = [nn.Parameter(each.values, requires_grad=False) for each in self._gradients.values()]
+        for holder, gradient in zip(holders, self._gradients.values(), strict=True):
+            holder.grad = gradient.values
+        return holders
 
     def _drop_gradients(self) -> None:
         self._gradients = {}
         for block in self._blocks:
             self._sharder.gradients.drop(block)
-        self._clear_gradients()
+        self._stepper.clear_gradients()

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import warnings
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,7 @@ from toolkit.config.keys import deepspeed_stage
 from toolkit.core.update.optimizers import Optimizers
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.launcher.folder_watch import FolderWatch
-from toolkit.parallel.backends.base import Backend, LossModule, Parts
+from toolkit.parallel.backends.base import LossModule, Parts, Stepper
 from toolkit.parallel.deepspeed.shards import Shards
 from toolkit.protocol.job import COLLECTIVE_TIMEOUT, TRAIN
 from toolkit.record.files import write_json
@@ -26,20 +27,21 @@ _ELEMENTWISE = {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam
 _ELEMENTWISE |= {"DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion", "Lion"}
 
 
-class EngineBackend(Backend):
+class EngineStepper(Stepper):
     """The engine starts at the first update or restore. Until then the model is plain, and may be copied."""
-
-    has_memory_to_spare = False
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
+        self._resources, self._name, self._model = parts.resources, parts.name, parts.model
+        # What must happen to the parameters just before ZeRO takes them.
+        self.before_start: list[Callable[[], None]] = []
         self._groups: list[list[nn.Parameter]] = []
         self._module = LossModule(parts.model)
         self._started = False
 
     def schedule(self, own: Any) -> Any:
         plan = self._plan(None)
-        self._clip, self.loss_scale_settings = plan.clip, plan.fp16
+        self.clip, self.loss_scale_settings = plan.clip, plan.fp16
         self._check_optimizer(plan)
         if plan.scheduler is None:
             return own
@@ -55,15 +57,35 @@ class EngineBackend(Backend):
             )
         return getattr(schedules, kind)(self._optimizer, **plan.scheduler.get("params", {}))
 
-    def optimizer_state(self) -> dict[str, Any]:
-        return self._shards.state() if self._started and self._shards else super().optimizer_state()
+    def prepare(self) -> None:
+        """This starts the engine, which moves the weights, before their first use."""
+        if self._shards and (
+            len(self._optimizer.param_groups) != len(self._groups)
+            or any(id(each) not in self._shards.held for each in self.trainable())
+        ):
+            raise ToolkitError(
+                f"A parameter of '{self._name}' was unfrozen or added after ZeRO had left it out, so it would never "
+                "train. Keep it trainable in a group whose rate starts at 0, or use deepspeed.stage=0."
+            )
 
-    def load_optimizer_state(self, state: dict[str, Any], training: bool) -> None:
+    def step_sparing(self, untouched: list[nn.Parameter]) -> None:
+        """ZeRO steps a parameter without a gradient as if that were zero. Undo the weight decay and momentum."""
+        assert self._shards
+        weights = [getattr(each, "ds_tensor", each).data for each in untouched if id(each) in self._shards.held]
+        before = [each.clone() for each in weights]
+        self.engine.step()
+        for each, values in zip(weights, before, strict=True):
+            each.copy_(values)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._shards.state() if self._started and self._shards else super().state_dict()
+
+    def load_state_dict(self, state: dict[str, Any], training: bool) -> None:
         if training and self._shards:
             self._shards.load_state(state)
         else:  # an evaluation starts no engine, so each rank would hold all of what ZeRO shards
-            is_sharded = deepspeed_stage(self._context.keys.deepspeed) > 0
-            super().load_optimizer_state(state | {"state": {}} if is_sharded else state, training)
+            is_sharded = deepspeed_stage(self._resources.job.keys.deepspeed) > 0
+            super().load_state_dict(state | {"state": {}} if is_sharded else state, training)
 
     def groups(self) -> list[list[nn.Parameter]]:
         """ZeRO puts its own flat tensors in the optimizer's groups."""
@@ -80,8 +102,8 @@ class EngineBackend(Backend):
         return deepspeed
 
     @cached_property
-    def _engine(self) -> Any:
-        plan, world = self._plan(self._context.batch_sizes), self._context.world
+    def engine(self) -> Any:
+        plan, world = self._plan(self._resources.batch_sizes()), self._world
         self._groups = [list(group) for group in self.groups()]
         if plan.stage and not all(any(each.requires_grad for each in group) for group in self._groups):
             raise ToolkitError(
@@ -92,7 +114,6 @@ class EngineBackend(Backend):
         # DeepSpeed clones the world's group, and a clone gets torch's default of 30 minutes.
         engine.data_parallel_group.set_timeout(COLLECTIVE_TIMEOUT)
         self._started = True
-        self._after_start(engine)
         for parameter in (each for group in self._groups for each in group) if plan.stage else ():
             self._optimizer.state.pop(parameter, None)  # Adagrad makes it at once, and ZeRO has made its own
         self._record(plan)
@@ -101,41 +122,27 @@ class EngineBackend(Backend):
     @cached_property
     def _shards(self) -> Shards | None:
         """None at stage 0, which shards nothing."""
-        return Shards(self._engine, self._groups, self._context.world) if self._engine.zero_optimization() else None
+        return Shards(self.engine, self._groups, self._world) if self.engine.zero_optimization() else None
 
     def _start(self, plan: Plan) -> Any:
-        self._before_start(plan)
+        for callback in self.before_start:
+            callback()
         # DeepSpeed picks its GPU by this variable, which differs from the device where ranks share a card.
-        os.environ["LOCAL_RANK"] = str(self._context.world.device.index or 0)
+        os.environ["LOCAL_RANK"] = str(self._world.device.index or 0)
         from pydantic import ValidationError
 
         try:
             # Within the first update on a fresh run and outside any on a resumed one: it must not draw in either.
-            with self._context.streams.aside():
+            with self._resources.streams.aside():
                 return self._deepspeed.initialize(
                     model=self._module, optimizer=self._optimizer, config=plan.engine_config, dist_init_required=False
                 )[0]
         except ValidationError as error:
             raise self._explain(error) from None
 
-    def _before_start(self, plan: Plan) -> None:
-        """A chance to prepare the module and the optimizer for the engine."""
-
-    def _after_start(self, engine: Any) -> None:
-        """A chance to adjust the engine."""
-
     def _plan(self, sizes: tuple[int, int] | None) -> Plan:
         count = sum(each.numel() for each in self._model.parameters())
-        return plan_engine(self._context.keys, self._context.world.size, sizes, self._clip, count)
-
-    def _step_sparing(self, untouched: list[nn.Parameter]) -> None:
-        """ZeRO steps a parameter without a gradient as if that were zero. Undo the weight decay and momentum."""
-        assert self._shards
-        weights = [getattr(each, "ds_tensor", each).data for each in untouched if id(each) in self._shards.held]
-        before = [each.clone() for each in weights]
-        self._engine.step()
-        for each, values in zip(weights, before, strict=True):
-            each.copy_(values)
+        return plan_engine(self._resources.job.keys, self._world.size, sizes, self.clip, count)
 
     def _check_optimizer(self, plan: Plan) -> None:
         kind = type(self._optimizer).__name__
@@ -168,23 +175,13 @@ class EngineBackend(Backend):
         )
 
     def _record(self, plan: Plan) -> None:
-        job = self._context.job
-        if self._context.world.rank == 0 and job.mode == TRAIN:
+        job = self._resources.job
+        if self._world.rank == 0 and job.mode == TRAIN:
             folder = RunFolder.pinned(FolderWatch.in_rank(job).anchor)
             path = folder.cfgs / f"deepspeed-{self._name}.json"
             write_json(path, plan.engine_config)
             for change in plan.changes:
-                self._context.events.log(f"DeepSpeed config of '{self._name}': {change}")
-            self._context.notify(
+                self._resources.events.log(f"DeepSpeed config of '{self._name}': {change}")
+            self._resources.events.notice(
                 f"DeepSpeed ZeRO stage {plan.stage} trains '{self._name}'; its config is cfgs/{path.name}"
-            )
-
-    def _refuse_unfrozen(self) -> None:
-        if self._shards and (
-            len(self._optimizer.param_groups) != len(self._groups)
-            or any(id(each) not in self._shards.held for each in self._trainable())
-        ):
-            raise ToolkitError(
-                f"A parameter of '{self._name}' was unfrozen or added after ZeRO had left it out, so it would never "
-                "train. Keep it trainable in a group whose rate starts at 0, or use deepspeed.stage=0."
             )

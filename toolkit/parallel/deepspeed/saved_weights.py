@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from toolkit.core.tensors import address_of, tensors_in
 from toolkit.parallel.deepspeed.slices import Slice
-from toolkit.parallel.fsdp.casts import Casts
-from toolkit.parallel.fsdp.saved import cast_from
+from toolkit.parallel.fsdp.saved import Casts
+from toolkit.system.pytorch import base_of, cast_from, version_of
 
 
 def place_of(slices: dict[int, Slice], tensor: Tensor) -> Callable[[], Tensor] | None:
@@ -21,8 +21,8 @@ def place_of(slices: dict[int, Slice], tensor: Tensor) -> Callable[[], Tensor] |
     is_plain = type(tensor) in (Tensor, nn.Parameter, _Uncast) and tensor.layout == torch.strided
     if not is_plain or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return None
-    base = tensor if tensor._base is None else tensor._base
-    own = slices.get(id(base)) or (slices.get(id(cast_from(base))) if base._version == 0 else None)
+    base = base_of(tensor)
+    own = slices.get(id(base)) or (slices.get(id(cast_from(base))) if version_of(base) == 0 else None)
     if own is None or address_of(base) != address_of(tensor) or base.dtype != tensor.dtype or not base.is_contiguous():
         return None
     shape, strides, start = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()

@@ -1,6 +1,5 @@
 """Within ZeRO stage 3's engine a parameter is empty, unless its module is running. Computing with that is wrong."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from toolkit.core.own_code import OwnCode
 from toolkit.core.tensors import tensors_in
 from toolkit.errors import ToolkitError
+from toolkit.system.cpython import caller
 
 _USES_NO_ELEMENTS = ("__get__", "__set__", "new_", "requires_grad_", "to", "type_as", "register_")
 
@@ -23,7 +23,7 @@ class ShardedReads(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         is_data = name == "__get__" and getattr(func, "__self__", None) is Tensor.data
         if (is_data or not name.startswith(_USES_NO_ELEMENTS)) and any(map(_is_empty_shard, tensors_in(args))):
-            frame = sys._getframe(1)
+            frame = caller()
             while frame.f_back and frame.f_globals["__name__"].startswith("torch."):
                 frame = frame.f_back
             if self._own.has_namespace(frame.f_globals) and name not in ("numel", "size", "dim", "element_size"):

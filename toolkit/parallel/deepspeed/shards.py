@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from toolkit.parallel.shards import Shard
 from toolkit.parallel.world import World
+from toolkit.system.deepspeed_zero import fragment_of
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _stored_shape(piece: Piece) -> torch.Size:
 
 
 def _piece(zero: Any, parameter: Any, group: int) -> Piece:
-    flat, mapping = zero.single_partition_of_fp32_groups[group], parameter._hp_mapping
+    flat, mapping = zero.single_partition_of_fp32_groups[group], fragment_of(parameter)
     like = torch.empty_like(parameter, device="meta")
     if mapping is None:
         return Piece(parameter, like, flat, 0, 0, 0)

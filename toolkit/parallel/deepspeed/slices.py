@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from toolkit.config.deepspeed.document import Document
 from toolkit.config.deepspeed.patch import ZERO
 from toolkit.config.deepspeed.plan import plan_engine
-from toolkit.core.context import Context
-from toolkit.parallel.deepspeed.meeting import meet_before_collectives
 from toolkit.parallel.fsdp.flat import Flat
 from toolkit.parallel.fsdp.placing import place_sharded
-from toolkit.parallel.world import World
+from toolkit.parallel.fsdp.requests import ShardedWorld
+from toolkit.parallel.resources import Resources
 
 
 class Slice(Flat):
@@ -24,16 +23,14 @@ class Slice(Flat):
         vars(self).pop("shards", None)  # they are views of the old values
 
 
-def place_sliced(context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
+def place_sliced(resources: Resources, name: str, build: Callable[[], nn.Module], in_turns: bool) -> nn.Module:
     """Also on one rank, where offload may keep the weights off the device."""
-    if context.sharder is None:
-        meet_before_collectives(context)
-    config = Document(plan_engine(context.keys, context.world.size, None).engine_config)
-    device = torch.device("cpu") if config.get(f"{ZERO}.offload_param.device") == "cpu" else context.world.device
-    return place_sharded(context, name, build, in_turns, partial(_slices_of, device))
+    config = Document(plan_engine(resources.job.keys, resources.world.size, None).engine_config)
+    device = torch.device("cpu") if config.get(f"{ZERO}.offload_param.device") == "cpu" else resources.world.device
+    return place_sharded(resources, name, build, in_turns, partial(_slices_of, device))
 
 
-def _slices_of(device: torch.device, parameters: list[nn.Parameter], world: World) -> list[Flat]:
+def _slices_of(device: torch.device, parameters: list[nn.Parameter], world: ShardedWorld) -> list[Flat]:
     slices: list[Flat] = []
     for each in parameters:
         values = torch.zeros(-(-each.numel() // world.size), dtype=each.dtype, device=device)

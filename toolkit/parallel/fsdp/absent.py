@@ -27,6 +27,7 @@ class Keeper(Protocol):
 class Absent(nn.Parameter):
     """Its shape, dtype and device are right. All of its elements are one NaN."""
 
+    # Only the classes that `absent_class` makes have one.
     keeper: ClassVar[Keeper]
 
     @classmethod
@@ -57,9 +58,14 @@ class Absent(nn.Parameter):
         return name not in _METHODS
 
 
+def absent_class(keeper: Keeper) -> type[Absent]:
+    """For the parameters that `keeper` gathers. An attribute of theirs would be copied and pickled with them."""
+    return type(Absent.__name__, (Absent,), {"keeper": keeper})
+
+
 def _is_absent_and_converted(args: Any, kwargs: dict[str, Any]) -> bool:
     """`x.to(parameter)` needs none of the parameter's elements, and neither does a `to` that changes nothing."""
-    if type(args[0]) is not Absent:
+    if not isinstance(args[0], Absent):
         return False
     small = torch.empty((0,) * args[0].dim(), dtype=args[0].dtype, device=args[0].device)
     return small.to(*args[1:], **kwargs) is not small
@@ -75,6 +81,6 @@ def make_plain(parameter: nn.Parameter, elements: Tensor) -> None:
     parameter.data = elements
 
 
-def make_absent(parameter: nn.Parameter, stand_in: Tensor) -> None:
+def make_absent(parameter: nn.Parameter, stand_in: Tensor, absent: type[Absent]) -> None:
     make_plain(parameter, stand_in)
-    parameter.__class__ = Absent
+    parameter.__class__ = absent

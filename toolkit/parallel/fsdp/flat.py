@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.core.tensors import round_up
+from toolkit.parallel.fsdp.requests import ShardedWorld
 from toolkit.parallel.shards import Shard
-from toolkit.parallel.world import World
 
 # Parameters and ranks' parts start at multiples of this many elements. Kernels then see the alignment of a tensor of
 # its own, and leave over the same last elements, which they treat with other instructions.
@@ -24,10 +24,10 @@ class Flat:
     starts: list[int]
     # This rank's part.
     values: Tensor
-    world: World
+    world: ShardedWorld
 
     @classmethod
-    def cut_from(cls, parameters: list[nn.Parameter], world: World) -> "Flat":
+    def cut_from(cls, parameters: list[nn.Parameter], world: ShardedWorld) -> "Flat":
         """Copy this rank's part of whole parameters, which have one dtype."""
         *starts, end = accumulate((round_up(each.numel(), _ALIGNMENT) for each in parameters), initial=0)
         length = round_up(max(end, 1), _ALIGNMENT * world.size) // world.size

@@ -5,9 +5,10 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from toolkit.parallel.fsdp.block import Block
+from toolkit.parallel.fsdp.blocks import Block
 from toolkit.parallel.fsdp.flat import Flat
 from toolkit.parallel.world import World
+from toolkit.system.pytorch import version_of
 
 
 class LastGradients:
@@ -41,7 +42,7 @@ class LastGradients:
             if show:
                 given = self._shown.setdefault(block, {})
                 for parameter, view in compress(zip(flat.parameters, flat.views_of(whole), strict=True), touched):
-                    parameter.grad, given[id(parameter)] = view, (view, view._version)
+                    parameter.grad, given[id(parameter)] = view, (view, version_of(view))
 
     def hide(self, block: Block) -> None:
         """The block must be present. A gradient that the loop has cleared, replaced or edited stays as it left it."""
@@ -50,7 +51,7 @@ class LastGradients:
             for place, parameter in enumerate(flat.parameters):
                 if id(parameter) in given:
                     view, version = given[id(parameter)]
-                    if parameter.grad is view and view._version == version:
+                    if parameter.grad is view and version_of(view) == version:
                         parameter.grad = None
                     else:
                         self._parts[flat][1][place] = False

@@ -11,6 +11,7 @@ from toolkit.core.checksum import MODULUS, begin_checksum, format_1_checksums, r
 from toolkit.core.tensors import inner_tensors
 from toolkit.parallel.shards import Shard, owners_of, to_owners
 from toolkit.parallel.world import World
+from toolkit.system.pytorch import norm_of_each
 
 
 def total_norm(world: World, gradients: list[Shard]) -> Tensor:
@@ -21,8 +22,8 @@ def total_norm(world: World, gradients: list[Shard]) -> Tensor:
         if whole.numel() == len(gradients[number].values):
             local[number] = whole
         else:  # it is a copy, so it should go before the next one comes
-            own[number] = torch._foreach_norm([whole])[0]
-    for number, norm in zip(local, torch._foreach_norm(list(local.values())) if local else [], strict=True):
+            own[number] = norm_of_each([whole])[0]
+    for number, norm in zip(local, norm_of_each(list(local.values())), strict=True):
         own[number] = norm
     everyones = torch.empty(world.size, len(own), dtype=torch.float64, device=world.device)
     if own:

@@ -3,19 +3,27 @@
 An elementwise optimizer steps each rank's piece of a parameter. Any other steps a whole tensor on one rank.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
-from toolkit.core.tensors import map_tensors, tensors_in
+from toolkit.core.tensors import map_tensors, tensor_digest, tensors_in
 from toolkit.core.update.optimizers import members_of
-from toolkit.parallel.fsdp.absent import make_absent, make_plain, stand_in_for
-from toolkit.parallel.fsdp.trial import COUNTERS, is_elementwise
+from toolkit.errors import ToolkitError
+from toolkit.parallel.fsdp.absent import Absent, make_absent, make_plain, stand_in_for
 from toolkit.parallel.shards import Shard, from_owners, owners_of, to_owners
 from toolkit.parallel.world import World
+
+# These very classes, since a subclass may do anything.
+_ELEMENTWISE = {optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax, optim.ASGD, optim.NAdam}
+_ELEMENTWISE |= {optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD}
+# Their state that is one number for a whole parameter.
+_COUNTERS = {"step", "mu_product", "eta", "mu"}
+_TOY_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -28,8 +36,8 @@ class Outline:
 
 
 class ShardedOptimizer:
-    def __init__(self, optimizer: Optimizer, shards: dict[int, Shard], world: World) -> None:
-        self._optimizer, self._shards, self._world = optimizer, shards, world
+    def __init__(self, optimizer: Optimizer, shards: dict[int, Shard], world: World, absent: type[Absent]) -> None:
+        self._optimizer, self._shards, self._world, self._absent = optimizer, shards, world, absent
         self._owners = dict(zip(shards, owners_of(list(shards.values()), world.size), strict=True))
         self._stand_ins = {key: stand_in_for(shard.like, world.device) for key, shard in shards.items()}
         # Some make their state at once, as Adagrad does.
@@ -61,7 +69,7 @@ class ShardedOptimizer:
                 elements.copy_(parameter.data)
         for parameter in parameters:
             parameter.grad = None
-            make_absent(parameter, self._stand_ins[id(parameter)])
+            make_absent(parameter, self._stand_ins[id(parameter)], self._absent)
         from_owners(self._world, shards, owners, weights)
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,7 +108,7 @@ class ShardedOptimizer:
         return [each for group in self._optimizer.param_groups for each in group["params"]]
 
     def _stepped_whole(self) -> set[int]:
-        members = (each for each in members_of(self._optimizer) if not is_elementwise(each, self._world.device))
+        members = (each for each in members_of(self._optimizer) if not _is_elementwise(each, self._world.device))
         return {id(each) for member in members for group in member.param_groups for each in group["params"]}
 
     def _filled(self, outline: Any, owner: int, tensors: list[Tensor] | None) -> Any:
@@ -127,8 +135,58 @@ def _outlined(entry: Any) -> Any:
 
 
 def _is_per_element(key: str, value: Any) -> bool:
-    return isinstance(value, Tensor) and key not in COUNTERS
+    return isinstance(value, Tensor) and key not in _COUNTERS
 
 
 def _as_shard(key: str, value: Any, weights: Shard) -> Any:
     return Shard(weights.like.to(value.dtype), weights.cuts, value) if _is_per_element(key, value) else value
+
+
+def _is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
+    """Whether it may step any part of a tensor alone. Several threads would divide a part otherwise than the whole."""
+    return type(optimizer) in _ELEMENTWISE and (device.type != "cpu" or torch.get_num_threads() == 1)
+
+
+def require_separate_tensors(name: str, optimizer: Optimizer, device: torch.device) -> None:
+    """Each tensor will be stepped on one rank. Try on small ones whether their steps depend on each other."""
+    if type(optimizer) in _ELEMENTWISE:
+        return
+    try:
+        together, *halves = (_toy_steps(optimizer, device, chosen) for chosen in ({0, 1}, {0}, {1}))
+        finding = "" if together == halves[0] | halves[1] else "its step for one parameter depends on the others"
+    except Exception as error:
+        finding = f"it failed in a trial on small tensors ({type(error).__name__}: {error})"
+    if finding:
+        raise ToolkitError(
+            f"backend=fsdp cannot shard the {type(optimizer).__name__} of '{name}', since {finding}. Use an optimizer "
+            "that steps each tensor by itself and draws no random numbers, or backend=exact."
+        )
+
+
+def _toy_steps(optimizer: Optimizer, device: torch.device, chosen: set[int]) -> dict[int, str]:
+    """The digests of the parameters at the `chosen` remainders, after steps in which only they have gradients."""
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    toys = [nn.Parameter(_noise(each, device, number), each.requires_grad) for number, each in enumerate(parameters)]
+    replaced: dict[int, Any] = {}
+    for parameter, toy in zip(parameters, toys, strict=True):
+        shaped = (each for each in tensors_in(optimizer.state.get(parameter)) if each.shape == parameter.shape)
+        replaced |= {id(parameter): toy} | {id(each): each[(*map(slice, toy.shape),)].clone() for each in shaped}
+    # A schedule wraps `step`, and the experiment's hooks must not see these steps.
+    content: dict[str, Any] = {
+        key: {} if key.endswith("_hooks") else value for key, value in vars(optimizer).items() if key != "step"
+    }
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(copy.deepcopy(content, replaced | {id(optimizer): twin}))
+    for group in twin.param_groups:
+        group["lr"] = group.get("lr") or group.get("initial_lr", group.get("lr"))  # a warm-up starts at 0
+    stepped = {number: toy for number, toy in enumerate(toys) if number % 2 in chosen and toy.requires_grad}
+    for step in range(1, 4):
+        for number, toy in stepped.items():
+            toy.grad = _noise(toy, device, step * len(toys) + number)
+        twin.step()
+    return {number: tensor_digest(toy) for number, toy in stepped.items()}
+
+
+def _noise(like: Tensor, device: torch.device, seed: int) -> Tensor:
+    shape = [min(side, _TOY_SIDE) for side in like.shape]
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, like.dtype)

@@ -7,29 +7,31 @@ import torch
 from torch import nn
 
 from toolkit.core.checksum import checksum
-from toolkit.core.context import Context
 from toolkit.errors import ToolkitError
 from toolkit.parallel.fsdp.absent import Absent
-from toolkit.parallel.fsdp.block import MakeFlats, flats_of
-from toolkit.parallel.fsdp.blocks import find_parts
+from toolkit.parallel.fsdp.blocks import MakeFlats, find_parts, flats_of
+from toolkit.parallel.fsdp.requests import ShardedWorld
 from toolkit.parallel.fsdp.sharder import Sharder
+from toolkit.parallel.resources import Resources
 from toolkit.system.host_memory import give_memory_back
+from toolkit.system.pytorch import is_compiled
 
 
 def place_sharded(
-    context: Context, name: str, build: Callable[[], nn.Module], in_turns: bool, flats: MakeFlats = flats_of
+    resources: Resources, name: str, build: Callable[[], nn.Module], in_turns: bool, flats: MakeFlats = flats_of
 ) -> nn.Module:
     """Every rank runs `build` itself, so it may do whatever it could do in one process."""
-    world, purpose = context.world, f"the making of '{name}'"
+    world, purpose = resources.world, f"the making of '{name}'"
     hosts = world.gather(purpose, socket.gethostname() if in_turns else world.rank)
-    context.sharder = sharder = context.sharder or Sharder(world, context.own_code)
+    assert isinstance(world, ShardedWorld)
+    world.sharder = sharder = world.sharder or Sharder(world, resources.own_code)
     own_turn, checksums = hosts[: world.rank].count(hosts[world.rank]), set[int | None]()
     for turn in range(max(map(hosts.count, hosts))):
         found = None
-        with context.events.patient():
+        with resources.events.patient():
             if turn == own_turn:
                 model = build()
-                found = _shard(context, sharder, name, model, flats)
+                found = _shard(resources, sharder, name, model, flats)
                 give_memory_back()
             checksums.update(world.gather(purpose, found))
     if len(checksums - {None}) > 1:
@@ -37,16 +39,16 @@ def place_sharded(
             f"The ranks' weights of '{name}' differ. Look for weights that are seeded from the clock or that "
             "depend on run.rank, or for a random draw that only rank 0 makes."
         )
-    context.precision.place_model(model)  # its buffers
+    resources.precision.place_model(model)  # its buffers
     return model
 
 
 def refuse_unshardable(name: str, model: nn.Module) -> None:
     """On one rank too, so that what works there also works on eight."""
-    if any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in model.modules()):
+    if is_compiled(model.modules()):
         raise compiled_refusal(name)
     for key, each in model.named_parameters(name):
-        if type(each) not in (nn.Parameter, Absent) or each.layout != torch.strided:
+        if not (type(each) is nn.Parameter or isinstance(each, Absent)) or each.layout != torch.strided:
             raise ToolkitError(
                 f"backend=fsdp shards plain dense parameters, but '{key}' is {type(each).__name__} with the layout "
                 f"{each.layout}. Use backend=exact, or keep that part outside the learner's model."
@@ -60,8 +62,8 @@ def compiled_refusal(name: str) -> ToolkitError:
     )
 
 
-def _shard(context: Context, sharder: Sharder, name: str, model: nn.Module, flats: MakeFlats) -> int:
-    context.precision.widen_model(model)
+def _shard(resources: Resources, sharder: Sharder, name: str, model: nn.Module, flats: MakeFlats) -> int:
+    resources.precision.widen_model(model)
     found = checksum(each for each in model.parameters() if not sharder.block_of(each))
-    sharder.shard(find_parts(name, model, context.keys.fsdp_blocks), flats)
+    sharder.shard(find_parts(name, model, resources.job.keys.fsdp_blocks), flats)
     return found

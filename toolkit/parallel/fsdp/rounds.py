@@ -11,15 +11,48 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.errors import ToolkitError
-from toolkit.parallel.fsdp.block import Block
+from toolkit.parallel.fsdp.blocks import Block
 from toolkit.parallel.fsdp.flat import Flat
-from toolkit.parallel.fsdp.running_sum import RunningSum
+from toolkit.parallel.fsdp.requests import ShardedWorld
 from toolkit.parallel.fsdp.sharder import Sharder
+from toolkit.parallel.tree_sum import Node, subtrees
 from toolkit.parallel.world import World
-from toolkit.system.pytorch import leaves_of
+from toolkit.system.pytorch import base_of, copy_each, leaves_of
 
 # Small gradients travel together, up to this many bytes.
 _LARGEST_JOINED = 2**22
+
+
+class RoundRobinWorld(ShardedWorld):
+    """Sharded gradients must reach their ranks in order, so the work is dealt one item at a time."""
+
+    def share(self, count: int, rank: int | None = None) -> range:
+        return range(self.rank if rank is None else rank, count, self.size)
+
+
+class RunningSum:
+    """The fixed tree's sum, for leaves that arrive from left to right."""
+
+    def __init__(self, count: int) -> None:
+        self._root = (0, count)
+        # The finished subtrees that still wait for a sibling.
+        self._sums: list[tuple[Node, Tensor]] = []
+
+    def add(self, leaves: Tensor) -> None:
+        """`leaves` has a row for each, and is used up."""
+        for total in leaves:
+            first = self._sums[-1][0][1] if self._sums else 0
+            end = first + 1
+            while self._sums and len(subtrees(self._root, range(self._sums[-1][0][0], end))) == 1:
+                (first, _), left = self._sums.pop()
+                total = left.add_(total)
+            self._sums.append(((first, end), total))
+        # A row would keep all of the rows alive.
+        self._sums = [(node, total if base_of(total) is total else total.clone()) for node, total in self._sums]
+
+    def result(self) -> Tensor:
+        ((_, total),) = self._sums
+        return total
 
 
 class Rounds:
@@ -147,5 +180,5 @@ class Rounds:
                 views.append(view)
                 gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
         if views:
-            torch._foreach_copy_(views, gradients)
+            copy_each(views, gradients)
         return whole

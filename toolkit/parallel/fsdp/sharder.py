@@ -1,17 +1,13 @@
 """Keep a rank's few gathered blocks: fetch one when it is used, and free the others.
 
-Ranks need not use the same blocks at the same time. A rank asks for what it needs, and every other rank sends its part
-when it next asks for something itself, or waits for anything. So micro-batches may take different branches, `generate`
-may run longer on one rank, and rank 0 may use the model alone.
+A rank asks the others for their parts of a block, as requests.py describes.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import reduce
 from itertools import compress
-from operator import and_
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,32 +16,17 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from toolkit.core.own_code import OwnCode
 from toolkit.core.tensors import address_of
 from toolkit.errors import ToolkitError
-from toolkit.parallel.fsdp.absent import Absent
-from toolkit.parallel.fsdp.block import Block, MakeFlats
-from toolkit.parallel.fsdp.blocks import Part
+from toolkit.parallel.collectives import Collective, before_collectives
+from toolkit.parallel.fsdp.absent import absent_class
+from toolkit.parallel.fsdp.blocks import Block, MakeFlats, Part
 from toolkit.parallel.fsdp.last_gradients import LastGradients
+from toolkit.parallel.fsdp.requests import Request, ShardedWorld, grant
 from toolkit.parallel.fsdp.saved import give_other_hooks_views, saving_places
 from toolkit.parallel.shards import Shard
-from toolkit.parallel.world import World
 from toolkit.system.host_memory import HeapCeiling
 
 # This many bytes of idle blocks may always stay, since gathering small ones again costs more than they weigh.
 LEAST_SPARE = 2**23
-
-
-class Request(NamedTuple):
-    """Blocks by their numbers."""
-
-    needed: int | None = None
-    # It is fetched in the background, since it will probably be needed next.
-    ahead: int | None = None
-    gradient_of: int | None = None
-    # A block that the experiment has edited on this rank, and its new checksum.
-    edit: tuple[int, int] | None = None
-    # This rank is in `settle`, or waits for the others' gradients. One that only reads may be behind, and edit later.
-    edits_no_more: bool = False
-    # A bit for each block whose gradient this rank has finished.
-    finished: int = 0
 
 
 class Backward(Protocol):
@@ -65,7 +46,7 @@ class Backward(Protocol):
 class Sharder:
     """One for each rank, since one learner's loss may run another's model."""
 
-    def __init__(self, world: World, own_code: OwnCode) -> None:
+    def __init__(self, world: ShardedWorld, own_code: OwnCode) -> None:
         self.blocks: list[Block] = []
         self.gradients = LastGradients(world)
         self.backward: Backward | None = None
@@ -87,7 +68,8 @@ class Sharder:
         # For each block that the present work has used, whether it has edited this rank's part.
         self._edited_in_work: dict[Block, Tensor] = {}
         self._heap = HeapCeiling()
-        Absent.keeper, world.serve = self, self._serve
+        self.absent = absent_class(self)
+        before_collectives(self._meet_before)
         # Hooks on the modules themselves would turn off the fused path of torch's transformer layers.
         register_module_forward_pre_hook(self._enter)
         register_module_forward_hook(self._leave, always_call=True)
@@ -96,7 +78,8 @@ class Sharder:
         """Keep this rank's share of the parameters, and drop the rest. It needs no other rank."""
         for part in parts:
             if new := [each for each in part.parameters if id(each) not in self._block_of]:
-                self.blocks.append(block := Block(part.name, len(self.blocks), flats(new, self._world), self._world))
+                block = Block(part.name, len(self.blocks), flats(new, self._world), self._world, self.absent)
+                self.blocks.append(block)
                 self._block_of |= {id(each): block for each in new}
                 block.detach()
             self._parts[id(part.module)] = (part.module, self.blocks_of(part.parameters))
@@ -183,6 +166,11 @@ class Sharder:
         while self._discarded:
             self._discarded.pop()()
 
+    def synchronize(self) -> None:
+        """Afterwards every rank's shards are up to date, and no rank is still asking for any."""
+        self.settle()
+        self._world.meet()
+
     def forget_casts(self) -> None:
         for block in self.blocks:
             block.casts.forget()
@@ -197,8 +185,7 @@ class Sharder:
     @contextmanager
     def changing_shards(self) -> Iterator[None]:
         """Afterwards, the views that the experiment holds show the new weights."""
-        self.settle()
-        self._world.meet()
+        self.synchronize()
         for block in self._held.values():
             block.detach()
         yield
@@ -207,8 +194,7 @@ class Sharder:
     @contextmanager
     def lending(self, blocks: list[Block]) -> Iterator[None]:
         """A stretch in which DeepSpeed gathers these blocks' parameters, and may change their shards."""
-        self.settle()
-        self._world.meet()
+        self.synchronize()
         viewed = {each.number: self._held.pop(each.number) for each in blocks if each.number in self._held}
         self.lent = set(blocks)
         yield
@@ -240,6 +226,12 @@ class Sharder:
     def ask_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
             self._ask(Request(edits_no_more=True))
+
+    def _meet_before(self, collective: Collective) -> None:
+        """A rank that waits in a collective of DeepSpeed's or the experiment's sends no weights to one that asks."""
+        # In DeepSpeed's engine, only another learner's weights can be asked for.
+        if len(self.lent) < len(self.blocks) if self.lent else collective.involves_all(self._world.size):
+            self._world.meet()
 
     def _enter(self, module: nn.Module, arguments: Any) -> None:
         if torch.compiler.is_compiling():
@@ -331,7 +323,7 @@ class Sharder:
     def _is_made_by_all(self, own: Request) -> bool:
         """A rank that is still reading weights may yet come to the same edit. So may one that is still editing."""
         while True:
-            self._serve(asked := self._world.ask(own))
+            self.serve(asked := self._world.ask(own))
             if all(each and each.edit == own.edit for each in asked):
                 return True
             if all(each is None or each.edits_no_more or (each.edit and not own.edits_no_more) for each in asked):
@@ -340,17 +332,12 @@ class Sharder:
     def _ask(self, request: Request) -> bool:
         """Returns whether the needed block is on its way."""
         request = request._replace(finished=self.backward.finished() if self.backward else 0)
-        return request.needed in self._serve(self._world.ask(request))
+        return request.needed in self.serve(self._world.ask(request))
 
-    def _serve(self, asked: list[Request | None]) -> list[int]:
-        """Every rank does the same here. Of several needs the earliest is met, which brings the ranks into step."""
+    def serve(self, asked: list[Request | None]) -> list[int]:
+        """Every rank does the same here. Returns the numbers of the blocks that are on their way."""
         requests = [each or Request() for each in asked]
-        first = max if any(each.finished for each in requests) else min
-        needed = first((each.needed for each in requests if each.needed is not None), default=None)
-        ahead = first(
-            (each.ahead for each in requests if each.needed == needed and each.ahead is not None), default=None
-        )
-        own, numbers = requests[self._world.rank], [each for each in dict.fromkeys((needed, ahead)) if each is not None]
+        own, (numbers, shown, finished) = requests[self._world.rank], grant(requests)
         while self._discarded:
             self._discarded.pop()()
         if self._world.device.type == "cpu":
@@ -363,10 +350,9 @@ class Sharder:
                 self._held[number] = block
             else:
                 self._discarded.append(wait)
-        shown = min((each.gradient_of for each in requests if each.gradient_of is not None), default=None)
         if shown is not None:
             self.gradients.gather(self.blocks[shown], show=shown == own.gradient_of)
-        if self.backward and (finished := reduce(and_, (each.finished for each in requests))):
+        if self.backward and finished:
             self.backward.send(finished)
         return numbers
 

@@ -8,68 +8,88 @@ from typing import Any
 
 import torch
 
-from toolkit.checks.schedule import is_watched
 from toolkit.config.deepspeed.document import Document
 from toolkit.config.deepspeed.patch import ZERO
 from toolkit.config.deepspeed.plan import Plan
 from toolkit.core.update.micro_batches import MicroBatches
 from toolkit.errors import ToolkitError
 from toolkit.parallel.backends.base import Parts
+from toolkit.parallel.deepspeed.engine import EngineStepper
 from toolkit.parallel.deepspeed.saved_weights import free_casts_with, place_of
-from toolkit.parallel.deepspeed.sharded import ShardedGradientsBackend
 from toolkit.parallel.deepspeed.sharded_reads import ShardedReads
 from toolkit.parallel.deepspeed.slices import Slice, place_sliced
+from toolkit.parallel.deepspeed.stage_two import StageTwoBackend
 from toolkit.parallel.fsdp.absent import make_plain
+from toolkit.parallel.fsdp.requests import ShardedWorld, sharder_of
 from toolkit.parallel.fsdp.saved import saving_places
+from toolkit.parallel.fsdp.sharder import Sharder
 from toolkit.parallel.shards import Shard
+from toolkit.system.pytorch import FORWARD_HOOKS, uncompiled
 
-_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # A table, a key in it, and its entry.
 Hook = tuple[dict[Any, Any], Any, Any]
 
 
-class ShardedWeightsBackend(ShardedGradientsBackend):
+class StageThreeBackend(StageTwoBackend):
+    world_type = ShardedWorld
     place = staticmethod(place_sliced)
+    _stepper: "StageThreeStepper"
 
     def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        if any(hasattr(each, "_orig_mod") for each in parts.model.modules()):
+        if any(uncompiled(each) is not each for each in parts.model.modules()):
             raise ToolkitError(
                 f"The model of '{parts.name}' holds the wrapper that torch.compile makes, on which ZeRO stage 3 fails. "
                 "Leave torch.compile out, or use deepspeed.stage=2."
             )
-        assert parts.context.sharder is not None
-        self._sharder = parts.context.sharder
-        self._blocks = self._sharder.blocks_of(self._weights)
-        flats = (flat for block in self._blocks for flat in block.flats)
-        slices = {id(each.parameters[0]): each for each in flats if isinstance(each, Slice)}
-        self._slices = {id(each): slices[id(each)] for each in self._weights}
-        # They gather and free weights around each layer. They are on the model only while the engine has it.
-        self._engine_hooks: list[Hook] = []
-        self._updates = 0
+        sharder = sharder_of(parts.resources.world)
+        assert sharder is not None
+        super().__init__(parts, StageThreeStepper(parts, sharder))
+        self._sharder, self._updates = sharder, 0
 
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
-        self._refuse_unfrozen()  # this starts the engine, which has a loan of its own
+        self._stepper.prepare()  # this starts the engine, which has a loan of its own
         self._updates += 1
-        is_checked = is_watched(self._updates) or self._context.is_last_step
+        is_checked = self._resources.is_checked(self._updates)
         with (
-            self._lent(),
-            saving_places(self._sharder, partial(place_of, self._slices)),
-            ShardedReads(self._context.own_code) if is_checked else nullcontext(),
+            self._stepper.lent(),
+            saving_places(self._sharder, partial(place_of, self._stepper.slices)),
+            ShardedReads(self._resources.own_code) if is_checked else nullcontext(),
         ):
             super().backward(micro_batches, scale)
 
     def step(self, scale: float | None) -> dict[str, float] | None:
-        with self._lent():
+        with self._stepper.lent():
             return super().step(scale)
 
     def weight_shards(self) -> dict[int, Shard]:
-        self._sharder.settle()
-        self._context.world.meet()
-        return {key: each.shards[0] for key, each in self._slices.items()}
+        self._sharder.synchronize()
+        return {key: each.shards[0] for key, each in self._stepper.slices.items()}
 
     def shards_changed(self) -> None:
         self._sharder.refresh()
+
+
+class StageThreeStepper(EngineStepper):
+    def __init__(self, parts: Parts, sharder: Sharder) -> None:
+        super().__init__(parts)
+        self._sharder, self._weights = sharder, list(parts.model.parameters())
+        self._blocks = self._sharder.blocks_of(self._weights)
+        flats = (flat for block in self._blocks for flat in block.flats)
+        slices = {id(each.parameters[0]): each for each in flats if isinstance(each, Slice)}
+        self.slices = {id(each): slices[id(each)] for each in self._weights}
+        # They gather and free weights around each layer. They are on the model only while the engine has it.
+        self._engine_hooks: list[Hook] = []
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """A stretch in which the engine has the weights, and the sharder leaves them alone."""
+        with self._sharder.lending(self._blocks):
+            self._empty_parameters()
+            for table, key, hook in self._engine_hooks:
+                table[key] = hook
+            yield
+            self.engine.optimizer.empty_partition_cache()
+            self._remove_engine_hooks()
 
     def _plan(self, sizes: tuple[int, int] | None) -> Plan:
         """DeepSpeed's defaults keep a billion parameters gathered, ahead of their use and for the backward pass."""
@@ -86,14 +106,14 @@ class ShardedWeightsBackend(ShardedGradientsBackend):
         with self._sharder.lending(self._blocks):
             own_hooks, new = self._hooks(), [each for each in self._weights if not hasattr(each, "ds_tensor")]
             self._empty_parameters()
-            likes = [self._slices[id(each)].likes[0] for each in new]
+            likes = [self.slices[id(each)].likes[0] for each in new]
             most = max((like.nbytes for like in likes), default=0)
-            blank = torch.zeros(most, dtype=torch.uint8, device=self._context.world.device)
+            blank = torch.zeros(most, dtype=torch.uint8, device=self._world.device)
             for parameter, like in zip(new, likes, strict=True):
                 parameter.data = blank[: like.nbytes].view(like.dtype).view(like.shape)
             engine = super()._start(plan)
             engine.optimizer.empty_partition_cache()
-            for own in self._slices.values():
+            for own in self.slices.values():
                 own.move_to(vars(own.parameters[0])["ds_tensor"])
             for parameter in new:
                 free_casts_with(parameter)
@@ -102,23 +122,13 @@ class ShardedWeightsBackend(ShardedGradientsBackend):
             self._remove_engine_hooks()
         return engine
 
-    @contextmanager
-    def _lent(self) -> Iterator[None]:
-        with self._sharder.lending(self._blocks):
-            self._empty_parameters()
-            for table, key, hook in self._engine_hooks:
-                table[key] = hook
-            yield
-            self._engine.optimizer.empty_partition_cache()
-            self._remove_engine_hooks()
-
     def _empty_parameters(self) -> None:
         for parameter in self._weights:
             make_plain(parameter, parameter.new_empty(0))
             vars(parameter)["ds_secondary_tensor"] = None  # hpZ's second copy of the slice, which may be outdated
 
     def _hooks(self) -> dict[int, Hook]:
-        tables = (getattr(module, name) for module in self._model.modules() for name in _FORWARD_HOOKS)
+        tables = (getattr(module, name) for module in self._model.modules() for name in FORWARD_HOOKS)
         return {key: (table, key, hook) for table in tables for key, hook in table.items()}
 
     def _remove_engine_hooks(self) -> None:

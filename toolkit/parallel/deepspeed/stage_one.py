@@ -7,50 +7,34 @@ from torch import nn
 
 from toolkit.config.deepspeed.plan import Plan
 from toolkit.core.tensors import in_memory_order
-from toolkit.core.update.micro_batches import MicroBatches
-from toolkit.parallel.backends.exact import ExactBackend
-from toolkit.parallel.deepspeed.engine import EngineBackend
+from toolkit.parallel.backends.base import Parts
+from toolkit.parallel.backends.exact import ReplicatedBackend, TreeReducer
+from toolkit.parallel.deepspeed.engine import EngineStepper
+from toolkit.system.deepspeed_zero import remove_gradient_hooks
 
 # Elements that CPU kernels take at a time, at the most. They treat those left over with other instructions.
 _VECTOR = 64
 
 
-class OrderedBackend(EngineBackend, ExactBackend):
+class StageOneBackend(ReplicatedBackend):
+    has_memory_to_spare = False
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts, TreeReducer(parts), StageOneStepper(parts))
+
+
+class StageOneStepper(EngineStepper):
+    """The engine reduces nothing. It is handed its shard of the finished gradient."""
+
     # By id, the strides of the weights that are not in row-major order, such as those of channels_last.
     _strides: dict[int, tuple[int, ...]]
 
-    def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
-        self._refuse_unfrozen()  # this starts the engine, which moves the weights, before their first use
-        super().backward(micro_batches, scale)
-
-    def _after_start(self, engine: Any) -> None:
-        self._restore_strides()
-        if engine.zero_optimization():
-            for hook in engine.optimizer._grad_acc_hooks:  # they would all-reduce each gradient as it appears
-                hook.remove()
-            engine.optimizer.compute_grad_norm = False
-
-    def _before_start(self, plan: Plan) -> None:
-        # DeepSpeed takes only contiguous weights, so it gets each one's elements as they lie in memory.
-        permuted = [each for each in self._model.parameters() if not each.is_contiguous()]
-        self._strides = {id(each): torch.empty_like(each, device="meta").stride() for each in permuted}
-        for each in permuted:
-            each.data = in_memory_order(each.data).contiguous().view(each.shape)
-        # Pad each group, so that no rank's shard ends in left-over elements that could round differently.
-        if plan.stage == 1:
-            multiple = _VECTOR * self._context.world.size * torch.get_num_threads()
-            for number, group in enumerate(self._optimizer.param_groups):
-                count = sum(each.numel() for each in group["params"] if each.requires_grad)
-                padding = nn.Parameter(group["params"][0].new_zeros(multiple - count % multiple))
-                self._module.register_parameter(f"padding{number}", padding)
-                group["params"].append(padding)
-
-    def _apply(self) -> None:
-        self._engine.set_gradient_accumulation_boundary(True)
+    def step(self) -> None:
+        self.engine.set_gradient_accumulation_boundary(True)
         if not self._shards:
-            self._engine.step()
+            self.engine.step()
             return
-        zero = self._engine.optimizer
+        zero = self.engine.optimizer
         zero.refresh_fp32_params()  # the experiment may have edited the weights
         flats = zero.single_partition_of_fp32_groups
         gradients = {id(flat): flat.grad.zero_() if zero.cpu_offload else torch.zeros_like(flat) for flat in flats}
@@ -63,8 +47,32 @@ class OrderedBackend(EngineBackend, ExactBackend):
         if not zero.cpu_offload:
             zero.averaged_gradients.update({group: [gradients[id(flat)]] for group, flat in enumerate(flats)})
         del gradients
-        self._step_sparing(untouched)
+        self.step_sparing(untouched)
         self._restore_strides()
+
+    def _start(self, plan: Plan) -> Any:
+        self._flatten_and_pad(plan)
+        engine = super()._start(plan)
+        self._restore_strides()
+        if engine.zero_optimization():
+            remove_gradient_hooks(engine.optimizer)
+            engine.optimizer.compute_grad_norm = False
+        return engine
+
+    def _flatten_and_pad(self, plan: Plan) -> None:
+        # DeepSpeed takes only contiguous weights, so it gets each one's elements as they lie in memory.
+        permuted = [each for each in self._model.parameters() if not each.is_contiguous()]
+        self._strides = {id(each): torch.empty_like(each, device="meta").stride() for each in permuted}
+        for each in permuted:
+            each.data = in_memory_order(each.data).contiguous().view(each.shape)
+        # Pad each group, so that no rank's shard ends in left-over elements that could round differently.
+        if plan.stage == 1:
+            multiple = _VECTOR * self._world.size * torch.get_num_threads()
+            for number, group in enumerate(self._optimizer.param_groups):
+                count = sum(each.numel() for each in group["params"] if each.requires_grad)
+                padding = nn.Parameter(group["params"][0].new_zeros(multiple - count % multiple))
+                self._module.register_parameter(f"padding{number}", padding)
+                group["params"].append(padding)
 
     def _restore_strides(self) -> None:
         """ZeRO makes its weights anew, as contiguous views, at its start and in each step."""

@@ -1,0 +1,79 @@
+"""How a rank joins the others: they meet at a key-value store, and each takes a GPU of those that it sees."""
+
+import os
+import socket
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from toolkit.errors import ToolkitError
+from toolkit.parallel.world import Hub, World
+from toolkit.protocol.job import COLLECTIVE_TIMEOUT, Job
+
+
+def join_world(job: Job, scratch: Path, kind: type[World]) -> World:
+    rank, device, uses_nccl = int(os.environ["RANK"]), torch.device("cpu"), False
+    store = _open_store(job, scratch)
+    if job.device == "cuda":
+        device, uses_nccl = _take_gpu(job, rank, store)
+    backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
+    hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
+    return kind(rank, job.world_size, device, uses_nccl, hub)
+
+
+def assign_gpus(visible: list[list[str]], may_share: bool) -> list[int]:
+    """For each rank, an index into the GPUs that it sees, which are named by their UUIDs."""
+    users: Counter[str] = Counter()
+    chosen = [0] * len(visible)
+    # Those with the least choice pick first.
+    for rank in sorted(range(len(visible)), key=lambda rank: len(visible[rank])):
+        gpu = min(visible[rank], key=lambda uuid: users[uuid])
+        if users[gpu] and not may_share:
+            raise ToolkitError(
+                f"Rank {rank} sees {len(visible[rank])} GPUs, and other ranks have them all. Start one rank for "
+                "each GPU, or pass share_gpus=true."
+            )
+        users[gpu] += 1
+        chosen[rank] = visible[rank].index(gpu)
+    return chosen
+
+
+def nccl_can_join(store: Any, rank: int, size: int, card: Any) -> bool:
+    """Whether each rank's `card`, given by its device properties, has a place of its own on its machine's bus.
+
+    NCCL refuses two ranks at one place. The MIG slices of a card share theirs, although their UUIDs differ.
+    """
+    store.set(f"bus/{rank}", f"{socket.gethostname()} {card.pci_domain_id}:{card.pci_bus_id}:{card.pci_device_id}")
+    return len({store.get(f"bus/{each}") for each in range(size)}) == size
+
+
+def _open_store(job: Job, scratch: Path) -> Any:
+    stores: Any = dist
+    if job.store is None:
+        # torch's TCP store listens on every interface; a file listens nowhere.
+        store = stores.FileStore(str(scratch / "store"), job.world_size)
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+        return store
+    return stores.PrefixStore(
+        job.store.prefix, stores.TCPStore(job.store.host, job.store.port, timeout=COLLECTIVE_TIMEOUT)
+    )
+
+
+def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
+    """This rank's device, and whether every rank has a card to itself, without which NCCL does not work."""
+    if not torch.cuda.is_available():
+        raise ToolkitError(
+            f"A GPU is present, but torch (CUDA {torch.version.cuda}) cannot use it. "
+            "Update the NVIDIA driver, or pass device=cpu."
+        )
+    uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
+    store.set(f"gpus/{rank}", " ".join(uuids))
+    visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
+    chosen = assign_gpus(visible, job.keys.share_gpus)
+    torch.cuda.set_device(chosen[rank])
+    card = torch.cuda.get_device_properties(chosen[rank])
+    return torch.device("cuda", chosen[rank]), nccl_can_join(store, rank, job.world_size, card)
