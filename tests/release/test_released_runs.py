@@ -50,6 +50,23 @@ def main(run):
         if step == int(os.environ.get("KILL_AT", 0)):
             os.kill(os.getpid(), signal.SIGKILL)
 """
+# It reads keys whose names toolkit has taken since.
+NAMESAKES = """\
+import os
+import signal
+
+import torch
+
+
+def main(run):
+    scale = run.config.per_rank * (run.config.get("fsdp_blocks") or 1)
+    learner = run.learner("model", torch.nn.Linear(1, 1), lambda params: torch.optim.SGD(params, 0.01))
+    data = run.loader(torch.arange(8.0).view(8, 1), 4, 2)
+    for step in run.steps(4):
+        run.log(learner.update(lambda model, x: (model(x) - scale).square().mean(), next(data)))
+        if step == int(os.environ.get("STOP_AT", 0)):
+            os.kill(os.getpid(), signal.SIGTERM)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -168,3 +185,16 @@ def test_a_recorded_script_verifies_and_is_seeded_as_it_was(release, tmp_path):
     toolkit("run", "--run-dir", "today", *command, cwd=tmp_path)
     assert (tmp_path / "today/outputs.json").read_text() == (tmp_path / "released/outputs.json").read_text()
     toolkit("diff", "released", "today", cwd=tmp_path)
+
+
+@pytest.mark.long
+def test_a_run_with_keys_that_toolkit_has_taken_since_resumes_and_verifies(release, tmp_path):
+    (tmp_path / "namesakes.py").write_text(NAMESAKES)
+    own = "per_rank: 4\n" + "fsdp_blocks: 2\n" * (release.format_version == 1)
+    (tmp_path / "own.yaml").write_text(f"entry: namesakes.main\ndevice: cpu\nnproc: 1\n{own}")
+    toolkit("train", "own.yaml", "run_dir=straight", cwd=tmp_path, env=release.env)
+    toolkit("train", "own.yaml", "run_dir=run", cwd=tmp_path, env=release.env | {"STOP_AT": "2"}, code=75)
+    toolkit("verify", "straight", "nproc=1", cwd=tmp_path)
+    toolkit("resume", "run", cwd=tmp_path)
+    assert_same_run(tmp_path / "straight", tmp_path / "run")
+    assert show(tmp_path / "run")["guarantee"] == "exact"
