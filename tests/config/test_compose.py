@@ -4,8 +4,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from toolkit import ToolkitError
-from toolkit.config.compose import compose
-from toolkit.config.dependents import dependent_overrides
+from toolkit.config.compose import compose, dependent_overrides
 from toolkit.config.keys import identity
 
 BASE = "entry: mine.main\nlr: 1e-3\nwarp: true\nsteps: 10\nbatch_size: 64\nmicro_batch_size: 8\ndata: {root: null}\n"

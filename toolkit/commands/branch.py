@@ -28,8 +28,7 @@ from toolkit.commands.resume import (
     restart_after_failures,
     resume_owned,
 )
-from toolkit.config.compose import Experiment
-from toolkit.config.dependents import dependent_overrides
+from toolkit.config.compose import Experiment, dependent_overrides
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE

@@ -17,7 +17,7 @@ from toolkit.commands.train import given_folder, train
 from toolkit.config.compose import Experiment, compose, group_options
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
-from toolkit.config.overrides import parse_override
+from toolkit.config.loading import parse_override
 from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import RUN_LABEL

@@ -25,7 +25,7 @@ from toolkit.config.guarantee import guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import INIT_DIGEST, INIT_KEY, Config, differences, identity
 from toolkit.config.paths import typed_path
-from toolkit.config.typos import near_misses
+from toolkit.config.schema import near_misses
 from toolkit.errors import ToolkitError
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.cluster.environment import launch_id

@@ -1,4 +1,4 @@
-"""Merge a config's files and overrides, as Hydra does. Nothing is resolved yet."""
+"""Parse overrides, and merge them with a config's files, as Hydra does. Nothing is resolved yet."""
 
 import re
 import warnings
@@ -10,7 +10,8 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import CachingConfigRepository, IConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.utils import create_config_search_path
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
@@ -19,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from toolkit.config.clashes import SHARED_SECTIONS
 from toolkit.config.files import DEFAULTS
 from toolkit.config.keys import INIT_KEY, Config, flatten
-from toolkit.config.limits import MOST_CONFIGS, Budget
+from toolkit.config.limits import MOST_CONFIGS, Budget, bracket_depth
 from toolkit.config.resolving import NeedsEntry, as_written
 from toolkit.config.schema import rules
 from toolkit.config.sources import HYDRAS_OWN, PRIMARY, ConfigFolders, Repository
@@ -156,3 +157,23 @@ def check_override_types(source: ConfigFolders, overrides: list[Override], untyp
 
 def _flat(source: ConfigFolders, overrides: list[Override]) -> Config:
     return flatten(as_written(load(source, overrides).config))
+
+
+def parse_override(text: str) -> Override:
+    """Hydra cannot parse a bare value with an accent, `=` or brackets inside; such a value is plain text."""
+    key, equals, value = text.partition("=")
+    Budget(f"The override of '{key[:40]}'").add(value).spend(
+        value.count(","), level=key.count(".") + bracket_depth(value)
+    )
+    spellings = [text]
+    if equals and not value.startswith(("[", "{", "'", '"')):
+        spellings.append(f"{key}={QuotedString(value, Quote.single).with_quotes()}")
+    for spelling in spellings:
+        try:
+            return OverridesParser.create().parse_overrides([spelling])[0]
+        except HydraException:
+            continue
+    raise ToolkitError(
+        f"'{key}{equals and '=...'}' is not an override. Write key=value, with no spaces around '=' and with "
+        "quotes and brackets closed, such as lr=3e-4 or 'layers=[64,64]'."
+    )

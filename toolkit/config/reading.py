@@ -17,8 +17,7 @@ from toolkit.config.files import HPARAMS, read_config
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.hydra_settings import override_dirname, take_settings
 from toolkit.config.keys import LENGTHS, Config, dotted, flatten, split_entry
-from toolkit.config.loading import check_override_types, load
-from toolkit.config.overrides import parse_override
+from toolkit.config.loading import check_override_types, load, parse_override
 from toolkit.config.resolving import NeedsEntry, Resolver, as_written, deferred
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.secrets.rules import DEFERRED, texts

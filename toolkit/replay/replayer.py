@@ -14,7 +14,7 @@ from toolkit.attempts.attempt_record import Start
 from toolkit.attempts.recorded import changes_to_machine, describe_differences, recorded_experiment, working_folder
 from toolkit.config.guarantee import EXACT, guarantee_of
 from toolkit.config.keys import Config, differences
-from toolkit.config.overrides import parse_override
+from toolkit.config.loading import parse_override
 from toolkit.errors import ToolkitError
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
