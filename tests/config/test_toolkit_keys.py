@@ -72,6 +72,8 @@ def test_no_code_reads_one_of_the_keys_by_a_string():
     """Apart from experiments, and from the code that composes a config, which has not been checked by then."""
     names = "|".join({*flatten(read_defaults()), *(each.name for each in fields(ToolkitKeys))})
     read = re.compile(rf"""config(\(\))?(\.get\(|\[)["']({names})["'](?!\] = )""")
-    composing = {ROOT / "toolkit" / "config" / name for name in ("clashes.py", "compose.py", "validate.py")}
+    composing = {
+        ROOT / "toolkit" / "config" / name for name in ("clashes.py", "compose.py", "loading.py", "validate.py")
+    }
     files = set((ROOT / "toolkit").rglob("*.py")) - composing - set((ROOT / "toolkit/experiments").rglob("*.py"))
     assert [f"{path}: {found[0]}" for path in files for found in read.finditer(path.read_text())] == []

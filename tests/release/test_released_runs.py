@@ -59,7 +59,7 @@ import torch
 
 
 def main(run):
-    scale = run.config.per_rank * (run.config.get("fsdp_blocks") or 1)
+    scale = run.config.get("per_rank", 3) * (run.config.get("fsdp_blocks") or 1)
     learner = run.learner("model", torch.nn.Linear(1, 1), lambda params: torch.optim.SGD(params, 0.01))
     data = run.loader(torch.arange(8.0).view(8, 1), 4, 2)
     for step in run.steps(4):
@@ -198,3 +198,12 @@ def test_a_run_with_keys_that_toolkit_has_taken_since_resumes_and_verifies(relea
     toolkit("resume", "run", cwd=tmp_path)
     assert_same_run(tmp_path / "straight", tmp_path / "run")
     assert show(tmp_path / "run")["guarantee"] == "exact"
+
+
+@pytest.mark.long
+def test_a_run_does_not_gain_a_later_key_when_it_is_trained_again(release, tmp_path):
+    (tmp_path / "namesakes.py").write_text(NAMESAKES)
+    (tmp_path / "own.yaml").write_text("entry: namesakes.main\ndevice: cpu\nnproc: 1\n")
+    toolkit("train", "own.yaml", "run_dir=run", cwd=tmp_path, env=release.env | {"STOP_AT": "2"}, code=75)
+    toolkit("train", "own.yaml", "run_dir=run", cwd=tmp_path)
+    assert "per_rank" not in json.loads((tmp_path / "run" / "hparams.json").read_text())

@@ -26,6 +26,7 @@ from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import INIT_DIGEST, INIT_KEY, Config, differences, identity
 from toolkit.config.paths import typed_path
 from toolkit.config.schema import near_misses
+from toolkit.config.toolkit_keys import left_to_the_experiment
 from toolkit.errors import ToolkitError
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.cluster.environment import launch_id
@@ -197,7 +198,11 @@ def _has_results(folder: RunFolder) -> bool:
 def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_extend: bool) -> None:
     if CLASSES not in _as_recorded_in(folder, experiment):
         experiment.config.pop(CLASSES, None)
-    changed = differences(folder.read_config(), experiment.config)
+    recorded = folder.read_config()
+    changed = differences(recorded, experiment.config)
+    # The experiment may rely on the absence of a key that came after its run began.
+    for key in left_to_the_experiment(folder.read_manifest().format_version) - recorded.keys():
+        experiment.config.pop(key, None)
     for key in raised_lengths(changed) if may_extend else []:
         del changed[key]
     if INIT_DIGEST not in changed and experiment.keys.init_digest:  # the same weights, wherever they lie now
