@@ -16,6 +16,8 @@ def test_it_checks_this_machine_and_a_required_gpu_is_a_failure(tmp_path):
     findings = {finding["check"]: finding for finding in json.loads(done.stdout)}
     assert findings.keys() >= {"driver", "shared memory", "engine", "pins"}
     assert {findings[check]["status"] for check in ("disk", "libraries", "deepspeed", "collective")} == {"ok"}
+    assert "fail" not in {each["status"] for each in json.loads(done.stdout) if each["check"] == "interfaces"}
+    assert "interfaces" in findings
     assert "2 ranks" in findings["collective"]["text"]
     assert findings["gpus"]["status"] == "fail"
     assert not list(tmp_path.iterdir())

@@ -60,6 +60,7 @@ def examine(need_gpu: bool = False) -> Iterator[Finding]:
     yield _check_engine()
     yield check_pins(_REQUIREMENTS, packages())
     yield from _check_loaded_libraries()
+    yield from _check_interfaces()
     yield _check_collective(len(gpus) if cuda else 0)
 
 
@@ -169,6 +170,17 @@ def _check_loaded_libraries() -> Iterator[Finding]:
         yield Finding("deepspeed", OK, f"Version {loaded['deepspeed']} imports.")
     else:
         yield Finding("deepspeed", NOTE, "Not installed. For backend=deepspeed, install toolkit's deepspeed extra.")
+
+
+def _check_interfaces() -> Iterator[Finding]:
+    done = _run_python(["-m", "toolkit.commands.doctor_interfaces"], "the private interfaces")
+    if done.returncode:
+        yield Finding("interfaces", FAIL, f"They cannot be probed ({_last_line(done.stderr)}). Run make setup.")
+        return
+    probed = json.loads(_last_line(done.stdout))
+    faulty = [each for each in probed if each["fault"]]
+    yield Finding("interfaces", OK, f"{len(probed) - len(faulty)} of {len(probed)} private interfaces work.")
+    yield from (Finding("interfaces", NOTE if each["is_optional"] else FAIL, each["fault"]) for each in faulty)
 
 
 def _check_collective(gpus: int) -> Finding:

@@ -1,5 +1,6 @@
 """Put stand-ins into torch's dispatcher, below autograd and autocast, so that neither notices them."""
 
+import logging
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ StandIn = Callable[..., Any]
 
 # A kernel stays registered for as long as its library lives.
 _libraries: list[torch.library.Library] = []
+# The operations whose stand-ins this version of torch does not take, each with the error.
+left_out: dict[str, Exception] = {}
 
 
 def install(key: str, stand_ins: Mapping[str, StandIn]) -> None:
@@ -41,12 +44,21 @@ def _register(key: str, stand_ins: Mapping[str, StandIn], choose: Callable[[Any,
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
         for name, stand_in in stand_ins.items():
-            op = operation(name)
-            kernel = choose(torch.library.get_kernel(op, key), _as_a_kernel(op, stand_in, key.lower()))
-            # Called from within a compiled function, a kernel must not be compiled in its turn.
-            kernel = torch.compiler.disable(kernel)
-            # In torch 2.11, `library.impl` would forbid anyone else to register a kernel for the same operation.
-            library.m.impl(op.name(), key, kernel, True)  # type: ignore[union-attr]
+            try:
+                op = operation(name)
+                kernel = choose(torch.library.get_kernel(op, key), _as_a_kernel(op, stand_in, key.lower()))
+                # Called from within a compiled function, a kernel must not be compiled in its turn.
+                kernel = torch.compiler.disable(kernel)
+                # In torch 2.11, `library.impl` would forbid anyone else to register a kernel for the same operation.
+                library.m.impl(op.name(), key, kernel, True)  # type: ignore[union-attr]
+            except (AttributeError, TypeError, RuntimeError) as error:
+                left_out[name] = error
+    if names := [name for name in stand_ins if name in left_out]:
+        logging.getLogger("toolkit").warning(
+            f"torch {torch.__version__} does not take toolkit's repeatable {key} kernels for {', '.join(names)} "
+            f"({left_out[names[0]]}). A run that uses one is refused, or may not repeat. Upgrade toolkit, or go back "
+            "to a version of torch with which `toolkit doctor` passes."
+        )
 
 
 def _after_a_refusal(original: Any, stand_in: StandIn) -> StandIn:
