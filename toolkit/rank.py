@@ -6,7 +6,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,23 +15,23 @@ import torch
 
 from toolkit.arithmetic.determinism import set_switches
 from toolkit.arithmetic.kernels.refusals import explain_refusal
-from toolkit.checks.inputs.watch import DataWatch
+from toolkit.checks.plugins import checks_for
 from toolkit.config.missing import missing_key
 from toolkit.config.secrets.hiding import reveal
+from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
 from toolkit.core.hazards import remove_hazards
 from toolkit.core.hydra_config import set_hydra_config
 from toolkit.core.own_code import is_toolkits
 from toolkit.core.run import Run
-from toolkit.core.signals import Interrupted
 from toolkit.core.source_import import import_from_copies, load_entry
+from toolkit.core.stopping import Interrupted
 from toolkit.errors import ToolkitError
 from toolkit.parallel.backends import backend_of
 from toolkit.parallel.joining import join_world
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
-from toolkit.protocol.job import JOB_FILE, TRAIN, Job
+from toolkit.protocol.job import JOB_FILE, Job
 from toolkit.record.provenance.libraries import is_users
-from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
 
 
 def main(scratch: str, events: Events) -> None:
@@ -57,23 +57,32 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     context = Context(job, world, events)
     if world.rank == 0:
         events.versions(_library_versions(world.device))
-    watch = DataWatch(context) if job.mode == TRAIN else None
-    import_from_copies(job.source_copies, job.project, watch.declare if watch else lambda path: None)
+    state = RunState(context)
+    replaying = _plug_in_replay(context)
+    context.plugins.add(checks_for(context, state))
+    import_from_copies(job.source_copies, job.project, partial(context.plugins.tell, "named_data"))
     # A script that parses its arguments as it is imported must get the same ones as in the launcher.
     sys.argv = [os.fsdecode(reveal(os.fsencode(word))) for word in job.argv] or ["toolkit"]
     os.environ[IN_RANK] = "1"
-    if job.replay and job.replay.clock_origin is not None:
-        show_synthetic_clock(job, job.replay.clock_origin)
     if context.removes_hazards:
         remove_hazards(context.unseeded, context.own_seed)
     events.alive()
-    with context.tracer.installed() if context.tracer else nullcontext():
+    with replaying():
         context.streams.seed("import")
-        run, entry = Run(context, watch), load_entry(keys.entry)
+        run, entry = Run(context, state), load_entry(keys.entry)
         set_hydra_config(job)
         context.own_seed.enter_streams(world, "the experiment's start")  # those at the top of its module
         run._execute(partial(_call, entry))
     world.leave()
+
+
+def _plug_in_replay(context: Context) -> Callable[[], AbstractContextManager[None]]:
+    if context.job.replay is None:
+        return nullcontext
+    from toolkit.replay.in_rank.plugin import Replaying
+
+    context.plugins.add([replaying := Replaying(context.job, context.job.replay, context.world.rank)])
+    return replaying.installed
 
 
 def _call(entry: Callable[[Run], Any], run: Run) -> Any:

@@ -15,33 +15,42 @@ from starting import HERE
 
 
 def timed_run(run):
-    from toolkit.checks.inputs.watch import DataWatch
-    from toolkit.checks.side_effects import SideEffects
-    from toolkit.checks.whole_batch import BufferChanges
     from toolkit.core.checkpoint.state import RunState
-    from toolkit.core.data.indexed import IndexedLoader
-    from toolkit.core.loop import Clock
+    from toolkit.core.data.loader import Loader
+    from toolkit.core.loop import Loop
+    from toolkit.core.plugins import Hooks, Plugins
+    from toolkit.core.update.buffers import Buffers
     from toolkit.core.update.learner import Learner
-    from toolkit.core.update.micro_batches import MicroBatches
     from toolkit.core.variables.carried import Variables
+    from toolkit.core.variables.snapshot import Snapshot
     from toolkit.experiments import mipnerf_dyn
 
     parts = {
         "fingerprint": [(RunState, "fingerprint")],
-        "variables": [(RunState, "check"), (Variables, "capture"), (Variables, "digests")],
-        "side effects": [(SideEffects, "begin"), (SideEffects, "end"), (MicroBatches, "check")],
-        "buffers and loader": [(BufferChanges, "note"), (BufferChanges, "check"), (IndexedLoader, "_load_again")],
-        "inputs": [(DataWatch, "record")],
-        "step": [(Learner, "update"), (IndexedLoader, "_load"), (Clock, "_end_step")],
+        "variables": [(RunState, "refuse_what_cannot_be_saved"), (Variables, "capture")],
+        "plug-ins": [
+            (Plugins, "tell"),
+            (Plugins, "start"),
+            (Hooks, "resume"),
+            (Snapshot, "__init__"),
+            (Buffers, "adopt"),
+        ],
+        "step": [(Learner, "update"), (Loader, "__next__"), (Loop, "_end_step")],
     }
+    under_way = set()
     seconds = Counter()
 
     def timing(name, method):
         @functools.wraps(method)
         def timed(*arguments, **options):
-            began, in_the_loop = time.thread_time(), run._context.step
+            # A check's time counts once, under the outermost one.
+            if not run._context.step or (name != "step" and under_way - {"step"}):
+                return method(*arguments, **options)
+            began = time.thread_time()
+            under_way.add(name)
             result = method(*arguments, **options)
-            seconds[name] += time.thread_time() - began if in_the_loop else 0
+            under_way.remove(name)
+            seconds[name] += time.thread_time() - began
             return result
 
         return timed

@@ -20,7 +20,7 @@ class Clocks:
 
     def __init__(self, own: OwnCode, is_in_loop: Callable[[], bool], is_synthetic: bool) -> None:
         self._own, self._is_in_loop, self._is_synthetic = own, is_in_loop, is_synthetic
-        self._readings = 0
+        self.count = 0
         for path, names in GAUGES.items():
             module = import_module(path)
             for name in names:
@@ -35,12 +35,12 @@ class Clocks:
 
     def readings(self) -> int:
         """A count that grows. A replay's synthetic clock cannot be watched, so it counts as being read all the time."""
-        self._readings += self._is_synthetic
-        return self._readings
+        self.count += self._is_synthetic
+        return self.count
 
     def _note(self, caller: dict[str, Any]) -> None:
         if self._own.has_namespace(caller) or (_may_keep_timings(caller.get("__name__")) and self._is_in_loop()):
-            self._readings += 1
+            self.count += 1
 
 
 class _Noted:

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from toolkit.checks.rank_numbers import RankNumbers
 from toolkit.core.own_code import OwnCode, is_toolkits
 from toolkit.errors import ToolkitError
 from toolkit.parallel.collectives import COPYING, Collective, answer_instead, before_collectives
 
+if TYPE_CHECKING:
+    from toolkit.checks.ranks import RankCheck
 
-def guard_collectives(own: OwnCode, numbers: RankNumbers, shared_work: Callable[[], str | None]) -> None:
+
+def guard_collectives(own: OwnCode, numbers: "RankCheck", shared_work: Callable[[], str | None]) -> None:
     """Refused on one rank too. `shared_work` names the call, if any, in which each rank is on its own."""
 
     def refuse(call: Collective) -> None:

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from toolkit.core.signals import Interrupted
+from toolkit.core.stopping import Interrupted
 from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.protocol.job import Job
 

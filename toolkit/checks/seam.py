@@ -5,27 +5,114 @@ The weights may not move for many steps, so the loop's tensors, arrays and integ
 
 import json
 from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
 
+import numpy as np
+
+from toolkit.checks.clocks import Clocks
+from toolkit.checks.overtime import Overtime, exit_as_interrupted
+from toolkit.config.guarantee import RECORDED
+from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
+from toolkit.core.loop import Loop
+from toolkit.core.plugins import Exchange, Plugin
+from toolkit.core.variables.caches import Slots
+from toolkit.core.variables.digest import TIMES
+from toolkit.core.variables.snapshot import Change
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.folder_watch import FolderWatch
+from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.folder import RunFolder
 from toolkit.record.logged import replay_mismatch, telling_part
 from toolkit.record.metrics import Row, rows, rows_from
 
 # The newest checkpoint may not reach the disk, or be damaged there.
 _CHECKPOINTS_WITH_EVIDENCE = 3
+_MOST_VARIABLES = 200
 _VARIABLES, _TIMED = "variables", "timed"
 
 
-class Seam:
+class SeamCheck(Plugin):
+    """It leaves evidence after each checkpoint and after a stop, and meets the evidence that it finds."""
+
+    def __init__(self, context: Context, state: RunState, clocks: Clocks, leftovers: Slots) -> None:
+        self._context, self._state, self._clocks, self._leftovers = context, state, clocks, leftovers
+        self._seam: _Seam | None = None
+        self._overtime: Overtime | None = None
+        self._follows_a_checkpoint = self._lacks_variables = False
+
+    def loop_began(self, loop: Loop) -> None:
+        context, self._loop, checkpoint = self._context, loop, self._context.job.checkpoint
+        if context.world.rank == 0:
+            self._seam = _Seam(context, loop.step if checkpoint else None, self._digests, self._clocks)
+            self._follows_a_checkpoint = checkpoint is not None
+            self._lacks_variables = checkpoint is not None and not Checkpoint.in_folder(Path(checkpoint)).has_variables
+
+    def step_ended(self, row: Row, left_early: bool) -> Exchange:
+        if self._overtime:
+            return self._end_step_after_the_stop(self._overtime, row, left_early)
+        if self._seam:
+            self._seam.compare(row, left_early)
+            if self._follows_a_checkpoint:
+                self._seam.add(row, follows_a_stop=False)
+        self._follows_a_checkpoint, self.sees_every_call = False, self._seam is not None and self._seam.has_evidence
+        return None
+
+    def saving(self) -> None:
+        self._follows_a_checkpoint = self.sees_every_call = True
+        if self._lacks_variables and (names := self._variables_begun_afresh()):
+            self._lacks_variables = False
+            change = f"a checkpoint of 0.1.0 holds none of the loop's variables, so {abbreviate(names)} began afresh"
+            self._context.events.change(change)
+            self._context.notify(f"The run's guarantee is now '{RECORDED}': {change}.")
+
+    def stopping(self) -> bool:
+        self._overtime = Overtime(self._context.job, self._loop.step)
+        return True
+
+    def finished(self, result: object) -> None:
+        if self._seam:
+            self._seam.close()
+
+    def _end_step_after_the_stop(self, overtime: Overtime, row: Row, left_early: bool) -> Exchange:
+        if self._seam:
+            self._seam.add(row, follows_a_stop=True)
+        if any((yield left_early or row["step"] == self._loop.total or overtime.is_over(row["step"]))):
+            if left_early:  # Python would drop the exception, and the evaluation would run
+                exit_as_interrupted()
+            overtime.end()
+
+    def _changes(self, quickly: bool) -> list[Change]:
+        variables = self._state.variables
+        return [each for each in variables.changes(quickly) if not self._leftovers.has(variables.snapshot, each)]
+
+    def _digests(self) -> dict[str, list[int]]:
+        """By variable: of its tensors, arrays and integers, and of those among them that cannot be timings."""
+        variables, never = self._state.variables, (*TIMES, str, bytes)
+        return {
+            name: [variables.digest(each, never), variables.digest(each, (*never, int, np.int64))]
+            for each in islice(self._changes(quickly=True), _MOST_VARIABLES)
+            if "[...]" not in (name := variables.snapshot.spell(each)) and not isinstance(each.new, never)
+        }
+
+    def _variables_begun_afresh(self) -> list[str]:
+        """Apart from the loop's own counter, and from timings."""
+        variables, step = self._state.variables, self._loop.step
+        changed = (each for each in self._changes(quickly=False) if not (type(each.new) is int and each.new == step))
+        values = {variables.snapshot.spell(each): each.new for each in changed} | variables.kept_by_the_loop()
+        return [name for name, value in values.items() if not (self._clocks.were_read and isinstance(value, TIMES))]
+
+
+class _Seam:
     """Rank 0's. The evidence stays in a file until it has been met, so that a refused resume is refused again."""
 
     def __init__(
-        self, context: Context, restored_step: int | None, digests: Callable[[], dict[str, list[int]]]
+        self, context: Context, restored_step: int | None, digests: Callable[[], dict[str, list[int]]], clocks: Clocks
     ) -> None:
         """Make it before the rows that follow the checkpoint are dropped."""
         self._context, self._restored_step, self._digests = context, restored_step, digests
+        self._clocks = clocks
         folder = RunFolder.pinned(FolderWatch.in_rank(context.job).anchor)
         self._path = folder.seam
         # What the earlier process left, and what this one leaves.
@@ -36,6 +123,10 @@ class Seam:
                 if row["step"] > restored_step:
                     self._evidence[row["step"]] = self._evidence.get(row["step"], {}) | row
         self._store()
+
+    @property
+    def has_evidence(self) -> bool:
+        return bool(self._evidence)
 
     def compare(self, row: Row, left_early: bool) -> None:
         if (earlier := self._evidence.get(row["step"])) is None:
@@ -52,7 +143,7 @@ class Seam:
         """The first step after a checkpoint, or any beyond that of a stop."""
         digests = self._digests()
         if digests or follows_a_stop:  # the record has the row itself
-            own = telling_part(row) | ({_VARIABLES: digests, _TIMED: self._context.clocks.were_read} if digests else {})
+            own = telling_part(row) | ({_VARIABLES: digests, _TIMED: self._clocks.were_read} if digests else {})
             self._own = [*self._own[1 - _CHECKPOINTS_WITH_EVIDENCE :], own]
             self._store()
 
@@ -65,7 +156,7 @@ class Seam:
         if _VARIABLES not in earlier:
             return None
         # Once a clock has been read, an integer may be a timing too.
-        which, now = int(earlier[_TIMED] or self._context.clocks.were_read), self._digests()
+        which, now = int(earlier[_TIMED] or self._clocks.were_read), self._digests()
         names = [
             name for name, digests in earlier[_VARIABLES].items() if now.get(name, digests)[which] != digests[which]
         ]

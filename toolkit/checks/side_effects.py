@@ -1,283 +1,201 @@
 """A loss, or run.map's function, runs on whichever rank has the item. So it must leave nothing behind that counts.
 
-The run watches what the function can reach. Where that changes, and now and then in any case, it runs some items
-again and puts back what they change. The function *accumulates* if the second call changes something again.
+This file watches what the function can reach: closely in some calls, and by a cheap look in all others. Where that
+changes, and now and then in any case, `repeats.py` judges it.
 """
 
+import operator
 import re
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import compress, islice
+from types import CellType, FrameType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
-from toolkit.checks.edited_weights import EditedWeights
-from toolkit.checks.pulse import MOST_ALARMS, Pulse
-from toolkit.checks.schedule import is_repeated, is_watched
+from toolkit.checks.clocks import Clocks
+from toolkit.checks.ranks import RankCheck
+from toolkit.checks.repeats import Repeats, Seen, checksums_of, telling, weights_by_name
 from toolkit.core.context import Context
-from toolkit.core.own_code import quote
-from toolkit.core.update.shared_metrics import metric_types
-from toolkit.core.variables.contents import GENERATORS
-from toolkit.core.variables.data_types import is_harmless_type
-from toolkit.core.variables.digest import TIMES, digest
-from toolkit.core.variables.lines import line_that_changes
-from toolkit.core.variables.parts import CONTENTS, WHOLE
-from toolkit.core.variables.snapshot import Change, Snapshot
+from toolkit.core.plugins import Exchange, Plugin
+from toolkit.core.variables.caches import Slots
+from toolkit.core.variables.contents import SMALL, bytes_of
+from toolkit.core.variables.parts import NAMES, attributes_of, variable_behind
+from toolkit.core.variables.snapshot import Snapshot
+from toolkit.core.work import UPDATE, Work
 from toolkit.errors import ToolkitError
 from toolkit.protocol.events import NeedsOneRank
 
-# Of a rank's items, at most so many are run again.
-_MOST_REPEATS = 8
+_MOST_PROBES = 2_000
+_NUMBERS = (int, float, bool, type(None), Tensor)
+# A slot calls in no more checks once it has passed this many.
+_MOST_ALARMS = 6
+_A_WEIGHT = object()
+_EMPTY = CellType()
+
+# What is looked at, as its holder's id and a name, and how.
+_Probe = tuple[tuple[int, Any], Callable[[], Any]]
 
 
-@dataclass(frozen=True)
-class Work:
-    """The words for a function, its items, and what to do in place of a side effect."""
+class _Site:
+    """What is known of one learner's losses, or of one line's maps."""
 
-    function: str
-    item: str
-    remedy: str
-
-
-LOSS = Work(
-    "The loss function",
-    "micro-batch",
-    "Return the value in the loss's dict or from run.map, and change the variable in the loop.",
-)
-MAP = Work("run.map's function", "item", "Return the value, and use the list that run.map gives.")
+    def __init__(self) -> None:
+        self.pulses: dict[object, _Pulse] = {}
+        self.alarms: Counter[Any] = Counter()
+        # The next call is watched closely; it has been reported; a full look takes long; it edits its items.
+        self.is_alerted = self.is_settled = self.is_large = self.edits_items = False
 
 
-@dataclass(frozen=True)
-class Items:
-    """The work that has just been done."""
+class SideEffectCheck(Plugin):
+    def __init__(self, context: Context, clocks: Clocks, ranks: RankCheck, leftovers: Slots) -> None:
+        self._context, self._clocks, self._ranks, self._leftovers = context, clocks, ranks, leftovers
+        self._sites: defaultdict[str, _Site] = defaultdict(_Site)
 
-    # Of all ranks. A single item is rank 0's on any number of ranks.
-    count: int
-    # For each of this rank's that can be run again, its result.
-    results: dict[int, Any]
-    again: Callable[[int], Any]
-    # All ranks call it together, and it gives what runs the named rank's first item. None if that cannot be done.
-    lend: Callable[[int], Callable[[], Any] | None]
-
-
-def spread_over(indices: list[int]) -> list[int]:
-    return sorted({*indices[:: len(indices) // _MOST_REPEATS + 1], *indices[-1:]})
-
-
-class SideEffects:
-    """Of one learner's losses, or of one line's maps. All ranks call `count_call`, `begin` and `end` each time."""
-
-    def __init__(self, context: Context, work: Work) -> None:
-        self._context, self._work, self._own = context, work, context.own_code
-        self._calls = 0
-        self.edits_items = False
-        self.is_watched = self.is_due = self._is_alerted = self._is_settled = self._is_large = self._is_timed = False
-        self._roots: dict[str, Any] = {}
-        self._snapshot: Snapshot | None = None
-        self._pulses: dict[object, Pulse] = {}
-        self._alarms: Counter[Any] = Counter()
-        self._changes: list[Change] = []
-        self._pulse: Pulse | None = None
-        self._weights = EditedWeights(context)
-        self._readings = 0
-        self._stirred: list[Any] = []
-
-    @property
-    def is_first(self) -> bool:
-        return self._calls == 1
-
-    def count_call(self) -> bool:
-        """Before each piece of work. Returns whether it is watched closely."""
-        context, self._calls = self._context, self._calls + 1
-        self.is_watched = is_watched(self._calls) or context.is_last_step or self._is_alerted
-        # Outside the loop a mapped function may well write each prediction to a file, so it is not repeated on spec.
-        self.is_due = is_repeated(self._calls) and (self._work is LOSS or context.step is not None)
-        return self.is_watched
-
-    def begin(self, function: Callable[..., Any], partner: object = None) -> None:
-        context, self._function = self._context, function
-        self._roots, self._is_alerted = context.modules | {"self": function, "combine": partner}, False
-        code = getattr(function, "__code__", type(function))
-        self._snapshot = self._pulse = None
-        if self.is_watched:
-            self._snapshot = self._look(glance=self._is_large or not is_repeated(self._calls))
-            self._is_large = self._is_large or self._snapshot.is_large
-            context.buffers.adopt(self._snapshot, context.world)
-            self._pulses.clear()
-        elif context.is_exact and not self._is_settled:
-            if code not in self._pulses:
-                self._pulses[code] = Pulse(self._look(glance=True), self._closed_and_buffers(), self._alarms)
-            self._pulse = self._pulses[code]
-            self._pulse.begin()
-        if context.is_exact:
-            self._weights.begin(thoroughly=is_repeated(self._calls) and self._work is LOSS)
-            self._readings = context.clocks.readings()
-
-    def end(self) -> bool:
-        """Whether this rank asks for a `check`, which all ranks must then make."""
-        context, self._changes, self._stirred = self._context, [], []
-        if not context.is_exact:
-            return False
-        self._is_timed = context.clocks.readings() != self._readings
-        edits_weights = self._weights.end()
-        if self._snapshot:
-            changes = self._changes = self._telling(self._snapshot, self._snapshot.changes())
-            context.leftovers.add(self._snapshot, changes)
-            names = set(map(self._snapshot.spell, changes[:MOST_ALARMS]))
-            self._alarms.update(_without_indices(names))
-            self._stirred = [each for each in _without_indices(names) if self._alarms[each] <= MOST_ALARMS]
-        elif self._pulse:
-            self._stirred = self._pulse.end()
-        if self._changes and not self._is_timed:
-            context.rank_numbers.note_left_behind(each.new for each in self._changes)
-        return not self._is_settled and (self.is_due or edits_weights or bool(self._stirred))
-
-    def check(self, items: Items) -> None:
-        world = self._context.world
-        by_rank = world.gather("a look at side effects", (bool(self._changes or self._stirred), self._weights.names))
-        is_stirred = any(stirred for stirred, _ in by_rank)
-        self._is_alerted = is_stirred and not self.is_watched  # a closer look may tell more
-        if is_stirred:
-            self._context.rank_numbers.note_rank()
-        if edited := sorted({name for _, names in by_rank for name in names}):
-            finding = self._weights.finding(
-                edited, self._work.function, [partial(items.again, each) for each in items.results]
-            )
-        elif is_stirred and items.count == 1 and self._work is LOSS:
+    def working(self, work: Work) -> Exchange:
+        site = self._sites[work.site]
+        if site.is_settled:
             return
-        else:
-            finding = self._repeat(items, is_stirred)
-        # Every rank must go the same way, and the first that has something to say speaks for all.
-        findings = world.gather("the repeats of an item", finding)
-        if not any(findings) and items.count > 1 and world.size > 1 and not self._context.keys.per_rank:
-            findings = [self._compare_ranks(items, is_stirred)]
-        if (finding := next(filter(None, findings), None)) and (items.count > 1 or edited):
-            self._report(finding)
+        yield None
+        # Outside the loop a mapped function may well write each prediction to a file, so it is not repeated on spec.
+        is_due = work.is_repeated and (work.call == UPDATE or self._context.step is not None)
+        is_watched = work.is_watched or site.is_alerted
+        finish_look = self._look_closely(work, site) if is_watched else self._take_pulse(work, site)
+        yield None
+        seen = finish_look()
+        asks = is_due or bool(seen and (seen.names or seen.weights))
+        by_rank = yield asks, seen is not None and seen.is_stirred, seen.weights if seen else []
+        site.is_alerted = not is_watched and any(stirred or weights for _, stirred, weights in by_rank)
+        if any(stirred for _, stirred, _ in by_rank):
+            self._ranks.note_rank()
+        if any(asks for asks, _, _ in by_rank):
+            repeats = Repeats(self._context, self._clocks, work, seen or Seen(), site.is_large, site.edits_items)
+            edited = sorted({name for _, _, weights in by_rank for name in weights})
+            if finding := repeats.judge(any(stirred for _, stirred, _ in by_rank), edited):
+                site.is_settled = True
+                self._report(finding)
 
-    def _repeat(self, items: Items, is_stirred: bool) -> str | None:
-        if not items.results or (self._is_large and not is_stirred and self._calls > 1):
-            return None
-        settled = self._look(glance=False).keep_copies(each.holder for each in self._changes)
-        without, indices = (
-            TIMES if self._is_timed else (),
-            spread_over(sorted(items.results)) if is_stirred else [min(items.results)],
-        )
+    def _look_closely(self, work: Work, site: _Site) -> Callable[[], Seen | None]:
+        context, is_thorough = self._context, work.is_repeated or site.is_alerted
+        site.pulses.clear()
+        snapshot = work.reach
+        if work.is_repeated and not site.is_large:
+            snapshot = Snapshot(context.own_code, context.modules | work.functions, context.model_tensors())
+            site.is_large = snapshot.is_large
+        weights = weights_by_name(context) if is_thorough and work.call == UPDATE else {}
+        seen, checksums = Seen(snapshot), checksums_of(weights.values())
+        if is_thorough or site.edits_items:
+            seen.watch_items(work, context.own_code)
+        readings = self._clocks.readings()
 
-        def run_again() -> tuple[int, list[Change], dict[object, object]]:
-            results = digest([items.again(index) for index in indices], self._own, without)
-            changes = settled.changes()
-            return results, changes, {each.slot: self._digest(each, each.new, without) for each in changes}
+        def finish() -> Seen:
+            seen.is_timed = self._clocks.readings() != readings
+            seen.changes = telling(context, snapshot, snapshot.changes())
+            now = zip(weights, checksums, checksums_of(weights.values()), strict=True)
+            seen.weights = [name for name, old, new in now if old != new]
+            site.edits_items |= seen.edits_items
+            names = {re.sub(r"\[.*", "", snapshot.spell(each)) for each in seen.changes[:_MOST_ALARMS]}
+            site.alarms.update(names)
+            seen.names = [each for each in names if site.alarms[each] <= _MOST_ALARMS]
+            self._leftovers.add(snapshot, seen.changes)
+            if seen.changes and not seen.is_timed:
+                self._ranks.note_left_behind(each.new for each in seen.changes)
+            return seen
 
-        results, changes, first = run_again()
-        growing = [
-            each
-            for each in self._telling(settled, changes)
-            if first[each.slot] != self._digest(each, each.old, without)
-        ]
-        if growing:  # the items may only have come in another order
-            _, changes, second = run_again()
-            growing = [each for each in growing if second.get(each.slot) != first[each.slot]]
-        if lost := [each for each in settled.undo(changes) if each.side == CONTENTS]:
-            raise ToolkitError(self._blame(settled, lost[0]))
-        allowed = [each for each in growing if self._is_per_rank(settled.spell(each))]
-        if growing := [each for each in growing if not any(each is other for other in allowed)]:
-            return self._blame(settled, growing[0])
-        if results == digest([items.results[index] for index in indices], self._own, without) or allowed:
-            if self._work is MAP and self._snapshot:
-                self._context.mapped_caches.add(self._snapshot, self._changes)
-            return None
-        # From the same state the same result must come, or nothing can repeat this run.
-        repeated, changes, _ = run_again()
-        settled.undo(changes)
-        if repeated != results or not (is_stirred or changes):
-            raise ToolkitError(
-                f"{self._work.function} gave two results for one {self._work.item}, so the run could not be repeated. "
-                f"Look for a clock, or a native object that remembers earlier calls.{self._first_line()}"
-            )
-        return self._blame_first_change()
+        return finish
 
-    def _compare_ranks(self, items: Items, is_stirred: bool) -> str | None:
-        """What one rank's items have left behind shows only in another rank's, so several ranks lend one."""
-        context, own = self._context, self._own
-        settled = self._look(glance=self._is_large and not is_stirred).keep_copies(
-            each.holder for each in self._changes
-        )
-        readings, results = context.clocks.readings(), []
-        for lender in spread_over(list(range(context.world.size))) if is_stirred else [0]:
-            if result_here := items.lend(lender):
-                results.append(result_here())
-                settled.undo(settled.changes())
-        is_timed = context.clocks.readings() != readings
-        blame = self._blame_first_change() if self._changes or self._stirred else None
-        mine = digest(results, own), digest(results, own, TIMES), is_timed, blame
-        whole, untimed, timed, blames = zip(*context.world.gather("one item's results", mine), strict=True)
-        if len(set(untimed if any(timed) else whole)) == 1:
-            return None
-        return next(filter(None, blames), None) or (
-            f"{self._work.function} gives one {self._work.item} different results on different ranks, so the run "
-            "would depend on their number. Look for a value that it uses, and which depends on run.rank, or on "
-            f"something that only rank 0 does.{own.here()}"
-        )
+    def _take_pulse(self, work: Work, site: _Site) -> Callable[[], Seen | None]:
+        function = work.functions["self"]
+        if (code := getattr(function, "__code__", type(function))) not in site.pulses:
+            site.pulses[code] = _Pulse(self._context, work.reach, site.alarms)
+        pulse, readings = site.pulses[code], self._clocks.count
+        before = pulse.read()
+
+        def finish() -> Seen | None:
+            if not (names := pulse.changed_since(before)):
+                return None
+            if _A_WEIGHT in names:  # a repeat might edit it again, so the next call is looked at instead
+                return Seen(is_only_alerted=True)
+            return Seen(names=names, is_timed=self._clocks.readings() != readings)
+
+        return finish
 
     def _report(self, finding: str) -> None:
-        context, self._is_settled = self._context, True
+        context = self._context
         if context.world.size == 1:
             context.events.send(NeedsOneRank(finding))
         elif not context.job.format.refuses_side_effects:
-            context.rank_numbers.doubt(finding)
+            self._ranks.doubt(finding)
         else:
             raise ToolkitError(finding)
 
-    def _blame_first_change(self) -> str:
-        if self._snapshot and self._changes:
-            return self._blame(self._snapshot, self._changes[0])
-        name = next((f"'{each}'" for each in self._stirred if isinstance(each, str)), "what it can reach")
-        return f"{self._work.function} changes {name}. {_WHY} {self._work.remedy}{self._first_line()}"
 
-    def _blame(self, snapshot: Snapshot, change: Change) -> str:
-        name = snapshot.spell(change)
-        is_generator = isinstance(change.holder, GENERATORS)
-        remedy = "Draw from the global generators, which the run seeds." if is_generator else self._work.remedy
-        return (
-            f"{self._work.function} changes '{name}'. {_WHY} {remedy} If one rank's share will do, as for printing, "
-            f"pass per_rank=[{name.partition('[')[0]}].{line_that_changes(snapshot, change) or self._first_line()}"
-        )
+class _Pulse:
+    """A look that is cheap enough for every call: at plain values, at lengths, and at the versions of tensors."""
 
-    def _is_per_rank(self, name: str) -> bool:
-        path = ".".join(re.findall(r"\w+", name))
-        return any(f".{each}." in f".{path}." for each in self._context.keys.per_rank)
+    def __init__(self, context: Context, reach: Snapshot, alarms: Counter[Any]) -> None:
+        closed = context.model_tensors() | {id(each): each for each in context.buffers.current()}
+        self._alarms, self._probes = alarms, dict(islice(_probes_in(reach, closed), _MOST_PROBES))
+        for weight in weights_by_name(context).values():
+            self._probes[id(weight), _A_WEIGHT] = partial(getattr, weight, "_version")
+        self._drop_the_tested()
 
-    def _first_line(self) -> str:
-        code = getattr(self._function, "__code__", None)
-        return quote(code.co_filename, code.co_firstlineno) if code else self._own.here()
+    def read(self) -> list[Any]:
+        return list(map(operator.call, self._probes.values()))
 
-    def _digest(self, change: Change, value: Any, without: tuple[type, ...]) -> object:
-        return value if change.side == CONTENTS else digest(value, self._own, without)
+    def changed_since(self, before: list[Any]) -> list[Any]:
+        """The names of the slots, with None for a length or a tensor's elements."""
+        now = self.read()
+        suspects = compress(zip(self._probes, before, now, strict=True), map(operator.is_not, before, now))
+        moved = [slot for slot, old, new in suspects if not (type(old) is type(new) is int and old == new)]
+        if moved:
+            self._alarms.update(moved)
+            self._drop_the_tested()
+        return [name for _, name in moved]
 
-    def _look(self, glance: bool) -> Snapshot:
-        return Snapshot(self._own, self._roots, self._context.model_tensors(), glance)
-
-    def _closed_and_buffers(self) -> dict[int, Any]:
-        return self._context.model_tensors() | {id(each): each for each in self._context.buffers.current()}
-
-    def _telling(self, snapshot: Snapshot, changes: list[Change]) -> list[Change]:
-        """Buffers and torchmetrics are looked after elsewhere, and ZeRO gives a module another table of parameters."""
-        buffers, metrics = self._context.buffers, metric_types()
-        adopted = set(map(id, buffers.current()))
-        return [
-            each
-            for each in changes
-            if not (isinstance(each.holder, nn.Module) and each.key in ("training", "_parameters"))
-            and not (id(each.holder) in adopted or buffers.has_slot(each.holder, each.key))
-            and (each.key is WHOLE or not is_harmless_type(type(each.new)))
-            and not (metrics and any(isinstance(place.holder, metrics) for place in snapshot.way_to(each)))
-        ]
+    def _drop_the_tested(self) -> None:
+        self._probes = {slot: read for slot, read in self._probes.items() if self._alarms[slot] < _MOST_ALARMS}
 
 
-_WHY = "Each rank runs it on its own share, so on several ranks the result would depend on their number."
+def _probes_in(snapshot: Snapshot, closed: dict[int, Any]) -> Iterator[_Probe]:
+    for table in snapshot.tables:
+        keys, values = iter(table.rows.keys), iter(table.rows.values)
+        for thing, length in zip(table.things, table.rows.lengths, strict=True):
+            if table.side != NAMES and isinstance(thing, list | dict | set | deque):
+                yield (
+                    (id(thing), None),
+                    thing.__len__ if type(thing) in (list, dict, set, deque) else partial(len, thing),
+                )
+            pairs = zip(islice(keys, length) if table.is_keyed else range(length), islice(values, length), strict=True)
+            for key, value in list(pairs):
+                if isinstance(value, _NUMBERS) and id(value) not in closed and key != "training":
+                    yield from _probe_of(thing, table.side, key)
+    for tensor in snapshot.of_type(Tensor):
+        if id(tensor) not in closed and bytes_of(tensor) <= SMALL and not tensor.is_inference():
+            yield (id(tensor), None), partial(getattr, tensor, "_version")
 
 
-def _without_indices(names: set[str]) -> set[str]:
-    return {re.sub(r"\[.*", "", each) for each in names}
+def _probe_of(thing: Any, side: str, key: Any) -> Iterator[_Probe]:
+    holder, name = variable_behind(thing, key) if side == NAMES else (thing, key)
+    if type(holder) is CellType:
+        yield (id(holder), key), partial(_contents_of, holder)
+    elif isinstance(holder, dict) and (side != NAMES or holder is not thing):
+        yield (id(holder), key), partial(dict.get, holder, key)
+    elif type(holder) is list:
+        yield (id(holder), key), partial(_item_of, holder, key)
+    elif isinstance(holder, type):
+        yield (id(holder), key), partial(vars(holder).get, name)
+    elif side == NAMES and type(holder) not in (FrameType, MethodType):
+        names = attributes_of(holder)
+        read = partial(names.get, name) if names is attributes_of(holder) else partial(getattr, holder, name, None)
+        yield (id(holder), key), read
+
+
+def _contents_of(cell: CellType) -> Any:
+    return cell.cell_contents if cell != _EMPTY else None
+
+
+def _item_of(items: list[Any], place: int) -> Any:
+    return items[place] if place < len(items) else None

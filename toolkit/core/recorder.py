@@ -1,15 +1,20 @@
-"""Rank 0's writing of the record: a row for each step, and checkpoints in the background."""
+"""Rank 0's writing of the record: a row for each step, what the steps took, and checkpoints in the background."""
 
 import json
 import math
+import re
 import sys
-import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic, perf_counter
 from typing import Any
+
+import torch
 
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.core.checkpoint.captured import Captured
+from toolkit.core.data.loader import Loader
 from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.protocol.events import Events
@@ -18,13 +23,16 @@ from toolkit.record.best import EARLIER_BEST, best_so_far, better, note_on_best
 from toolkit.record.checkpoints import Checkpoint, Checkpoints, cost
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import FolderLost, RunFolder
-from toolkit.record.logged import replay_mismatch
 from toolkit.record.logged_pictures import PictureWriter
-from toolkit.record.metrics import MetricsWriter, Row, rows_from
+from toolkit.record.metrics import MetricsWriter, Row
 from toolkit.record.performance import Performance, PerformanceWriter, performance_file
 
 # A row of performance covers this share of the time so far, within these bounds in seconds.
 _STRETCH_SHARE, _SHORTEST_STRETCH, _LONGEST_STRETCH = 0.02, 0.5, 30
+# A rank's seconds in next(loader) so far, and its peak memory in bytes.
+Usage = tuple[float, int]
+# torch builds a dict of all its statistics to give one, which is too slow for every step.
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class Recorder:
@@ -38,7 +46,6 @@ class Recorder:
         restored = checkpoint.index if checkpoint else {}
         # A replay that begins at a checkpoint of the original has not made the earlier ones itself.
         self._start_of_replay = checkpoint if job.replay else None
-        self._replayed = rows_from(Path(job.replay.rows), restored.get("step", 0) + 1) if job.replay else None
         path = self._folder.metrics if self._training else self._watch.anchor.path / "metrics.jsonl"
         self._metrics = MetricsWriter(path, restored.get("row"))
         step = restored.get("step", -1)
@@ -52,7 +59,7 @@ class Recorder:
         best = [each for each in self._folder.checkpoints.best_first(self._settings)[:1] if self._training]
         self._best_cost = cost(best[0].own_row, self._settings) if best else None
         self._best = best_so_far(self._settings, self._folder.checkpoints.newest_first() if self._training else [])
-        self._last_save = time.monotonic()
+        self._last_save = monotonic()
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -79,13 +86,10 @@ class Recorder:
         if self._pending and self._pending.done():
             self.wait()
 
-    def departs_from_the_replayed(self, row: Row) -> bool:
-        return self._replayed is not None and replay_mismatch(next(self._replayed, {}), row) is not None
-
     def checkpoint_is_due(self, row: Row) -> bool:
         periods, minutes = (self._settings.every, self._settings.keep_every), self._settings.minutes
         by_step = any(every and row["step"] % every == 0 for every in periods)
-        by_clock = time.monotonic() - self._last_save > 60 * (minutes or math.inf)
+        by_clock = monotonic() - self._last_save > 60 * (minutes or math.inf)
         return by_step or by_clock or self._is_best(row)
 
     def save(self, captured: Captured) -> None:
@@ -94,7 +98,7 @@ class Recorder:
         self._write_performance()  # a resume goes on from this step's totals
         if self._is_best(self._row):
             self._best_cost = cost(self._row, self._settings)
-        self._last_save = time.monotonic()
+        self._last_save = monotonic()
         imported = sorted({name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names)
         index = {"row": dict(self._row), "latest": dict(self._latest)}
         index[EARLIER_BEST] = note_on_best(self._settings, self._best)
@@ -189,3 +193,53 @@ class Recorder:
                 sync(path)
             write_json(self._folder.imports, imported)
         self._folder.checkpoints.prune(self._settings)
+
+
+class NoRecorder(Recorder):
+    """For the other ranks."""
+
+    def __init__(self) -> None:
+        self._pending = None
+
+    def write_row(self, row: Row, pictures: dict[str, bytes]) -> None: ...
+
+    def end_step(self, row: Row, pictures: dict[str, bytes], total: int, so_far: Performance) -> None: ...
+
+    def checkpoint_is_due(self, row: Row) -> bool:
+        return False
+
+    def finish(self, result: object) -> None: ...
+
+    def turn_to_best(self) -> Checkpoint | None:
+        return None
+
+
+class Meter:
+    """It measures by the host's clock and counters, and waits for no GPU and no other rank."""
+
+    def __init__(self, device: torch.device, loaders: Sequence[Loader]) -> None:
+        self._device, self._loaders = device, loaders
+        self._began, self._next_look, self._peak = 0.0, 0.0, 0
+
+    def start(self) -> None:
+        for loader in self._loaders:  # the set-up may have taken batches
+            loader.samples_served, loader.seconds_waited = 0, 0.0
+        self._began = perf_counter()
+
+    def usage(self, is_last: bool) -> Usage:
+        if (now := perf_counter()) >= self._next_look or is_last:
+            self._next_look = now + _SECONDS_BETWEEN_LOOKS
+            self._peak = max(self._peak, self._peak_memory())  # the experiment may reset torch's own peak
+        return sum([loader.seconds_waited for loader in self._loaders]), self._peak
+
+    def so_far(self, steps: int, by_rank: Sequence[Usage]) -> Performance:
+        waits, peaks = zip(*by_rank, strict=True)
+        samples = sum([loader.samples_served for loader in self._loaders])
+        return Performance(steps, perf_counter() - self._began, samples, max(waits), max(peaks))
+
+    def _peak_memory(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        # getrusage would give the peak of the program that started this one. gVisor tells only the present figure.
+        found = re.findall(rb"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_bytes())
+        return max(map(int, found), default=0) * 1024

@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -13,8 +13,6 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from toolkit.checks.inputs.watch import DataWatch
-from toolkit.checks.side_effects import MAP, SideEffects
 from toolkit.config.keys import Config
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
@@ -22,9 +20,9 @@ from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
 from toolkit.core.data.indexed import IndexedLoader, is_indexed
 from toolkit.core.data.loader import Collate, Loader
-from toolkit.core.data.mapping import map_items
+from toolkit.core.data.mapping import Mapped
 from toolkit.core.data.stream import StreamLoader
-from toolkit.core.loop import BEFORE, Clock
+from toolkit.core.loop import BEFORE, Loop
 from toolkit.core.picture_log import PictureLog
 from toolkit.core.run_config import RunConfig
 from toolkit.core.steps import Steps
@@ -43,43 +41,38 @@ class Run:
     config: DictConfig
     _config: RunConfig
 
-    def __init__(self, context: Context, data_watch: DataWatch | None) -> None:
+    def __init__(self, context: Context, state: RunState) -> None:
         job, world = context.job, context.world
         self.dir = Path(job.run_dir)
         self.output_dir = Path(job.output_dir)
         self.mode, self.debug = job.mode, job.debug
         self.device: torch.device = world.device
         self.is_main = world.rank == 0
-        self._context, self._data_watch = context, data_watch
+        self._context, self._state, self._loop = context, state, Loop(context, state)
         self._secrets = Secrets.named_by(job.config)
-        self._state = RunState(context)
-        self._clock = Clock(context, self._state, self._record_data)
         self._calls: Counter[tuple[object, ...]] = Counter()
-        self._maps: defaultdict[str, SideEffects] = defaultdict(partial(SideEffects, context, MAP))
         self._picture_log = PictureLog(context)
 
     @property
     def rank(self) -> int:
         self._context.own_seed.note_rank(sys._getframe(1))
-        if self._context.is_exact:
-            self._context.rank_numbers.note_rank()
+        self._context.plugins.tell("asked", "rank", sys._getframe(1))
         return self._context.world.rank
 
     @property
     def world_size(self) -> int:
-        if self._context.is_exact:
-            self._context.rank_numbers.note_count(sys._getframe(1))
+        self._context.plugins.tell("asked", "world_size", sys._getframe(1))
         return self._context.world.size
 
     @property
     def step(self) -> int:
         """0 before the loop, the current step within it, and the last or restored step after it."""
-        return self._clock.step
+        return self._loop.step
 
     @property
     def repeating(self) -> bool:
         """True in a replay, and in the steps after a stop, which the resume takes again."""
-        return self._context.job.replay is not None or self._clock.is_after_a_stop
+        return self._context.job.replay is not None or self._loop.stop.has_saved
 
     def settings(self, declared: type[T]) -> T:
         """An instance of a dataclass or pydantic model, filled from the config and checked against its types."""
@@ -177,15 +170,14 @@ class Run:
         self._require_set_up("run.record_data")
         if not Path(path).exists():
             raise ToolkitError(f"The data '{path}' does not exist. Check the path; it counts from {Path.cwd()}.")
-        if self._data_watch:
-            self._data_watch.declare(Path(path).absolute())
+        self._context.plugins.tell("named_data", Path(path).absolute())
 
     def steps(self, total: int) -> Steps:
         """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing."""
         self._context.require_all_ranks("run.steps")
         whole(0).check("steps", total)
         self._config.close()
-        return Steps(partial(self._clock.steps, total), total if self.mode == TRAIN else 0)
+        return Steps(partial(self._loop.steps, total), total if self.mode == TRAIN else 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:
         """Record numbers, text or pictures for this step. Rank 0's values are the ones kept."""
@@ -193,12 +185,13 @@ class Run:
         if not isinstance(metrics, Mapping | None):
             raise ToolkitError(f"run.log takes a dict, such as {{'loss': 0.5}}, but got {type(metrics).__name__}.")
         named = {f"{prefix}{name}": value for name, value in {**(metrics or {}), **more}.items()}
-        named, pictures = self._picture_log.split(named)
+        is_plain = all(type(value) in (float, int) for value in named.values())
+        named, pictures = (named, {}) if is_plain else self._picture_log.split(named)
         values = {name: self._loggable(name, value) for name, value in named.items()}
         if values.pop("step", self.step) != self.step or "fingerprint" in values:
             raise ToolkitError("'step' and 'fingerprint' are the record's own columns. Log yours under other names.")
-        self._context.rank_numbers.note_logged(named, values)
-        self._clock.log(values, pictures)
+        self._context.plugins.tell("logged", named, values)
+        self._loop.log(values, pictures)
 
     def map(
         self, fn: Callable[[Any], T], items: Any, *, batch_size: int | None = None, collate: Collate | None = None
@@ -210,13 +203,13 @@ class Run:
         """
         self._context.require_all_ranks("run.map")
         with self._context.reading_weights():
-            line = self._clock.phase + self._context.own_code.here()
-            return map_items(self._context, self._next_key("map"), fn, items, batch_size, collate, self._maps[line])
+            line = self._loop.phase + self._context.own_code.here()
+            return Mapped(self._context, line, self._next_key("map"), fn, items, batch_size, collate).run()
 
     def load_best(self) -> int:
         """After the loop, give the models and tracked modules the best checkpoint's weights. Returns its step."""
         self._context.require_all_ranks("run.load_best")
-        return self._clock.load_best()
+        return self._loop.load_best()
 
     def whole_weights(self) -> AbstractContextManager[None]:
         """Marks a stretch that reads or edits weights on all ranks. Sharded ones are gathered on use in any case."""
@@ -243,29 +236,24 @@ class Run:
             self._context.streams.seed(BEFORE)
             result = main(self)
             self._config.close()
-            self._clock.finish(result)
+            self._loop.finish(result)
         except Exception:
-            self._clock.abandon()
+            self._loop.abandon()
             raise
         for loader in self._state.loaders:
             loader.close()
         return result
 
-    def _record_data(self) -> None:
-        if self._data_watch:
-            with self._context.events.patient():
-                self._data_watch.record()
-
     def _next_key(self, purpose: str) -> tuple[object, ...]:
         """Counted within the step, so that a resumed run needs no count from before."""
-        moment = (self._clock.phase, self.step, purpose)
+        moment = (self._loop.phase, self.step, purpose)
         if moment not in self._calls:
             self._calls = Counter({key: count for key, count in self._calls.items() if key[:2] == moment[:2]})
         self._calls[moment] += 1
         return (*moment, self._calls[moment])
 
     def _require_set_up(self, call: str) -> None:
-        if self._clock.phase != BEFORE:
+        if self._loop.phase != BEFORE:
             raise ToolkitError(f"{call} came after run.steps began, too late to be restored. Call it before the loop.")
 
     def _loggable(self, name: str, value: Any) -> Any:

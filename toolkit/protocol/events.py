@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, get_args
 
 from toolkit.record.performance import Performance
@@ -114,13 +115,13 @@ class Events:
         self._last_sent = 0.0
 
     def send(self, event: Event) -> None:
-        self._last_sent = time.monotonic()
+        self._last_sent = monotonic()
         self._pipe.write(json.dumps([type(event).__name__, vars(event)]) + "\n")
         self._pipe.flush()
 
     def is_due(self) -> bool:
         """Whether enough time has passed that another routine event is worth its cost."""
-        return time.monotonic() - self._last_sent > 0.1
+        return monotonic() - self._last_sent > 0.1
 
     def alive(self) -> None:
         if self.is_due():

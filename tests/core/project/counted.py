@@ -117,7 +117,7 @@ def main(run):
     weight = (lambda batch: (batch[1] + 1).sum()) if config.get("weighted") else None
     hand_written = by_hand(copy.deepcopy(model), [samples[start : start + 2] for start in range(0, 16, 2)])
     # The first 24 updates are watched, and so is the last step's.
-    learner._side_effects._calls = 24
+    run._context.calls["model"] = 24
     with ExitStack() as stack:
         for step in run.steps(6):
             stack.close()

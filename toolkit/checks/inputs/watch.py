@@ -18,7 +18,6 @@ from toolkit.checks.inputs.audit import ALL_EVENTS, UNWATCHED, audit_opens
 from toolkit.checks.inputs.fallback import InotifyWatch
 from toolkit.checks.inputs.ledger import HELD, InputLedger, LedgerUpdate, Line, held_files, stamp_at
 from toolkit.checks.inputs.log import PROCESS, READ, OpenLog
-from toolkit.checks.inputs.loop_reads import LoopReads
 from toolkit.checks.inputs.own_files import OwnFiles
 from toolkit.checks.inputs.seccomp import report_opens
 from toolkit.config.keys import data_root, flatten
@@ -62,13 +61,12 @@ class DataWatch:
         restored = [job.checkpoint] if job.checkpoint else []
         places = Places.around(job.project, named, [str(TOOLKIT), job.run_dir, job.output_dir, *original, *restored])
         places.rules |= dict.fromkeys(self._copies, EVERYTHING)
-        self._lines, self._loop_began = memory_file("toolkit-opens"), memory_file("toolkit-loop")
-        fcntl.fcntl(self._lines, fcntl.F_SETFL, os.O_APPEND)
-        context.loop_reads = LoopReads(self._lines)
+        self.lines, self._loop_began = memory_file("toolkit-opens"), memory_file("toolkit-loop")
+        fcntl.fcntl(self.lines, fcntl.F_SETFL, os.O_APPEND)
         journal = journal_of(self._folder, context.world.rank)
         appending = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._journal = journal.name, appending
-        self._log = OpenLog(places, os.path.realpath(job.project), self._lines, appending, self._loop_began)
+        self._log = OpenLog(places, os.path.realpath(job.project), self.lines, appending, self._loop_began)
         self._obstacle = "a debug run" if job.debug else report_opens(self._log)
         self._inotify = self._fall_back(named) if self._obstacle else None
 
@@ -125,7 +123,7 @@ class DataWatch:
 
     def _collect(self) -> list[Line]:
         held = set()
-        content = os.pread(self._lines, os.fstat(self._lines).st_size - self._read_up_to, self._read_up_to)
+        content = os.pread(self.lines, os.fstat(self.lines).st_size - self._read_up_to, self._read_up_to)
         content = content[: content.rfind(b"\n") + 1]
         self._read_up_to += len(content)
         lines: list[Line] = [each[:3] for each in json.loads(b"[" + content[:-1].replace(b"\n", b",") + b"]")]

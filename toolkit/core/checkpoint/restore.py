@@ -48,7 +48,7 @@ class Restore:
         is_changed = job.changed or (job.extended and job.format.extends_with_new_settings)
         self._merge = Merge(same_seed, context.notify) if is_changed else None
 
-    def apply(self, total: int) -> None:
+    def apply(self, total: int) -> Progress:
         state, saved = self._state, self._saved
         if differing := {*saved["modules"], *saved["tracked"]} ^ {*state.modules, *state.tracked}:
             raise ToolkitError(
@@ -73,6 +73,7 @@ class Restore:
             state.prepare_to_save()
         if carried:
             self._context.notify(f"Restored the loop's variables: {abbreviate(dict.fromkeys(carried), 8)}")
+        return self.progress
 
     def weights_alone(self) -> None:
         """For the code after the loop, which may have put the models in eval mode."""
@@ -150,6 +151,16 @@ class Restore:
         for loader, position in zip(self._state.loaders, self._saved["loaders"], strict=False):
             if loader.is_as_in(position):
                 loader.load_state_dict(position, None)
+
+
+def load_best(context: Context, state: RunState, best: Checkpoint | None) -> int | None:
+    """Put the weights of rank 0's `best` into the models of all ranks. Returns its step."""
+    if best and (damage := best.damage()):
+        raise ToolkitError(f"The best checkpoint, {best.path}, is damaged: {damage}. Restore it from a copy.")
+    if (path := context.world.gather("run.load_best", best.path if best else None)[0]) is None:
+        return None
+    Restore(context, state, path).weights_alone()
+    return Checkpoint.in_folder(path).step
 
 
 def _read(checkpoint: Checkpoint, stem: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -153,8 +153,8 @@ class RunState:
         )
         self._saver.prepare(sum(each.nbytes for each in weights if each.requires_grad), moments)
 
-    def check(self, step: int) -> None:
-        """Stop now for what would spoil a later checkpoint."""
+    def refuse_what_cannot_be_saved(self, step: int) -> None:
+        """Now, and not only at a checkpoint that may be hours away."""
         for architecture in self._architectures:
             architecture.check(step)
         self.variables.check()

@@ -1,16 +1,17 @@
 """An endless stream of global batches, of which each rank loads only its own micro-batches."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from toolkit.config.validate import check_batch_sizes
 from toolkit.core.context import Context
+from toolkit.core.plugins import is_watched
 from toolkit.errors import ToolkitError
 
 Collate = Callable[[Any], Any]
@@ -39,7 +40,7 @@ class Loader(ABC):
         self._context, self._name = context, name
         self._count = batch_size // micro_batch_size
         self._own = context.world.share(self._count)
-        self.samples_served, self.seconds_waited = 0, 0.0
+        self.loads, self.samples_served, self.seconds_waited = 0, 0, 0.0
         self._seed = context.streams.root
 
     @property
@@ -55,14 +56,18 @@ class Loader(ABC):
         return self
 
     def __next__(self) -> Batch:
-        began = time.perf_counter()
+        began = perf_counter()
         if self._seed != self._context.streams.root:
             self._seed = self._context.streams.root
             self._reseed()
-        with self._context.apart("next(loader)"):
-            batch = Batch(self._count, dict(zip(self._own, self._load(), strict=True)))
+        context, loaded, self.loads = self._context, list[Any](), self.loads + 1
+        with context.apart("next(loader)"):
+            hooks = context.plugins.start("loading", is_watched(self.loads) or context.is_last_step, self, loaded)
+            loaded += self._load()
+            hooks.resume([])
+        batch = Batch(self._count, dict(zip(self._own, loaded, strict=True)))
         self.samples_served += self.batch_size
-        self.seconds_waited += time.perf_counter() - began
+        self.seconds_waited += perf_counter() - began
         return batch
 
     @abstractmethod

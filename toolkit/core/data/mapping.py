@@ -1,74 +1,83 @@
 """Run a function over items, spread over the ranks, with results that do not depend on the spread."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from toolkit.checks.side_effects import Items, SideEffects, spread_over
 from toolkit.config.validate import NULL, whole
 from toolkit.core.context import Context
 from toolkit.core.data.indexed import fetch, size_of
 from toolkit.core.data.loader import Batch, Collate
-from toolkit.core.data.uploads import start_upload
-from toolkit.core.update.shared_metrics import SharedMetrics
-from toolkit.core.variables.digest import digest
+from toolkit.core.work import MAP, Work
 from toolkit.parallel.objects import Serialized, gather_objects
 
 
-def map_items(
-    context: Context,
-    key: tuple[object, ...],
-    function: Callable[[Any], Any],
-    items: Any,
-    batch_size: int | None,
-    collate: Collate | None,
-    side_effects: SideEffects,
-) -> list[Any]:
-    world, precision = context.world, context.precision
-    count, item_at = _numbered(items, batch_size, collate)
-    own, shared = world.share(count), SharedMetrics(context, {"self": function})
-    metric_names = context.line_up(f"run.map over {count} items", shared.names)
-    is_watched = side_effects.count_call()
-    with context.apart("run.map"), torch.no_grad():
-        if side_effects.is_first and own and not isinstance(items, Batch | list | tuple | range | Tensor | np.ndarray):
-            with context.caches.filled_in(items):
-                context.streams.seed(*key, own[0])
-                item_at(own[0])
-        side_effects.begin(function)
-        initial_buffers, compared = context.buffers.copy(), {*own[:1], *own[-1:]} if is_watched else set()
+class Mapped(Work):
+    """One call of `run.map`."""
 
-        def result_of(index: int, item_at: Callable[[int], Any] = item_at) -> Serialized:
-            context.streams.seed(*key, index)
-            shared.begin_item(index)
-            item = precision.place_inputs(start_upload(item_at(index), world.device)())
-            before = digest(item, context.own_code) if index in compared else None
-            with precision.computing():
-                result = Serialized.of(function(item), world.device)
-            if index in compared:  # a repeat would not find an edited item as it was
-                side_effects.edits_items |= before != digest(item, context.own_code)
-            context.buffers.set(initial_buffers)
-            context.events.alive()
-            return result
+    def __init__(
+        self,
+        context: Context,
+        site: str,
+        key: tuple[object, ...],
+        function: Callable[[Any], Any],
+        items: Any,
+        batch_size: int | None,
+        collate: Collate | None,
+    ) -> None:
+        count, self._item_at = _numbered(items, batch_size, collate)
+        super().__init__(context, MAP, site, {"self": function}, count)
+        self._key, self._function, self._items = key, function, items
+        self._results: dict[int, Serialized] = {}
 
-        def lend(rank: int) -> Callable[[], Any] | None:
-            # Only that rank has its micro-batch of a batch. Any other item, each rank can fetch.
-            offered = [] if side_effects.edits_items else own[:1]
-            first = {index: item_at(index) if isinstance(items, Batch) else None for index in offered}
-            if not (lent := world.from_rank(rank, first)):
-                return None
-            return lambda: result_of(min(lent), lent.__getitem__ if isinstance(items, Batch) else item_at).load()
+    def run(self) -> list[Any]:
+        context, world = self._context, self._context.world
+        self.line_up(None)
+        with context.apart(MAP), torch.no_grad():
+            self._initial_buffers = context.buffers.copy()
+            with self.running():
+                for index in self.own:
+                    self._results[index] = self._run(index)
+            self._hooks.resume([])
+            self._hooks.resume(world.gather("the last item of run.map", self._hooks.values))
+        everyones = gather_objects(world, "the end of run.map", self._results)
+        return [everyones[index].load() for index in range(self.count)]
 
-        with shared.counting(metric_names):
-            results = {index: result_of(index) for index in own}
-        if context.is_exact and any(world.gather("the last item of run.map", side_effects.end())):
-            repeatable = [] if side_effects.edits_items else spread_over(list(own))
-            firsts = {index: results[index].load() for index in repeatable}
-            side_effects.check(Items(count, firsts, lambda index: result_of(index).load(), lend))
-    everyones = gather_objects(world, "the end of run.map", results)
-    return [everyones[index].load() for index in range(count)]
+    def item(self, index: int) -> Any:
+        return self._item_at(index) if isinstance(self._items, Batch) else None
+
+    def results(self, indices: list[int]) -> list[Any]:
+        return [self._results[index].load() for index in indices]
+
+    def run_again(self, index: int, item: Any) -> Any:
+        self._begin_item(self._key, index)
+        return self._result_of(item if isinstance(self._items, Batch) else self._item_at(index)).load()
+
+    def _run(self, index: int) -> Serialized:
+        self._begin_item(self._key, index)
+        is_first = self.calls == 1 and index == self.own[0]
+        is_plain = isinstance(self._items, Batch | list | tuple | range | Tensor | np.ndarray)
+        with self._context.caches.filled_in(self._items) if is_first and not is_plain else nullcontext():
+            item = self._item_at(index)
+        for see in self.before_item:
+            see(index, item)
+        result = self._result_of(item)
+        for see in self.after_item:
+            see(index, item)
+        return result
+
+    def _result_of(self, item: Any) -> Serialized:
+        context, precision = self._context, self._context.precision
+        item = precision.place_inputs(precision.start_upload(item)())
+        with precision.computing():
+            result = Serialized.of(self._function(item), context.world.device)
+        context.buffers.set(self._initial_buffers)
+        context.events.alive()
+        return result
 
 
 def _numbered(items: Any, batch_size: int | None, collate: Collate | None) -> tuple[int, Callable[[int], Any]]:

@@ -5,13 +5,12 @@ Such a data set cannot be entered in the middle, so every rank reads all of it a
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import default_collate
 
-from toolkit.checks.schedule import is_repeated
 from toolkit.core.context import Context
 from toolkit.core.data.loader import Collate, Loader, one_thread
 from toolkit.core.tensors import value_digest
@@ -51,7 +50,8 @@ class StreamLoader(Loader):
         self._is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._epoch = self._offset = self._to_skip = 0
         self._samples: Iterator[Any] | None = None
-        self._loads = 0
+        # A plug-in may set this, to see the samples of the next micro-batch before they are collated.
+        self.on_next_samples: Callable[[list[Any]], None] | None = None
         self._first_state = self._anchor = self.state_dict()
         # The batches since the anchor and since the beginning, and a digest of the last one's end.
         self._since = self._batches = 0
@@ -114,11 +114,11 @@ class StreamLoader(Loader):
             self.stream.load_state_dict(copy.deepcopy(state["dataset"]))
 
     def _load(self) -> list[Any]:
-        context, loaded = self._context, []
-        self._loads += 1
+        loaded = []
         for index, samples in enumerate(self._next_batch()):
-            if index == 0 and (is_repeated(self._loads) or context.is_last_step):
-                self._compare_with_other_ranks(samples)
+            if self.on_next_samples:
+                see, self.on_next_samples = self.on_next_samples, None
+                see(samples)
             if index in self._own:
                 loaded.append(self._collate(samples))
             elif self._collates_all:
@@ -158,14 +158,6 @@ class StreamLoader(Loader):
                     f"The stream gave no sample in its epoch {self._epoch + 1}. Check its path and filters."
                 )
             self._epoch, self._offset, self._samples = self._epoch + 1, 0, None
-
-    def _compare_with_other_ranks(self, samples: list[Any]) -> None:
-        digests = value_digest(samples)
-        if any(other != digests for other in self._context.world.gather("a stream's batch", digests)):
-            raise ToolkitError(
-                "The stream gave the ranks different samples, so the result would depend on their number. "
-                "Do not split it by rank, or seed it from the clock: the loader shares it out."
-            )
 
 
 @contextmanager

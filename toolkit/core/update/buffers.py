@@ -63,6 +63,9 @@ class Buffers:
     def current(self) -> list[Tensor | None]:
         return [slot.module._buffers[slot.key] for slot in self.slots]
 
+    def layouts(self) -> int:
+        return layouts_digest(self.current())
+
     def copy(self) -> list[Tensor | None]:
         if not (current := self.current()):
             return []

@@ -4,15 +4,15 @@ Each micro-batch is encoded twice, with the same random numbers. The first pass 
 respect to the encodings. The second sends that gradient through the model.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from toolkit.core.tensors import map_tensors, tensors_in, widened
-from toolkit.core.update.metrics import Metrics, as_metrics, weighted_means
-from toolkit.core.update.micro_batches import MicroBatches, copy_of
+from toolkit.core.update.micro_batches import Metrics, MicroBatches, as_metrics, copy_of, weighted_means
 from toolkit.errors import ToolkitError
 from toolkit.parallel.objects import Serialized, gather_objects
 from toolkit.parallel.stats import Stats
@@ -22,10 +22,19 @@ CombineFunction = Callable[[Any, Any], Any]
 
 
 class CombinedMicroBatches(MicroBatches):
-    """Its loss function is the encoder, and each micro-batch must have a share of 1."""
+    """Its loss function is the encoder."""
 
-    def combine(self, model: nn.Module, function: CombineFunction, scale: float) -> None:
-        """The first pass. All ranks must call it, before the backend's."""
+    @contextmanager
+    def backward_passes(self, scale: float) -> Iterator[None]:
+        with self.running(runs_items_twice=True):
+            self._combine(self._model, self.functions["combine"], scale)
+            yield
+
+    def _shares_of(self, weights: list[float]) -> list[float]:
+        return [1.0] * len(weights)
+
+    def _combine(self, model: nn.Module, function: CombineFunction, scale: float) -> None:
+        """The first pass, before the backend's."""
         world = self._context.world
         own = {index: Serialized.of(self._first_pass(model, index), world.device) for index in self.own}
         everyones = gather_objects(world, "the encodings of an update", own)
@@ -88,8 +97,8 @@ class CombinedMicroBatches(MicroBatches):
 
     def _whole_loss(self, model: nn.Module, joined: Any) -> dict[str, Any]:
         self._context.streams.seed(*self._key, "combine")
-        # Every rank runs it on the whole batch, so one rank's calls of a metric are all that count.
-        self._shared_metrics.begin_item(self.count, counts=self._context.world.rank == 0)
+        if self._metrics:  # every rank runs it on the whole batch, so one rank's calls of a metric are all that count
+            self._metrics.begin_item(self.count, counts=self._context.world.rank == 0)
         with self._context.precision.computing():
             return as_metrics(self._function(model, map_tensors(Tensor.clone, joined)))  # it may edit them
 

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from toolkit.checks.side_effects import LOSS, SideEffects
 from toolkit.config.validate import NULL, POSITIVE
 from toolkit.core.checkpoint.initial import load_initial_weights
 from toolkit.core.checkpoint.packing import with_objects, without_objects
@@ -19,11 +18,10 @@ from toolkit.core.context import Context
 from toolkit.core.data.loader import Batch
 from toolkit.core.update.combined import CombinedMicroBatches, CombineFunction
 from toolkit.core.update.loss_scale import LossScale
-from toolkit.core.update.micro_batches import LossFunction, MicroBatches
+from toolkit.core.update.micro_batches import LossFunction, MicroBatches, WeightFunction
 from toolkit.core.update.model import ModelFactory, place_model
 from toolkit.core.update.optimizers import as_one_optimizer, as_one_schedule, sort_groups
-from toolkit.core.update.shared_metrics import SharedMetrics
-from toolkit.core.update.shares import UPDATE, WeightFunction, agree_on_shares
+from toolkit.core.work import UPDATE
 from toolkit.errors import ToolkitError
 from toolkit.parallel.backends import backend_of
 from toolkit.parallel.backends.base import Parts
@@ -60,7 +58,7 @@ class Learner:
         self.schedule = self.backend.schedule(self.schedule)
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
         self._overflows = 0
-        self._side_effects = SideEffects(context, LOSS)
+        self.after_update: Callable[[], None] | None = None
         self._made_with = (model, self.optimizer)
 
     def update(
@@ -80,57 +78,64 @@ class Learner:
         With `combine`, `loss_fn` returns a micro-batch's encodings instead, and `combine(model, joined)` makes the
         loss from those of the whole batch.
         """
-        scale = self._loss_scale.value if self._loss_scale else None
-        context, side_effects = self._context, self._side_effects
+        self._refuse_misuse(weight, combine)
+        context, scale = self._context, self._loss_scale.value if self._loss_scale else None
+        kind, functions = CombinedMicroBatches if combine else MicroBatches, {"self": loss_fn, "combine": combine}
+        self.backend.line_up_groups()
+        micro_batches = kind(context, self.name, self.updates, self.model, functions, batch)
+        micro_batches.agree_on_shares(weight)
+        with context.apart(UPDATE):
+            with self._computing_gradients(micro_batches):
+                with micro_batches.backward_passes(scale or 1.0):
+                    self.backend.backward(micro_batches, scale)
+                reports = self.backend.finish(micro_batches.report(), scale)
+                micro_batches.hear(reports)
+            metrics = self._with_rate(micro_batches.finish(reports))
+            context.streams.seed("optimizer", self.name, self.updates)  # one that adds noise adds the same on all ranks
+            applied = self.backend.step(scale)
+        return metrics | self._count_update(overflowed=applied is None) | (applied or {})
+
+    def _refuse_misuse(self, weight: WeightFunction | None, combine: CombineFunction | None) -> None:
         if self._made_with != (self.model, self.optimizer):
             raise ToolkitError(
                 f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
-                f"learner for each before the loop, and choose by the step.{context.own_code.here()}"
+                f"learner for each before the loop, and choose by the step.{self._context.own_code.here()}"
             )
         if combine and weight:
             raise ToolkitError("update takes no weight= beside combine=. Weigh the samples in the combining function.")
-        self.backend.line_up_groups()
-        key = ("update", self.name, self.updates)
-        shared = SharedMetrics(context, {"self": loss_fn, "combine": combine})
-        shares, metric_names = agree_on_shares(context, key, batch, weight, side_effects.count_call(), shared.names)
-        side_effects.begin(loss_fn, combine)
-        with context.apart(UPDATE):
-            kind, shares = (CombinedMicroBatches, [1.0] * len(shares)) if combine else (MicroBatches, shares)
-            micro_batches = kind(context, key, loss_fn, batch, shares, side_effects, shared)
-            with (
-                context.world.in_update(),
-                torch.enable_grad(),
-                context.reading_weights(side_effects.is_due),
-                ExitStack() as others,
-            ):
-                for other in self._learners:
-                    if other is not self:
-                        others.enter_context(other.backend.during_other_update())
-                with shared.counting(metric_names, runs_items_twice=combine is not None):
-                    if combine and isinstance(micro_batches, CombinedMicroBatches):
-                        micro_batches.combine(self.model, combine, scale or 1.0)
-                    self.backend.backward(micro_batches, scale)
-                reports = self.backend.finish(micro_batches.report(), scale)
-                micro_batches.check(self.model, reports)
-            metrics = micro_batches.finish(reports)
-            if not math.isfinite(metrics["loss"]):
-                raise ToolkitError(
-                    f"The loss of '{self.name}' is {metrics['loss']} in its update {self.updates + 1}. The run "
-                    "stopped and its checkpoints are untouched. Check the data, lower the learning rate, or clip."
-                )
-            metrics.setdefault("lr", float(self.optimizer.param_groups[0]["lr"]))
-            # Optimizers that add noise must add the same on every rank.
-            self._context.streams.seed("optimizer", self.name, self.updates)
-            applied = self.backend.step(scale)
+
+    @contextmanager
+    def _computing_gradients(self, micro_batches: MicroBatches) -> Iterator[None]:
+        """This learner's loss may run the models of the others."""
+        context = self._context
+        reading = context.reading_weights(micro_batches.is_repeated)
+        with context.world.in_update(), torch.enable_grad(), reading, ExitStack() as others:
+            for other in self._learners:
+                if other is not self:
+                    others.enter_context(other.backend.during_other_update())
+            yield
+
+    def _with_rate(self, metrics: dict[str, float]) -> dict[str, float]:
+        if not math.isfinite(metrics["loss"]):
+            raise ToolkitError(
+                f"The loss of '{self.name}' is {metrics['loss']} in its update {self.updates + 1}. The run "
+                "stopped and its checkpoints are untouched. Check the data, lower the learning rate, or clip."
+            )
+        metrics.setdefault("lr", float(self.optimizer.param_groups[0]["lr"]))
+        return metrics
+
+    def _count_update(self, overflowed: bool) -> dict[str, float]:
+        """Move the schedule and the loss scale on. Returns the latter's metrics."""
         self.updates += 1
-        self._overflows += applied is None
+        self._overflows += overflowed
+        metrics = {"loss_scale": self._loss_scale.value, "overflows": self._overflows} if self._loss_scale else {}
         if self._loss_scale:
-            metrics |= {"loss_scale": self._loss_scale.value, "overflows": self._overflows}
-            self._loss_scale.update(overflowed=applied is None)
-        if applied is not None and self.schedule is not None:
+            self._loss_scale.update(overflowed=overflowed)
+        if self.schedule is not None and not overflowed:
             self.schedule.step()
-        context.after_update()
-        return metrics | (applied or {})
+        if self.after_update:
+            self.after_update()
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model's weights, which have a file of their own."""

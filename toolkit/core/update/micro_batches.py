@@ -1,72 +1,73 @@
-"""The micro-batches of one update: their inputs, their random streams, their buffers and their metrics."""
+"""The micro-batches of one update: their shares, their random streams, their buffers and their metrics."""
 
-import contextlib
 import copy
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from toolkit.checks.side_effects import Items, SideEffects
-from toolkit.checks.whole_batch import BufferChanges, Changes
 from toolkit.core.context import Context
 from toolkit.core.data.loader import Batch
-from toolkit.core.data.uploads import Uploads
 from toolkit.core.tensors import copy_with_strides, tensors_in, widened
 from toolkit.core.update.buffers import layouts_digest
-from toolkit.core.update.metrics import Metrics, Rows, as_metrics, weighted_means
-from toolkit.core.update.shared_metrics import SharedMetrics
-from toolkit.core.update.shares import own_inputs, sample_count
-from toolkit.core.variables.digest import digest
+from toolkit.core.work import UPDATE, Work
 from toolkit.errors import ToolkitError
-from toolkit.parallel.stats import DeviceStats, Stats
+from toolkit.parallel.stats import DeviceStats, Stats, stacked
+from toolkit.parallel.world import World
 
 LossFunction = Callable[[Any, Any], Any]
+WeightFunction = Callable[[Any], Any]
+# For each micro-batch its metrics, with None for one that is among the numbers on the device.
+Rows = dict[int, dict[str, float | None]]
 
 
 class _Facts(NamedTuple):
     metrics: Rows
     has_gradient: bool
     buffer_layouts: int
-    buffer_changes: list[Changes]
-    asks_for_a_check: bool
+    of_plugins: dict[int, Any]
 
 
-class MicroBatches:
+class MicroBatches(Work):
     """A backend calls `loss` for each index in `own`, runs the backward passes, and sums the gradients."""
 
     def __init__(
-        self,
-        context: Context,
-        key: tuple[object, ...],
-        loss_fn: LossFunction,
-        batch: Batch | list[Any],
-        shares: list[float],
-        side_effects: SideEffects,
-        shared_metrics: SharedMetrics,
+        self, context: Context, name: str, update: int, model: nn.Module, functions: dict[str, Any], batch: Any
     ) -> None:
-        self._side_effects, self._shared_metrics = side_effects, shared_metrics
-        self._context, self._key, self._loss_fn, self._shares = context, key, loss_fn, shares
-        self.count, self.own = len(shares), context.world.share(len(shares))
-        self._inputs = dict(own_inputs(context, batch) if isinstance(batch, Batch) else enumerate(batch))
-        self._has_all_inputs = isinstance(batch, list)
-        weighted = [index for index in self.own if shares[index]]
-        self._uploads = Uploads(self._inputs.__getitem__, context.world.device)
-        self._following = dict(itertools.pairwise(weighted))
-        self._initial_buffers = self._kept_buffers = context.buffers.copy()
+        if not isinstance(batch, Batch) and not (isinstance(batch, list) and batch):
+            raise ToolkitError(
+                "learner.update takes next(loader), or a list of one or more micro-batches that is the same on "
+                f"every rank, but got {'an empty list' if batch == [] else type(batch).__name__}."
+            )
+        super().__init__(context, UPDATE, name, functions, batch.count if isinstance(batch, Batch) else len(batch))
+        self.batch, self._key, self._model, self._loss_fn = batch, ("update", name, update), model, functions["self"]
+        self._inputs = dict(batch.own if isinstance(batch, Batch) else enumerate(batch))
+        self._uploads: dict[int, Callable[[], Any]] = {}
         self._buffers_have_moved = self._has_gradient = False
         self._last_run: int | None = None
-        self._metrics = Metrics(context.world)
-        self._buffer_changes = BufferChanges(context, self._initial_buffers) if side_effects.is_watched else None
-        # A loss may edit its inputs, and a repeat must find them as they were.
-        is_copied = context.is_exact and (side_effects.is_due or (side_effects.edits_items and side_effects.is_watched))
-        self._copies: dict[int, Any] = {}
-        with contextlib.suppress(TypeError, RuntimeError):  # they hold something that cannot be copied
-            self._copies = {
-                index: copy_of(self._inputs[index]) for index in {*weighted[:1], *weighted[-1:]} if is_copied
-            }
+        self._losses = Metrics(context.world)
+
+    def agree_on_shares(self, weight: WeightFunction | None) -> None:
+        """How much each micro-batch counts. All ranks must know that before the first backward pass."""
+        context, inputs = self._context, {index: self._inputs[index] for index in self.own}
+        by_rank = self.line_up({} if weight is None else _weigh(context, self._key, inputs, weight))
+        if weight is not None:
+            weights = [each for _, each in sorted(pair for own in by_rank for pair in own.items())]
+        else:
+            weights = [1.0] * self.count if isinstance(self.batch, Batch) else list(map(sample_count, self.batch))
+        self._shares = self._shares_of(weights)
+        self._following = dict(itertools.pairwise(self.done))
+        self._initial_buffers = self._kept_buffers = context.buffers.copy()
+
+    @contextmanager
+    def backward_passes(self, scale: float) -> Iterator[None]:
+        with self.running():
+            yield
 
     def loss(self, index: int, model: nn.Module, scale: float) -> Tensor | None:
         """Micro-batch `index`'s part of the batch's loss; None if it has no weight, as its mean would be 0/0."""
@@ -82,7 +83,7 @@ class MicroBatches:
         if not any(weighted):
             return []
         own, lent = weighted[world.rank], min(indices[0] for indices in weighted if indices)
-        if not all(weighted) and not self._has_all_inputs:
+        if not all(weighted) and isinstance(self.batch, Batch):
             offers = world.gather("a micro-batch for idle ranks", [self._inputs[lent]] if lent in own else [])
             self._inputs.setdefault(lent, next(offer[0] for offer in offers if offer))
         fillers = (max(map(len, weighted)) if even else 1) - len(own)
@@ -93,31 +94,13 @@ class MicroBatches:
         """After the backward passes: what the other ranks need for `finish`."""
         self._keep_first_buffers()
         layouts = layouts_digest(self._kept_buffers) if self._context.world.size > 1 else 0
-        changes = self._buffer_changes.seen if self._buffer_changes else []
-        facts = _Facts(self._metrics.rows, self._has_gradient, layouts, changes, self._side_effects.end())
-        return DeviceStats(facts, self._metrics.numbers())
+        self._hooks.resume([])
+        facts = _Facts(self._losses.rows, self._has_gradient, layouts, self._hooks.values)
+        return DeviceStats(facts, self._losses.numbers())
 
-    def check(self, model: nn.Module, readings: list[Stats]) -> None:
-        """After the backward passes: a micro-batch must give the same loss again, and on any rank."""
-        if not any(each.facts.asks_for_a_check for each in readings):
-            return
-        side_effects, own, results = self._side_effects, self._context.own_code, self._metrics.read()
-        if side_effects.is_due and results:
-            pairs = [(digest(each, own), digest(self._inputs[index], own)) for index, each in self._copies.items()]
-            side_effects.edits_items |= not pairs or any(old != new for old, new in pairs)
-        inputs = self._copies if side_effects.edits_items else {index: self._inputs[index] for index in results}
-
-        def again(index: int, micro_batch: Any) -> Any:
-            metrics = Metrics(self._context.world)
-            metrics.add(index, self._again(model, index, copy_of(micro_batch)))
-            return _comparable(metrics.read()[index])
-
-        def lend(rank: int) -> Callable[[], Any] | None:
-            lent = self._context.world.from_rank(rank, sorted(inputs.items(), key=lambda pair: pair[0])[:1])
-            return partial(again, *lent[0]) if lent else None
-
-        repeatable = {index: _comparable(results[index]) for index in inputs}
-        side_effects.check(Items(self.count, repeatable, lambda index: again(index, inputs[index]), lend))
+    def hear(self, readings: list[Stats]) -> None:
+        """Give the plug-ins every rank's report, while micro-batches can still be run again."""
+        self._hooks.resume([each.facts.of_plugins for each in readings])
 
     def finish(self, readings: list[Stats]) -> dict[str, float]:
         """Given every rank's report: keep micro-batch 0's buffers, and return each metric's weighted mean."""
@@ -126,23 +109,49 @@ class MicroBatches:
             raise ToolkitError(
                 "The loss has no gradient, so nothing would train. Look for detach, item or no_grad in it."
             )
-        if self._buffer_changes:
-            self._buffer_changes.check([changes for each in by_rank for changes in each.buffer_changes])
         if buffers := self._context.buffers:
             layouts = [each.buffer_layouts for each in by_rank]
             buffers.set(buffers.of_rank_zero(self._kept_buffers, layouts, self._context.world))
         return weighted_means(((each.facts.metrics, each.numbers) for each in readings), self._shares)
 
+    @property
+    def done(self) -> list[int]:
+        return [index for index in self.own if self._shares[index]]
+
+    def item(self, index: int) -> Any:
+        return self._inputs[index]
+
+    def results(self, indices: list[int]) -> list[Any]:
+        return list(map(self._losses.read().__getitem__, indices))
+
+    def run_again(self, index: int, item: Any) -> Any:
+        metrics = Metrics(self._context.world)
+        metrics.add(index, self._again(self._model, index, copy_of(item)))
+        return metrics.read()[index]
+
+    def _shares_of(self, weights: list[float]) -> list[float]:
+        """They sum to one, or are all zero."""
+        for index, weight in enumerate(weights):
+            if not 0 <= weight < math.inf:
+                raise ToolkitError(
+                    f"Micro-batch {index} has the weight {weight}, but a weight must be finite and from 0 up."
+                )
+        total = math.fsum(weights)
+        return [weight and weight / total for weight in weights]
+
     def _run(self, index: int, factor: float, model: nn.Module) -> Tensor:
-        metrics = self._forward(model, index, self._uploads.take(index))
+        for see in self.before_item if factor else ():
+            see(index, self._inputs[index])
+        upload = self._context.precision.start_upload
+        metrics = self._forward(model, index, (self._uploads.pop(index, None) or upload(self._inputs[index]))())
         if (following := self._following.pop(index, None)) is not None:
-            self._uploads.announce(following)
+            self._uploads[following] = upload(self._inputs[following])
         self._last_run = index
         loss: Tensor = metrics["loss"]
         if factor:
-            self._metrics.add(index, metrics)
-            if self._buffer_changes:
-                self._buffer_changes.note(int(sample_count(self._inputs[index])) or 1)
+            self._losses.add(index, metrics)
+            for see in self.after_item:
+                see(index, self._inputs[index])
         self._has_gradient |= loss.requires_grad
         return widened(loss) * factor
 
@@ -151,8 +160,7 @@ class MicroBatches:
 
     def _call(self, model: nn.Module, index: int, inputs: Any) -> Any:
         self._start_afresh()
-        self._context.streams.seed(*self._key, index)
-        self._shared_metrics.begin_item(index)
+        self._begin_item(self._key, index)
         with self._context.precision.computing():
             return self._loss_fn(model, self._context.precision.place_inputs(inputs))
 
@@ -172,11 +180,107 @@ class MicroBatches:
         self._last_run = None
 
 
-def _comparable(metrics: dict[str, float]) -> dict[str, Any]:
-    """The loss is no plain float, since it is never a timing."""
-    return metrics | {"loss": metrics["loss"].hex()}
-
-
 def copy_of(micro_batch: Any) -> Any:
     # Left to itself, deepcopy would copy all of the data set that a tensor is a view of.
     return copy.deepcopy(micro_batch, {id(each): copy_with_strides(each) for each in tensors_in(micro_batch)})
+
+
+class Metrics:
+    """What the loss returned for this rank's micro-batches. It stays on the device until all can be read at once."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.rows: Rows = {}
+        self._numbers: list[Tensor] = []
+
+    def add(self, index: int, metrics: dict[str, Any]) -> None:
+        """They are copied, since a compiled model may write its next results to the same memory."""
+        row = self.rows[index] = {
+            name: None if self._world.holds(each) else _float(each) for name, each in metrics.items()
+        }
+        if on_device := [metrics[name] for name, value in row.items() if value is None]:
+            self._numbers.append(stacked(on_device))
+
+    def read(self) -> dict[int, dict[str, Any]]:
+        """For a comparison; it waits for the device. The loss is no plain float, since it is never a timing."""
+        numbers = iter(self.numbers().tolist())
+        rows = {
+            index: {name: next(numbers) if each is None else each for name, each in row.items()}
+            for index, row in self.rows.items()
+        }
+        return {index: row | {"loss": row["loss"].hex()} for index, row in rows.items()}
+
+    def numbers(self) -> Tensor:
+        return (torch.cat(self._numbers) if self._numbers else torch.empty(0, device=self._world.device)).double()
+
+
+def weighted_means(by_rank: Iterable[tuple[Rows, list[float]]], shares: list[float]) -> dict[str, float]:
+    """Summed in micro-batch order. A batch in which nothing has weight has a loss of 0."""
+    everyones = {}
+    for rows, numbers in by_rank:
+        read = iter(numbers)
+        for index, row in rows.items():
+            everyones[index] = {name: next(read) if value is None else value for name, value in row.items()}
+    terms: dict[str, list[tuple[float, float]]] = {"loss": []}
+    for index in sorted(everyones):
+        for name, value in everyones[index].items():
+            terms.setdefault(name, []).append((shares[index], value))
+    return {
+        name: sum(share * value for share, value in pairs) / sum(share for share, _ in pairs) if pairs else 0.0
+        for name, pairs in terms.items()
+    }
+
+
+def as_metrics(result: Any) -> dict[str, Any]:
+    metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if not isinstance(metrics.get("loss"), Tensor):
+        found = f"a dict with the keys {list(result)}" if isinstance(result, Mapping) else type(result).__name__
+        raise ToolkitError(
+            f"The loss function must return a tensor, or a dict with one under 'loss', but gave {found}."
+        )
+    for name, value in metrics.items():
+        if (isinstance(value, Tensor) and value.numel() != 1) or not hasattr(value, "__float__"):
+            found = f"has the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {type(value).__name__}"
+            raise ToolkitError(f"The loss function's '{name}' {found}, but must be one number: return its mean.")
+    return metrics
+
+
+def _float(value: Any) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def sample_count(micro_batch: Any) -> float:
+    lengths = [len(tensor) for tensor in tensors_in(micro_batch) if tensor.dim()]
+    return lengths[0] if lengths else len(micro_batch) if isinstance(micro_batch, list) else 1
+
+
+def _weigh(
+    context: Context, key: tuple[object, ...], inputs: dict[int, Any], weight: WeightFunction
+) -> dict[int, float]:
+    """A count is taken where the inputs are, so that a loader's batch needs no wait for the GPU.
+
+    A weight that needs the GPU's tensors is taken there. So is a fraction, which the host would round differently.
+    """
+
+    def weigh(index: int, place: Callable[[Any], Any]) -> Any:
+        context.streams.seed(*key, index, "weight")
+        return weight(place(inputs[index]))
+
+    def counted(index: int) -> Any:
+        try:
+            value = weigh(index, context.precision.widen)
+            if (isinstance(value, Tensor) and not value.is_cpu) or float(value).is_integer():
+                return value
+        except RuntimeError:
+            pass
+        return weigh(index, context.precision.place_inputs)
+
+    with context.apart(UPDATE):
+        on_host = context.world.device.type == "cpu"
+        values = {
+            index: weigh(index, context.precision.place_inputs) if on_host else counted(index) for index in inputs
+        }
+    unread = {index: each for index, each in values.items() if context.world.holds(each) and each.numel() == 1}
+    if unread:
+        values |= zip(unread, stacked(list(unread.values())).tolist(), strict=True)
+    return {index: float(each) for index, each in values.items()}

@@ -41,9 +41,6 @@ class SharedMetrics:
     @contextmanager
     def counting(self, names_by_rank: Sequence[frozenset[str]], runs_items_twice: bool = False) -> Iterator[None]:
         """All ranks enter it together."""
-        if not any(names_by_rank):
-            yield
-            return
         context, is_replayed = self._context, len(names_by_rank) > 1 or runs_items_twice
         before = Snapshot(context.own_code, self._metrics if is_replayed else {}, context.model_tensors(), glance=True)
         before.keep_copies(before.of_type(Tensor))

@@ -4,11 +4,9 @@ import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
 from types import FrameType
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from toolkit.config.secrets.hiding import Secrets, reveal
@@ -19,7 +17,7 @@ from toolkit.core.variables import format_2
 from toolkit.core.variables.contents import contents_of, is_dense, is_iterator
 from toolkit.core.variables.data_types import is_harmless_module
 from toolkit.core.variables.decoding import Decoder
-from toolkit.core.variables.digest import TIMES, digest
+from toolkit.core.variables.digest import digest
 from toolkit.core.variables.encoding import Encoder, is_handle
 from toolkit.core.variables.entries import Entry, entry_of, has_advanced
 from toolkit.core.variables.first_use import FirstUse
@@ -84,51 +82,38 @@ class Variables:
         self._named: set[str] = set()
         self._first_uses: list[FirstUse] = []
         is_watched = context.world.rank == 0 or context.keys.per_rank
-        self._snapshot = Snapshot(self._own, self._roots if is_watched else {}, registered.saved_objects)
+        self.snapshot = Snapshot(self._own, self._roots if is_watched else {}, registered.saved_objects)
 
     def hold_an_iterator(self) -> bool:
         """Then a `break` may leave the loop's own iterator open."""
-        return any(is_iterator(type(group[0])) for group in self._snapshot.groups)
+        return any(is_iterator(type(group[0])) for group in self.snapshot.groups)
 
     def check(self) -> None:
         """Stop now for an iterator, and not only at the first checkpoint."""
-        for change in self._changes(quickly=True):
+        for change in self.changes(quickly=True):
             self._refuse_iterator(change, change.holder if change.side == CONTENTS else change.new)
 
-    def names(self, step: int) -> list[str]:
-        """Of those that the loop has changed or may change, apart from its own counter and from timings."""
-        is_timed = self._context.clocks.were_read
-        changes = (each for each in self._changes(quickly=False) if not (type(each.new) is int and each.new == step))
-        changes = (each for each in changes if not self._context.leftovers.has(self._snapshot, each))
-        names = [self._snapshot.spell(each) for each in changes if not (is_timed and isinstance(each.new, TIMES))]
+    def kept_by_the_loop(self) -> dict[str, Any]:
+        """The variables that a step may set and a later step may read, whether or not one has."""
+        found = {}
         for frame, offset in self._loops.items():
             kept = needed_variables(frame.f_code, offset, in_loop=True) & variables_set_in_loop(frame.f_code, offset)
             values = children_of(frame, self._own)
-            names += [name for name in kept if not (is_timed and isinstance(values.get(name), TIMES))]
-        return list(dict.fromkeys(names))
-
-    def digests(self) -> dict[str, list[int]]:
-        """For the seam, by variable: of its tensors, arrays and integers, and of those that cannot be timings."""
-        snapshot, never = self._snapshot, (*TIMES, str, bytes)
-        changes = (each for each in self._changes(quickly=True) if not self._context.leftovers.has(snapshot, each))
-        return {
-            name: [self._digest(each, never), self._digest(each, (*never, int, np.int64))]
-            for each in islice(changes, _MOST_SPELLED)
-            if "[...]" not in (name := snapshot.spell(each)) and not isinstance(each.new, never)
-        }
+            found |= {name: values.get(name) for name in sorted(kept)}
+        return found
 
     def note_first_use(self, paths: list[str]) -> None:
         """At the end of a step in which the loop itself read these files for the first time."""
-        if len(self._first_uses) < _MOST_FIRST_USES and (data := self._digests_of_data(self._changes(quickly=True))):
+        if len(self._first_uses) < _MOST_FIRST_USES and (data := self._digests_of_data(self.changes(quickly=True))):
             self._first_uses.append(FirstUse.of(paths, data, self._context.job.config))
 
     def capture(self) -> tuple[Carried, dict[str, Tensor]]:
         unsaved: dict[str, str] = {}
-        changes = self._without_handles(self._changes(quickly=False))
+        changes = self._without_handles(self.changes(quickly=False))
         while True:
-            spell = self._snapshot.spell if len(changes) <= _MOST_SPELLED else self._variable_of
+            spell = self.snapshot.spell if len(changes) <= _MOST_SPELLED else self._variable_of
             roots: list[Any] = [each for change in changes for each in (spell(change), self._entry(change).stored())]
-            encoder = Encoder(roots, self._snapshot, self._loops, self._hide)
+            encoder = Encoder(roots, self.snapshot, self._loops, self._hide)
             if not encoder.refused:
                 break
             for place, cause in encoder.refused.items():
@@ -194,11 +179,11 @@ class Variables:
 
     def _digests_of_data(self, changes: list[Change]) -> dict[str, int]:
         filled = [each for each in changes if type(each.new) not in ATOMS][:_MOST_SPELLED]
-        return {self._snapshot.spell(each): self._digest(each, ()) for each in filled}
+        return {self.snapshot.spell(each): self.digest(each, ()) for each in filled}
 
-    def _digest(self, change: Change, without: tuple[type, ...]) -> int:
+    def digest(self, change: Change, without: tuple[type, ...]) -> int:
         is_in_place = change.side == CONTENTS and not has_advanced(change)
-        return digest(contents_of(change.holder) if is_in_place else change.new, self._own, without, self._snapshot)
+        return digest(contents_of(change.holder) if is_in_place else change.new, self._own, without, self.snapshot)
 
     def _read(self, stored: Carried | list[Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, Any]]:
         children: dict[int, dict[Any, Any]] = {id(None): self._roots}
@@ -230,8 +215,8 @@ class Variables:
             self._context.notify(f"'{name}' starts again from its new setting, {now}.")
         return now != entry.was
 
-    def _changes(self, quickly: bool) -> list[Change]:
-        saved_now, snapshot = self._registered.saved_now(), self._snapshot
+    def changes(self, quickly: bool) -> list[Change]:
+        saved_now, snapshot = self._registered.saved_now(), self.snapshot
 
         weights = cache(
             lambda: {address_of(each) for each in self._context.model_tensors().values() if _is_plain(each)}
@@ -257,12 +242,12 @@ class Variables:
         if isinstance(change.holder, nn.Module):
             return self._context.keys.backend == "deepspeed" and change.key.startswith(_DEEPSPEEDS)
         hook = getattr(change.new, "func", change.new)
-        is_hook = callable(change.new) and self._snapshot.place_of(change.holder).key in HOOKS
+        is_hook = callable(change.new) and self.snapshot.place_of(change.holder).key in HOOKS
         return is_hook and is_harmless_module(getattr(hook, "__module__", None) or "")
 
     def _without_handles(self, changes: list[Change]) -> list[Change]:
         """A file or a tracker stays as the set-up made it. So does a switch beside it, which says that it is open."""
-        handles = [each for each in changes if is_handle(each.new) and each.new not in self._snapshot]
+        handles = [each for each in changes if is_handle(each.new) and each.new not in self.snapshot]
         # An attribute that holds this step's batch is most likely set anew in the next. If not, the seam tells.
         handles += [each for each in changes if isinstance(each.new, Batch) and type(each.holder) is not FrameType]
         opened = {id(each.holder) for each in handles if each.old is None and isinstance(each.new, io.IOBase)}
@@ -274,21 +259,21 @@ class Variables:
         ]
 
     def _entry(self, change: Change) -> Entry:
-        return entry_of(change)._replace(is_cache=self._context.mapped_caches.has(self._snapshot, change))
+        return entry_of(change)._replace(is_cache=self._context.mapped_caches.has(self.snapshot, change))
 
     def _variable_of(self, change: Change) -> str:
-        return str(self._snapshot.way_to(change)[0].key)
+        return str(self.snapshot.way_to(change)[0].key)
 
     def _refuse_iterator(self, change: Change, thing: Any) -> None:
         """One in a library's object is only named, since it may just count for that library."""
         if not (kind_of(type(thing), self._own).is_iterator or has_advanced(change)):
             return
-        owner = next(each.holder for each in reversed(self._snapshot.way_to(change)) if each.side == NAMES)
+        owner = next(each.holder for each in reversed(self.snapshot.way_to(change)) if each.side == NAMES)
         if owner is None or isinstance(owner, SCOPES) or self._own.has_definition(owner):
             raise ToolkitError(
-                f"The loop advances '{self._snapshot.spell(change)}', and no checkpoint can hold an iterator, so a "
+                f"The loop advances '{self.snapshot.spell(change)}', and no checkpoint can hold an iterator, so a "
                 "resume would give another result. Draw its items from run.loader, or work them out from the step."
-                + line_that_changes(self._snapshot, change)
+                + line_that_changes(self.snapshot, change)
             )
 
 

@@ -19,7 +19,7 @@ from toolkit.config.keys import Config
 from toolkit.core.tensors import map_tensors, tensors_in, unmapped
 from toolkit.core.update.micro_batches import MicroBatches
 from toolkit.core.update.optimizers import sort_groups
-from toolkit.core.update.shares import UPDATE
+from toolkit.core.work import UPDATE
 from toolkit.errors import ToolkitError
 from toolkit.parallel.resources import Resources
 from toolkit.parallel.shards import Shard

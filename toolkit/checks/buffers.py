@@ -4,16 +4,36 @@ import torch
 from torch import Tensor
 
 from toolkit.core.context import Context
+from toolkit.core.plugins import Exchange, Plugin
 from toolkit.core.tensors import value_digest
+from toolkit.core.update.micro_batches import sample_count
 from toolkit.core.variables.lines import line_that_sets
 from toolkit.core.variables.snapshot import Snapshot
+from toolkit.core.work import UPDATE, Work
 from toolkit.errors import ToolkitError
 
 # What a micro-batch changed, by the buffer's place: the new value's digest, and whether that counted its samples.
 Changes = dict[int, tuple[object, bool]]
 
 
-class BufferChanges:
+class BufferCheck(Plugin):
+    sees_every_call = False
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def working(self, work: Work) -> Exchange:
+        if work.call != UPDATE:
+            return
+        yield None
+        changes = _BufferChanges(self._context, self._context.buffers.copy())
+        work.after_item.append(lambda index, item: changes.note(int(sample_count(item)) or 1))
+        yield None
+        by_rank = yield changes.seen
+        changes.check([each for seen in by_rank for each in seen])
+
+
+class _BufferChanges:
     """A buffer that every micro-batch changes alike, such as spectral norm's, is as the whole batch would leave it."""
 
     def __init__(self, context: Context, initial: list[Tensor | None]) -> None:

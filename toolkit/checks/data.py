@@ -1,0 +1,78 @@
+"""A micro-batch must be the same whenever and wherever it is loaded, and draw as many random numbers."""
+
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+from toolkit.core.context import Context
+from toolkit.core.data.indexed import IndexedLoader
+from toolkit.core.data.loader import Loader
+from toolkit.core.data.stream import StreamLoader
+from toolkit.core.plugins import Exchange, Plugin, is_repeated
+from toolkit.core.tensors import value_digest
+from toolkit.core.variables.lines import line_that_changes
+from toolkit.core.variables.snapshot import Snapshot
+from toolkit.errors import ToolkitError
+
+
+class DataCheck(Plugin):
+    sees_every_call = False
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def loading(self, loader: Loader, loaded: list[Any]) -> Exchange:
+        is_due = is_repeated(loader.loads) or self._context.is_last_step
+        if isinstance(loader, StreamLoader) and is_due:
+            loader.on_next_samples = self._compare_streams
+        elif isinstance(loader, IndexedLoader) and self._context.is_exact and (is_due or loader.workers):
+            first, own = loader.position, loader.own_positions()
+            yield None
+            self._load_again(loader, first, own, loaded)
+
+    def _compare_streams(self, samples: list[Any]) -> None:
+        digests = value_digest(samples)
+        if any(other != digests for other in self._context.world.gather("a stream's batch", digests)):
+            raise ToolkitError(
+                "The stream gave the ranks different samples, so the result would depend on their number. "
+                "Do not split it by rank, or seed it from the clock: the loader shares it out."
+            )
+
+    def _load_again(self, loader: IndexedLoader, first: int, own: list[int], loaded: list[Any]) -> None:
+        caches, before = self._context.caches, loader.look()
+        # Under workers these are this process's first loads, so only they show what the data set fills in.
+        with caches.filled_in(loader.sources()) if loader.workers and loader.loads == 1 else nullcontext():
+            where = (own and self._where_it_differs(loader, own[-1], loaded[-1])) or self._among_ranks(loader, first)
+        if where:
+            self._refuse(before, where)
+        caches.add(before, changes := before.changes())
+        if loader.workers:  # the next workers must not inherit a connection or a native handle
+            before.undo(changes)
+            loader.keep_workers()
+
+    def _where_it_differs(self, loader: IndexedLoader, position: int, loaded: Any) -> str | None:
+        expected, streams = value_digest(loaded), self._context.streams
+        if loader.workers and expected != value_digest(loader.load_here(position)):
+            return "in a worker and in its rank"
+        drawn_to = streams.position()
+        # With other draws in between, so that an augmentation which edits its sample leaves a trace.
+        loader.load_here(position, "another time")
+        if (expected, drawn_to) != (value_digest(loader.load_here(position)), streams.position()):
+            return "when it was loaded again, or has cached a random one"
+        return None
+
+    def _among_ranks(self, loader: IndexedLoader, position: int) -> str | None:
+        if loader.loads > 1 or self._context.world.size == 1:
+            return None
+        own = value_digest(loader.load_here(position))
+        by_rank = self._context.world.gather("a loader's first batch", own)
+        return "on different ranks" if any(each != own for each in by_rank) else None
+
+    def _refuse(self, before: Snapshot, where: str) -> NoReturn:
+        cause = next(iter(before.changes()), None)
+        line = (line_that_changes(before, cause) if cause else "") or self._context.own_code.here()
+        raise ToolkitError(
+            f"The data set gave different samples for one micro-batch {where}"
+            + (f", and loading changes '{before.spell(cause)}'" if cause else "")
+            + ". The result would depend on the numbers of ranks and workers. A sample must follow from its index "
+            f"and the global generators, which the run seeds, and loading it must change nothing.{line}"
+        )

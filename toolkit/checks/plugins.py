@@ -1,0 +1,33 @@
+"""The checks that a run gets. To add one, subclass `Plugin` in a file of this folder, and list it here."""
+
+from toolkit.checks.buffers import BufferCheck
+from toolkit.checks.clocks import Clocks
+from toolkit.checks.data import DataCheck
+from toolkit.checks.inputs.plugin import InputCheck
+from toolkit.checks.ranks import RankCheck
+from toolkit.checks.seam import SeamCheck
+from toolkit.checks.side_effects import SideEffectCheck
+from toolkit.config.guarantee import RECORDED, guarantee_of
+from toolkit.core.checkpoint.state import RunState
+from toolkit.core.context import Context
+from toolkit.core.plugins import Plugin
+from toolkit.core.variables.caches import Slots
+from toolkit.protocol.job import TRAIN
+
+
+def checks_for(context: Context, state: RunState) -> list[Plugin]:
+    """Call it before the experiment is imported. At each point they are called in this order."""
+    job, trains = context.job, context.job.mode == TRAIN
+    is_synthetic = job.replay is not None and job.replay.clock_origin is not None
+    clocks = Clocks(context.own_code, lambda: context.step is not None, is_synthetic)
+    # What losses and mapped functions leave behind, which differs by rank.
+    leftovers = Slots()
+    ranks = RankCheck(context, state, clocks)
+    checks: list[Plugin] = [ranks, BufferCheck(context), DataCheck(context)]
+    if context.is_exact:
+        checks.append(SideEffectCheck(context, clocks, ranks, leftovers))
+    if trains:
+        checks.append(InputCheck(context, state))
+    if trains and not (job.replay or job.debug) and guarantee_of(job.keys) != RECORDED:
+        checks.append(SeamCheck(context, state, clocks, leftovers))
+    return checks
