@@ -1,5 +1,6 @@
 """CPython's frames, native types, raw memory and collector."""
 
+import atexit
 import ctypes
 import datetime
 import gc
@@ -141,6 +142,8 @@ def never_collected() -> Iterator[None]:
     yield
     gc.freeze()
     gc.enable()
+    if "triton" in sys.modules:  # its bindings would list their objects as leaks. Elsewhere, the exit stays quick.
+        atexit.register(gc.unfreeze)
 
 
 def memory_at(address: int, size: int) -> bytes:

@@ -1,8 +1,9 @@
 """torch's private interfaces: fused operations, what a tensor or a module knows of itself, and autograd's engine."""
 
 import multiprocessing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -110,13 +111,18 @@ def _edits() -> bool:
     return before == edit_counts([tensor]) != edit_counts([tensor.add_(1)])
 
 
-def edit_counts(tensors: Sequence[Tensor]) -> list[int]:
+def edit_counts(tensors: Collection[Tensor]) -> list[int]:
     """For a check. Each grows when its tensor is changed in place, or stays 0 if torch does not tell."""
     try:
         return [each._version for each in tensors]
     except CHANGED as error:
         _edits.do_without(error)
         return [0] * len(tensors)
+
+
+def edit_counter(tensor: Tensor) -> Callable[[], int]:
+    """As `edit_counts`, for a check that asks at every step."""
+    return partial(getattr, tensor, "_version", 0)
 
 
 @interface("torch", "Tensor._version", _SHARDING)

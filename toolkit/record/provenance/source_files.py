@@ -16,6 +16,7 @@ from toolkit.config.keys import split_entry
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.record.folder import is_run_folder
 from toolkit.record.provenance import libraries
+from toolkit.system.cpython import search_path
 
 TOOLKIT = Path(toolkit.errors.__file__).parent
 CODE = {".py", ".pyx", ".pyi", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
@@ -73,9 +74,7 @@ def locate_entry(entry: str, project: Path) -> tuple[Path, Path]:
                 f"entry={entry} needs the module '{'.'.join(names[: depth + 1])}', which is neither in {project} "
                 f"nor installed.{did_you_mean(name, nearby)} Run toolkit from the folder that holds your code."
             )
-        # Read without iterating: a namespace package would look up its parent, which is not imported.
-        locations = spec.submodule_search_locations or []
-        origin, search = spec.origin, list(getattr(locations, "_path", locations))
+        origin, search = spec.origin, search_path(spec.submodule_search_locations or [])
     if origin is None or not Path(origin).is_file():
         raise ToolkitError(f"entry={entry} must name a function in a Python file, such as my_module.main.")
     module = Path(origin).absolute()
