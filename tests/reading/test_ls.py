@@ -115,8 +115,10 @@ def test_text_from_a_record_cannot_drive_the_terminal(reference, tmp_path):
 def test_reading_imports_no_large_library(runs):
     script = (
         "import sys; from toolkit.cli.main import main\n"
-        "main(['ls']), main(['show', 'latest']), main(['diff', 'runs/a', 'runs/b'])\n"
-        "large = {'torch', 'numpy', 'hydra', 'omegaconf', 'wandb', 'tensorboardX', 'jinja2', 'PIL'}\n"
+        "main(['ls']), main(['show', 'latest'])\n"
+        "assert 'pydantic' not in sys.modules\n"  # diff checks the provenance with it
+        "main(['diff', 'runs/a', 'runs/b'])\n"
+        "large = {'torch', 'numpy', 'hydra', 'omegaconf', 'yaml', 'wandb', 'tensorboardX', 'jinja2', 'PIL'}\n"
         "assert not large & set(sys.modules), large & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)

@@ -9,7 +9,6 @@ from typing import Any
 
 from toolkit.config.keys import Config
 from toolkit.config.secrets import rules
-from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.secrets.rules import Place
 from toolkit.config.secrets.spellings import spellings, spelt
 from toolkit.errors import ToolkitError
@@ -77,6 +76,8 @@ class Secrets:
 
     def hide_in_file(self, content: bytes, is_config: bool) -> bytes:
         """The same bytes if they hold no secret. A config file may hold some that this run does not use."""
+        from toolkit.config.secrets.files import secrets_in_file  # its parsers would slow toolkit ls
+
         text = content.decode(errors="surrogateescape")
         found = {each.span: each for each in reversed(secrets_in_file(text))} if is_config else {}
         if not found and not self._pattern.search(text):
