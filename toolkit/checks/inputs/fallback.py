@@ -1,21 +1,18 @@
-"""Without seccomp: Python reports its own opens anywhere, and inotify all others in the folders that are likely."""
+"""Without seccomp: inotify reports the opens that Python's audit hook cannot see, in the folders that are likely."""
 
 # Paths are plain text here, since a million of them may pass.
-# ruff: noqa: PTH109, PTH118, PTH122
+# ruff: noqa: PTH122
 
 import contextlib
 import os
 import select
 import struct
-import sys
 import threading
 from collections import deque
 from pathlib import Path
-from typing import Any
 
 from toolkit.checks.inputs.log import OpenLog
 from toolkit.record.folder import is_run_folder
-from toolkit.record.provenance.places import normal
 from toolkit.record.provenance.source_files import CODE, CONFIG
 from toolkit.system.linux import open_inotify, watch_folder
 
@@ -23,42 +20,6 @@ _ACCESS, _MODIFY, _CLOSE_NOWRITE, _MOVED_TO, _CREATE, _IS_FOLDER = 0x1, 0x2, 0x1
 _EVENT = struct.Struct("iIII")
 # A user has 8,192 watches in all on an older kernel.
 _MOST_FOLDERS = 2000
-_AUDITED = frozenset(
-    ("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "sqlite3.connect")
-)
-
-
-def audit_opens(log: OpenLog) -> None:
-    """Forked workers inherit the hook."""
-    state = threading.local()
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _AUDITED or getattr(state, "busy", False):
-            return
-        state.busy = True
-        if not threading.current_thread().name.startswith("toolkit-inputs"):
-            with contextlib.suppress(OSError, TypeError, ValueError):  # a descriptor, or no valid path
-                _note(log, event, arguments)
-        state.busy = False
-
-    sys.addaudithook(audit)
-
-
-def _note(log: OpenLog, event: str, arguments: tuple[Any, ...]) -> None:
-    def absolute(path: Any) -> str:
-        return normal(os.path.join(os.getcwd(), os.fsdecode(path)))
-
-    path = absolute(arguments[0] or ".")
-    if event == "os.rename":
-        log.moved(path, absolute(arguments[1]))
-    elif event in ("os.remove", "os.rmdir"):
-        log.removed(path)
-    elif event == "os.mkdir":
-        log.made_folder(path)
-    elif event == "sqlite3.connect":
-        log.opened(path, os.O_RDWR | os.O_CREAT, os.getpid())
-    else:
-        log.opened(path, arguments[2] if event == "open" else os.O_DIRECTORY, os.getpid())
 
 
 class InotifyWatch:
