@@ -14,13 +14,20 @@ ACCUMULATING = [
     ("large_table_in_the_loss", "The loss function changes 'visits'"),
     ("generator_in_the_loss", "The loss function changes 'noise'"),
     ("unsaved_buffer", "The loss function changes 'model.0.middle'"),
+    ("late_large_accumulator", "The loss function changes 'bank'"),
+    ("table_in_map", "run.map's function changes 'self.sizes'"),
     ("list_in_map", "run.map's function changes 'sizes'"),
 ]
 
 
 @pytest.mark.parametrize(("name", "cause"), ACCUMULATING)
 def test_what_accumulates_gets_a_notice_on_one_rank_and_a_stop_on_two(programs, name, cause):
-    train = ("train", "base.yaml", f"entry=scattered.{name}", f"steps={30 if name == 'brief_calibration' else 12}")
+    train = (
+        "train",
+        "base.yaml",
+        f"entry=scattered.{name}",
+        f"steps={30 if name.startswith(('brief', 'late_large')) else 12}",
+    )
     notice = programs.toolkit(*train, "run_dir=run").output
     assert show(programs.folder / "run")["guarantee"] == "exact"
     for message in (notice, programs.refused(*train, "run_dir=two", "nproc=2")):
@@ -82,7 +89,6 @@ def test_one_rank_stops_with_the_cause_and_its_line(programs, name, cause):
         ("score_by_rank", "nproc=2", "The ranks logged different values of 'score'"),
         ("last_value_of_the_loss", "nproc=2", "The ranks logged different values of 'size'"),
         ("timed_and_overwritten", "nproc=2", "The ranks logged different values of 'size'"),
-        ("table_in_map", "nproc=2", "The ranks logged different values of 'score'"),
         ("random_bytes_in_the_loss", "nproc=1", "two results for one micro-batch"),
         long("growing_rope", "nproc=2", "changes 'model.model.rotary_emb."),
         ("data_out_of_sight", "workers=2", "in a worker and in its rank"),
@@ -101,6 +107,7 @@ def test_a_comparison_stops_the_run(programs, name, layout, cause):
         ("clamped_weight", "nproc=2"),
         ("features_and_a_cache", "nproc=2"),
         ("edited_inputs", "nproc=2"),
+        long("large_metric", "nproc=2"),
         ("metrics_in_the_loss", "nproc=3"),
         ("unseeded_loss", "nproc=2"),
         ("unseeded_stream", "nproc=2"),

@@ -10,6 +10,7 @@ CARRIED = [
     *("buffered_stream", "coarse_optimizer", "added_group", "counting_optimizer", "beside_much_data", "caches"),
     *("cart_pole", "many_records", "large_data_set", "native_values", "schedule_in_a_schedule", "like_a_timer"),
     *("with_eval_mode", "changing_loaders", "reading_a_file", "timing_itself"),
+    *("compiled_average", "counted_by_enumerate", "unusual_holders", "relabelled_after_loading", "timings_in_a_tensor"),
 ]
 
 
@@ -141,3 +142,13 @@ def test_data_that_the_loop_loaded_is_not_scored_under_another_files_name(progra
         assert "when it filled 'held_out', which" in message
     np.save(programs.folder / "near.npy", np.ones((4, 2), "float32"))
     assert "near.npy has changed" in programs.refused("eval", "run")
+
+
+def test_a_second_resume_tells_lost_state_from_timings(programs):
+    programs.preempt("forgetful.native_object_beside_timings")
+    assert "(in 'seen')" in programs.refused("resume", "run")
+
+
+def test_a_zip_around_the_steps_is_named(programs):
+    programs.preempt("forgetful.zipped_with_a_list")
+    assert "'the for line' (zip)" in programs.refused("resume", "run")

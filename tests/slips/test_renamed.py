@@ -26,7 +26,7 @@ ENTRIES = [
 
 def verdict(programs, entry, into):
     """Of a run on two ranks, which is stopped in step 5 and resumed on one."""
-    steps = 30 if "calibration" in into else 12
+    steps = 30 if into.startswith(("brief", "late_large")) else 12
     command = ["train", "base.yaml", f"entry={entry}", f"run_dir={into}", "nproc=2", f"steps={steps}"]
     done = programs.toolkit(*command, env={"PREEMPT": "5"}, code=None)
     if done.returncode == 75:

@@ -45,6 +45,8 @@ class Seen:
 
     snapshot: Snapshot | None = None
     changes: list[Change] = field(default_factory=list)
+    # Of all that changed, with the buffers and the metrics.
+    holders: list[Any] = field(default_factory=list)
     # Of the variables that call for a repeat, and of the weights that were edited.
     names: list[Any] = field(default_factory=list)
     weights: list[str] = field(default_factory=list)
@@ -112,6 +114,8 @@ class Repeats:
             growing = [each for each in growing if second.get(each.slot) != first[each.slot]]
         if lost := [each for each in settled.undo(changes) if each.side == CONTENTS]:
             raise ToolkitError(self._blame(settled, lost[0]))
+        if not growing and self._works_by_side_effects(indices):
+            return self._blame_first_change()
         if growing:
             return next((self._blame(settled, each) for each in growing if not self._is_per_rank(settled, each)), None)
         if results == digest(self._work.results(indices), self._own, self._without):
@@ -127,6 +131,10 @@ class Repeats:
                 f"Look for a clock, or a native object that remembers earlier calls.{self._first_line()}"
             )
         return self._blame_first_change()
+
+    def _works_by_side_effects(self, indices: list[int]) -> bool:
+        """A mapped function that returns nothing is not keeping a cache, but filling a table with its share."""
+        return bool(self._seen.changes) and all(each is None for each in self._work.results(indices))
 
     def _run_again(self, settled: Snapshot, indices: list[int]) -> tuple[int, list[Change], dict[object, object]]:
         """A digest of the results, what has changed since `settled`, and a digest of each new value."""
@@ -177,7 +185,7 @@ class Repeats:
     def _settle(self, glance: bool) -> Snapshot:
         context = self._context
         snapshot = Snapshot(self._own, context.modules | self._work.functions, context.model_tensors(), glance)
-        return snapshot.keep_copies(each.holder for each in self._seen.changes)
+        return snapshot.keep_copies(self._seen.holders if self._is_large else None)
 
     def _digest(self, change: Change, value: Any) -> object:
         return value if change.side == CONTENTS else digest(value, self._own, self._without)

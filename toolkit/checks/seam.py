@@ -23,7 +23,7 @@ from toolkit.core.variables.snapshot import Change
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.record.checkpoints import Checkpoint
-from toolkit.record.folder import RunFolder
+from toolkit.record.folder import SECOND_LOOK, RunFolder
 from toolkit.record.logged import replay_mismatch, telling_part
 from toolkit.record.metrics import Row, rows, rows_from
 
@@ -118,6 +118,7 @@ class _Seam:
         # What the earlier process left, and what this one leaves.
         self._evidence: dict[int, Row] = {}
         self._own: list[Row] = []
+        self._timings: set[str] = set()
         if restored_step is not None and not (context.job.changed or context.job.extended):
             for row in (*map(telling_part, rows_from(folder.metrics, restored_step + 1)), *rows(self._path)):
                 if row["step"] > restored_step:
@@ -156,10 +157,18 @@ class _Seam:
         if _VARIABLES not in earlier:
             return None
         # Once a clock has been read, an integer may be a timing too.
-        which, now = int(earlier[_TIMED] or self._clocks.were_read), self._digests()
-        names = [
-            name for name, digests in earlier[_VARIABLES].items() if now.get(name, digests)[which] != digests[which]
-        ]
+        is_timed, now = earlier[_TIMED] or self._clocks.were_read, self._digests()
+        then = {name: each[is_timed] for name, each in earlier[_VARIABLES].items() if name not in self._timings}
+        differing = {
+            name: each[is_timed] for name, each in now.items() if then.get(name, each[is_timed]) != each[is_timed]
+        }
+        if differing and is_timed and SECOND_LOOK not in earlier:
+            earlier[SECOND_LOOK] = differing
+            self._store()
+            raise ToolkitError(f"The resume starts once more, to see whether {abbreviate(differing)} holds timings.")
+        # Lost state goes wrong in the same way in each resume, and a timing does not.
+        names = [name for name, each in differing.items() if not is_timed or earlier[SECOND_LOOK].get(name) == each]
+        self._timings |= differing.keys()
         return f"in {abbreviate(map(repr, names))}" if names else None
 
     def _refuse(self, finding: str) -> None:

@@ -6,6 +6,7 @@ changes, and now and then in any case, `repeats.py` judges it.
 
 import operator
 import re
+import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +22,6 @@ from toolkit.checks.repeats import Repeats, Seen, checksums_of, telling, weights
 from toolkit.core.context import Context
 from toolkit.core.plugins import Exchange, Plugin
 from toolkit.core.variables.caches import Slots
-from toolkit.core.variables.contents import SMALL, bytes_of
 from toolkit.core.variables.parts import NAMES, attributes_of, variable_behind
 from toolkit.core.variables.snapshot import Snapshot
 from toolkit.core.work import UPDATE, Work
@@ -81,7 +81,7 @@ class SideEffectCheck(Plugin):
         context, is_thorough = self._context, work.is_repeated or site.is_alerted
         site.pulses.clear()
         snapshot = work.reach
-        if work.is_repeated and not site.is_large:
+        if site.is_alerted or (work.is_repeated and not site.is_large):
             snapshot = Snapshot(context.own_code, context.modules | work.functions, context.model_tensors())
             site.is_large = snapshot.is_large
         weights = weights_by_name(context) if is_thorough and work.call == UPDATE else {}
@@ -92,7 +92,8 @@ class SideEffectCheck(Plugin):
 
         def finish() -> Seen:
             seen.is_timed = self._clocks.readings() != readings
-            seen.changes = telling(context, snapshot, snapshot.changes())
+            seen.changes = telling(context, snapshot, changes := snapshot.changes())
+            seen.holders = [each.holder for each in changes]
             now = zip(weights, checksums, checksums_of(weights.values()), strict=True)
             seen.weights = [name for name, old, new in now if old != new]
             site.edits_items |= seen.edits_items
@@ -116,7 +117,7 @@ class SideEffectCheck(Plugin):
         def finish() -> Seen | None:
             if not (names := pulse.changed_since(before)):
                 return None
-            if _A_WEIGHT in names:  # a repeat might edit it again, so the next call is looked at instead
+            if _A_WEIGHT in names or site.is_large:  # a repeat could not be undone, so the next call is looked at
                 return Seen(is_only_alerted=True)
             return Seen(names=names, is_timed=self._clocks.readings() != readings)
 
@@ -173,8 +174,8 @@ def _probes_in(snapshot: Snapshot, closed: dict[int, Any]) -> Iterator[_Probe]:
                 if isinstance(value, _NUMBERS) and id(value) not in closed and key != "training":
                     yield from _probe_of(thing, table.side, key)
     for tensor in snapshot.of_type(Tensor):
-        if id(tensor) not in closed and bytes_of(tensor) <= SMALL and not tensor.is_inference():
-            yield (id(tensor), None), partial(getattr, tensor, "_version")
+        if id(tensor) not in closed and not tensor.is_inference():
+            yield (id(tensor), None), partial(_version_of, weakref.ref(tensor))
 
 
 def _probe_of(thing: Any, side: str, key: Any) -> Iterator[_Probe]:
@@ -191,6 +192,11 @@ def _probe_of(thing: Any, side: str, key: Any) -> Iterator[_Probe]:
         names = attributes_of(holder)
         read = partial(names.get, name) if names is attributes_of(holder) else partial(getattr, holder, name, None)
         yield (id(holder), key), read
+
+
+def _version_of(reference: "weakref.ref[Tensor]") -> int | None:
+    """The probe must not keep an earlier step's tensor alive."""
+    return getattr(reference(), "_version", None)
 
 
 def _contents_of(cell: CellType) -> Any:

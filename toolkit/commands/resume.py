@@ -25,10 +25,10 @@ from toolkit.launcher.supervisor import Outcome
 from toolkit.record.checkpoints import Checkpoint, first_sound
 from toolkit.record.files import read_json
 from toolkit.record.findings import standing_of
-from toolkit.record.folder import FAILED, FINISHED, Manifest, RunFolder
+from toolkit.record.folder import FAILED, FINISHED, SECOND_LOOK, Manifest, RunFolder
 from toolkit.record.inheritance import branch_point, branch_step
 from toolkit.record.integrity import changes_to_copy
-from toolkit.record.metrics import last_step
+from toolkit.record.metrics import last_step, rows
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
@@ -138,7 +138,16 @@ def resume_owned(
     folder.make_subfolders()
     folder.checkpoints.rewind(checkpoint)
     start = Start(project, nproc, environment, machine, checkpoint, extended, changes, allow_changes)
-    return run_attempt(folder, manifest, experiment, start, lock)
+    looks = _second_looks(folder)
+    ended = run_attempt(folder, manifest, experiment, start, lock)
+    if ended.outcome.status == FAILED and not ended.outcome.stop_requested and _second_looks(folder) > looks:
+        notify(str(ended.outcome.report))
+        return resume_owned(folder, experiment, lock, allow_changes, as_recorded=as_recorded)
+    return ended
+
+
+def _second_looks(folder: RunFolder) -> int:
+    return sum(SECOND_LOOK in row for row in rows(folder.seam)) if folder.holds_a_run() else 0
 
 
 def nproc_that_the_bits_depend_on(manifest: Manifest, checkpoint: Checkpoint | None) -> int | None:

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 from toolkit.core.context import Context
 from toolkit.core.plugins import is_repeated, is_watched
-from toolkit.core.update.shared_metrics import SharedMetrics
+from toolkit.core.update.shared_metrics import MetricFinder, SharedMetrics
 from toolkit.core.variables.snapshot import Snapshot
 
 T = TypeVar("T")
 UPDATE, MAP = "learner.update", "run.map"
+_METRICS = MetricFinder()
 
 
 class Work(ABC):
@@ -29,7 +30,11 @@ class Work(ABC):
         # A plug-in's functions, which get the index and the item before and after each first run.
         self.before_item: list[Callable[[int, Any], None]] = []
         self.after_item: list[Callable[[int, Any], None]] = []
-        self._metrics = SharedMetrics(context, functions) if "torchmetrics" in sys.modules else None
+        self._metrics: SharedMetrics | None = None
+        if "torchmetrics" in sys.modules and (
+            found := _METRICS.reached_by(context, site, functions, self.is_watched or call == MAP)
+        ):
+            self._metrics = SharedMetrics(context, found)
 
     @cached_property
     def reach(self) -> Snapshot:

@@ -19,6 +19,8 @@ from toolkit.record.formats import FORMAT_VERSION, Format
 
 MANIFEST = "manifest.json"
 LOCK = ".toolkit.lock"
+# In a row of seam.jsonl, what a first resume made of variables that may be timings. A second one tells.
+SECOND_LOOK = "second_look"
 # In the run's cfgs/.
 FILLED_IN_FILE = "filled-in.json"
 RUNNING, FINISHED, INTERRUPTED, FAILED = "running", "finished", "interrupted", "failed"

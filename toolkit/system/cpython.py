@@ -127,6 +127,22 @@ def held_by(thing: object) -> list[Any]:
     return [part for each in gc.get_referents(thing) for part in (each if type(each) is tuple else [each])]
 
 
+@interface(PYTHON, "the count within an enumerate", "resuming a loop over enumerate(run.steps(...))")
+def _counts() -> bool:
+    wrapper = enumerate("", 12345)
+    return _count_of(wrapper).value == 12345
+
+
+def advance_enumerate(wrapper: "enumerate[Any]", count: int) -> None:
+    """As if it had given `count` more items. It may be waiting for the next."""
+    _counts.require()
+    _count_of(wrapper).value += count
+
+
+def _count_of(wrapper: "enumerate[Any]") -> ctypes.c_ssize_t:
+    return ctypes.c_ssize_t.from_address(id(wrapper) + object.__basicsize__)
+
+
 def objects_of_type(*kinds: type) -> list[Any]:
     return [each for each in gc.get_objects() if type(each) in kinds]
 

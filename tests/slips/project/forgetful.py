@@ -6,9 +6,11 @@ import dataclasses
 import datetime
 import hashlib
 import itertools
+import multiprocessing
 import os
 import random
 import time
+import weakref
 from collections import defaultdict, deque
 from decimal import Decimal
 from fractions import Fraction
@@ -493,3 +495,75 @@ def loading_on_first_use(run):
         best = copy.deepcopy(learner.model) if step % 4 == 0 else best
         preemption(step)
     run.log(score=score(), has_best=int(best is not None))
+
+
+def compiled_average(run):
+    learner, data = begin(run)
+    mean = torch.compile(copy.deepcopy(learner.model), backend="eager")
+    for step in run.steps(run.config.steps):
+        run.log(learner.update(misfit, next(data)))
+        for kept, trained in zip(mean.parameters(), learner.model.parameters(), strict=True):
+            kept.data.lerp_(trained.data, 0.1)
+        preemption(step)
+    grade(run, mean)
+
+
+def counted_by_enumerate(run):
+    learner, data = begin(run)
+    for index, step in enumerate(tqdm(run.steps(run.config.steps), disable=True), 100):
+        batch = next(data)
+        run.log(learner.update(shifted_by(float(index == 110)), batch))
+        preemption(step)
+    run.log(score=sum(run.map(lambda x: misfit(learner.model, x).item(), batch)))
+
+
+def zipped_with_a_list(run):
+    learner, data = begin(run)
+    for step, offset in zip(run.steps(run.config.steps), [0.0] * 10 + [1.0] * 2, strict=False):
+        run.log(learner.update(shifted_by(offset), next(data)))
+        preemption(step)
+
+
+def unusual_holders(run):
+    shared, weak, noise = multiprocessing.Value("i", 0), weakref.WeakKeyDictionary(), np.random.default_rng(0)
+    model = regressor()
+    by_id = {id(each): 0 for each in model.parameters()}
+
+    def change(step):
+        shared.value += 1
+        weak[model] = weak.get(model, 0) + 1
+        by_id[id(model[0].bias)] += 1
+        noise.spawn(1)
+
+    def read():
+        spawned = noise.bit_generator.seed_seq.n_children_spawned
+        return (shared.value + weak[model] + by_id[id(model[0].bias)] + spawned) / 50
+
+    late(run, change, read, model=model)
+
+
+class LoadedOnDemand(torch.utils.data.Dataset):
+    rows = None
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if self.rows is None:
+            self.rows = torch.linspace(-1, 1, 80).view(40, 2)
+        return self.rows[index]
+
+
+def relabelled_after_loading(run):
+    samples = LoadedOnDemand()
+    train(run, samples=samples, each_step=lambda step: step == 3 and samples.rows.mul_(2))
+
+
+def timings_in_a_tensor(run):
+    seconds = torch.zeros(13)
+    late(run, lambda step: seconds.__setitem__(step, time.perf_counter() % 1), lambda: 0)
+
+
+def native_object_beside_timings(run):
+    print(time.time())
+    native_object_changed(run)

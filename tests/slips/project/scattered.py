@@ -367,3 +367,27 @@ def mean_of_a_share(run):
         return misfit(model, x, state["mean"])
 
     train(run, loss)
+
+
+def late_large_accumulator(run):
+    bank = torch.zeros(2**17)
+
+    def loss(model, x):
+        if run.step > 26:
+            bank[:2].add_(x[0])  # slip: late_large_accumulator
+        return misfit(model, x)
+
+    train(run, loss)
+
+
+def large_metric(run):
+    from torchmetrics import ConfusionMatrix
+
+    matrix = ConfusionMatrix(task="multiclass", num_classes=300)
+
+    def loss(model, x):
+        matrix.update((x[:, 0] > 0).long(), (x[:, 1] > 0).long())
+        return misfit(model, x)
+
+    train(run, loss)
+    run.log(score=matrix.compute().trace())

@@ -24,11 +24,10 @@ def metric_types() -> tuple[type, ...]:
 
 
 class SharedMetrics:
-    """The metrics that `functions` can reach, during one update or map. Only an item's first run counts."""
+    """During one update or map. Only an item's first run counts."""
 
-    def __init__(self, context: Context, functions: dict[str, Any]) -> None:
-        self._context = context
-        self._metrics = _find(context, functions) if context.is_exact and metric_types() else {}
+    def __init__(self, context: Context, metrics: dict[str, Any]) -> None:
+        self._context, self._metrics = context, metrics
         self.names = frozenset(self._metrics)
         self._calls: dict[int, list[Serialized]] = {}
         self._current: list[Serialized] = []
@@ -43,7 +42,7 @@ class SharedMetrics:
         """All ranks enter it together."""
         context, is_replayed = self._context, len(names_by_rank) > 1 or runs_items_twice
         before = Snapshot(context.own_code, self._metrics if is_replayed else {}, context.model_tensors(), glance=True)
-        before.keep_copies(before.of_type(Tensor))
+        before.keep_copies()
         usual = [(metric, method, vars(metric).get(method)) for metric in self._metrics.values() for method in _METHODS]
         for name, metric in self._metrics.items():
             for method in _METHODS:
@@ -84,6 +83,28 @@ class SharedMetrics:
                         f"ranks.{self._context.own_code.here()}"
                     )
                 getattr(self._metrics[name], method)(*given, **options)
+
+
+class MetricFinder:
+    """Looking takes longer than a small model's step, so what was found stands until another metric is made."""
+
+    def __init__(self) -> None:
+        self._found: dict[object, dict[str, Any]] = {}
+        self._is_counting = False
+
+    def reached_by(self, context: Context, site: str, functions: dict[str, Any], looks_anew: bool) -> dict[str, Any]:
+        if not (context.is_exact and (kinds := metric_types())):
+            return {}
+        if not self._is_counting:
+            self._is_counting, kinds[0].__new__ = True, self._new  # type: ignore[assignment,method-assign]
+        key = site, getattr(functions["self"], "__code__", None)
+        if looks_anew or key not in self._found:
+            self._found[key] = _find(context, functions)
+        return self._found[key]
+
+    def _new(self, kind: type, *_: Any, **__: Any) -> Any:
+        self._found.clear()
+        return object.__new__(kind)
 
 
 def _find(context: Context, functions: dict[str, Any]) -> dict[str, Any]:

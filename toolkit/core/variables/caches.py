@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from toolkit.core.own_code import OwnCode
+from toolkit.core.variables.contents import bytes_of, has_contents, mark_of
 from toolkit.core.variables.parts import ABSENT, NAMES, SCOPES, WHOLE
 from toolkit.core.variables.snapshot import Change, Snapshot
 
@@ -30,6 +31,20 @@ class Caches(Slots):
     def __init__(self, own: OwnCode) -> None:
         super().__init__()
         self._own = own
+        # By id, each array that loading has put in a slot, and its mark at that time.
+        self._arrays: dict[int, tuple[Any, object]] = {}
+
+    def add(self, snapshot: Snapshot, changes: Iterable[Change]) -> None:
+        super().add(snapshot, changes := list(changes))
+        arrays = (
+            each.new for each in changes if each.side == NAMES and has_contents(type(each.new)) and bytes_of(each.new)
+        )
+        self._arrays |= {id(each): (each, mark_of(each)) for each in arrays}
+
+    def can_fill_in(self, snapshot: Snapshot, change: Change) -> bool:
+        """Not an array that has been edited since it was loaded."""
+        is_edited = id(change.new) in self._arrays and self._arrays[id(change.new)][1] != mark_of(change.new)
+        return self.has(snapshot, change) and not is_edited
 
     @contextmanager
     def filled_in(self, data: Any) -> Iterator[None]:

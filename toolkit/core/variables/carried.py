@@ -3,8 +3,9 @@
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
-from types import FrameType
+from functools import cache, cached_property
+from itertools import islice, zip_longest
+from types import FrameType, GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,9 +39,11 @@ from toolkit.core.variables.snapshot import Change, Snapshot
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.protocol.job import TRAIN
 from toolkit.system.bytecode import needed_variables, variables_set_in_loop
+from toolkit.system.cpython import advance_enumerate, held_by, objects_of_type
 
 # With more changes, each goes by the name of the variable that it lies in.
 _MOST_SPELLED = 200
+_COUNTING_WRAPPERS = (enumerate, zip, islice, zip_longest)
 # A loop that reads a new file in each step is not loading on first use.
 _MOST_FIRST_USES = 16
 _DEEPSPEEDS = ("ds_", "_ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
@@ -84,6 +87,12 @@ class Variables:
         is_watched = context.world.rank == 0 or context.keys.per_rank
         self.snapshot = Snapshot(self._own, self._roots if is_watched else {}, registered.saved_objects)
 
+    @cached_property
+    def _wrappers(self) -> list[Any]:
+        """Those around `run.steps`, such as an `enumerate`. No variable holds them, and each counts from the start."""
+        held = ((each, held_by(each)) for each in objects_of_type(*_COUNTING_WRAPPERS))
+        return [each for each, parts in held if any(_drives_the_loop(part) for part in parts)]
+
     def hold_an_iterator(self) -> bool:
         """Then a `break` may leave the loop's own iterator open."""
         return any(is_iterator(type(group[0])) for group in self.snapshot.groups)
@@ -108,7 +117,8 @@ class Variables:
             self._first_uses.append(FirstUse.of(paths, data, self._context.job.config))
 
     def capture(self) -> tuple[Carried, dict[str, Tensor]]:
-        unsaved: dict[str, str] = {}
+        others = [type(each).__name__ for each in self._wrappers if not _counts_steps(each)]
+        unsaved = {"the for line": others[0]} if others else {}
         changes = self._without_handles(self.changes(quickly=False))
         while True:
             spell = self.snapshot.spell if len(changes) <= _MOST_SPELLED else self._variable_of
@@ -173,12 +183,14 @@ class Variables:
         def put_back(step: int) -> list[str]:
             for _, entry in found:
                 put(entry.holder, entry.side, entry.key, entry.value)
+            for wrapper in filter(_counts_steps, self._wrappers):
+                advance_enumerate(wrapper, step)
             return [name for name, entry in found if not (type(entry.value) is int and entry.value == step)]
 
         return put_back
 
     def _digests_of_data(self, changes: list[Change]) -> dict[str, int]:
-        filled = [each for each in changes if type(each.new) not in ATOMS][:_MOST_SPELLED]
+        filled = [each for each in changes if not isinstance(each.new, int | float | None)][:_MOST_SPELLED]
         return {self.snapshot.spell(each): self.digest(each, ()) for each in filled}
 
     def digest(self, change: Change, without: tuple[type, ...]) -> int:
@@ -231,7 +243,7 @@ class Variables:
             is_saved = (id(holder), change.key) in self._registered.saved_slots or (
                 id(change.new) in saved_now and type(change.new) not in ATOMS
             )
-            return not (is_saved or self._is_the_backends(change) or self._context.caches.has(snapshot, change))
+            return not (is_saved or self._is_the_backends(change) or self._context.caches.can_fill_in(snapshot, change))
 
         return list(filter(counts, snapshot.changes(quickly)))
 
@@ -248,8 +260,8 @@ class Variables:
     def _without_handles(self, changes: list[Change]) -> list[Change]:
         """A file or a tracker stays as the set-up made it. So does a switch beside it, which says that it is open."""
         handles = [each for each in changes if is_handle(each.new) and each.new not in self.snapshot]
-        # An attribute that holds this step's batch is most likely set anew in the next. If not, the seam tells.
-        handles += [each for each in changes if isinstance(each.new, Batch) and type(each.holder) is not FrameType]
+        # A batch is most likely replaced by the next step's, unless that step reads it. If not, the seam tells.
+        handles += [each for each in changes if isinstance(each.new, Batch) and not self._is_read_by_the_loop(each)]
         opened = {id(each.holder) for each in handles if each.old is None and isinstance(each.new, io.IOBase)}
         left_out = set(map(id, handles))
         return [
@@ -258,8 +270,13 @@ class Variables:
             if id(each) not in left_out and not (type(each.new) is bool and id(each.holder) in opened)
         ]
 
+    def _is_read_by_the_loop(self, change: Change) -> bool:
+        frame = change.holder
+        return type(frame) is FrameType and change.key in needed_variables(frame.f_code, self._loops[frame], True)
+
     def _entry(self, change: Change) -> Entry:
-        return entry_of(change)._replace(is_cache=self._context.mapped_caches.has(self.snapshot, change))
+        caches = self._context.caches, self._context.mapped_caches
+        return entry_of(change)._replace(is_cache=any(each.has(self.snapshot, change) for each in caches))
 
     def _variable_of(self, change: Change) -> str:
         return str(self.snapshot.way_to(change)[0].key)
@@ -283,3 +300,16 @@ def _describe(unsaved: dict[str, str]) -> str:
 
 def _is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)
+
+
+def _drives_the_loop(iterator: Any) -> bool:
+    """The loop's own generator is running, and so is any around it, such as a progress bar's."""
+    if type(iterator) in _COUNTING_WRAPPERS:
+        return any(map(_drives_the_loop, held_by(iterator)))
+    return type(iterator) is GeneratorType and iterator.gi_running
+
+
+def _counts_steps(wrapper: Any) -> bool:
+    """An `enumerate` of the steps or their progress bar. A generator of the experiment's may yield at any pace."""
+    frames = [each.gi_frame for each in held_by(wrapper) if type(each) is GeneratorType]
+    return type(wrapper) is enumerate and any(is_harmless_module(each.f_globals["__name__"]) for each in frames)

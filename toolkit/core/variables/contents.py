@@ -4,6 +4,7 @@ import array
 import contextlib
 import ctypes
 import gc
+import gzip
 import io
 import itertools
 import operator
@@ -33,8 +34,8 @@ GLOBAL_GENERATORS = {
     "numpy.random.mtrand:_rand": vars(np.random.mtrand)["_rand"],
     "torch:default_generator": torch.default_generator,
 }
-_READERS = (io.BufferedReader, io.TextIOWrapper, io.FileIO)
-_CHANGE_IN_PLACE = {"NDFrame", "ExtensionArray", "Image", "BytesIO", "StringIO"}
+_READERS = (io.BufferedReader, io.TextIOWrapper, io.FileIO, gzip.GzipFile)
+_CHANGE_IN_PLACE = {"NDFrame", "ExtensionArray", "BytesIO", "StringIO"}
 # A glance reads an array whole up to this size, and beyond it only so many of its elements.
 SMALL, _SAMPLED = 2**18, 1024
 # Of an array that is this large, only the blocks that have changed are saved.
@@ -52,7 +53,17 @@ def has_contents(kind: type) -> bool:
         return kind.__torch_dispatch__ is Tensor.__torch_dispatch__ and not is_harmless_type(kind)
     if issubclass(kind, (np.ndarray, array.array, bytearray, *GENERATORS)):
         return not issubclass(kind, np.memmap | random.SystemRandom)
-    return kind in _READERS or (is_data_type(kind) and any(base.__name__ in _CHANGE_IN_PLACE for base in kind.__mro__))
+    # An image from a file would be decoded by a look at it.
+    if kind in _READERS or _is_of_ctypes(kind) or (kind.__module__, kind.__name__) == ("PIL.Image", "Image"):
+        return True
+    return is_data_type(kind) and any(base.__name__ in _CHANGE_IN_PLACE for base in kind.__mro__)
+
+
+def _is_of_ctypes(kind: type) -> bool:
+    """A number or an array of numbers, as in a `multiprocessing.Value`. An address would mean nothing later."""
+    while isinstance(code := getattr(kind, "_type_", None), type) and hasattr(kind, "_length_"):
+        kind = code
+    return isinstance(code, str) and code in "?cbBhHiIlLqQfd"
 
 
 def bytes_of(thing: Any) -> int:
@@ -67,7 +78,7 @@ def mark_of(thing: Any, glance: bool = False) -> object:
         return _mark_of_array(np.asarray(thing), glance) if not thing.dtype.hasobject else None
     if isinstance(thing, Tensor):
         return _mark_of_tensor(thing, glance)
-    if isinstance(thing, array.array | bytearray):
+    if isinstance(thing, array.array | bytearray) or _is_of_ctypes(type(thing)):
         return xxhash.xxh3_64_intdigest(thing)
     if isinstance(thing, _READERS):
         return _position_in(thing)
@@ -75,7 +86,7 @@ def mark_of(thing: Any, glance: bool = False) -> object:
         is_global = any(thing is each for each in (*GLOBAL_GENERATORS.values(), *torch.cuda.default_generators))
         state = None if is_global else contents_of(thing)
         return mark_of(state) if isinstance(state, Tensor) else _hash_of_pickle(state)
-    if glance and np.prod(shape := getattr(thing, "shape", ())) > _SAMPLED:
+    if glance and np.prod(shape := getattr(thing, "shape", _SAMPLED + 1)) > _SAMPLED:
         return shape
     return _hash_of_pickle(thing)
 
@@ -85,7 +96,7 @@ def contents_of(thing: Any) -> Any:
     if isinstance(thing, random.Random):
         return thing.getstate()
     if isinstance(thing, np.random.Generator | np.random.BitGenerator):
-        return _bits_of(thing).state
+        return _bits_of(thing).state | {"spawned": getattr(_bits_of(thing).seed_seq, "n_children_spawned", 0)}
     if isinstance(thing, np.random.RandomState):
         return thing.get_state(legacy=False)
     if isinstance(thing, torch.Generator):
@@ -98,6 +109,8 @@ def contents_of(thing: Any) -> Any:
         return thing[:]
     if isinstance(thing, _READERS):
         return _position_in(thing)
+    if _is_of_ctypes(type(thing)):
+        return bytes(thing)
     return thing.__reduce_ex__(4)[2]
 
 
@@ -105,7 +118,9 @@ def set_contents(thing: Any, contents: Any) -> None:
     if isinstance(thing, random.Random):
         thing.setstate(contents)
     elif isinstance(thing, np.random.Generator | np.random.BitGenerator):
-        _bits_of(thing).state = contents
+        (bits := _bits_of(thing)).state = contents
+        if (behind := contents.get("spawned", 0) - getattr(bits.seed_seq, "n_children_spawned", 0)) > 0:
+            bits.seed_seq.spawn(behind)
     elif isinstance(thing, np.random.RandomState | torch.Generator):
         thing.set_state(contents)
     elif isinstance(thing, Tensor | np.ndarray):
@@ -115,6 +130,8 @@ def set_contents(thing: Any, contents: Any) -> None:
     elif isinstance(thing, _READERS):
         if isinstance(contents, int):
             thing.seek(contents)
+    elif _is_of_ctypes(type(thing)):
+        np.frombuffer(thing, np.uint8)[:] = np.frombuffer(contents, np.uint8)
     else:
         thing.__setstate__(contents)
 
@@ -258,6 +275,7 @@ def position_of(iterator: Any, depth: int = 4) -> list[object]:
         kept = {name: value for name, value in kept.items() if name not in arguments}
     else:
         kept = getattr(iterator, "__dict__", {}) | {"left": operator.length_hint(iterator, -1)}
+        kept["line"] = getattr(iterator, "line_num", -1)  # of a CSV reader
     held = [part for each in gc.get_referents(iterator) for part in (each if type(each) is tuple else [each])]
     inner = [place for each in held if is_iterator(type(each)) for place in position_of(each, depth - 1)]
     return [value for value in kept.values() if isinstance(value, SCALARS) and value != -1] + inner

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from torch import nn
+
 from toolkit.core.own_code import is_toolkits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,6 +48,8 @@ _HARMLESS = (
     *("torch._dynamo", "torch._inductor", "torch.distributed", "torch.cuda.streams", "torch.utils.hooks"),
     "deepspeed",
 )
+# These hold state, although their packages are harmless.
+_STATEFUL = ("multiprocessing.sharedctypes.", "weakref.WeakKeyDictionary", "_csv.reader", "csv.DictReader")
 
 
 def cache(function: Function) -> Function:
@@ -77,8 +81,11 @@ def is_harmless_module(module: str) -> bool:
 
 @cache
 def is_harmless_type(kind: type) -> bool:
-    """Also a library's variant of one, such as its own logger. An error is only ever reported."""
-    return not is_data_type(kind) and (issubclass(kind, BaseException) or is_harmless_module(_module_of(kind)))
+    """An error is only ever reported. A compiled model is a model."""
+    is_a_model = issubclass(kind, nn.Module) and not _module_of(kind).startswith(("deepspeed", "toolkit"))
+    if is_data_type(kind) or is_a_model or f"{_module_of(kind)}.{kind.__name__}".startswith(_STATEFUL):
+        return False
+    return issubclass(kind, BaseException) or is_harmless_module(_module_of(kind))
 
 
 def _module_of(thing: Any) -> str:

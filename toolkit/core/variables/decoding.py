@@ -187,6 +187,8 @@ class Decoder:
                 return parts[0](parts[2]) if parts[1] is None else parts[0][parts[1]]
             case "value":
                 return _rebuilt(*parts)
+            case "id":
+                return id(parts[0])
             case "proxy":
                 return MappingProxyType(parts[0])
             case "zone":

@@ -100,13 +100,13 @@ class Encoder:
     def _add(self, form: Form, parts: Any) -> None:
         self._form_numbers.append(self._forms.setdefault(form, len(self._forms)))
         self._lengths.append(len(parts))
-        add, numbers, things = self._parts.append, self._numbers, self._things
+        add, numbers, things, ids = self._parts.append, self._numbers, self._things, self._known.depths
         for part in parts:
             kind = type(part)
             if kind is float:
                 add(len(self._floats) << 2 | FLOAT)
                 self._floats.append(part)
-            elif kind is int and -_WIDEST < part < _WIDEST:
+            elif kind is int and -_WIDEST < part < _WIDEST and part not in ids:
                 add(part << 2 | INTEGER)
             elif kind is str or kind is bool or part is None:
                 add(self._json.setdefault((kind, part), len(self._json)) << 2 | JSON)
@@ -127,6 +127,8 @@ class Encoder:
             return (self._tensor if isinstance(thing.elements, Tensor) else self._array)(thing.elements, None)
         if kind in CONTAINERS.values():
             return (kind.__name__,), thing if kind is tuple else self._without_handles(thing)
+        if kind is int and thing in self._known.depths:  # as in a table of averages by `id(parameter)`
+            return ("id",), [self._by_id[thing]]
         if kind in (bytes, int):
             content = self._hide(thing) if kind is bytes else thing.to_bytes(thing.bit_length() // 8 + 1, signed=True)
             self._bytes += content
@@ -244,6 +246,10 @@ class Encoder:
             return base if is_inside and not view.is_conj() and view not in self._known else None
         owner = self._by_memory.get(_memory_of(view))
         return None if owner is view else owner
+
+    @cached_property
+    def _by_id(self) -> dict[int, Any]:
+        return {id(each): each for group in self._known.groups for each in group}
 
     @cached_property
     def _by_memory(self) -> dict[object, Tensor]:

@@ -176,9 +176,9 @@ class Snapshot:
                         changes.append(Change(thing, ITEMS if mark is _sample else CONTENTS, WHOLE, old, new))
         return changes
 
-    def keep_copies(self, changing: Iterable[Any]) -> "Snapshot":
-        """For `undo`: the contents of generators and small arrays, and of the large ones among `changing`."""
-        wanted = set(map(id, changing))
+    def keep_copies(self, changing: Iterable[Any] | None = None) -> "Snapshot":
+        """For `undo`. Given `changing`, any other array is copied only if it is small."""
+        wanted = self.depths if changing is None else set(map(id, changing))
         for things, mark, marks in self._marks:
             for thing, old in zip(things, marks, strict=True):
                 if mark in (_sample, position_of) or old is None:
