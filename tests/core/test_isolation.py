@@ -1,4 +1,6 @@
-"""The core trains without the checks and the replay."""
+"""The core trains without the checks and the replay, and a step stays out of most of the tree."""
+
+import json
 
 from harness import FRESH, assert_same_run, rows, show, toolkit
 
@@ -29,3 +31,11 @@ def test_without_any_check_a_run_resumes_to_the_same_digest(project, short_refer
     assert (project / "run" / "result.json").read_text().split() == ["[", '"toolkit.checks.plugins"', "]"]
     assert_same_run(project / "run", short_reference)
     assert (len(rows(project / "run")), show(project / "run")["attempts"][1]["from_step"]) == (41, 17)
+
+
+def test_an_ordinary_step_keeps_out_of_checkpoints_variables_and_repeats(programs):
+    toolkit("train", "base.yaml", "entry=entered.main", "nproc=2", "run_dir=entered", cwd=programs)
+    files = json.loads((programs / "entered" / "result.json").read_text())
+    assert {"core/loop.py", "parallel/tree_sum.py", "checks/ranks.py"} <= set(files)
+    assert not [each for each in files if each.startswith(("core/variables/", "checks/repeats", "replay/"))]
+    assert len(files) <= 36

@@ -8,7 +8,6 @@ import torch
 
 from toolkit.arithmetic.compiling import make_compilation_repeatable
 from toolkit.arithmetic.kernels import make_repeatable
-from toolkit.arithmetic.kernels.dispatch import is_strict
 from toolkit.config.validate import whole
 from toolkit.record.provenance.libraries import is_users
 
@@ -44,18 +43,3 @@ def _choose_kernels(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
     torch.backends.cudnn.allow_tf32 = tf32
     if kernels:
         make_repeatable(is_users)
-
-
-def switches_turned_back(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> dict[str, str]:
-    """What has been set to be less deterministic than the arguments say, each with the override that allows it."""
-    precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    turned = {}
-    if kernels and not is_strict():
-        turned["torch.use_deterministic_algorithms to False or warn_only"] = "determinism.kernels=false"
-    if kernels and torch.autograd.is_multithreading_enabled():
-        turned["torch.autograd.set_multithreading_enabled(True)"] = "determinism.kernels=false"
-    if not cudnn_benchmark and torch.backends.cudnn.benchmark:
-        turned["torch.backends.cudnn.benchmark = True"] = "determinism.cudnn_benchmark=true"
-    if not tf32 and "tf32" in precisions:
-        turned["TF32 on"] = "determinism.tf32=true"
-    return turned

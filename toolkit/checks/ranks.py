@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from toolkit.arithmetic.determinism import switches_turned_back
 from toolkit.checks.clocks import Clocks
 from toolkit.checks.collectives import guard_collectives
 from toolkit.checks.repeats import differing_weights
@@ -169,7 +168,7 @@ def _position_of(frame: FrameType) -> object:
 
 def _refuse_changed_switches(context: Context) -> None:
     switches = context.keys.determinism
-    for setting, override in switches_turned_back(switches.kernels, switches.tf32, switches.cudnn_benchmark).items():
+    for setting, override in _switches_turned_back(switches.kernels, switches.tf32, switches.cudnn_benchmark).items():
         raise ToolkitError(
             f"The experiment set {setting}, which would void the run's guarantee. Remove that, or choose "
             f"speed openly with {override}."
@@ -179,3 +178,21 @@ def _refuse_changed_switches(context: Context) -> None:
             f"The experiment set torch's thread count to {torch.get_num_threads()}, but results depend on it. "
             f"Remove that, and set threads={torch.get_num_threads()} in the config."
         )
+
+
+def _switches_turned_back(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> dict[str, str]:
+    """What has been set to be less deterministic than the arguments say, each with the override that allows it."""
+    precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    is_strict = (
+        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+    turned = {}
+    if kernels and not is_strict:
+        turned["torch.use_deterministic_algorithms to False or warn_only"] = "determinism.kernels=false"
+    if kernels and torch.autograd.is_multithreading_enabled():
+        turned["torch.autograd.set_multithreading_enabled(True)"] = "determinism.kernels=false"
+    if not cudnn_benchmark and torch.backends.cudnn.benchmark:
+        turned["torch.backends.cudnn.benchmark = True"] = "determinism.cudnn_benchmark=true"
+    if not tf32 and "tf32" in precisions:
+        turned["TF32 on"] = "determinism.tf32=true"
+    return turned

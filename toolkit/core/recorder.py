@@ -177,7 +177,7 @@ class Recorder:
 
     def _check_folder(self) -> None:
         """The launcher looks too, but it may be suspended, and only this keeps the next step from beginning."""
-        if loss := self._watch.loss():
+        if self._watch.anchor.has_left() and (loss := self._watch.loss()):
             raise FolderLost(loss)
 
     def _is_best(self, row: Row) -> bool:

@@ -1,4 +1,4 @@
-"""Which of toolkit's files an ordinary step enters, and which of its packages a run has loaded."""
+"""Which of toolkit's files an ordinary step enters."""
 
 import sys
 from pathlib import Path
@@ -12,8 +12,12 @@ import toolkit
 def main(run):
     model = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.1), nn.Linear(8, 1))
     learner = run.learner("model", model, lambda parameters: torch.optim.AdamW(parameters, 0.01), clip=1.0)
-    data, files, root = run.loader(torch.randn(512, 2), 8, 2), set(), Path(toolkit.__file__).parent
+    data, root = run.loader(torch.randn(512, 2), 8, 2), Path(toolkit.__file__).parent
+    files = {step: set() for step in range(27, 31)}
     for step in run.steps(31):
-        sys.setprofile((lambda frame, *_: files.add(frame.f_code.co_filename)) if step == 29 and run.is_main else None)
+        seen = files.get(step) if run.is_main else None
+        sys.setprofile(None if seen is None else lambda frame, *_, seen=seen: seen.add(frame.f_code.co_filename))
         run.log(learner.update(lambda model, x: model(x).square().mean(), next(data)))
-    return sorted(str(Path(each).relative_to(root)) for each in files if Path(each).is_relative_to(root))
+    # Now and then a step also reports its progress.
+    ordinary = map(Path, set.intersection(*files.values()))
+    return sorted(str(each.relative_to(root)) for each in ordinary if each.is_relative_to(root))

@@ -7,6 +7,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from toolkit.core.checkpoint.frozen import WORTH_KEEPING
+from toolkit.core.checksum import begin_checksum, read_checksums
 from toolkit.core.context import Context
 from toolkit.parallel.fsdp.measures import checksums, plain_sums
 from toolkit.parallel.shards import Shard
@@ -20,6 +21,7 @@ class Fingerprint:
 
     def __init__(self, context: Context, learners: Collection[str]) -> None:
         self._context, self._learners = context, learners
+        self._is_plain = context.job.format.has_plain_fingerprint
         # For a module, its frozen weights' checksum at the last fixed step, and whether it had changed by then.
         self.readings: dict[str, tuple[int, bool]] = {}
 
@@ -29,7 +31,7 @@ class Fingerprint:
         tracked = {name: list(each.parameters()) for name, each in context.modules.items() if name not in self._trained}
         if not (models := self._trained | tracked):
             return None
-        if context.job.format.has_plain_fingerprint:
+        if self._is_plain:
             sums = [plain_sums(context.world, _sources(each, shards)) for each in models.values()]
         else:
             sums = self._checksums(models, shards)
@@ -46,7 +48,10 @@ class Fingerprint:
         frozen = {name: weights for name, weights in frozen.items() if sum(w.nbytes for w in weights) >= WORTH_KEEPING}
         rest = [[w for w in each if w.requires_grad] if name in frozen else each for name, each in models.items()]
         due = {name: weights for name, weights in frozen.items() if self._is_fixed_step(name) or self.readings[name][1]}
-        found = checksums(self._context.world, [_sources(each, shards) for each in (*rest, *due.values())])
+        if shards:
+            found = checksums(self._context.world, [_sources(each, shards) for each in (*rest, *due.values())])
+        else:
+            found = read_checksums([begin_checksum([(each, 0)]) for each in (*rest, *due.values())])
         fresh = dict(zip(due, found[len(rest) :], strict=True))
         for name, now in fresh.items():
             if self._context.step is not None and self._is_fixed_step(name):
