@@ -49,7 +49,7 @@ class SeamCheck(Plugin):
             self._follows_a_checkpoint = checkpoint is not None
             self._lacks_variables = checkpoint is not None and not Checkpoint.in_folder(Path(checkpoint)).has_variables
 
-    def step_ended(self, row: Row, left_early: bool) -> Exchange:
+    def step_ended(self, row: Row, left_early: bool) -> Exchange | None:
         if self._overtime:
             return self._end_step_after_the_stop(self._overtime, row, left_early)
         if self._seam:

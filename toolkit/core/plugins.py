@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from toolkit.core.work import Work
 
 # A hook may be a generator. `by_rank = yield value` gives it every rank's value, without a collective of its own.
-Exchange = Generator[Any, list[Any], None] | None
+Exchange = Generator[Any, list[Any], None]
 
 
 class Plugin:
@@ -31,10 +31,10 @@ class Plugin:
     def step_began(self, step: int) -> None:
         """After the generators are seeded."""
 
-    def loading(self, loader: "Loader", loaded: list[Any]) -> Exchange:
+    def loading(self, loader: "Loader", loaded: list[Any]) -> Exchange | None:
         """Before `next(loader)`. After a `yield`, which exchanges nothing, `loaded` has this rank's micro-batches."""
 
-    def working(self, work: "Work") -> Exchange:
+    def working(self, work: "Work") -> Exchange | None:
         """Before an update or a map. It may `yield` three times.
 
         The first ends just before the items run, and the second, which exchanges nothing, just after. The third ends
@@ -44,7 +44,7 @@ class Plugin:
     def logged(self, given: dict[str, Any], values: Row) -> None:
         """By `run.log`, as the experiment gave them and as they are stored."""
 
-    def step_ended(self, row: Row, left_early: bool) -> Exchange:
+    def step_ended(self, row: Row, left_early: bool) -> Exchange | None:
         """Before the row is written. It may `yield` once."""
 
     def saving(self) -> None:
@@ -77,7 +77,7 @@ def is_repeated(count: int) -> bool:
 class Hooks:
     """Those of one point that are under way."""
 
-    def __init__(self, started: dict[int, Exchange]) -> None:
+    def __init__(self, started: dict[int, Exchange | None]) -> None:
         self._running = {number: each for number, each in started.items() if each is not None}
         # What they have yielded, for the next collective to take along.
         self.values: dict[int, Any] = {}
@@ -87,7 +87,8 @@ class Hooks:
         self.values = {}
         for number, hook in list(self._running.items()):
             try:
-                self.values[number] = hook.send(by_rank and [each.get(number) for each in by_rank])  # type: ignore[arg-type]
+                values: Any = None if by_rank is None else [each.get(number) for each in by_rank]
+                self.values[number] = hook.send(values)
             except StopIteration:
                 del self._running[number]
 

@@ -19,7 +19,7 @@ from toolkit.record.provenance.originals import original
 from toolkit.record.provenance.source_files import TOOLKIT
 
 
-def import_from_copies(copies: dict[str, str], project: str, on_uncopied: Callable[[Path], None]) -> None:
+def import_from_copies(copies: dict[str, str], project: str, on_uncopied: Callable[[Path], object]) -> None:
     """`copies` maps folders to their copies. `on_uncopied` gets each module there that the copy lacks."""
     usual_hooks = list(sys.path_hooks)
     innermost_first = sorted(copies, key=len, reverse=True)
@@ -73,7 +73,7 @@ class _Finder:
         live: Path,
         copy: Path,
         usual: Callable[[str], Any],
-        on_uncopied: Callable[[Path], None],
+        on_uncopied: Callable[[Path], object],
     ) -> None:
         self._folder, self._live, self._copy, self._on_uncopied = folder, live, copy, on_uncopied
         self._in_copy = FileFinder(str(copy), (SourceFileLoader, [".py"]))

@@ -1,4 +1,4 @@
-"""What older run folders need. No other module compares versions of the format.
+"""What older run folders need. Only the config's keys say for themselves which format brought them.
 
 0.1.0 wrote format 1, and 0.2.0 format 2. A run keeps the format that it began with, also when it is resumed or
 reproduced, so that it comes to the bits that it would have had.

@@ -104,7 +104,7 @@ class Variables:
 
     def kept_by_the_loop(self) -> dict[str, Any]:
         """The variables that a step may set and a later step may read, whether or not one has."""
-        found = {}
+        found: dict[str, Any] = {}
         for frame, offset in self._loops.items():
             kept = needed_variables(frame.f_code, offset, in_loop=True) & variables_set_in_loop(frame.f_code, offset)
             values = children_of(frame, self._own)
@@ -311,5 +311,5 @@ def _drives_the_loop(iterator: Any) -> bool:
 
 def _counts_steps(wrapper: Any) -> bool:
     """An `enumerate` of the steps or their progress bar. A generator of the experiment's may yield at any pace."""
-    frames = [each.gi_frame for each in held_by(wrapper) if type(each) is GeneratorType]
+    frames: list[Any] = [each.gi_frame for each in held_by(wrapper) if type(each) is GeneratorType]
     return type(wrapper) is enumerate and any(is_harmless_module(each.f_globals["__name__"]) for each in frames)

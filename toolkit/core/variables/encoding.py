@@ -88,7 +88,8 @@ class Encoder:
     def finish(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         columns = zip(COLUMNS, (self._form_numbers, self._lengths, self._parts), strict=True)
         contents: dict[str, Any] = {name: bytearray(zlib.compress(each, 1)) for name, each in columns}
-        for name, content in (contents | {"floats": self._floats, "bytes": self._bytes}).items():
+        contents |= {"floats": self._floats, "bytes": self._bytes}
+        for name, content in contents.items():
             self.tensors[name] = torch.from_numpy(np.frombuffer(content, np.uint8))
         values = [value for _, value in self._json]
         return {
@@ -322,7 +323,7 @@ def _reduced(thing: Any) -> tuple[Form, Any] | None:
         return None
     if isinstance(reduced, str):
         return ("global", f"{type(thing).__module__.partition('.')[0]}:{reduced}"), ()
-    make, arguments, state, *_ = *reduced, None
+    make, arguments, state = [*reduced, None][:3]
     is_blank = make is vars(copyreg)["__newobj__"]
     if not rebuilds_data(arguments[0] if is_blank else make):
         return None
