@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from toolkit.parallel.fsdp.blocks import find_parts
+from toolkit.parallel.fsdp.requests import Grant, Request, grant
 from toolkit.parallel.fsdp.rounds import RunningSum
 from toolkit.parallel.tree_sum import fold
 
@@ -69,6 +70,19 @@ def test_an_error_in_the_loss_that_one_rank_catches_does_not_hang_the_others(pro
     overrides = ("entry=probes.catch_on_one_rank", f"backend={backend}", "nproc=3")
     message = refused("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
     assert "caught an error from learner.update (ZeroDivisionError" in message
+
+
+@pytest.mark.parametrize("kernels", [True, False])  # without them the check of collectives is off
+def test_a_rank_that_waits_in_a_barrier_still_sends_its_weights(programs, kernels):
+    overrides = ("entry=probes.barrier_while_rank_zero_reads", f"determinism.kernels={kernels}")
+    toolkit("train", "probes.yaml", *overrides, cwd=programs, timeout=60)
+
+
+def test_ranks_that_are_out_of_step_are_granted_the_earliest_need():
+    forward = [Request(needed=2, ahead=3), Request(needed=1, ahead=2), Request(gradient_of=4)]
+    assert grant(forward) == Grant(blocks=[1, 2], gradient_of=4, finished=0)
+    backward = [Request(needed=1, ahead=0, finished=0b1100), Request(needed=2, ahead=1, finished=0b1000)]
+    assert grant(backward) == Grant(blocks=[2, 1], gradient_of=None, finished=0b1000)
 
 
 def test_an_exception_on_one_rank_is_all_that_is_reported(programs):

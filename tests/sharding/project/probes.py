@@ -206,3 +206,12 @@ def catch_on_one_rank(run):
 
 def fail_on_one_rank(run):
     train_small(run, after=lambda model: run.rank and 1 / 0)
+
+
+def barrier_while_rank_zero_reads(run):
+    def read_alone(model):
+        if run.is_main:
+            model(torch.ones(2, 3))
+        torch.distributed.barrier()
+
+    train_small(run, after=read_alone)
