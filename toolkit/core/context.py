@@ -18,7 +18,7 @@ from toolkit.core.update.buffers import Buffers
 from toolkit.core.update.precision import Precision
 from toolkit.core.variables.caches import Caches, Slots
 from toolkit.errors import ToolkitError
-from toolkit.parallel.fsdp.requests import sharder_of
+from toolkit.parallel.fsdp.requests import ShardedWorld
 from toolkit.parallel.fsdp.sharder import Sharder
 from toolkit.parallel.resources import Resources
 from toolkit.parallel.world import World
@@ -58,7 +58,7 @@ class Context:
     @property
     def sharder(self) -> Sharder | None:
         """From the first sharded model on."""
-        return sharder_of(self.world)
+        return self.world.sharder if isinstance(self.world, ShardedWorld) else None
 
     def resources(self) -> Resources:
         return Resources(

@@ -26,9 +26,7 @@ class FsdpBackend(Backend):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        sharder = sharder_of(self._world)
-        assert sharder is not None
-        self._sharder, self._norm = sharder, GradientNorm()
+        self._sharder, self._norm = sharder_of(self._world), GradientNorm()
         self._blocks = self._sharder.blocks_of(parts.model.parameters())
         self._shards = self._sharder.shards_of(parts.model.parameters())
         with parts.resources.streams.aside():

@@ -41,10 +41,8 @@ class StageThreeBackend(StageTwoBackend):
                 f"The model of '{parts.name}' holds the wrapper that torch.compile makes, on which ZeRO stage 3 fails. "
                 "Leave torch.compile out, or use deepspeed.stage=2."
             )
-        sharder = sharder_of(parts.resources.world)
-        assert sharder is not None
-        super().__init__(parts, StageThreeStepper(parts, sharder))
-        self._sharder, self._updates = sharder, 0
+        self._sharder, self._updates = sharder_of(parts.resources.world), 0
+        super().__init__(parts, StageThreeStepper(parts, self._sharder))
 
     def backward(self, micro_batches: MicroBatches, scale: float | None) -> None:
         self._stepper.prepare()  # this starts the engine, which has a loan of its own

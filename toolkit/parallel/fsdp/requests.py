@@ -93,8 +93,11 @@ class ShardedWorld(World):
         return self._exchange(message) if any(each is ... for each in values) else (purposes, values)
 
 
-def sharder_of(world: World) -> "Sharder | None":
-    return world.sharder if isinstance(world, ShardedWorld) else None
+def sharder_of(world: World) -> "Sharder":
+    """For a backend whose model has been sharded."""
+    assert isinstance(world, ShardedWorld)
+    assert world.sharder is not None
+    return world.sharder
 
 
 def _requests(purposes: tuple[str | None, ...], values: tuple[Any, ...]) -> list[Request | None]:
