@@ -35,11 +35,17 @@ class Place:
         # A hash of the seeds that the experiment's set-up gave, or empty.
         self.own_seed = ""
         self.is_aside = False
+        # By key, what was made since the ranks last met.
+        self.not_compared: dict[tuple[object, ...], Made] = {}
         self.move_to(())
 
     def move_to(self, key: tuple[object, ...]) -> None:
         self.key, self.made_in_threads = key, itertools.count()
         self.made: Made = {}
+
+    def take_not_compared(self) -> dict[tuple[object, ...], Made]:
+        made, self.not_compared = self.not_compared, {}
+        return made
 
 
 class RandomStreams:

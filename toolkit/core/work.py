@@ -51,7 +51,8 @@ class Work(ABC):
         self._hooks = context.plugins.start("working", self.is_watched, self)
         buffers.refresh()
         names = self._metrics.names if self._metrics else frozenset()
-        own = message, self._hooks.values, names, context.unseeded.made(), buffers.layouts() if world.size > 1 else 0
+        unseeded = context.streams.place.take_not_compared()
+        own = message, self._hooks.values, names, unseeded, buffers.layouts() if world.size > 1 else 0
         purpose = f"{self.call} over {self.count} items" if self.call == MAP else self.call
         messages, values, self._metric_names, made, layouts = zip(*world.gather(purpose, own), strict=True)
         if any(made):

@@ -8,6 +8,7 @@ import glob
 import itertools
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
@@ -106,10 +107,11 @@ def replace_scandir(scandir: Callable[..., Any]) -> None:
 
 @interface(PYTHON, "a namespace package's _path", "finding source files in folders without __init__.py")
 def _namespaces() -> bool:
-    spec = PathFinder.find_spec("system", [str(Path(__file__).parents[1])])
-    namespace = PathFinder.find_spec(Path(sys.prefix).name, [str(Path(sys.prefix).parent)])
-    found = [search_path(each.submodule_search_locations) for each in (spec, namespace) if each]
-    return found[0] == [str(Path(__file__).parent)] and all(each == [sys.prefix] for each in found[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "part").mkdir()
+        spec: Any = PathFinder.find_spec("part", [folder])
+        locations = spec.submodule_search_locations
+        return hasattr(locations, "_path") and search_path(locations) == [f"{folder}/part"]
 
 
 def search_path(locations: Any) -> list[str]:

@@ -68,11 +68,10 @@ def replace_entropy(random_bits: Callable[[int], int], seed_of_random_state: Cal
     """
 
     class Twisters:
+        __instancecheck__ = np.random.MT19937.__instancecheck__
+
         def __call__(self) -> np.random.MT19937:
             return np.random.MT19937(seed_of_random_state())
-
-        def __instancecheck__(self, instance: object) -> bool:
-            return isinstance(instance, np.random.MT19937)
 
     for module, name, stand_in in (("bit_generator", "randbits", random_bits), ("mtrand", "_MT19937", Twisters())):
         if hasattr(owner := getattr(np.random, module, None), name):

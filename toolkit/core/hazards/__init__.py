@@ -1,7 +1,6 @@
 """Where the run can make a program repeat, it does, and needs no check."""
 
-from toolkit.core.hazards.listing import sort_listings
-from toolkit.core.hazards.open_files import give_workers_their_own_positions
+from toolkit.core.hazards.files import give_workers_their_own_positions, sort_listings
 from toolkit.core.hazards.own_seed import OwnSeed
 from toolkit.core.hazards.seeding import intercept_seeding
 from toolkit.core.hazards.unseeded import Unseeded

@@ -49,7 +49,6 @@ class Unseeded:
 
     def __init__(self, streams: RandomStreams, own_code: OwnCode, ranks: int) -> None:
         self._streams, self._own_code, self._ranks = streams, own_code, ranks
-        self._not_compared: dict[Key, Made] = {}
         self._imports: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
         self._fork_key: Key = ()
 
@@ -78,11 +77,6 @@ class Unseeded:
         self._streams.place.move_to(self._fork_key)
         random.seed()  # Python has just seeded it from the system
 
-    def made(self) -> dict[Key, Made]:
-        """Since the ranks last met, for `follow_rank_zero`."""
-        made, self._not_compared = self._not_compared, {}
-        return made
-
     def follow_rank_zero(self, by_rank: list[dict[Key, Made]]) -> None:
         """What rank 0 has made alone shifts none of the seeds from here on. A shift before this stops the run."""
         first, *others = by_rank
@@ -105,7 +99,7 @@ class Unseeded:
         lines = place.made.setdefault(maker, [])
         lines.append(line)
         if self._ranks > 1 and not place.is_aside:
-            self._not_compared[place.key] = place.made
+            place.not_compared[place.key] = place.made
         return (*place.key, "unseeded", maker, len(lines))
 
     @staticmethod

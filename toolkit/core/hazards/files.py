@@ -1,18 +1,54 @@
-"""A fork shares its position in each open file with its parent, so that one's seek moves the other's read."""
+"""What the file system leaves to chance: the order of a folder's entries, and a position that forks share."""
 
 import contextlib
 import fcntl
 import os
+import posix
 import stat
 import threading
 import traceback
+from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from toolkit.system.cpython import caller
+from toolkit.system.cpython import caller, replace_scandir
 
 _DESCRIPTORS = Path("/proc/self/fd")
 _STANDARD_STREAMS = 3
+
+
+def sort_listings() -> None:
+    """Two copies of a folder differ in order. `os.walk`, `glob`, `shutil` and `pathlib` all use these functions."""
+    vars(os)["listdir"] = listdir
+    replace_scandir(scandir)
+    os.supports_fd.update((listdir, scandir))
+
+
+def listdir(path: Any = None) -> list[Any]:
+    return sorted(posix.listdir(path))
+
+
+def scandir(path: Any = None) -> "_Entries":
+    with posix.scandir(path) as entries:
+        return _Entries(sorted(entries, key=attrgetter("name")))
+
+
+class _Entries(Iterator[os.DirEntry[Any]]):
+    def __init__(self, entries: list[os.DirEntry[Any]]) -> None:
+        self._rest = iter(entries)
+
+    def __next__(self) -> os.DirEntry[Any]:
+        return next(self._rest)
+
+    def __enter__(self) -> "_Entries":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._rest = iter(())
 
 
 class _OpenFile(NamedTuple):
@@ -23,7 +59,10 @@ class _OpenFile(NamedTuple):
 
 
 def give_workers_their_own_positions() -> None:
-    """The workers of a run's loaders, and of any other `DataLoader`. Other forks may share a file on purpose."""
+    """A fork shares its position in each open file with its parent, so that one's seek moves the other's read.
+
+    This is for the workers of a run's loaders, and of any other `DataLoader`. Other forks may share on purpose.
+    """
     forking = threading.local()
 
     def note() -> None:
