@@ -5,9 +5,10 @@ Objects of one type and depth are read together, as flat lists, so a million rec
 
 import copy
 import operator
+from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain, compress, count, islice
@@ -72,17 +73,27 @@ class Table:
         self.rows = Rows.read(self.things, self.view, self.is_keyed)
 
     @cached_property
-    def starts(self) -> list[int]:
-        return [0, *accumulate(self.rows.lengths)]
+    def starts(self) -> Sequence[int]:
+        return array("q", accumulate(self.rows.lengths, initial=0))
+
+    @cached_property
+    def places(self) -> dict[int, int]:
+        """By id, where each object first lies among the values."""
+        values = self.rows.values
+        if ATOMS.issuperset(map(type, values)):
+            return {}
+        return dict(zip(map(id, reversed(values)), reversed(range(len(values))), strict=True))
 
     def differing(self) -> Iterator[tuple[Any, Any, Any]]:
         """Each object that is not as it was, with its former and its present side."""
         old, new = self.rows, Rows.read(self.things, self.view, self.is_keyed)
-        if old.lengths == new.lengths and _are_identical(old.values, new.values) and _are_identical(old.keys, new.keys):
-            return
-        ends = accumulate(new.lengths)
-        for thing, start, length, end, new_length in zip(self.things, self.starts, old.lengths, ends, new.lengths):  # noqa: B905
-            before, now = slice(start, start + length), slice(end - new_length, end)
+        rows: Iterable[int] = range(len(self.things))
+        new_starts = self.starts if old.lengths == new.lengths else [0, *accumulate(new.lengths)]
+        if new_starts is self.starts:
+            places = chain(_places_that_differ(old.values, new.values), _places_that_differ(old.keys, new.keys))
+            rows = sorted({bisect_right(new_starts, place) - 1 for place in places})
+        for row in rows:
+            thing, before, now = self.things[row], slice(*self.starts[row : row + 2]), slice(*new_starts[row : row + 2])
             sides = old.keys[before], old.values[before], new.keys[now], new.values[now]
             if not (_are_same(sides[1], sides[3]) and _are_same(sides[0], sides[2])):
                 if self.is_keyed:
@@ -139,7 +150,6 @@ class Snapshot:
         self.tables: list[Table] = []
         self._marks: list[tuple[list[Any], Callable[[Any], object], list[object]]] = []
         self._levels: list[list[Table]] = []
-        self._indexes: dict[int, dict[int, tuple[Table, int]]] = {}
         self._copies: dict[int, Any] = {}
         self._walk()
 
@@ -205,10 +215,8 @@ class Snapshot:
 
     def place_of(self, thing: Any) -> Place:
         """A root's holder is None."""
-        depth = self.depths[id(thing)]
-        if depth not in self._indexes:
-            self._indexes[depth] = self._index(self._levels[depth])
-        table, position = self._indexes[depth][id(thing)]
+        level = self._levels[self.depths[id(thing)]]
+        table, position = next((each, each.places[id(thing)]) for each in level if id(thing) in each.places)
         row = bisect_right(table.starts, position) - 1
         holder, place = table.things[row], position - table.starts[row]
         if table.side == "members":
@@ -294,15 +302,6 @@ class Snapshot:
             return Kind(lambda each: used_by(each) if self.own.has_definition(each) else names(each))
         return usual
 
-    @staticmethod
-    def _index(level: list[Table]) -> dict[int, tuple[Table, int]]:
-        index: dict[int, tuple[Table, int]] = {}
-        for table in level:
-            for position, thing in enumerate(table.rows.values):
-                if type(thing) not in ATOMS:
-                    index.setdefault(id(thing), (table, position))
-        return index
-
 
 class Sample(list[Any]):
     """A long container's length, and then some of its items."""
@@ -314,7 +313,7 @@ def is_same(old: Any, new: Any) -> bool:
 
 def common_length(old: list[Any], new: list[Any]) -> int:
     """How many items both begin with."""
-    suspects = compress(count(), map(operator.is_not, old, new))
+    suspects = _places_that_differ(old, new)
     return next((place for place in suspects if not is_same(old[place], new[place])), min(len(old), len(new)))
 
 
@@ -329,8 +328,9 @@ def _changes_in(thing: Any, side: str, old: Any, new: Any) -> list[Change]:
     return [Change(thing, side, WHOLE, old, new)]
 
 
-def _are_identical(old: list[Any], new: list[Any]) -> bool:
-    return all(map(operator.is_, old, new))
+def _places_that_differ(old: list[Any], new: list[Any]) -> Iterator[int]:
+    """By identity, which is quick."""
+    return compress(count(), map(operator.is_not, old, new))
 
 
 def _are_same(old: Any, new: Any) -> bool:
