@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from toolkit.core.context import Context
-from toolkit.core.plugins import Exchange, Plugin
+from toolkit.core.plugins import Hook, Plugin
 from toolkit.core.tensors import value_digest
 from toolkit.core.update.micro_batches import sample_count
 from toolkit.core.variables.lines import line_that_sets
@@ -22,7 +22,7 @@ class BufferCheck(Plugin):
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def working(self, work: Work) -> Exchange:
+    def working(self, work: Work) -> Hook:
         if work.call != UPDATE:
             return
         yield None

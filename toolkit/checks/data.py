@@ -7,7 +7,7 @@ from toolkit.core.context import Context
 from toolkit.core.data.indexed import IndexedLoader
 from toolkit.core.data.loader import Loader
 from toolkit.core.data.stream import StreamLoader
-from toolkit.core.plugins import Exchange, Plugin, is_repeated
+from toolkit.core.plugins import Hook, Plugin, is_repeated
 from toolkit.core.tensors import value_digest
 from toolkit.core.variables.lines import line_that_changes
 from toolkit.core.variables.snapshot import Snapshot
@@ -20,7 +20,7 @@ class DataCheck(Plugin):
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def loading(self, loader: Loader, loaded: list[Any]) -> Exchange:
+    def loading(self, loader: Loader, loaded: list[Any]) -> Hook:
         is_due = is_repeated(loader.loads) or self._context.is_last_step
         if isinstance(loader, StreamLoader) and is_due:
             loader.on_next_samples = self._compare_streams

@@ -16,7 +16,7 @@ from toolkit.core.context import Context
 from toolkit.core.data.indexed import IndexedLoader
 from toolkit.core.loop import Loop
 from toolkit.core.own_code import quote
-from toolkit.core.plugins import Exchange, Plugin
+from toolkit.core.plugins import Hook, Plugin
 from toolkit.core.tensors import value_digest
 from toolkit.core.work import Work
 from toolkit.errors import ToolkitError, abbreviate
@@ -50,7 +50,7 @@ class RankCheck(Plugin):
             )
         self._compare(moment, self._context.world.gather(moment, self._account(self._state.fingerprint())))
 
-    def working(self, work: Work) -> Exchange:
+    def working(self, work: Work) -> Hook:
         context, batch = self._context, getattr(work, "batch", None)
         if context.world.size == 1:
             return
@@ -70,7 +70,7 @@ class RankCheck(Plugin):
                 f"number. Give every rank the whole list, and the run shares it out.{self._own.here()}"
             )
 
-    def step_ended(self, row: Row, left_early: bool) -> Exchange:
+    def step_ended(self, row: Row, left_early: bool) -> Hook:
         self._compare(f"the end of step {row['step']}", (yield self._account(row.get("fingerprint"))))
 
     def finished(self, result: object) -> None:

@@ -61,7 +61,7 @@ class Seen:
         return bool(self.changes or self.names or self.is_only_alerted)
 
     def watch_items(self, work: Work, own: OwnCode) -> None:
-        ends, digests = {*work.done[:1], *work.done[-1:]}, {}
+        ends, digests = {*work.to_run[:1], *work.to_run[-1:]}, {}
 
         def before(index: int, item: Any) -> None:
             if index in ends:
@@ -85,7 +85,7 @@ class Repeats:
         self._function, self._item, self._remedy = _WORDS[work.call]
         self._without = TIMES if seen.is_timed else ()
         # Those that can be run again.
-        self._items = seen.item_copies if edits else {each: work.item(each) for each in _spread_over(work.done)}
+        self._items = seen.item_copies if edits else {each: work.item(each) for each in _spread_over(work.to_run)}
 
     def judge(self, is_stirred: bool, edited_weights: list[str]) -> str | None:
         """All ranks call it with what any has seen, and all get the same finding."""
@@ -212,7 +212,7 @@ class Repeats:
         )
 
     def _first_line(self) -> str:
-        code = getattr(self._work.functions["self"], "__code__", None)
+        code = getattr(self._work.function, "__code__", None)
         return quote(code.co_filename, code.co_firstlineno) if code else self._own.here()
 
 

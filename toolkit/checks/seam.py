@@ -16,7 +16,7 @@ from toolkit.config.guarantee import RECORDED
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
 from toolkit.core.loop import Loop
-from toolkit.core.plugins import Exchange, Plugin
+from toolkit.core.plugins import Hook, Plugin
 from toolkit.core.variables.caches import Slots
 from toolkit.core.variables.digest import TIMES
 from toolkit.core.variables.snapshot import Change
@@ -49,7 +49,7 @@ class SeamCheck(Plugin):
             self._follows_a_checkpoint = checkpoint is not None
             self._lacks_variables = checkpoint is not None and not Checkpoint.in_folder(Path(checkpoint)).has_variables
 
-    def step_ended(self, row: Row, left_early: bool) -> Exchange | None:
+    def step_ended(self, row: Row, left_early: bool) -> Hook | None:
         if self._overtime:
             return self._end_step_after_the_stop(self._overtime, row, left_early)
         if self._seam:
@@ -75,7 +75,7 @@ class SeamCheck(Plugin):
         if self._seam:
             self._seam.close()
 
-    def _end_step_after_the_stop(self, overtime: Overtime, row: Row, left_early: bool) -> Exchange:
+    def _end_step_after_the_stop(self, overtime: Overtime, row: Row, left_early: bool) -> Hook:
         if self._seam:
             self._seam.add(row, follows_a_stop=True)
         if any((yield left_early or row["step"] == self._loop.total or overtime.is_over(row["step"]))):

@@ -20,7 +20,7 @@ from toolkit.checks.clocks import Clocks
 from toolkit.checks.ranks import RankCheck
 from toolkit.checks.repeats import Repeats, Seen, checksums_of, telling, weights_by_name
 from toolkit.core.context import Context
-from toolkit.core.plugins import Exchange, Plugin
+from toolkit.core.plugins import Hook, Plugin
 from toolkit.core.variables.caches import Slots
 from toolkit.core.variables.parts import NAMES, attributes_of, variable_behind
 from toolkit.core.variables.snapshot import Snapshot
@@ -54,7 +54,7 @@ class SideEffectCheck(Plugin):
         self._context, self._clocks, self._ranks, self._leftovers = context, clocks, ranks, leftovers
         self._sites: defaultdict[str, _Site] = defaultdict(_Site)
 
-    def working(self, work: Work) -> Exchange:
+    def working(self, work: Work) -> Hook:
         site = self._sites[work.site]
         if site.is_settled:
             return
@@ -108,7 +108,7 @@ class SideEffectCheck(Plugin):
         return finish
 
     def _take_pulse(self, work: Work, site: _Site) -> Callable[[], Seen | None]:
-        function = work.functions["self"]
+        function = work.function
         if (code := getattr(function, "__code__", type(function))) not in site.pulses:
             site.pulses[code] = _Pulse(self._context, work.reach, site.alarms)
         pulse, readings = site.pulses[code], self._clocks.count

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from toolkit.core.work import Work
 
 # A hook may be a generator. `by_rank = yield value` gives it every rank's value, without a collective of its own.
-Exchange = Generator[Any, list[Any], None]
+Hook = Generator[Any, list[Any], None]
 
 
 class Plugin:
@@ -31,20 +31,21 @@ class Plugin:
     def step_began(self, step: int) -> None:
         """After the generators are seeded."""
 
-    def loading(self, loader: "Loader", loaded: list[Any]) -> Exchange | None:
+    def loading(self, loader: "Loader", loaded: list[Any]) -> Hook | None:
         """Before `next(loader)`. After a `yield`, which exchanges nothing, `loaded` has this rank's micro-batches."""
 
-    def working(self, work: "Work") -> Exchange | None:
-        """Before an update or a map. It may `yield` three times.
+    def working(self, work: "Work") -> Hook | None:
+        """Around an update or a map. It may end after any `yield`.
 
-        The first ends just before the items run, and the second, which exchanges nothing, just after. The third ends
-        when all ranks have run theirs, and items can still be run again then.
+        by_rank = yield mine  # the ranks line up; now `work.to_run` is known, and no item has run
+        yield  # this rank's items run, and nothing is exchanged
+        by_rank = yield mine  # all ranks have run theirs; `work.run_again` still works
         """
 
     def logged(self, given: dict[str, Any], values: Row) -> None:
         """By `run.log`, as the experiment gave them and as they are stored."""
 
-    def step_ended(self, row: Row, left_early: bool) -> Exchange | None:
+    def step_ended(self, row: Row, left_early: bool) -> Hook | None:
         """Before the row is written. It may `yield` once."""
 
     def saving(self) -> None:
@@ -77,7 +78,7 @@ def is_repeated(count: int) -> bool:
 class Hooks:
     """Those of one point that are under way."""
 
-    def __init__(self, started: dict[int, Exchange | None]) -> None:
+    def __init__(self, started: dict[int, Hook | None]) -> None:
         self._running = {number: each for number, each in started.items() if each is not None}
         # What they have yielded, for the next collective to take along.
         self.values: dict[int, Any] = {}

@@ -102,7 +102,10 @@ class RandomStreams:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Work that differs between ranks. Afterwards the generators are where they were, alike on every rank."""
+        """Work that differs between ranks. Afterwards the generators are where they were, alike on every rank.
+
+        Only numpy's spare normal number is dropped, which every rank does too.
+        """
         generators = [torch.default_generator] + ([] if self._cuda is None else [self._cuda])
         python_state, torch_states = random.getstate(), [each.get_state() for each in generators]
         # Swapping numpy's generator is a hundred times quicker than saving and restoring its state.

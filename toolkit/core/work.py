@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from toolkit.core.context import Context
 from toolkit.core.plugins import is_repeated, is_watched
@@ -17,13 +17,29 @@ UPDATE, MAP = "learner.update", "run.map"
 _METRICS = MetricFinder()
 
 
+class _Arrival(NamedTuple):
+    """What a rank says as the ranks line up."""
+
+    message: Any
+    of_plugins: dict[int, Any]
+    metric_names: frozenset[str]
+    unseeded_generators: Any
+    buffer_layouts: int
+
+
 class Work(ABC):
-    """`site` is the learner's name or the map's line. `functions` has the function as "self", and any partner."""
+    """What a plug-in may read of it, besides its methods:
+
+    - `call` is `UPDATE` or `MAP`, `site` the learner's name or the map's line, and `calls` counts that site's calls.
+    - `count` is the number of items, and `own` has the indices of this rank's.
+    - `function` is the loss or the mapped function. `functions` also has `combine`, by the names that messages use.
+    """
 
     def __init__(self, context: Context, call: str, site: str, functions: dict[str, Any], count: int) -> None:
         context.require_all_ranks(call)
         context.calls[site] += 1
         self._context, self.call, self.site, self.functions, self.count = context, call, site, functions, count
+        self.function = functions["self"]
         self.own = context.world.share(count)
         self.calls = context.calls[site]
         self.is_watched, self.is_repeated = is_watched(self.calls) or context.is_last_step, is_repeated(self.calls)
@@ -54,25 +70,25 @@ class Work(ABC):
         unseeded = context.streams.place.take_not_compared()
         own = message, self._hooks.values, names, unseeded, buffers.layouts() if world.size > 1 else 0
         purpose = f"{self.call} over {self.count} items" if self.call == MAP else self.call
-        messages, values, self._metric_names, made, layouts = zip(*world.gather(purpose, own), strict=True)
-        if any(made):
-            context.unseeded.follow_rank_zero(list(made))
-        if any(layouts):  # sent on spec, as DDP does, since comparing them would be such a wait
-            rank_zeros = buffers.of_rank_zero(buffers.current(), list(layouts), world)
+        self._arrivals = arrivals = list(map(_Arrival._make, world.gather(purpose, own)))
+        if any(made := [each.unseeded_generators for each in arrivals]):
+            context.unseeded.follow_rank_zero(made)
+        if any(layouts := [each.buffer_layouts for each in arrivals]):
+            # Sent on spec, as DDP does, since comparing them would be a wait for the device.
+            rank_zeros = buffers.of_rank_zero(buffers.current(), layouts, world)
             if world.rank:
                 buffers.set(rank_zeros)
         if self.is_watched:
             buffers.adopt(self.reach, world)
-        self._values_by_rank = values
-        return list(messages)
+        return [each.message for each in arrivals]
 
     def running(self, runs_items_twice: bool = False) -> AbstractContextManager[None]:
         """The stretch in which the items run."""
-        self._hooks.resume(self._values_by_rank)
-        if not any(self._metric_names):
+        self._hooks.resume([each.of_plugins for each in self._arrivals])
+        if not any(names := [each.metric_names for each in self._arrivals]):
             return nullcontext()
         self._metrics = self._metrics or SharedMetrics(self._context, {})
-        return self._metrics.counting(self._metric_names, runs_items_twice)
+        return self._metrics.counting(names, runs_items_twice)
 
     @abstractmethod
     def item(self, index: int) -> Any:
@@ -87,8 +103,8 @@ class Work(ABC):
         """With the same random numbers and buffers. The result is in the form of `results`."""
 
     @property
-    def done(self) -> list[int]:
-        """The indices of the items that this rank runs."""
+    def to_run(self) -> list[int]:
+        """`own`, without micro-batches of no weight. It is known only once the ranks have lined up."""
         return list(self.own)
 
     def _begin_item(self, key: tuple[object, ...], index: int) -> None:

@@ -40,7 +40,7 @@ def before_collectives(listener: Callable[[Collective], None]) -> None:
     """Listeners are called in the order in which they came. One may raise, and so refuse the call."""
     if not _listeners:
         for name, function in vars(dist).copy().items():
-            if name.startswith(COPYING + COMBINING + POINT_TO_POINT) and isinstance(function, FunctionType):
+            if name.startswith(COPYING + COMBINING + POINT_TO_POINT) and type(function) is FunctionType:
                 setattr(dist, name, _announced(name, function))
     _listeners.append(listener)
 

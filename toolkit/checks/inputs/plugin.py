@@ -11,7 +11,7 @@ from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
 from toolkit.core.data.loader import Loader
 from toolkit.core.loop import Loop
-from toolkit.core.plugins import Exchange, Plugin
+from toolkit.core.plugins import Hook, Plugin
 from toolkit.core.work import Work
 from toolkit.record.metrics import Row
 
@@ -32,12 +32,12 @@ class InputCheck(Plugin):
     def loop_began(self, loop: Loop) -> None:
         self._reads.take()
 
-    def loading(self, loader: Loader, loaded: list[Any]) -> Exchange:
+    def loading(self, loader: Loader, loaded: list[Any]) -> Hook:
         self._reads.catch_up()
         yield None
         self._reads.skip()
 
-    def working(self, work: Work) -> Exchange:
+    def working(self, work: Work) -> Hook:
         self._reads.catch_up()
         yield None
         yield None

@@ -30,7 +30,7 @@ class CombinedMicroBatches(MicroBatches):
             self._combine(self._model, self.functions["combine"], scale)
             yield
 
-    def _shares_of(self, weights: list[float]) -> list[float]:
+    def _fractions_of(self, weights: list[float]) -> list[float]:
         return [1.0] * len(weights)
 
     def _combine(self, model: nn.Module, function: CombineFunction, scale: float) -> None:

@@ -83,13 +83,13 @@ class Learner:
         kind, functions = CombinedMicroBatches if combine else MicroBatches, {"self": loss_fn, "combine": combine}
         self.backend.line_up_groups()
         micro_batches = kind(context, self.name, self.updates, self.model, functions, batch)
-        micro_batches.agree_on_shares(weight)
+        micro_batches.agree_on_weights(weight)
         with context.apart(UPDATE):
             with self._computing_gradients(micro_batches):
                 with micro_batches.backward_passes(scale or 1.0):
                     self.backend.backward(micro_batches, scale)
                 reports = self.backend.finish(micro_batches.report(), scale)
-                micro_batches.hear(reports)
+                micro_batches.resume_plugins(reports)
             metrics = self._with_rate(micro_batches.finish(reports))
             context.streams.seed("optimizer", self.name, self.updates)  # one that adds noise adds the same on all ranks
             applied = self.backend.step(scale)

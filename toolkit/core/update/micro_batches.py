@@ -1,4 +1,4 @@
-"""The micro-batches of one update: their shares, their random streams, their buffers and their metrics."""
+"""The micro-batches of one update: their weights, their random streams, their buffers and their metrics."""
 
 import copy
 import itertools
@@ -52,16 +52,16 @@ class MicroBatches(Work):
         self._last_run: int | None = None
         self._losses = Metrics(context.world)
 
-    def agree_on_shares(self, weight: WeightFunction | None) -> None:
-        """How much each micro-batch counts. All ranks must know that before the first backward pass."""
+    def agree_on_weights(self, weight: WeightFunction | None) -> None:
+        """What fraction of the batch each micro-batch is. All ranks must know that before the first backward pass."""
         context, inputs = self._context, {index: self._inputs[index] for index in self.own}
         by_rank = self.line_up({} if weight is None else _weigh(context, self._key, inputs, weight))
         if weight is not None:
             weights = [each for _, each in sorted(pair for own in by_rank for pair in own.items())]
         else:
             weights = [1.0] * self.count if isinstance(self.batch, Batch) else list(map(sample_count, self.batch))
-        self._shares = self._shares_of(weights)
-        self._following = dict(itertools.pairwise(self.done))
+        self._fractions = self._fractions_of(weights)
+        self._following = dict(itertools.pairwise(self.to_run))
         self._initial_buffers = self._kept_buffers = context.buffers.copy()
 
     @contextmanager
@@ -71,7 +71,7 @@ class MicroBatches(Work):
 
     def loss(self, index: int, model: nn.Module, scale: float) -> Tensor | None:
         """Micro-batch `index`'s part of the batch's loss; None if it has no weight, as its mean would be 0/0."""
-        return self._run(index, self._shares[index] * scale, model) if self._shares[index] else None
+        return self._run(index, self._fractions[index] * scale, model) if self._fractions[index] else None
 
     def in_lockstep(self, scale: float, even: bool) -> list[Callable[[nn.Module], Tensor]]:
         """This rank's losses, for a backend whose backward pass is collective.
@@ -79,7 +79,7 @@ class MicroBatches(Work):
         Every rank gets at least one and, if `even`, as many as the others: it fills up with repeats of no weight.
         """
         world = self._context.world
-        weighted = [[i for i in world.share(self.count, rank) if self._shares[i]] for rank in range(world.size)]
+        weighted = [[i for i in world.share(self.count, rank) if self._fractions[i]] for rank in range(world.size)]
         if not any(weighted):
             return []
         own, lent = weighted[world.rank], min(indices[0] for indices in weighted if indices)
@@ -87,7 +87,7 @@ class MicroBatches(Work):
             offers = world.gather("a micro-batch for idle ranks", [self._inputs[lent]] if lent in own else [])
             self._inputs.setdefault(lent, next(offer[0] for offer in offers if offer))
         fillers = (max(map(len, weighted)) if even else 1) - len(own)
-        work = [(index, self._shares[index] * scale) for index in own] + [((own or [lent])[0], 0.0)] * fillers
+        work = [(index, self._fractions[index] * scale) for index in own] + [((own or [lent])[0], 0.0)] * fillers
         return [partial(self._run, index, factor) for index, factor in work]
 
     def report(self) -> DeviceStats:
@@ -98,7 +98,7 @@ class MicroBatches(Work):
         facts = _Facts(self._losses.rows, self._has_gradient, layouts, self._hooks.values)
         return DeviceStats(facts, self._losses.numbers())
 
-    def hear(self, readings: list[Stats]) -> None:
+    def resume_plugins(self, readings: list[Stats]) -> None:
         """Give the plug-ins every rank's report, while micro-batches can still be run again."""
         self._hooks.resume([each.facts.of_plugins for each in readings])
 
@@ -112,11 +112,11 @@ class MicroBatches(Work):
         if buffers := self._context.buffers:
             layouts = [each.buffer_layouts for each in by_rank]
             buffers.set(buffers.of_rank_zero(self._kept_buffers, layouts, self._context.world))
-        return weighted_means(((each.facts.metrics, each.numbers) for each in readings), self._shares)
+        return weighted_means(((each.facts.metrics, each.numbers) for each in readings), self._fractions)
 
     @property
-    def done(self) -> list[int]:
-        return [index for index in self.own if self._shares[index]]
+    def to_run(self) -> list[int]:
+        return [index for index in self.own if self._fractions[index]]
 
     def item(self, index: int) -> Any:
         return self._inputs[index]
@@ -129,7 +129,7 @@ class MicroBatches(Work):
         metrics.add(index, self._again(self._model, index, copy_of(item)))
         return metrics.read()[index]
 
-    def _shares_of(self, weights: list[float]) -> list[float]:
+    def _fractions_of(self, weights: list[float]) -> list[float]:
         """They sum to one, or are all zero."""
         for index, weight in enumerate(weights):
             if not 0 <= weight < math.inf:
