@@ -5,7 +5,6 @@ The resume takes them again, so they must leave no trace in the experiment's fil
 
 import contextlib
 import fcntl
-import gc
 import io
 import os
 import sys
@@ -17,6 +16,7 @@ from typing import Any, NoReturn
 from toolkit.core.stopping import Interrupted
 from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.protocol.job import Job
+from toolkit.system.cpython import objects_of_type
 
 # Several, since a lost scheduler shows a step late. No further one is begun after these seconds.
 _STEPS, _SECONDS = 3, 3
@@ -31,9 +31,7 @@ class Overtime:
         timer = threading.Timer(_LONGEST_SECONDS, exit_as_interrupted)
         timer.daemon = True
         timer.start()
-        self._files = [
-            each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-        ]
+        self._files = objects_of_type(io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
         self._flush()
         self._silenced = {number: os.dup(number) for number in self._open_for_writing()}
         nowhere = os.open(os.devnull, os.O_WRONLY)

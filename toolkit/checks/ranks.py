@@ -1,7 +1,6 @@
 """The ranks must agree: on the weights, the data, their random numbers and all that they log."""
 
 import os
-import sys
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
@@ -23,6 +22,7 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.protocol.events import Doubt
 from toolkit.record.metrics import Row
 from toolkit.record.timings import measures_the_machine
+from toolkit.system.cpython import caller
 
 _VARIABLES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "RANK", "LOCAL_RANK")
 
@@ -116,12 +116,12 @@ class RankCheck(Plugin):
             _copier: object = None
 
             def keys(self) -> Any:
-                self._copier = _position_of(sys._getframe(1))
+                self._copier = _position_of(caller())
                 return super().keys()
 
             def __getitem__(self, key: str) -> Any:
-                if key in _VARIABLES and _position_of(sys._getframe(1)) != self._copier:
-                    numbers._note_variable(key, sys._getframe(1))
+                if key in _VARIABLES and _position_of(caller()) != self._copier:
+                    numbers._note_variable(key, caller())
                 return super().__getitem__(key)
 
         os.environ.__class__ = Environment

@@ -24,6 +24,7 @@ from toolkit.core.variables.parts import CONTENTS, WHOLE
 from toolkit.core.variables.snapshot import Change, Snapshot
 from toolkit.core.work import MAP, UPDATE, Work
 from toolkit.errors import ToolkitError, abbreviate
+from toolkit.system.pytorch import PARAMETERS
 
 # Of a rank's items, or of the ranks, at most so many take part.
 _MOST_REPEATS = 8
@@ -223,7 +224,7 @@ def telling(context: Context, snapshot: Snapshot, changes: list[Change]) -> list
     return [
         each
         for each in changes
-        if not (isinstance(each.holder, nn.Module) and each.key in ("training", "_parameters"))
+        if not (isinstance(each.holder, nn.Module) and each.key in ("training", PARAMETERS))
         and not (id(each.holder) in adopted or buffers.has_slot(each.holder, each.key))
         and (each.key is WHOLE or not is_harmless_type(type(each.new)))
         and not (metrics and any(isinstance(place.holder, metrics) for place in snapshot.way_to(each)))

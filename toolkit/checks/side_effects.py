@@ -6,7 +6,6 @@ changes, and now and then in any case, `repeats.py` judges it.
 
 import operator
 import re
-import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,6 +26,7 @@ from toolkit.core.variables.snapshot import Snapshot
 from toolkit.core.work import UPDATE, Work
 from toolkit.errors import ToolkitError
 from toolkit.protocol.events import NeedsOneRank
+from toolkit.system.pytorch import edit_counter
 
 _MOST_PROBES = 2_000
 _NUMBERS = (int, float, bool, type(None), Tensor)
@@ -140,7 +140,7 @@ class _Pulse:
         closed = context.model_tensors() | {id(each): each for each in context.buffers.current()}
         self._alarms, self._probes = alarms, dict(islice(_probes_in(reach, closed), _MOST_PROBES))
         for weight in weights_by_name(context).values():
-            self._probes[id(weight), _A_WEIGHT] = partial(getattr, weight, "_version")
+            self._probes[id(weight), _A_WEIGHT] = edit_counter(weight)
         self._drop_the_tested()
 
     def read(self) -> list[Any]:
@@ -175,7 +175,7 @@ def _probes_in(snapshot: Snapshot, closed: dict[int, Any]) -> Iterator[_Probe]:
                     yield from _probe_of(thing, table.side, key)
     for tensor in snapshot.of_type(Tensor):
         if id(tensor) not in closed and not tensor.is_inference():
-            yield (id(tensor), None), partial(_version_of, weakref.ref(tensor))
+            yield (id(tensor), None), edit_counter(tensor, weakly=True)  # an earlier step's may go
 
 
 def _probe_of(thing: Any, side: str, key: Any) -> Iterator[_Probe]:
@@ -192,11 +192,6 @@ def _probe_of(thing: Any, side: str, key: Any) -> Iterator[_Probe]:
         names = attributes_of(holder)
         read = partial(names.get, name) if names is attributes_of(holder) else partial(getattr, holder, name, None)
         yield (id(holder), key), read
-
-
-def _version_of(reference: "weakref.ref[Tensor]") -> int | None:
-    """The probe must not keep an earlier step's tensor alive."""
-    return getattr(reference(), "_version", None)
 
 
 def _contents_of(cell: CellType) -> Any:

@@ -24,6 +24,7 @@ from toolkit.parallel.resources import Resources
 from toolkit.parallel.world import World
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import Job
+from toolkit.system.pytorch import buffer_table
 
 
 class Context:
@@ -78,7 +79,7 @@ class Context:
     def model_tensors(self) -> dict[int, Any]:
         """The weights and persistent buffers of `modules`, by id."""
         weights = (each for module in self.modules.values() for each in module.parameters())
-        buffers = (slot.module._buffers[slot.key] for slot in self.buffers.slots if slot.is_registered)
+        buffers = (buffer_table(slot.module)[slot.key] for slot in self.buffers.slots if slot.is_registered)
         return {id(each): each for each in (*weights, *buffers)}
 
     def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:

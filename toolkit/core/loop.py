@@ -1,7 +1,6 @@
 """The steps of a run: restore, seed each step, end it on all ranks together, and save."""
 
 import os
-import sys
 from collections.abc import Generator
 from pathlib import Path
 from types import FrameType
@@ -11,11 +10,13 @@ from toolkit.core.checkpoint.state import Progress, RunState
 from toolkit.core.context import Context
 from toolkit.core.plugins import is_watched
 from toolkit.core.recorder import Meter, NoRecorder, Recorder
-from toolkit.core.stopping import Interrupted, OpenLoop, Stop, is_leaving_in_order
+from toolkit.core.stopping import Interrupted, OpenLoop, Stop
 from toolkit.errors import ToolkitError
 from toolkit.parallel.backends import backend_of
 from toolkit.protocol.job import DEBUG_STEPS, TRAIN
 from toolkit.record.metrics import Row
+from toolkit.system.bytecode import is_leaving_in_order
+from toolkit.system.cpython import caller
 from toolkit.system.host_memory import tune_for_set_up, tune_for_steps
 
 BEFORE, DURING, AFTER = "before", "during", "after"
@@ -51,7 +52,7 @@ class Loop:
             self.stop.pass_on_signal()
             self._end_training()
         except GeneratorExit:
-            self._leave_early(sys._getframe().f_back)
+            self._leave_early(caller(0).f_back)
         finally:
             self._end()
 
@@ -154,9 +155,9 @@ class Loop:
         self._meter.start()
         return range(self.step + 1, 1 + (self.step if is_done else self.total))
 
-    def _leave_early(self, caller: FrameType | None) -> None:
+    def _leave_early(self, frame: FrameType | None) -> None:
         """Saved now, before the evaluation can change the weights. After an exception the other ranks are elsewhere."""
-        if not is_leaving_in_order(caller):
+        if not is_leaving_in_order(frame):
             self._open_loop.note_weights()
             return
         try:

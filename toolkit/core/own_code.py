@@ -12,6 +12,7 @@ from typing import Any
 from toolkit.config.keys import split_entry
 from toolkit.protocol.job import RANK_MODULE
 from toolkit.record.provenance.libraries import is_users
+from toolkit.system.cpython import caller
 
 
 class OwnCode:
@@ -36,7 +37,7 @@ class OwnCode:
     def frames(self) -> list[FrameType]:
         """The experiment's functions that are running, from the innermost."""
         found = []
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = caller()
         while frame and frame.f_globals.get("__name__") != RANK_MODULE:
             if self.has_namespace(frame.f_globals):
                 found.append(frame)

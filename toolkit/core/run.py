@@ -1,7 +1,6 @@
 """The object that an experiment's `main` gets."""
 
 import numbers
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -31,6 +30,7 @@ from toolkit.core.update.model import ModelFactory
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN
 from toolkit.record.metrics import storable
+from toolkit.system.cpython import caller
 
 T = TypeVar("T")
 
@@ -55,13 +55,13 @@ class Run:
 
     @property
     def rank(self) -> int:
-        self._context.own_seed.note_rank(sys._getframe(1))
-        self._context.plugins.tell("asked", "rank", sys._getframe(1))
+        self._context.own_seed.note_rank(caller())
+        self._context.plugins.tell("asked", "rank", caller())
         return self._context.world.rank
 
     @property
     def world_size(self) -> int:
-        self._context.plugins.tell("asked", "world_size", sys._getframe(1))
+        self._context.plugins.tell("asked", "world_size", caller())
         return self._context.world.size
 
     @property

@@ -1,12 +1,9 @@
 """How a loop ends before its last step: by a stop signal, which waits for the step's end, or by `break`."""
 
-import dis
-import inspect
 import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType
 
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.checksum import checksum
@@ -95,14 +92,3 @@ class OpenLoop:
         weights = (each for learner in self._state.learners.values() for each in learner.model.parameters())
         sharder = self._context.sharder
         return checksum(sharder.own_parts() if sharder else weights)
-
-
-def is_leaving_in_order(frame: FrameType | None) -> bool:
-    """`frame` is the caller of a generator that is being closed, which gets the same GeneratorExit either way.
-
-    `break` and `return` drop the loop's iterator with an instruction that cannot raise. Generators in between,
-    such as tqdm's, are being closed too.
-    """
-    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")

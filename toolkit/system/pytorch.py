@@ -1,7 +1,8 @@
 """torch's private interfaces: fused operations, what a tensor or a module knows of itself, and autograd's engine."""
 
 import multiprocessing
-from collections.abc import Callable, Collection, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import FrameType
@@ -107,22 +108,27 @@ def _generator_state() -> tuple[Tensor, np.ndarray, np.ndarray]:
 
 @interface("torch", "Tensor._version", "noticing quickly that a tensor was edited", "Some edits go unnoticed.")
 def _edits() -> bool:
-    before = edit_counts([tensor := torch.ones(1)])
-    return before == edit_counts([tensor]) != edit_counts([tensor.add_(1)])
+    tensor = torch.ones(1)
+    before = edit_count(tensor)
+    return edit_counter(tensor)() == before != edit_count(tensor.add_(1))
 
 
-def edit_counts(tensors: Collection[Tensor]) -> list[int]:
-    """For a check. Each grows when its tensor is changed in place, or stays 0 if torch does not tell."""
+def edit_count(tensor: Tensor) -> int:
+    """For a check. It grows when the tensor is changed in place, or stays 0 if torch does not tell."""
     try:
-        return [each._version for each in tensors]
+        return tensor._version
     except CHANGED as error:
         _edits.do_without(error)
-        return [0] * len(tensors)
+        return 0
 
 
-def edit_counter(tensor: Tensor) -> Callable[[], int]:
-    """As `edit_counts`, for a check that asks at every step."""
-    return partial(getattr, tensor, "_version", 0)
+def edit_counter(tensor: Tensor, weakly: bool = False) -> Callable[[], int | None]:
+    """For a check that asks at every step. If `weakly`, the tensor may go, and the answer is then None."""
+    edit_count(tensor)  # which says so if torch does not tell
+    if not weakly:
+        return partial(getattr, tensor, "_version", None)
+    reference = weakref.ref(tensor)
+    return lambda: getattr(reference(), "_version", None)
 
 
 @interface("torch", "Tensor._version", _SHARDING)
@@ -231,7 +237,7 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
 
 @interface("torch", "a loader's _shutdown_workers", "ending a loader's workers at once", "They end a little later.")
 def _workers() -> bool:
-    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))  # type: ignore[arg-type, var-annotated]
+    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))  # type: ignore[arg-type]
     (worker,) = multiprocessing.active_children()
     stop_workers(batches)
     return not worker.is_alive()
@@ -331,7 +337,7 @@ def watching_operations(note: Callable[[Any, Any, Any, FrameType], None]) -> Abs
             note(func, args, result, caller())
             return result
 
-    return Watching()
+    return Watching()  # type: ignore[no-untyped-call]
 
 
 @_dispatch.required

@@ -19,6 +19,7 @@ from toolkit.core.tensors import as_bytes
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.parallel.shards import Shard
 from toolkit.record.checkpoints import TRAINING_STATE, Checkpoint
+from toolkit.system.pytorch import unsaved_buffers
 
 
 def load_initial_weights(context: Context, name: str, module: nn.Module) -> None:
@@ -126,7 +127,7 @@ class _Load:
         holders = {".".join(parts[:cut]) for parts in new for cut in range(len(parts))}
         for path, part in self._module.named_modules():
             for attribute, key in self._pairing.unused_in(path).items() if path in holders else ():
-                found = None if attribute in part._non_persistent_buffers_set else _look_up(part, attribute)
+                found = None if attribute in unsaved_buffers(part) else _look_up(part, attribute)
                 if isinstance(found, Tensor) and found.shape == self._theirs[key].shape:
                     yield key
 

@@ -35,6 +35,7 @@ from toolkit.parallel.backends import backend_of
 from toolkit.parallel.shards import Shard
 from toolkit.protocol.job import TRAIN
 from toolkit.record.checkpoints import KEPT_VALUES, LOOP_VARIABLES, TRAINING_STATE
+from toolkit.system.pytorch import PARAMETERS, buffer_table, uncompiled
 
 _Captured = tuple[Carried, dict[str, Tensor]]
 
@@ -105,7 +106,7 @@ class RunState:
             self.learners[name], thing = thing, thing.model
         if isinstance(thing, nn.Module):
             # Unwrapped, so that a compiled model's weights load into the plain one.
-            self.modules[name] = getattr(thing, "_orig_mod", thing)
+            self.modules[name] = uncompiled(thing)
             if name not in self.learners:
                 load_initial_weights(self._context, name, thing)
             self._context.buffers.watch(name, self.modules[name])
@@ -222,9 +223,11 @@ class RunState:
         saved += [group for optimizer in optimizers.values() for group in optimizer.param_groups]
         saved += [loader.stream for loader in self.loaders if isinstance(loader, StreamLoader)]
         parts = (part for module in self.modules.values() for part in module.modules())
-        slots = {(id(part), key) for part in parts for key in ("training", "_parameters")}
+        slots = {(id(part), key) for part in parts for key in ("training", PARAMETERS)}
         slots |= {(id(each), key) for each in optimizers.values() for key in ("state", "param_groups", "defaults")}
-        slots |= {(id(slot.module._buffers), slot.key) for slot in self._context.buffers.slots if slot.is_registered}
+        slots |= {
+            (id(buffer_table(slot.module)), slot.key) for slot in self._context.buffers.slots if slot.is_registered
+        }
         return Registered(
             state=self.modules | self.tracked | optimizers | beside,
             data={f"loader {number}": loader.sources() for number, loader in enumerate(self.loaders, 1)},

@@ -22,6 +22,7 @@ from toolkit.core.variables.snapshot import Snapshot
 from toolkit.errors import ToolkitError
 from toolkit.launcher import shared_memory
 from toolkit.protocol.events import STOP_SIGNALS
+from toolkit.system.pytorch import stop_workers
 
 
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
@@ -147,7 +148,7 @@ class IndexedLoader(Loader):
 
     def close(self) -> None:
         if self._prefetched is not None:
-            self._prefetched._shutdown_workers()  # type: ignore[attr-defined]
+            stop_workers(self._prefetched)
             self._prefetched = self._forked_with = None
 
     def _start_workers(self) -> Iterator[Any]:

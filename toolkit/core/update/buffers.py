@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from toolkit.core.tensors import Layout, clones, copy_all, layout_of
 from toolkit.core.variables.snapshot import Snapshot
 from toolkit.parallel.world import World
+from toolkit.system.pytorch import buffer_table, unsaved_buffers
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ class Buffers:
 
     def adopt(self, reached: Snapshot, world: World) -> None:
         """Those of modules that the run was not given, and which a loss can reach on every rank."""
-        modules = (each for each in reached.of_type(nn.Module) if each._buffers)
+        modules = (each for each in reached.of_type(nn.Module) if buffer_table(each))
         new = (
             each
             for each in modules
-            if any((id(each._buffers), key) not in self._all for key in persistent_buffers(each))
+            if any((id(buffer_table(each)), key) not in self._all for key in persistent_buffers(each))
         )
         strays = {(name := reached.name_of(each)): _slots_of(each, name, is_registered=False) for each in new}
         by_rank = world.gather("a look at the models", list(strays))
@@ -61,7 +62,7 @@ class Buffers:
         return isinstance(key, str) and (slot := self._all.get((id(table), key))) is not None and slot in self.slots
 
     def current(self) -> list[Tensor | None]:
-        return [slot.module._buffers[slot.key] for slot in self.slots]
+        return [buffer_table(slot.module)[slot.key] for slot in self.slots]
 
     def layouts(self) -> int:
         return layouts_digest(self.current())
@@ -75,9 +76,9 @@ class Buffers:
     def set(self, values: list[Tensor | None]) -> None:
         targets, sources = [], []
         for slot, value in zip(self.slots, values, strict=True):
-            buffer = slot.module._buffers[slot.key]
+            buffer = buffer_table(slot.module)[slot.key]
             if buffer is None or value is None or buffer.shape != value.shape or buffer.requires_grad:
-                slot.module._buffers[slot.key] = None if value is None else value.detach().clone()
+                buffer_table(slot.module)[slot.key] = None if value is None else value.detach().clone()
             else:
                 targets.append(buffer)
                 sources.append(value)
@@ -103,7 +104,7 @@ def layouts_digest(values: list[Tensor | None]) -> int:
 
 def persistent_buffers(module: nn.Module) -> list[str]:
     """The others are caches. Undoing one would leave it at odds with the attributes that describe it."""
-    return [key for key, _ in module._buffers.items() if key not in module._non_persistent_buffers_set]
+    return [key for key, _ in buffer_table(module).items() if key not in unsaved_buffers(module)]
 
 
 def _layouts(values: list[Tensor | None]) -> list[Layout | None]:
@@ -112,4 +113,4 @@ def _layouts(values: list[Tensor | None]) -> list[Layout | None]:
 
 def _slots_of(module: nn.Module, path: str, is_registered: bool) -> dict[tuple[int, str], Slot]:
     keys = persistent_buffers(module)
-    return {(id(module._buffers), key): Slot(module, key, f"{path}.{key}", is_registered) for key in keys}
+    return {(id(buffer_table(module)), key): Slot(module, key, f"{path}.{key}", is_registered) for key in keys}

@@ -27,7 +27,6 @@ from toolkit.core.variables.parts import (
     ABSENT,
     ATOMS,
     CONTENTS,
-    HOOKS,
     NAMES,
     SCOPES,
     WHOLE,
@@ -40,6 +39,7 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.protocol.job import TRAIN
 from toolkit.system.bytecode import needed_variables, variables_set_in_loop
 from toolkit.system.cpython import advance_enumerate, held_by, objects_of_type
+from toolkit.system.pytorch import FORWARD_HOOKS
 
 # With more changes, each goes by the name of the variable that it lies in.
 _MOST_SPELLED = 200
@@ -254,7 +254,7 @@ class Variables:
         if isinstance(change.holder, nn.Module):
             return self._context.keys.backend == "deepspeed" and change.key.startswith(_DEEPSPEEDS)
         hook = getattr(change.new, "func", change.new)
-        is_hook = callable(change.new) and self.snapshot.place_of(change.holder).key in HOOKS
+        is_hook = callable(change.new) and self.snapshot.place_of(change.holder).key in FORWARD_HOOKS
         return is_hook and is_harmless_module(getattr(hook, "__module__", None) or "")
 
     def _without_handles(self, changes: list[Change]) -> list[Change]:

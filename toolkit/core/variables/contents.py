@@ -2,8 +2,6 @@
 
 import array
 import contextlib
-import ctypes
-import gc
 import gzip
 import io
 import itertools
@@ -25,13 +23,14 @@ from toolkit.core.checksum import checksum
 from toolkit.core.tensors import SCALARS, as_bytes, span_of
 from toolkit.core.variables.data_types import is_data_type, is_harmless_type
 from toolkit.system.bytecode import needed_variables
-from toolkit.system.cpython import read_variables
+from toolkit.system.cpython import held_by, memory_at, read_variables
+from toolkit.system.pytorch import edit_count
 
 GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState, torch.Generator)
 # The run seeds these itself.
 GLOBAL_GENERATORS = {
-    "random:_inst": vars(random)["_inst"],
-    "numpy.random.mtrand:_rand": vars(np.random.mtrand)["_rand"],
+    "random:_inst": random.getstate.__self__,  # type: ignore[attr-defined]
+    "numpy.random.mtrand:_rand": np.random.rand.__self__,  # type: ignore[attr-defined]
     "torch:default_generator": torch.default_generator,
 }
 _READERS = (io.BufferedReader, io.TextIOWrapper, io.FileIO, gzip.GzipFile)
@@ -204,18 +203,18 @@ def _mark_of_array(elements: Any, glance: bool) -> object:
 
 def _mark_of_tensor(tensor: Tensor, glance: bool) -> object:
     if not is_dense(tensor):
-        return None if tensor.is_inference() or torch.nn.parameter.is_lazy(tensor) else tensor._version
+        return None if tensor.is_inference() or torch.nn.parameter.is_lazy(tensor) else edit_count(tensor)
     layout: tuple[object, ...] = tensor.shape, tensor.dtype
     is_contiguous = tensor.is_contiguous()
     if is_contiguous and tensor.is_cpu and (size := tensor.nbytes) <= SMALL:
-        return ArrayMark(layout, (xxhash.xxh3_64_intdigest(ctypes.string_at(tensor.data_ptr(), size)),))
+        return ArrayMark(layout, (xxhash.xxh3_64_intdigest(memory_at(tensor.data_ptr(), size)),))
     plain = tensor.detach().as_subclass(Tensor)
     # Its memory and not its elements, where that is less: sliding windows overlap.
     if 0 < (span := span_of(plain)) <= plain.numel():
         plain = plain.as_strided((span,), (1,))
     if glance and plain.nbytes > SMALL:
         plain = plain[:: len(plain) // _SAMPLED | 1]
-        layout = (*layout, 0 if tensor.is_inference() else tensor._version)
+        layout = (*layout, 0 if tensor.is_inference() else edit_count(tensor))
     if not plain.is_cpu:
         return ArrayMark(layout, (checksum([plain]),))
     mark: Any = _mark_of_array(as_bytes(plain).numpy(), glance=False)
@@ -276,6 +275,6 @@ def position_of(iterator: Any, depth: int = 4) -> list[object]:
     else:
         kept = getattr(iterator, "__dict__", {}) | {"left": operator.length_hint(iterator, -1)}
         kept["line"] = getattr(iterator, "line_num", -1)  # of a CSV reader
-    held = [part for each in gc.get_referents(iterator) for part in (each if type(each) is tuple else [each])]
+    held = held_by(iterator)
     inner = [place for each in held if is_iterator(type(each)) for place in position_of(each, depth - 1)]
     return [value for value in kept.values() if isinstance(value, SCALARS) and value != -1] + inner

@@ -28,6 +28,7 @@ from toolkit.core.variables.data_types import holds_data_types, rebuilds_data
 from toolkit.core.variables.graph import COLUMNS, CONTAINERS, FLOAT, INTEGER, LOCKS, NODE, code_of, look_up, spread
 from toolkit.core.variables.parts import ABSENT, ITEMS, MAPPINGS, NAMES, WHOLE, fill, native_of, put
 from toolkit.errors import ToolkitError
+from toolkit.system.pytorch import as_instance_of
 
 _IMMUTABLE = (tuple, frozenset, int, float, str, bytes)
 
@@ -229,7 +230,7 @@ def _rebuilt(make: Any, arguments: Any, state: Any, is_blank: bool) -> Any:
 def _instance(made: Any, count: int, kind: Any, *parts: Any) -> Any:
     native, items = native_of(kind), parts[2 * count :]
     if native is Tensor:
-        made = Tensor._make_subclass(kind, items[0])
+        made = as_instance_of(kind, items[0])
     elif native is np.ndarray:
         made = items[0].view(kind)
     elif native in _IMMUTABLE:

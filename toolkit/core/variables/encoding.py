@@ -42,6 +42,7 @@ from toolkit.core.variables.parts import attributes_of, kind_of
 from toolkit.core.variables.snapshot import MANY, Snapshot
 from toolkit.errors import ToolkitError
 from toolkit.system.bytecode import variables_set_in_loop
+from toolkit.system.pytorch import base_of
 
 _WIDEST = 2**60
 # A smaller array shares one tensor of bytes with the others.
@@ -242,7 +243,7 @@ class Encoder:
         """A view of what the set-up made goes on following it, as the tensors of `model.state_dict()` do."""
         if not is_dense(view):
             return None
-        if (base := view._base) is not None and (base in self._known or id(base) in self._numbers):
+        if (base := base_of(view)) is not view and (base in self._known or id(base) in self._numbers):
             is_inside = base.dtype == view.dtype and base.is_contiguous() and lies_within(view, base)
             return base if is_inside and not view.is_conj() and view not in self._known else None
         owner = self._by_memory.get(_memory_of(view))

@@ -17,6 +17,7 @@ from toolkit.core.tensors import SCALARS
 from toolkit.core.variables.contents import has_contents, is_iterator, set_contents
 from toolkit.core.variables.data_types import cache, is_data_type, is_harmless_type
 from toolkit.system.cpython import read_variables, set_variable
+from toolkit.system.pytorch import BUFFERS, FORWARD_HOOKS, PARAMETERS, SUBMODULES
 
 # The three sides of an object. Names are its attributes, or a function's or a module's variables.
 NAMES, ITEMS, CONTENTS = "names", "items", "contents"
@@ -26,11 +27,10 @@ WHOLE: Any = object()
 ATOMS = frozenset(SCALARS)
 SCOPES = (FrameType, FunctionType, ModuleType)
 # Where a module keeps what reads as its attributes.
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+MODULE_TABLES = (SUBMODULES, PARAMETERS, BUFFERS)
 _EMPTY_IN_A_MODULE = frozenset(name for name, value in vars(nn.Module()).items() if not value) - {
     *MODULE_TABLES,
-    *HOOKS,
+    *FORWARD_HOOKS,
 }
 MAPPINGS, SEQUENCES, SETS = (OrderedDict, defaultdict, dict), (list, deque, tuple), (set, frozenset)
 _NATIVE = (*MAPPINGS, *SEQUENCES, *SETS, int, float, str, bytes, np.ndarray, Tensor, SimpleNamespace)
