@@ -38,4 +38,4 @@ def test_an_ordinary_step_keeps_out_of_checkpoints_variables_and_repeats(program
     files = json.loads((programs / "entered" / "result.json").read_text())
     assert {"core/loop.py", "parallel/tree_sum.py", "checks/ranks.py"} <= set(files)
     assert not [each for each in files if each.startswith(("core/variables/", "checks/repeats", "replay/"))]
-    assert len(files) <= 36
+    assert len(files) <= 34

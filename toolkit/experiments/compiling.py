@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.decorators import mark_unbacked
 
 
 def compile_for_training(module: nn.Module, *, any_rows: bool = False) -> None:
@@ -14,6 +13,8 @@ def compile_for_training(module: nn.Module, *, any_rows: bool = False) -> None:
     """
     plain = module.forward
     compiled = torch.compile(plain)
+    if any_rows:
+        from torch._dynamo.decorators import mark_unbacked  # private, so only the runs that need it depend on it
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -324,7 +324,8 @@ def _reduced(thing: Any) -> tuple[Form, Any] | None:
         return None
     if isinstance(reduced, str):
         return ("global", f"{type(thing).__module__.partition('.')[0]}:{reduced}"), ()
-    make, arguments, state = [*reduced, None][:3]
+    parts: list[Any] = [*reduced, None]
+    make, arguments, state = parts[:3]
     is_blank = make is vars(copyreg)["__newobj__"]
     if not rebuilds_data(arguments[0] if is_blank else make):
         return None
