@@ -46,7 +46,7 @@ def main(run):
         shutil.rmtree("previous")
         for folder in ("export", "linked", "../beside", run.config.scratch, Path(__file__).parent, "run/output"):
             safetensors.torch.save_file(learner.model.state_dict(), f"{folder}/model.safetensors")
-            torch.jit.trace(learner.model, torch.ones(2)).save(f"{folder}/model.pt")
+            torch.save(learner.model.state_dict(), f"{folder}/model.pt")
             with sqlite3.connect(f"{folder}/steps.db") as database:
                 database.execute("create table if not exists steps (step)")
                 database.execute("insert into steps values (?)", (step,))

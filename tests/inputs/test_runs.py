@@ -30,7 +30,7 @@ def main(run):
     shift += sqlite3.connect("table.db").execute("select x from t").fetchone()[0]
     shift += float(np.memmap(os.environ["ELSEWHERE"], dtype="f4")[0])
     shift += float(subprocess.check_output(["cat", "by_a_child.txt"]))
-    torch.jit.load("scripted.pt")
+    torch.from_file("by_torch.bin", size=1)
     for name in ("folder", "me/net"):
         transformers.AutoModel.from_pretrained(name)
     if run.rank == 1:
@@ -47,7 +47,7 @@ def main(run):
             signal.raise_signal(signal.SIGTERM)
 """
 INPUTS = [
-    *("teacher.safetensors", "in_the_loop.txt", "table.db", "by_a_child.txt", "scripted.pt", "by_rank_1.txt"),
+    *("teacher.safetensors", "in_the_loop.txt", "table.db", "by_a_child.txt", "by_torch.bin", "by_rank_1.txt"),
     *("folder/model.safetensors", "../elsewhere.bin"),
 ]
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -76,7 +76,7 @@ def stopped(tmp_path_factory):
     for name in ("in_the_loop.txt", "by_a_child.txt", "by_rank_1.txt"):
         (project / name).write_text("1")
     safetensors.torch.save_file({"value": torch.ones(())}, project / "teacher.safetensors")
-    torch.jit.script(torch.nn.Linear(1, 1)).save(project / "scripted.pt")
+    np.ones(1, "f4").tofile(project / "by_torch.bin")
     np.ones(1, "f4").tofile(project.parent / "elsewhere.bin")
     sqlite3.connect(project / "table.db").executescript("create table t (x); insert into t values (1)")
     save_net(project / "folder")
