@@ -90,11 +90,11 @@ def test_steps_read_them_seldom_unless_they_change(monkeypatch):
     module, read = nn.Linear(WORTH_KEEPING // 4, 1, bias=False).requires_grad_(False), set()
     context = SimpleNamespace(modules={"teacher": module}, job=SimpleNamespace(format=Format(2)), world=None)
 
-    def noting(world, models, checksums=fingerprint.checksums):
-        read.update([context.step] if any(models) else [])
-        return checksums(world, models)
+    def noting(parts, begin_checksum=fingerprint.begin_checksum):
+        read.update(context.step for weights, _ in parts if weights)
+        return begin_checksum(parts)
 
-    monkeypatch.setattr(fingerprint, "checksums", noting)
+    monkeypatch.setattr(fingerprint, "begin_checksum", noting)
     fingerprints = fingerprint.Fingerprint(context, {})
     for context.step in range(1, 70):
         module.weight.data[0, 0] += context.step == 10

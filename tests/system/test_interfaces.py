@@ -2,9 +2,9 @@
 
 import os
 import sys
+from importlib.metadata import version
 
 import pytest
-import torch
 
 from toolkit.commands import doctor
 from toolkit.commands.doctor_interfaces import fault_of
@@ -28,7 +28,7 @@ def test_a_plain_run_keeps_its_bits_without_the_private_names_and_only_compiling
     assert "Traceback" not in done.output
     for name in ("sys._getframe", "PyType_Modified", "bytecode", "MT19937", "_flatten_dense", "_foreach_", "put_"):
         assert name in done.output
-    assert f"for making torch.compile repeat, and in torch {torch.__version__} that does not work" in done.output
+    assert f"for making torch.compile repeat, and in torch {version('torch')} that does not work" in done.output
 
 
 def test_a_feature_that_lost_its_interface_is_refused_by_name(programs, tmp_path):
@@ -36,7 +36,7 @@ def test_a_feature_that_lost_its_interface_is_refused_by_name(programs, tmp_path
     done = toolkit(*lost, "backend=fsdp", f"run_dir={tmp_path / 'run'}", cwd=programs, code=None)
     assert done.returncode
     assert "Traceback" not in done.output
-    assert f"for backend=fsdp and ZeRO stage 3, and in torch {torch.__version__} that does not work" in done.stderr
+    assert f"for backend=fsdp and ZeRO stage 3, and in torch {version('torch')} that does not work" in done.stderr
     assert "go back to a version of torch" in done.stderr
 
 
