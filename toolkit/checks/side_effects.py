@@ -8,9 +8,8 @@ import operator
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import compress, islice
-from types import CellType, FrameType, MethodType
+from itertools import chain, compress, islice
+from types import CellType, FrameType, MappingProxyType, MethodType
 from typing import Any
 
 from torch import Tensor
@@ -35,8 +34,8 @@ _MOST_ALARMS = 6
 _A_WEIGHT = object()
 _EMPTY = CellType()
 
-# What is looked at, as its holder's id and a name, and how.
-_Probe = tuple[tuple[int, Any], Callable[[], Any]]
+# What is looked at, as its holder's id and a name; and how, as a function followed by its arguments.
+_Probe = tuple[tuple[int, Any], tuple[Any, ...]]
 
 
 class _Site:
@@ -140,11 +139,11 @@ class _Pulse:
         closed = context.model_tensors() | {id(each): each for each in context.buffers.current()}
         self._alarms, self._probes = alarms, dict(islice(_probes_in(reach, closed), _MOST_PROBES))
         for weight in weights_by_name(context).values():
-            self._probes[id(weight), _A_WEIGHT] = edit_counter(weight)
+            self._probes[id(weight), _A_WEIGHT] = operator.call, edit_counter(weight)
         self._drop_the_tested()
 
     def read(self) -> list[Any]:
-        return list(map(operator.call, self._probes.values()))
+        return list(chain.from_iterable(map(*each) for each in self._columns))
 
     def changed_since(self, before: list[Any]) -> list[Any]:
         """The names of the slots, with None for a length or a tensor's elements."""
@@ -157,7 +156,13 @@ class _Pulse:
         return [name for _, name in moved]
 
     def _drop_the_tested(self) -> None:
-        self._probes = {slot: read for slot, read in self._probes.items() if self._alarms[slot] < _MOST_ALARMS}
+        """The rest are grouped by their function, since one `map` is quicker than a call for each probe."""
+        groups: defaultdict[Any, dict[Any, tuple[Any, ...]]] = defaultdict(dict)
+        for slot, probe in self._probes.items():
+            if self._alarms[slot] < _MOST_ALARMS:
+                groups[probe[0]][slot] = probe
+        self._probes = {slot: probe for group in groups.values() for slot, probe in group.items()}
+        self._columns = [(read, *list(zip(*group.values(), strict=True))[1:]) for read, group in groups.items()]
 
 
 def _probes_in(snapshot: Snapshot, closed: dict[int, Any]) -> Iterator[_Probe]:
@@ -165,32 +170,29 @@ def _probes_in(snapshot: Snapshot, closed: dict[int, Any]) -> Iterator[_Probe]:
         keys, values = iter(table.rows.keys), iter(table.rows.values)
         for thing, length in zip(table.things, table.rows.lengths, strict=True):
             if table.side != NAMES and isinstance(thing, list | dict | set | deque):
-                yield (
-                    (id(thing), None),
-                    thing.__len__ if type(thing) in (list, dict, set, deque) else partial(len, thing),
-                )
+                yield (id(thing), None), (len, thing)
             pairs = zip(islice(keys, length) if table.is_keyed else range(length), islice(values, length), strict=True)
             for key, value in list(pairs):
                 if isinstance(value, _NUMBERS) and id(value) not in closed and key != "training":
                     yield from _probe_of(thing, table.side, key)
     for tensor in snapshot.of_type(Tensor):
         if id(tensor) not in closed and not tensor.is_inference():
-            yield (id(tensor), None), edit_counter(tensor, weakly=True)  # an earlier step's may go
+            yield (id(tensor), None), (operator.call, edit_counter(tensor, weakly=True))  # an earlier step's may go
 
 
 def _probe_of(thing: Any, side: str, key: Any) -> Iterator[_Probe]:
     holder, name = variable_behind(thing, key) if side == NAMES else (thing, key)
     if type(holder) is CellType:
-        yield (id(holder), key), partial(_contents_of, holder)
+        yield (id(holder), key), (_contents_of, holder)
     elif isinstance(holder, dict) and (side != NAMES or holder is not thing):
-        yield (id(holder), key), partial(dict.get, holder, key)
+        yield (id(holder), key), (dict.get, holder, key)
     elif type(holder) is list:
-        yield (id(holder), key), partial(_item_of, holder, key)
+        yield (id(holder), key), (_item_of, holder, key)
     elif isinstance(holder, type):
-        yield (id(holder), key), partial(vars(holder).get, name)
+        yield (id(holder), key), (MappingProxyType.get, vars(holder), name)
     elif side == NAMES and type(holder) not in (FrameType, MethodType):
         names = attributes_of(holder)
-        read = partial(names.get, name) if names is attributes_of(holder) else partial(getattr, holder, name, None)
+        read = (dict.get, names, name) if names is attributes_of(holder) else (getattr, holder, name, None)
         yield (id(holder), key), read
 
 

@@ -228,7 +228,7 @@ def _names_of_tensor(tensor: Tensor) -> dict[str, Any]:
 
 
 def _wrapped(function: Any) -> dict[str, Any]:
-    return {"__wrapped__": getattr(function, "__wrapped__", None)}
+    return {"__wrapped__": function.__wrapped__} if hasattr(function, "__wrapped__") else {}
 
 
 def _names_of_function(function: FunctionType) -> dict[str, Any]:
@@ -237,7 +237,11 @@ def _names_of_function(function: FunctionType) -> dict[str, Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not set yet
             parts[name] = cell.cell_contents
-    return parts | vars(function) | {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    if function.__defaults__:
+        parts["__defaults__"] = function.__defaults__
+    if function.__kwdefaults__:
+        parts["__kwdefaults__"] = function.__kwdefaults__
+    return parts | vars(function)
 
 
 def _public(names: Any) -> dict[str, Any]:
