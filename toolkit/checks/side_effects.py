@@ -143,7 +143,7 @@ class _Pulse:
         self._drop_the_tested()
 
     def read(self) -> list[Any]:
-        return list(chain.from_iterable(map(*each) for each in self._columns))
+        return list(chain.from_iterable(map(read, *columns) for read, columns in self._columns))
 
     def changed_since(self, before: list[Any]) -> list[Any]:
         """The names of the slots, with None for a length or a tensor's elements."""
@@ -162,7 +162,7 @@ class _Pulse:
             if self._alarms[slot] < _MOST_ALARMS:
                 groups[probe[0]][slot] = probe
         self._probes = {slot: probe for group in groups.values() for slot, probe in group.items()}
-        self._columns = [(read, *list(zip(*group.values(), strict=True))[1:]) for read, group in groups.items()]
+        self._columns = [(read, list(zip(*group.values(), strict=True))[1:]) for read, group in groups.items()]
 
 
 def _probes_in(snapshot: Snapshot, closed: dict[int, Any]) -> Iterator[_Probe]:
