@@ -38,7 +38,7 @@ def test_a_resume_is_exact(project, backend, precision):
     assert bool(show(run)["metrics"].get("overflows")) == (precision == "fp16")
 
 
-@pytest.mark.parametrize(("backend", "nproc"), [("zero2", 1), ("zero3", 4)])
+@pytest.mark.parametrize(("backend", "nproc"), [("zero2", 1), long("zero3", 4)])
 def test_another_rank_count_goes_on_and_is_recorded(project, backend, nproc):
     run = train(project, backend, "nproc=2")
     copy = copy_as_if_killed(run, project / "copy")

@@ -56,6 +56,7 @@ def launched(script, *arguments, cwd):
     return said
 
 
+@pytest.mark.long
 def test_both_versions_of_the_documented_port_run_and_learn(tmp_path):
     (tmp_path / "before.py").write_text(code_block("docs/porting.md", "DistributedDataParallel("))
     (tmp_path / "my scripts").mkdir()
@@ -80,6 +81,7 @@ def test_both_versions_of_the_documented_port_run_and_learn(tmp_path):
     assert failed.stderr.startswith("error: after holds another experiment")
 
 
+@pytest.mark.long
 def test_hydras_multirun_makes_one_run_for_each_value(tmp_path):
     (tmp_path / "app.py").write_text(HYDRA_APP)
     (tmp_path / "app.yaml").write_text(
