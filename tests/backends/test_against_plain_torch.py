@@ -39,7 +39,7 @@ STAGE_ONE_OFFLOAD = "deepspeed.config={zero_optimization:{stage:1,offload_optimi
         ("backend=ddp nproc=5", False, False),  # rank 2's one micro-batch has no weight
         long("backend=deepspeed deepspeed.config=zero0", False, False),
         ("backend=deepspeed deepspeed.stage=1", True, False),
-        (f"backend=deepspeed {STAGE_ONE_OFFLOAD}", True, False),
+        long(f"backend=deepspeed {STAGE_ONE_OFFLOAD}", True, False),
         long("backend=deepspeed deepspeed.stage=2", True, False),
         ("backend=deepspeed deepspeed.config=zero2_offload", True, False),
         long("backend=deepspeed deepspeed.config=zero3", True, True),

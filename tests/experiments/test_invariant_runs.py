@@ -8,7 +8,7 @@ from harness import assert_same_run, files_of, kill_9, long, show, started, wait
 EXPERIMENTS = {each.name: each for each in (DYN, SNARF, NARF, DIALOG)}
 
 
-@pytest.fixture(params=[DYN.name, SNARF.name, long(NARF.name), DIALOG.name, "ppo"])
+@pytest.fixture(params=[DYN.name, long(SNARF.name), long(NARF.name), DIALOG.name, long("ppo")])
 def tiny(request, once):
     return EXPERIMENTS.get(request.param) or sentiment(once, request.param)
 

@@ -37,6 +37,7 @@ def test_a_sharded_run_is_resumed_on_another_count_and_verified_on_one_rank(trai
     toolkit("verify", run, "nproc=1", "backend=exact", cwd=programs)
 
 
+@pytest.mark.long
 def test_spectral_norms_view_of_a_weight_does_not_undo_a_restore(project):
     """Under fsdp the view is cut off from its weight. On the default backend it is not."""
     overrides = ("nproc=2", "checkpoint.every=1", "checkpoint.keep=9", "run_dir=run")
