@@ -4,6 +4,7 @@ seed: 0
 device: auto
 backend: exact
 precision: fp32
+arithmetic: native
 threads: 1
 per_rank: []
 

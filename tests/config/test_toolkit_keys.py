@@ -11,7 +11,7 @@ import pytest
 from toolkit.config.compose import compose
 from toolkit.config.files import read_defaults
 from toolkit.config.guarantee import guarantee_of
-from toolkit.config.keys import flatten
+from toolkit.config.keys import differences, flatten, has_identity, identity
 from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
 from toolkit.errors import ToolkitError
 
@@ -25,7 +25,8 @@ def stored(tmp_path):
     """Composes a stored run's config, which lacks the later keys but for those of its `own`."""
 
     def compose_stored(format_version, own, *overrides):
-        config = {key: value for key, value in read_defaults().items() if key not in ("per_rank", "fsdp_blocks")}
+        later = ("per_rank", "fsdp_blocks", "arithmetic")
+        config = {key: value for key, value in read_defaults().items() if key not in later}
         (tmp_path / "hparams.json").write_text(json.dumps(config | {"entry": "mine.main"} | own))
         return compose(str(tmp_path / "hparams.json"), overrides, format_version=format_version)
 
@@ -61,6 +62,39 @@ def test_an_older_run_may_take_up_a_later_operational_key(stored):
     assert (keys.fsdp_blocks, keys.checkpoint.keep_every) == (["Block"], 5)
     with pytest.raises(ToolkitError, match="'fsdp_blocks' is 3, but must be a list"):
         stored(1, {}, "fsdp_blocks=3")
+
+
+@pytest.mark.parametrize("value", ["portable", "modular", {"base": 10}])
+def test_an_older_runs_own_arithmetic_is_not_ours(stored, value):
+    experiment = stored(2, {"arithmetic": value, "precision": "bf16"})
+    assert (experiment.config["arithmetic"], experiment.keys.is_portable) == (value, False)
+
+
+def test_only_a_portable_runs_identity_leaves_out_the_threads(stored):
+    before, native, portable = (
+        stored(*each).config for each in [(2, {}), (3, {}), (3, {}, "arithmetic=portable", "backend=fsdp")]
+    )
+    assert identity(before) == identity(native) != identity(portable)
+    assert differences(native, native | {"threads": 2}) == {"threads": (1, 2)}
+    assert differences(portable, portable | {"threads": 2}) == {}
+    assert has_identity(portable | {"threads": 2}, identity(portable))
+
+
+@pytest.mark.parametrize(
+    ("setting", "remedy"),
+    [
+        ("precision=bf16", "precision=fp32"),
+        ("precision=fp64", "precision=fp32"),
+        ("backend=ddp", "backend=exact or backend=fsdp"),
+        ("backend=deepspeed", "backend=exact or backend=fsdp"),
+        ("determinism.tf32=true", "determinism.tf32=false"),
+        ("determinism.cudnn_benchmark=true", "determinism.cudnn_benchmark=false"),
+        ("determinism.kernels=false", "determinism.kernels=true"),
+    ],
+)
+def test_what_cannot_be_portable_is_refused(stored, setting, remedy):
+    with pytest.raises(ToolkitError, match=f"^{setting} does not go with arithmetic=portable: .* Set {remedy}, or"):
+        stored(3, {}, "arithmetic=portable", setting)
 
 
 def test_a_rank_gets_its_keys_without_the_libraries_that_check_them():

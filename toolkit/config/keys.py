@@ -15,6 +15,7 @@ Config = dict[str, Any]
 LENGTHS = ("steps", "epochs")
 # toolkit writes these into the config of a run that starts from another's weights, or from its whole state.
 INIT_KEY, INIT_DIGEST, BRANCH_DIGEST = "init_from", "init_digest", "branch_digest"
+_ARITHMETIC = "arithmetic"
 # The keys that came after the first release, with their defaults. `compile` is the built-in experiments'.
 _ADDED: Config = {key: getattr(ToolkitKeys(), key) for key in added_after(1)} | {"compile": False}
 _SECRET = re.compile(r"(?<!\\)\$\{oc\.env:(\w+)\}")
@@ -54,6 +55,12 @@ def deepspeed_stage(keys: DeepSpeedKeys) -> int:
     if stage is None and keys.config and isinstance(keys.config, dict):
         stage = flatten(keys.config).get("zero_optimization.stage", 0)
     return stage if stage in (0, 1, 2, 3) else 1
+
+
+def operational_keys(config: Config, format_version: int | None = None) -> frozenset[str]:
+    """The top-level keys that cannot change this config's result."""
+    is_portable = config.get(_ARITHMETIC) == "portable" and _ARITHMETIC not in added_after(format_version)
+    return OPERATIONAL | {"threads"} if is_portable else OPERATIONAL
 
 
 def identity(config: Config) -> str:
@@ -104,7 +111,8 @@ def _defining(config: Config, format_version: int | None = None) -> Config:
     """As the release of that format saw it. None stands for this one."""
     later = added_after(format_version)
     # The weights count, and not where they were found. Without their digest, the key is the experiment's own.
-    ignored = (OPERATIONAL | {INIT_KEY} if config.get(INIT_DIGEST) else OPERATIONAL) - later
+    ignored = operational_keys(config, format_version) | ({INIT_KEY} if config.get(INIT_DIGEST) else set())
+    ignored -= later
     # At its default, a key that came after the first release counts as absent.
     absent = {key: value for key, value in _ADDED.items() if key not in later and format_version != 1}
     flat = flatten({key: value for key, value in config.items() if key not in ignored})

@@ -119,6 +119,7 @@ class ToolkitKeys:
     device: Operational[Literal["auto", "cpu", "cuda"]] = "auto"
     backend: Literal["exact", "fsdp", "ddp", "deepspeed"] = "exact"
     precision: Precision = "fp32"
+    arithmetic: Annotated[Literal["native", "portable"], Since(3)] = "native"
     determinism: DeterminismKeys = field(default_factory=DeterminismKeys)
     threads: Annotated[int, Limits(ge=1, le=1024)] = 1
     deepspeed: DeepSpeedKeys = field(default_factory=DeepSpeedKeys)
@@ -146,6 +147,11 @@ class ToolkitKeys:
     def is_script(self) -> bool:
         """Whether this is the record of an unmodified script, made by `toolkit run`."""
         return not self.entry
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether the bits are the same on any processor, with any number of threads."""
+        return self.arithmetic == "portable"
 
     @property
     def all_tags(self) -> list[str]:

@@ -6,11 +6,19 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from toolkit.config.keys import Config, data_root, dotted
+from toolkit.config.keys import Config, data_root, dotted, flatten
 from toolkit.config.toolkit_keys import Precision
 from toolkit.errors import ToolkitError
 
 PRECISIONS: tuple[str, ...] = get_args(Precision)
+# The values that a portable run may have, and why it may have no others.
+_PORTABLE: dict[str, tuple[tuple[Any, ...], str]] = {
+    "precision": (("fp32",), "the portable kernels compute in float32 alone"),
+    "backend": (("exact", "fsdp"), "that backend's sums and updates are not ours to fix"),
+    "determinism.tf32": ((False,), "only some GPUs have TF32"),
+    "determinism.cudnn_benchmark": ((False,), "it chooses kernels by the clock"),
+    "determinism.kernels": ((True,), "it allows kernels that do not repeat even on one machine"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ def validate(config: Config, unchecked: Collection[str] = ()) -> Config:
     if isinstance(config.get("data"), dict):
         (TEXT | NULL).check("data.root", config["data"].get("root"))
     check_toolkit_keys({key: value for key, value in config.items() if key not in unchecked})
+    if config.get("arithmetic") == "portable" and "arithmetic" not in unchecked:
+        _check_portable(flatten(config))
     if "steps" in config:
         (whole(0) | NULL).check("steps", config["steps"])
     for prefix, batch_size, micro_batch_size in batch_sizes(config):
@@ -78,6 +88,16 @@ def check_batch_sizes(batch_size: Any, micro_batch_size: Any, prefix: str = "") 
             f"{prefix}micro_batch_size={micro_batch_size} does not divide {prefix}batch_size={batch_size}. "
             f"A batch is cut into equal micro-batches: try {prefix}micro_batch_size={divisor}."
         )
+
+
+def _check_portable(flat: Config) -> None:
+    for key, (allowed, reason) in _PORTABLE.items():
+        if flat[key] not in allowed:
+            found, *choices = (f"{key}={str(value).lower()}" for value in (flat[key], *allowed))
+            raise ToolkitError(
+                f"{found} does not go with arithmetic=portable: {reason}. "
+                f"Set {' or '.join(choices)}, or train with arithmetic=native."
+            )
 
 
 def _settle_spellings(config: Config) -> None:
