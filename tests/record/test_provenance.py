@@ -3,9 +3,13 @@ import shutil
 
 import pytest
 
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError
+from toolkit.launcher.placement import rank_environment
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance import machine, toolkit_code
+from toolkit.record.provenance.drift import machine_changes
+from toolkit.record.provenance.places import Places
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.record.provenance.source_files import source_files
 
@@ -49,3 +53,35 @@ def test_a_line_of_gitignore_that_is_no_pattern_is_passed_over(tmp_path):
     (tmp_path / ".gitignore").write_text("data\\\n!\n[z-a].py\nprivate.py\n")
     (tmp_path / "private.py").touch(), (tmp_path / "train.py").touch()
     assert list(source_files(tmp_path, None)) == [tmp_path / "train.py"]
+
+
+def test_torchs_compiled_kernels_are_no_data_wherever_the_caches_lie(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/cache/1000")  # as in our image
+    monkeypatch.setenv("PYTORCH_KERNEL_CACHE_PATH", "/scratch/jit")
+    places = Places.around("/project", [], [])
+    for folder in ("/cache/1000/torch/kernels", "/scratch/jit", "/home/me/.cache/torch/kernels"):
+        assert not places.is_watched(f"{folder}/erfinv_vectorized4_kernel_arch9.0_nvrtc13.0_sass")
+    assert places.is_watched("/cache/1000/torch/hub/checkpoints/resnet50.pth")
+
+
+@pytest.mark.parametrize(
+    "name", ["TORCH_CUDNN_USE_HEURISTIC_MODE_B", "TORCH_DISABLE_NATIVE_JIT", "DISABLE_ADDMM_CUDA_LT"]
+)
+def test_a_resume_chooses_kernels_as_the_run_did(monkeypatch, name):
+    recorded = machine.collect(None, "cuda", {name: "1"})["environment"]
+    assert rank_environment(ToolkitKeys(), recorded)[name] == "1"
+    monkeypatch.setenv(name, "1")
+    assert name not in rank_environment(ToolkitKeys(), {})
+
+
+@pytest.mark.parametrize("imported", [["torch"], None])
+def test_a_package_that_brings_gpu_kernels_counts_without_being_imported(folder, imported):
+    def changes(device, before, after):
+        old, new = (read_provenance(folder) | {"device": device, "packages": each} for each in (before, after))
+        return machine_changes(old, new, imported)
+
+    more = {"nvidia-cutlass-dsl": "4.4", "nvidia-ml-py": "13", "ruff": "1"}
+    assert changes("cuda", {}, more) == ["nvidia-cutlass-dsl: was not installed, is 4.4"]
+    assert changes("cuda", {"helion": "1.2"}, {}) == ["helion: was 1.2, is not installed"]
+    assert changes("cuda", {"helion": "1.2"}, {"helion": "1.3"}) == ["helion: was 1.2, is 1.3"]
+    assert changes("cuda", more, more) == changes("cpu", {}, more) == []

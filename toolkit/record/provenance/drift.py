@@ -1,5 +1,6 @@
 """The differences between two machines' provenance that can change a run's bits."""
 
+import re
 from importlib import metadata
 from typing import Any
 
@@ -13,6 +14,11 @@ _INERT = frozenset(
     | {"tqdm", "typing-extensions", "urllib3", "wandb"}
     | {"annotated-types", "pydantic", "pydantic-core", "typing-inspection"}
 )
+# On a GPU, torch takes kernels from those of the first line if it finds them, and Hugging Face's models from the rest.
+_BRINGS_KERNELS = re.compile(
+    r"(pytorch-)?triton|helion|nvidia-cutlass-dsl|apache-tvm-ffi|nvmath-python"
+    r"|apex|causal-conv1d|mamba-ssm|flash-linear-attention|fla-core|flash-attn(-\d)?|xformers|kernels"
+)
 
 
 def machine_changes(old: Provenance, new: Provenance, imported: list[str] | None) -> list[str]:
@@ -25,8 +31,13 @@ def machine_changes(old: Provenance, new: Provenance, imported: list[str] | None
     flags = set(old["hardware"]["cpu_instructions"]) ^ set(new["hardware"]["cpu_instructions"])
     if flags:
         changes.append(f"CPU instruction sets: {', '.join(sorted(flags))} on one machine only")
+    # Their mere presence chooses kernels, so they count even if they are new, or were never imported.
+    either = old["packages"] | new["packages"] if old["device"] == new["device"] == "cuda" else {}
+    for name in (kernels := list(filter(_BRINGS_KERNELS.fullmatch, either))):
+        if (was := old["packages"].get(name)) != (now := new["packages"].get(name)):
+            changes.append(_change(name, was, now))
     moved = [name for name, version in old["packages"].items() if new["packages"].get(name) != version]
-    moved = [name for name in moved if name not in _INERT and name != "torch"]
+    moved = [name for name in moved if name not in _INERT and name not in ("torch", *kernels)]
     if imported is None:
         changes += [
             _change(name, old["packages"][name], new["packages"][name]) for name in moved if name in new["packages"]
@@ -53,4 +64,4 @@ def _decisive(provenance: Provenance) -> dict[str, Any]:
 
 
 def _change(name: str, old: Any, new: Any) -> str:
-    return f"{name}: was {old}, is {'not installed' if new is None else new}"
+    return f"{name}: was {'not installed' if old is None else old}, is {'not installed' if new is None else new}"

@@ -24,12 +24,14 @@ _SYSTEM = (
 _SHARED_MEMORY = tuple(f"/dev/shm/{name}" for name in ("torch_", "sem.", "psm_", "nccl", "cuda.", "__KMP"))
 _CACHE_VARIABLES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR"),
-    *("CCACHE_DIR", "MPLCONFIGDIR", "XDG_CONFIG_HOME", "HF_TOKEN_PATH", "HF_XET_CACHE"),
+    *("CCACHE_DIR", "MPLCONFIGDIR", "XDG_CONFIG_HOME", "HF_TOKEN_PATH", "HF_XET_CACHE", "PYTORCH_KERNEL_CACHE_PATH"),
 )
+# Below ~/.cache, or wherever XDG_CACHE_HOME has moved that, as it has in our image.
+_TOOL_CACHES = ("fontconfig", "matplotlib", "torch/kernels", "ccache", "pip", "uv")
 _TOOL_FOLDER = re.compile(
     r"/((site|dist)-packages|lib/python3[^/]*|[^/]+\.(egg|dist)-info|torchinductor_[^/]*|torch_extensions"
     r"|\.(git|hg|svn|ssh|gnupg|aws|azure|kube|docker|kaggle|config|triton|nv|ccache|fonts|locks|local/share/fonts)"
-    r"|\.cache/(fontconfig|matplotlib|torch/kernels|ccache|pip|uv)|huggingface/xet|hub/blobs"
+    rf"|\.cache/({'|'.join(_TOOL_CACHES)})|huggingface/xet|hub/blobs"
     r"|(models|datasets|spaces)--[^/]+/(blobs|trees|\.no_exist))/"
 )
 _NEVER_DATA = re.compile(
@@ -82,6 +84,8 @@ class Places:
         whole = systems - {"/usr", "/usr/local", os.path.expanduser("~")}
         installed += [prefix for prefix in whole if not project.startswith(prefix)]
         caches = [os.path.abspath(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
+        if moved := os.environ.get("XDG_CACHE_HOME"):
+            caches += [os.path.abspath(f"{moved}/{name}") for name in _TOOL_CACHES]
         rules = dict.fromkeys(["/dev/shm", "/run/media", *(each for each in named if each.startswith(shared))], DATA)
         for folder in (*_SYSTEM, *installed, *installed_paths(), *caches, *excluded):
             rules[normal(folder)] = rules[os.path.realpath(folder)] = NOTHING
