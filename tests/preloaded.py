@@ -33,6 +33,7 @@ from toolkit.launcher.placement import rank_environment
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.machine import AFFECTS_BITS
 
+import simulated
 from old_kernel import Without
 
 FRESH = "FRESH_INTERPRETERS"
@@ -101,7 +102,7 @@ class Popen(_ForkingPopen):
         if process.env.get(FRESH) or hardware.gpus() or not isinstance(process.preexec_fn, Without | None):
             return False
         if process.command[3] == "toolkit":
-            return _agree(process.env, _USUAL_ENVIRONMENT, _READ_AT_THE_START)
+            return _agree(simulated.without_site(process.env), _USUAL_ENVIRONMENT, _READ_AT_THE_START)
         return _is_a_helper_that_suits(process)
 
     def fork(self, process):
@@ -218,6 +219,8 @@ def _become(process):
         if process.command[3] == "toolkit":  # DeepSpeed's warm-up has added setuptools' own packages
             sys.path[:] = [each for each in sys.path if not each.endswith("_vendor")]
         tempfile.tempdir, sys.argv = None, process.command[3:]
+        if simulated.CARDS in process.env:
+            simulated.install()
         if process.process_group != -1:
             os.setpgid(0, process.process_group)
         if process.preexec_fn:

@@ -20,6 +20,7 @@ from toolkit.config.missing import missing_key
 from toolkit.config.secrets.hiding import reveal
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
+from toolkit.core.device import library_versions
 from toolkit.core.hazards import remove_hazards
 from toolkit.core.hydra_config import set_hydra_config
 from toolkit.core.own_code import is_toolkits
@@ -56,7 +57,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     world = join_world(job, scratch, backend_of(job).world_type)
     context = Context(job, world, events)
     if world.rank == 0:
-        events.versions(_library_versions(world.device))
+        events.versions(library_versions(world.device))
     state = RunState(context)
     replaying = _plug_in_replay(context)
     context.plugins.add(checks_for(context, state))
@@ -92,14 +93,6 @@ def _call(entry: Callable[[Run], Any], run: Run) -> Any:
         if exit_request.code:
             raise ToolkitError(f"The experiment called sys.exit({exit_request.code!r}).") from None
         return None
-
-
-def _library_versions(device: torch.device) -> dict[str, Any]:
-    on_gpu = device.type == "cuda"
-    return {
-        "cudnn": torch.backends.cudnn.version() if on_gpu else None,
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else None,
-    }
 
 
 def _describe(error: BaseException) -> dict[str, str]:

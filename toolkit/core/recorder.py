@@ -15,6 +15,7 @@ import torch
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.core.checkpoint.captured import Captured
 from toolkit.core.data.loader import Loader
+from toolkit.core.device import peak_memory
 from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.protocol.events import Events
@@ -238,8 +239,8 @@ class Meter:
         return Performance(steps, perf_counter() - self._began, samples, max(waits), max(peaks))
 
     def _peak_memory(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
+        if self._device.type != "cpu":
+            return peak_memory(self._device)
         # getrusage would give the peak of the program that started this one. gVisor tells only the present figure.
         found = re.findall(rb"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_bytes())
         return max(map(int, found), default=0) * 1024

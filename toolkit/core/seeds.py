@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
+from toolkit.core.device import generator_of
 from toolkit.system.numpy_random import words_of
 from toolkit.system.pytorch import generator_state
 
@@ -53,7 +54,7 @@ class RandomStreams:
 
     def __init__(self, seed: int, device: torch.device, fills_first_word: bool = False) -> None:
         self.place, self._fills_first_word = Place(seed), fills_first_word
-        self._cuda = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        self._gpu = generator_of(device)
         self._torch_state, self._torch_seed, self._torch_words = generator_state()
         self._spare_numpy: list[np.random.MT19937] = []
 
@@ -63,10 +64,10 @@ class RandomStreams:
         place = self.place
         return (place.seed, place.own_seed) if place.own_seed else place.seed
 
-    def without_cuda(self) -> "RandomStreams":
-        """The same streams, for a worker, which cannot touch CUDA."""
+    def without_gpu(self) -> "RandomStreams":
+        """The same streams, for a worker, which cannot touch the GPU."""
         streams = copy.copy(self)
-        streams._cuda = None
+        streams._gpu = None
         return streams
 
     def seed(self, *key: object) -> None:
@@ -83,15 +84,15 @@ class RandomStreams:
         self._torch_seed[0] = wide_seed
         self._torch_words[:] = words[10:]
         torch.default_generator.set_state(self._torch_state)
-        if self._cuda is not None:
-            self._cuda.manual_seed(wide_seed)
+        if self._gpu is not None:
+            self._gpu.manual_seed(wide_seed)
 
     def position(self) -> int:
         """A hash of where all the generators stand."""
         twister = get_bit_generator()
         numpy_state = words_of(twister).tobytes() if isinstance(twister, np.random.MT19937) else b""
         torch_states = (
-            each.get_state().numpy().tobytes() for each in (torch.default_generator, self._cuda) if each is not None
+            each.get_state().numpy().tobytes() for each in (torch.default_generator, self._gpu) if each is not None
         )
         return hash((random.getstate()[1], *map(zlib.crc32, (numpy_state, *torch_states))))
 
@@ -106,7 +107,7 @@ class RandomStreams:
 
         Only numpy's spare normal number is dropped, which every rank does too.
         """
-        generators = [torch.default_generator] + ([] if self._cuda is None else [self._cuda])
+        generators = [torch.default_generator] + ([] if self._gpu is None else [self._gpu])
         python_state, torch_states = random.getstate(), [each.get_state() for each in generators]
         # Swapping numpy's generator is a hundred times quicker than saving and restoring its state.
         outer, spare = get_bit_generator(), (self._spare_numpy or [np.random.MT19937(0)]).pop()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from toolkit.core.device import collectives_backend, take_card, visible_cards
 from toolkit.errors import ToolkitError
 from toolkit.parallel.world import Hub, World
 from toolkit.protocol.job import COLLECTIVE_TIMEOUT, Job
@@ -19,7 +20,7 @@ def join_world(job: Job, scratch: Path, kind: type[World]) -> World:
     store = _open_store(job, scratch)
     if job.device == "cuda":
         device, uses_nccl = _take_gpu(job, rank, store)
-    backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
+    backend = f"cpu:gloo,{device.type}:{collectives_backend(device)}" if uses_nccl else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
     hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
     return kind(rank, job.world_size, device, uses_nccl, hub)
@@ -65,15 +66,12 @@ def _open_store(job: Job, scratch: Path) -> Any:
 
 def _take_gpu(job: Job, rank: int, store: Any) -> tuple[torch.device, bool]:
     """This rank's device, and whether every rank has a card to itself, without which NCCL does not work."""
-    if not torch.cuda.is_available():
+    if not (cards := visible_cards()):
         raise ToolkitError(
             f"A GPU is present, but torch (CUDA {torch.version.cuda}) cannot use it. "
             "Update the NVIDIA driver, or pass device=cpu."
         )
-    uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count()))
-    store.set(f"gpus/{rank}", " ".join(uuids))
+    store.set(f"gpus/{rank}", " ".join(str(card.uuid) for card in cards))
     visible = [store.get(f"gpus/{each}").decode().split() for each in range(job.world_size)]
-    chosen = assign_gpus(visible, job.keys.share_gpus)
-    torch.cuda.set_device(chosen[rank])
-    card = torch.cuda.get_device_properties(chosen[rank])
-    return torch.device("cuda", chosen[rank]), nccl_can_join(store, rank, job.world_size, card)
+    index = assign_gpus(visible, job.keys.share_gpus)[rank]
+    return take_card(index), nccl_can_join(store, rank, job.world_size, cards[index])

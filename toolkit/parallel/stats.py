@@ -34,7 +34,7 @@ class DeviceStats:
             facts, numbers = b"", numbers[:0]
         front = torch.frombuffer(bytearray((head + facts).ljust(capacity - len(numbers))), dtype=torch.uint8)
         # A copy from memory that is not pinned would wait for the GPU.
-        front = front.pin_memory().to(numbers.device, non_blocking=True) if numbers.is_cuda else front
+        front = front if numbers.is_cpu else front.pin_memory().to(numbers.device, non_blocking=True)
         return torch.cat([front, numbers])
 
 

@@ -138,7 +138,7 @@ def in_own_memory(gradients: list[Tensor]) -> list[Tensor]:
 
     A CUDA graph, such as torch.compile's reduce-overhead makes, writes each pass's gradients to the same memory.
     """
-    lent = [place for place, each in enumerate(gradients) if each.is_cuda or _is_shared(each)]
+    lent = [place for place, each in enumerate(gradients) if not each.is_cpu or _is_shared(each)]
     copies = dict(zip(lent, clones([gradients[place] for place in lent]), strict=True)) if lent else {}
     return [copies.get(place, each) for place, each in enumerate(gradients)]
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from toolkit.core.checkpoint.tensor_files import is_storable
+from toolkit.core.device import is_on_gpu
 from toolkit.errors import ToolkitError
 from toolkit.parallel.shards import Shard
 
@@ -53,7 +54,7 @@ def _pack(value: Any, name: str, tensors: dict[str, Any], special: SpecialPackin
         while name in tensors:  # the keys 1 and "1" spell one path
             name += "'"
         tensors[name] = value
-        return {"tensor": name, "on_gpu": (value.values if isinstance(value, Shard) else value).is_cuda}
+        return {"tensor": name, "on_gpu": is_on_gpu(value.values if isinstance(value, Shard) else value)}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, torch.dtype):

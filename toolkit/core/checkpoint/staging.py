@@ -1,6 +1,7 @@
 """Host memory for a checkpoint's copy of the state, used again by each save."""
 
 import mmap
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.core.device import is_on_gpu, mark_work_so_far
 from toolkit.system.linux import MADV_FREE, MADV_HUGEPAGE, MADV_WIPEONFORK, advise
 
 _LARGE = 2**20
@@ -24,7 +26,7 @@ class Staging:
         self._used = 0
         self._preparing: Thread | None = None
         self._gpu: torch.device | None = None
-        self._copied: torch.Event | None = None
+        self._wait_for_copies: Callable[[], None] | None = None
 
     def prepare(self, size: int) -> None:
         """Fault in about what the first checkpoint will take, while the first steps run."""
@@ -53,7 +55,7 @@ class Staging:
         """Contiguous copies on the CPU, valid from `wait` until `release`."""
         copies, large = [], []
         for tensor in (each.detach() for each in tensors):
-            if tensor.is_cuda:
+            if is_on_gpu(tensor):
                 # torch pins this memory, and keeps it for the next time. The host does not wait.
                 copies.append(tensor.to("cpu", non_blocking=True, memory_format=torch.contiguous_format))
                 self._gpu = tensor.device
@@ -67,12 +69,12 @@ class Staging:
         return copies
 
     def end(self) -> None:
-        self._copied = torch.cuda.current_stream(self._gpu).record_event() if self._gpu else None
+        self._wait_for_copies = mark_work_so_far(self._gpu) if self._gpu else None
 
     def wait(self) -> None:
         """For the thread that writes. The GPU makes the copies before the next step's work, in its own order."""
-        if self._copied:
-            self._copied.synchronize()
+        if self._wait_for_copies:
+            self._wait_for_copies()
 
     def release(self) -> None:
         if self._block:

@@ -74,7 +74,7 @@ class IndexedLoader(Loader):
             if weights is None
             else WeightedOrder(weights, self.size, seed, name)
         )
-        streams = context.streams.without_cuda() if workers else context.streams
+        streams = context.streams.without_gpu() if workers else context.streams
         self._source = _MicroBatches(dataset, self._order, micro_batch_size, collate, streams, name)
         self._dataset, self._contents = dataset, _hash_if_in_memory(dataset)
         self._collate = collate
@@ -165,7 +165,7 @@ class IndexedLoader(Loader):
                 collate_fn=_unchanged,
                 num_workers=self.workers,
                 prefetch_factor=math.ceil(self._prefetch * len(self._own) / self.workers),
-                pin_memory=self._context.world.device.type == "cuda",
+                pin_memory=self._context.world.device.type != "cpu",
                 multiprocessing_context="fork",
                 worker_init_fn=_leave_stopping_to_the_rank,
             )

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from toolkit.core.device import HOST, start_upload
 from toolkit.core.tensors import aligned, map_tensors
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,7 +33,7 @@ class Precision:
 
     def start_upload(self, inputs: Any) -> Callable[[], Any]:
         """Returns a function that gives the inputs on a GPU and has it wait for them. The host waits for nothing."""
-        return _start_upload(inputs, self._device) if self._device.type == "cuda" else lambda: inputs
+        return (lambda: inputs) if self._device == HOST else start_upload(inputs, self._device)
 
     def widen(self, inputs: Any) -> Any:
         """The dtypes of `place_inputs`, wherever the tensors are."""
@@ -50,30 +50,3 @@ class Precision:
 
     def _dtype_for(self, tensor: Tensor) -> torch.dtype:
         return torch.float64 if self.name == "fp64" and tensor.is_floating_point() else tensor.dtype
-
-
-def _start_upload(inputs: Any, device: torch.device) -> Callable[[], Any]:
-    """From pinned memory and on a stream of its own, while the GPU computes with earlier inputs."""
-    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
-
-    def send(tensor: Tensor) -> Tensor:
-        if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
-            return tensor
-        pinned = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-        with torch.cuda.stream(copying):
-            copy = pinned.to(device, non_blocking=True)
-        copy.record_stream(computing)  # or its memory could go to the next copy while a kernel still reads it
-        return copy
-
-    copies, done = map_tensors(send, inputs), copying.record_event()
-
-    def arrived() -> Any:
-        computing.wait_event(done)
-        return copies
-
-    return arrived
-
-
-@cache
-def _copy_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)

@@ -20,6 +20,7 @@ import xxhash
 from torch import Tensor
 
 from toolkit.core.checksum import checksum
+from toolkit.core.device import gpu_generators
 from toolkit.core.tensors import SCALARS, as_bytes, span_of
 from toolkit.core.variables.data_types import is_data_type, is_harmless_type
 from toolkit.system.bytecode import needed_variables
@@ -82,7 +83,7 @@ def mark_of(thing: Any, glance: bool = False) -> object:
     if isinstance(thing, _READERS):
         return _position_in(thing)
     if isinstance(thing, GENERATORS):
-        is_global = any(thing is each for each in (*GLOBAL_GENERATORS.values(), *torch.cuda.default_generators))
+        is_global = any(thing is each for each in (*GLOBAL_GENERATORS.values(), *gpu_generators()))
         state = None if is_global else contents_of(thing)
         return mark_of(state) if isinstance(state, Tensor) else _hash_of_pickle(state)
     if glance and np.prod(shape := getattr(thing, "shape", _SAMPLED + 1)) > _SAMPLED:
