@@ -2,6 +2,8 @@
 
 import json
 import re
+from copy import deepcopy
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -72,6 +74,11 @@ def read_config(path: Path) -> tuple[DictConfig, str]:
 
 
 def read_defaults() -> Config:
+    return deepcopy(_defaults())
+
+
+@cache
+def _defaults() -> Config:
     return cast(Config, OmegaConf.to_container(read_config(BUILT_IN / f"{DEFAULTS}.yaml")[0]))
 
 

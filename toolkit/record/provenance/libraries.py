@@ -15,6 +15,7 @@ import sysconfig
 from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
+from itertools import takewhile
 
 _TOOLKIT = os.path.normpath(f"{__file__}/../../..")
 # toolkit cannot start without these, so no project has a module of its own under such a name.
@@ -43,12 +44,12 @@ def is_installed(path: str, project: str) -> bool:
     """Whether a version stands for this file or folder, so that the record neither copies nor hashes it."""
     if f"{path}/".startswith(f"{_TOOLKIT}/"):
         return not f"{path}/".startswith(f"{_TOOLKIT}/experiments/")
-    for folder, name in _steps_up(path):
-        if f"{folder}/{name}" == project:  # it is the user's, whatever lies around it
-            break
-        if f"{folder}/{name}" in library_folders() or (_is_searched(folder) and name in installed_in(folder)):
-            return True
-    return False
+    # The project is the user's, whatever lies around it.
+    steps = list(takewhile(lambda step: "/".join(step) != project, _steps_up(path)))
+    # The environment comes first, since `installed_in` would read the list of files of every package in it.
+    if not library_folders().isdisjoint(map("/".join, steps)):
+        return True
+    return any(_is_searched(folder) and name in installed_in(folder) for folder, name in steps)
 
 
 def is_in_environment(path: str) -> bool:
