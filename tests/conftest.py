@@ -1,5 +1,6 @@
 import compileall
 import fcntl
+import gc
 import os
 import shutil
 import subprocess
@@ -17,6 +18,17 @@ from harness import ROOT, copy_project, toolkit  # noqa: E402
 def pytest_sessionstart():
     # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile toolkit again.
     compileall.compile_dir(ROOT / "toolkit", quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers. The garbage collector would walk their objects again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(optionalhook=True)

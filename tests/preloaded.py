@@ -28,10 +28,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from toolkit.config.files import read_defaults
 from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.launcher.placement import rank_environment
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.machine import AFFECTS_BITS
+from toolkit.record.provenance.toolkit_code import installed_hash
 
 import simulated
 from old_kernel import Without
@@ -41,6 +43,8 @@ _PYTHON = [sys.executable, "-P", "-m"]
 _MODULES = [
     *("toolkit.commands.sweep", "toolkit.commands.evaluate", "toolkit.replay.proof", "toolkit.cli.main"),
     *("toolkit.rank", "toolkit.trackers.tensorboard", "torch._dynamo", "torch._inductor.config"),
+    *("toolkit.replay.image", "toolkit.script.replaying", "toolkit.config.secrets.files", "toolkit.trackers.feed"),
+    *("numpy.ctypeslib", "pydantic.dataclasses"),
 ]
 _READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH_(?!EXTENSIONS_DIR)|DS_|LC_|LANG|HOME|XDG|CUDA|LD_).*")
 _CHOOSES_KERNELS = re.compile(rf"{AFFECTS_BITS.pattern}|\w+_NUM_THREADS")
@@ -168,6 +172,8 @@ def serve(modules):
     for module in modules:
         import_module(module)
     _warm_up_hydra()
+    read_defaults()
+    installed_hash()
     tests = socket.socket(fileno=os.dup(0))
     tests.send(b"ready")
     while (received := socket.recv_fds(tests, 2**20, 253))[0]:
@@ -191,12 +197,14 @@ def serve(modules):
 
 
 def _warm_up_hydra():
+    from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.core.plugins import Plugins
     from omegaconf.grammar_parser import parse
 
     Plugins.instance()
     for text in ("${hydra.job.name}/${a.b_c}", "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "${oc.env:A_B,null}"):
         parse(text)
+    OverridesParser.create().parse_overrides(["run_dir=runs/a-1", "steps=20", "+a.b_c=0.5", "entry=a.b", "a=[true]"])
 
 
 @functools.cache

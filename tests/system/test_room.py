@@ -16,11 +16,7 @@ EXCEPTIONS = {
     "commands/doctor_versions.py": "The image's build runs it before toolkit is there.",
     "experiments/compiling.py": "Experiments use toolkit's public names alone, as a user's would.",
 }
-SOURCES = {
-    str(path.relative_to(ROOT / "toolkit")): list(ast.walk(ast.parse(path.read_text())))
-    for path in (ROOT / "toolkit").rglob("*.py")
-    if path.parent.name != "system"
-}
+IN_THE_ROOM = {*re.findall(r'[."](_[a-z]\w+)', (ROOT / "toolkit/system/pytorch.py").read_text())}
 
 
 def defined(node):
@@ -30,12 +26,8 @@ def defined(node):
     return None
 
 
-METHODS = {node.name for nodes in SOURCES.values() for node in nodes if isinstance(node, ast.FunctionDef)}
-IN_THE_ROOM = {*re.findall(r'[."](_[a-z]\w+)', (ROOT / "toolkit/system/pytorch.py").read_text())}
-
-
 def private_names(node, own):
-    """What it imports, or takes from an object that is not toolkit's. `own` has the names that its file defines."""
+    """What it imports, or takes from an object that is not toolkit's. `own` has the names that toolkit defines."""
     match node:
         case ast.Import(names=names):
             return [each.name for each in names if PRIVATE_MODULES.fullmatch(each.name)]
@@ -45,15 +37,21 @@ def private_names(node, own):
         case ast.Attribute(value=ast.Name(id="self" | "cls")):
             return []
         case ast.Attribute(attr=name) if re.match(r"_[A-Za-z]", name) and name not in DOCUMENTED:
-            return [name] if name in IN_THE_ROOM or not (name in own or name in METHODS) else []
+            return [name] if name in IN_THE_ROOM or name not in own else []
         case ast.Constant(value=str(name)) if name in IN_THE_ROOM:  # for getattr
             return [name]
     return []
 
 
 def uses():
-    for path, nodes in SOURCES.items():
-        own = set(map(defined, nodes))
+    sources = {
+        str(path.relative_to(ROOT / "toolkit")): list(ast.walk(ast.parse(path.read_text())))
+        for path in (ROOT / "toolkit").rglob("*.py")
+        if path.parent.name != "system"
+    }
+    methods = {node.name for nodes in sources.values() for node in nodes if isinstance(node, ast.FunctionDef)}
+    for path, nodes in sources.items():
+        own = methods | set(map(defined, nodes))
         yield from (f"{path}:{node.lineno}: {name}" for node in nodes for name in private_names(node, own))
 
 
