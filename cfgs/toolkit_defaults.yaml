@@ -24,6 +24,7 @@ workers: 0
 prefetch: 2
 fsdp_blocks: null
 timeout: 1800
+max_minutes: null
 max_restarts: 0
 run_dir: null
 console: auto

@@ -59,6 +59,7 @@ def make_job(
         has_other_inputs=changed,
         extended=bool(start.extended or (origin and origin.is_extension)),
         branches=origin is not None,
+        deadline=experiment.composed_at + 60 * keys.max_minutes if keys.max_minutes and not start.replay else None,
     )
 
 

@@ -13,7 +13,7 @@ from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import EXACT, RECORDED, guarantee_of
 from toolkit.config.keys import identity
 from toolkit.launcher.supervisor import Outcome
-from toolkit.protocol.events import Change, Doubt, Event, NeedsOneRank, Versions
+from toolkit.protocol.events import Change, Doubt, Event, FollowsTheClock, NeedsOneRank, Versions
 from toolkit.protocol.job import Replay
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import now, write_json
@@ -93,6 +93,14 @@ class AttemptRecord:
                 )
         elif isinstance(event, NeedsOneRank) and (text := self._keep(event.text, self._manifest.needs_one_rank)):
             self._say(f"{text}\nThat is right on one rank, so resume, verify and reproduce will use one rank too.")
+        elif isinstance(event, FollowsTheClock) and self._manifest.guarantee != RECORDED:
+            self._manifest.guarantee = RECORDED
+            self._folder.write_manifest(self._manifest)
+            self._say(
+                "The experiment has read a clock, so what it broadcasts may differ in another run."
+                f"{self._secrets.hide(event.line)}\nThe run's guarantee is now '{RECORDED}'. It keeps those values, "
+                "and resume, verify and reproduce use them. To stop in time and stay exact, set max_minutes."
+            )
 
     def end(self, outcome: Outcome) -> None:
         self._attempt.status, self._attempt.ended, self._attempt.error = outcome.status, now(), outcome.error

@@ -1,5 +1,6 @@
 """The checks that a run gets. To add one, subclass `Plugin` in a file of this folder, and list it here."""
 
+from toolkit.checks.broadcasts import BroadcastRecord
 from toolkit.checks.buffers import BufferCheck
 from toolkit.checks.clocks import Clocks
 from toolkit.checks.data import DataCheck
@@ -30,4 +31,6 @@ def checks_for(context: Context, state: RunState) -> list[Plugin]:
         checks.append(InputCheck(context, state))
     if trains and not (job.replay or job.debug) and guarantee_of(job.keys) != RECORDED:
         checks.append(SeamCheck(context, state, clocks, leftovers))
+    if trains and context.world.rank == 0:  # last, so that the others have one number on all ranks
+        checks.append(BroadcastRecord(context, clocks))
     return checks

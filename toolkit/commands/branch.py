@@ -228,8 +228,8 @@ def _inherit(parent: RunFolder, folder: RunFolder, held: list[HeldCheckpoint]) -
     _copy_outputs(parent, held[0], kept.output)
     shutil.copytree(kept.output, folder.output, symlinks=True, dirs_exist_ok=True)
     begin_at_branch_point(folder, parent, held[0].step)
-    if parent.imports.exists():
-        shutil.copyfile(parent.imports, folder.imports)
+    for file in filter(Path.exists, (parent.imports, parent.broadcasts)):
+        shutil.copyfile(file, folder.part(file.name))
 
 
 def _copy_outputs(parent: RunFolder, held: HeldCheckpoint, target: Path) -> None:

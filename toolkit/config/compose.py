@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -46,6 +47,8 @@ class Experiment:
     notices: list[str] = field(default_factory=list)
     # Of the stored run whose config this is. None for a new run.
     format_version: int | None = None
+    # By the monotonic clock. `max_minutes` counts from here, so a command's restarts and a sweep's runs share it.
+    composed_at: float = field(default_factory=monotonic, compare=False)
 
     @property
     def keys(self) -> ToolkitKeys:

@@ -134,6 +134,7 @@ class ToolkitKeys:
     prefetch: Operational[Count] = 2
     fsdp_blocks: Operational[Annotated[ClassNames, Since(2)]] = None
     timeout: Operational[Positive | None] = 1800
+    max_minutes: Operational[Annotated[Positive | None, Since(3)]] = None
     max_restarts: Operational[Whole] = 0
     run_dir: Operational[Text | None] = None
     console: Operational[Literal["auto", "bar", "plain", "file"]] = "auto"

@@ -27,7 +27,7 @@ class Loop:
         self._context, self._state = context, state
         self._trains = context.job.mode == TRAIN
         self.phase, self.step, self.total = BEFORE, 0, 0
-        self.stop = Stop()
+        self.stop = Stop(context)
         self._steps_taken = 0
         self._step_is_open = False
         # What has been logged and is not yet in a row of the record.
@@ -69,8 +69,10 @@ class Loop:
         context, is_last = self._context, left_early or self.step == self.total
         row, pictures = self._close_row()
         hooks = context.plugins.start("step_ended", is_watched(self._steps_taken) or is_last, row, left_early)
+        if self.stop.has_deadline and not is_last:
+            self.stop.heed_the_deadline()
         own = self._recorder.checkpoint_is_due(row), self.stop.is_requested, self._meter.usage(is_last), hooks.values
-        by_rank = context.world.gather(f"the end of step {self.step}", own)
+        by_rank = context.world.gather(f"{'a break in' if left_early else 'the end of'} step {self.step}", own)
         saves, stops, usages, of_plugins = zip(*by_rank, strict=True)
         hooks.resume(of_plugins)
         if self.stop.has_saved:

@@ -45,6 +45,9 @@ class Plugin:
     def logged(self, given: dict[str, Any], values: Row) -> None:
         """By `run.log`, as the experiment gave them and as they are stored."""
 
+    def broadcasting(self, step: int, call: str, text: str) -> str | None:
+        """On rank 0, with the JSON that `run.broadcast` is to send. What this returns is sent in its place."""
+
     def step_ended(self, row: Row, left_early: bool) -> Hook | None:
         """Before the row is written. It may `yield` once."""
 
@@ -99,7 +102,7 @@ class Plugins:
         self._at: dict[str, dict[int, Plugin]] = {name: {} for name in vars(Plugin)}
 
     def add(self, plugins: Iterable[Plugin]) -> None:
-        """All ranks add the same, in the same order."""
+        """All ranks add the same, in the same order. One that never yields may come last on some alone."""
         for plugin in plugins:
             for name, listening in self._at.items():
                 if getattr(type(plugin), name, None) is not getattr(Plugin, name, None):

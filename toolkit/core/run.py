@@ -1,5 +1,6 @@
 """The object that an experiment's `main` gets."""
 
+import json
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from torch import nn
 from toolkit.config.keys import Config
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
+from toolkit.core.checkpoint.kept import as_json
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
 from toolkit.core.data.indexed import IndexedLoader, is_indexed
@@ -206,6 +208,17 @@ class Run:
             line = self._loop.phase + self._context.own_code.here()
             return Mapped(self._context, line, self._next_key("map"), fn, items, batch_size, collate).run()
 
+    def broadcast(self, value: T) -> T:
+        """Rank 0's `value` on every rank, so that all can act on it. It must fit JSON; an array becomes a list."""
+        context, text = self._context, ""
+        context.require_all_ranks("run.broadcast")
+        phase, _, _, number = self._next_key("broadcast")
+        if self.is_main:
+            text = as_json("run.broadcast cannot send its value", value, default=_as_list)
+            text = next(filter(None, context.plugins.tell("broadcasting", self.step, f"{phase} {number}", text)), text)
+        rank_zeros: T = json.loads(context.world.gather("run.broadcast", text)[0])
+        return rank_zeros
+
     def load_best(self) -> int:
         """After the loop, give the models and tracked modules the best checkpoint's weights. Returns its step."""
         self._context.require_all_ranks("run.load_best")
@@ -267,3 +280,9 @@ class Run:
                 f"run.log takes numbers, text and pictures, but '{name}' {found}. Write it to run.output_dir."
             )
         return storable(value)
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds {type(value).__name__}")
+    return value.tolist()

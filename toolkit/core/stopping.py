@@ -1,9 +1,10 @@
-"""How a loop ends before its last step: by a stop signal, which waits for the step's end, or by `break`."""
+"""How a loop ends before its last step: at a step's end, by a stop signal or `max_minutes`, or by `break`."""
 
 import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from time import monotonic
 
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.checksum import checksum
@@ -19,10 +20,17 @@ class Interrupted(BaseException):
 class Stop:
     """Outside the loop there is nothing to save, so a signal acts as usual there."""
 
-    def __init__(self) -> None:
-        self.is_requested = False
+    def __init__(self, context: Context) -> None:
+        self._context, self._deadline = context, None if context.world.rank else context.job.deadline
+        self.has_deadline, self.is_requested = self._deadline is not None, False
         # The stop's checkpoint is on the disk, and nothing of any further step is kept.
         self.has_saved = False
+
+    def heed_the_deadline(self) -> None:
+        """At the end of a step. So each attempt takes one, however long its set-up was."""
+        if self._deadline is not None and monotonic() > self._deadline:
+            self._deadline, self.is_requested = None, True
+            self._context.notify(f"Saving and stopping, since max_minutes={self._context.keys.max_minutes} are over.")
 
     def deferring_signals(self) -> AbstractContextManager[None]:
         return _deferring(lambda *_: setattr(self, "is_requested", True))

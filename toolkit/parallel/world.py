@@ -73,7 +73,8 @@ class World:
             if other != purposes[0]:
                 raise ToolkitError(
                     f"Rank 0 is at {purposes[0]} while rank {rank} is at {other}. All ranks must make the same "
-                    "calls in the same order: look for one under 'if run.is_main'."
+                    "calls in the same order: look for one under 'if run.is_main'. To act on a clock, or on anything "
+                    "else that ranks may see differently, pass it through run.broadcast."
                 )
         return list(values)
 

@@ -81,6 +81,13 @@ class NeedsOneRank:
 
 
 @dataclass(frozen=True)
+class FollowsTheClock:
+    """The experiment has read a clock, and hands a value of rank 0 to all ranks on the quoted line."""
+
+    line: str
+
+
+@dataclass(frozen=True)
 class Failure:
     message: str
     # Empty where the experiment was refused its input.
@@ -97,7 +104,9 @@ class Exit:
     code: int
 
 
-Event = Alive | Patience | Progress | Notice | Versions | Change | Doubt | NeedsOneRank | Failure | Exit
+Event = (
+    Alive | Patience | Progress | Notice | Versions | Change | Doubt | NeedsOneRank | FollowsTheClock | Failure | Exit
+)
 Listener = Callable[[Event], None]
 _TYPES: dict[str, type[Event]] = {kind.__name__: kind for kind in get_args(Event)}
 

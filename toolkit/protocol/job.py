@@ -77,6 +77,8 @@ class Job:
     extended: bool = False
     # The checkpoint is another run's, at which this one branches off.
     branches: bool = False
+    # When `max_minutes` are over, by the monotonic clock of rank 0's machine.
+    deadline: float | None = None
     replay: Replay | None = None
     store: Store | None = None
 

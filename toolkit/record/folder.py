@@ -167,6 +167,7 @@ class RunFolder:
     hparams = _Part("hparams.json")
     metrics = _Part("metrics.jsonl")
     seam = _Part("seam.jsonl")
+    broadcasts = _Part("broadcasts.jsonl")
     data_hashes = _Part("data.json")
     imports = _Part("imports.json")
     outputs = _Part("outputs.json")

@@ -33,7 +33,7 @@ class KeptValues:
     def _find_or_make(self, name: str, make: Callable[[], Any], inherit: bool) -> str:
         job = self._context.job
         if name not in self._stored or not (job.checkpoint or inherit):
-            return _as_json(name, make())
+            return as_json(f"run.keep cannot store '{name}'", make())
         if job.branches or not job.checkpoint:
             self._context.notify(f"'{name}' comes with the parent's weights, and is not made anew.")
         return reveal(self._stored[name].encode()).decode()
@@ -46,10 +46,8 @@ class KeptValues:
         return dict(json.loads(path.read_bytes())) if checkpoint and path.exists() else {}
 
 
-def _as_json(name: str, value: Any) -> str:
+def as_json(refusal: str, value: Any, default: Callable[[Any], Any] | None = None) -> str:
     try:
-        return json.dumps(value)
+        return json.dumps(value, default=default)
     except (TypeError, ValueError) as error:
-        raise ToolkitError(
-            f"run.keep cannot store '{name}': {error}. Return text, numbers, and lists or dicts of these."
-        ) from None
+        raise ToolkitError(f"{refusal}: {error}. Return text, numbers, and lists or dicts of these.") from None
