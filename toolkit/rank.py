@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -68,13 +68,26 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     if context.removes_hazards:
         remove_hazards(context.unseeded, context.own_seed)
     events.alive()
-    with replaying():
+    with _arithmetic(keys.arithmetic, world.device), replaying():
         context.streams.seed("import")
         run, entry = Run(context, state), load_entry(keys.entry)
         set_hydra_config(job)
         context.own_seed.enter_streams(world, "the experiment's start")  # those at the top of its module
         run._execute(partial(_call, entry))
     world.leave()
+
+
+@contextmanager
+def _arithmetic(kind: str, device: torch.device) -> Iterator[None]:
+    if kind == "native":
+        yield
+        return
+    from toolkit.arithmetic.portable.install import portable_arithmetic
+    from toolkit.arithmetic.portable.probe import require_stored_hashes
+
+    with portable_arithmetic(device):
+        require_stored_hashes(device)
+        yield
 
 
 def _plug_in_replay(context: Context) -> Callable[[], AbstractContextManager[None]]:

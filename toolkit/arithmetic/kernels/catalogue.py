@@ -28,7 +28,7 @@ def refused_on_cuda() -> dict[str, StandIn]:
         "upsample_bicubic2d_backward": partial(resampling.interpolation_backward, resampling.cubic),
         "_upsample_bilinear2d_aa_backward": partial(resampling.interpolation_backward, resampling.smoothed_linear),
         "_upsample_bicubic2d_aa_backward": partial(resampling.interpolation_backward, resampling.smoothed_cubic),
-        "avg_pool3d_backward": resampling.average_pool_backward,
+        "avg_pool3d_backward": partial(resampling.average_pool_backward, 3),
         **{f"reflection_pad{n}d_backward": partial(resampling.pad_backward, resampling.reflected) for n in (1, 2, 3)},
         **{f"replication_pad{n}d_backward": partial(resampling.pad_backward, resampling.replicated) for n in (1, 2, 3)},
         "adaptive_max_pool2d_backward": partial(indexing.max_pool_backward, 2),

@@ -38,21 +38,46 @@ def operation(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
+def override(library: torch.library.Library, name: str, key: str, kernel: StandIn) -> None:
+    """For as long as `library` lives. The kernel's first argument is the call's set of dispatch keys."""
+    # In torch 2.11, `library.impl` would forbid anyone else to register a kernel for the same operation.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is overridden
+        library.m.impl(name, key, kernel, True)  # type: ignore[union-attr]
+
+
+def with_outputs(schema: Any, stand_in: StandIn) -> StandIn:
+    """Writes the results where an in-place or `out=` variant wants them. It hands on `NotImplemented`."""
+    written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    if not written or not schema.returns:
+        return stand_in
+
+    def in_place(target: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stand_in(target, *args, **kwargs)
+        return result if result is NotImplemented or result is target else target.copy_(result)
+
+    def into_outputs(*args: Any, **kwargs: Any) -> Any:
+        outputs = [kwargs.pop(each.name) for each in written]
+        if (results := stand_in(*args, **kwargs)) is NotImplemented:
+            return results
+        for output, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
+            (output if output.shape == result.shape else output.resize_(result.shape)).copy_(result)
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    return into_outputs if written[0].kwarg_only else in_place
+
+
 def _register(key: str, stand_ins: Mapping[str, StandIn], choose: Callable[[Any, StandIn], StandIn]) -> None:
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
-        for name, stand_in in stand_ins.items():
-            try:
-                op = operation(name)
-                kernel = choose(torch.library.get_kernel(op, key), _as_a_kernel(op, stand_in, key.lower()))
-                # Called from within a compiled function, a kernel must not be compiled in its turn.
-                kernel = torch.compiler.disable(kernel)
-                # In torch 2.11, `library.impl` would forbid anyone else to register a kernel for the same operation.
-                library.m.impl(op.name(), key, kernel, True)  # type: ignore[union-attr]
-            except (AttributeError, TypeError, RuntimeError) as error:
-                left_out[name] = error
+    for name, stand_in in stand_ins.items():
+        try:
+            op = operation(name)
+            writing = with_outputs(op._schema, _without_autocast(stand_in, key.lower()))
+            kernel = choose(torch.library.get_kernel(op, key), writing)
+            # Called from within a compiled function, a kernel must not be compiled in its turn.
+            override(library, op.name(), key, torch.compiler.disable(kernel))
+        except (AttributeError, TypeError, RuntimeError) as error:
+            left_out[name] = error
     if names := [name for name in stand_ins if name in left_out]:
         logging.getLogger("toolkit").warning(
             f"torch {torch.__version__} does not take toolkit's repeatable {key} kernels for {', '.join(names)} "
@@ -80,19 +105,9 @@ def _whenever_strict(original: Any, stand_in: StandIn) -> StandIn:
     return kernel
 
 
-def _as_a_kernel(op: Any, stand_in: StandIn, device_type: str) -> StandIn:
-    """Writes the results where an in-place or `out=` variant wants them."""
-    written = [each for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
-    is_in_place = bool(written) and not written[0].kwarg_only
-
+def _without_autocast(stand_in: StandIn, device_type: str) -> StandIn:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        outputs = args[:1] if is_in_place else [kwargs.pop(each.name) for each in written]
         with torch.autocast(device_type, enabled=False):
-            results = stand_in(*args, **kwargs)
-        if not outputs:
-            return results
-        for output, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
-            (output if output.shape == result.shape else output.resize_(result.shape)).copy_(result)
-        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+            return stand_in(*args, **kwargs)
 
     return kernel

@@ -1,6 +1,7 @@
-"""The backward pass of `grid_sample`, in two and three dimensions."""
+"""`grid_sample` in two and three dimensions. Only portable arithmetic needs the forward pass."""
 
 import math
+from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ class _Axis(NamedTuple):
     slopes: Tensor  # of the weights, with respect to the grid
 
 
+def forward(inputs: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    points, values = grid.flatten(1, -2), inputs.flatten(2)
+    result = inputs.new_empty(*values.shape[:2], points.shape[1])
+    for piece, axes, places in _taps(inputs, points, mode, padding, align_corners):
+        result[:, :, piece] = (_read(values, places) * _joint([each.weights for each in axes])[:, None]).sum(3)
+    return result.unflatten(2, grid.shape[1:-1])
+
+
 def backward(
     grad: Tensor, inputs: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool, wanted: list[bool]
 ) -> tuple[Tensor | None, Tensor]:
@@ -33,19 +42,13 @@ def backward(
     sums = inputs.new_zeros(batch * cells if wanted[0] else 0, channels, dtype=dtype)
     grid_grad = grid.new_zeros(points.shape)
     firsts = torch.arange(batch, device=grid.device).view(-1, 1, 1) * cells
-    for piece in pieces(points.shape[1], batch * _TAPS[mode] ** len(sizes) * (channels + _INDEX_COST)):
-        # A grid names the last axis first.
-        coordinates = points[:, piece].to(dtype).unbind(-1)[::-1]
-        axes = [_axis(*each, mode, padding, align_corners) for each in zip(coordinates, sizes, strict=True)]
-        places, own_grads = axes[0].places, grads[:, :, piece].to(dtype)
-        for axis, size in zip(axes[1:], sizes[1:], strict=True):
-            places = (places[..., None] * size + axis.places[..., None, :]).flatten(2)
+    for piece, axes, places in _taps(inputs, points, mode, padding, align_corners):
+        own_grads = grads[:, :, piece].to(dtype)
         if wanted[0]:
             terms = _joint([each.weights for each in axes])[..., None] * own_grads.mT.contiguous()[:, :, None]
             sums.index_add_(0, (firsts + places).flatten(), terms.flatten(0, 2))
         if wanted[1] and mode != NEAREST:
-            read = values.gather(2, places.flatten(1)[:, None].expand(-1, channels, -1)).unflatten(2, places.shape[1:])
-            pulls = (read * own_grads[..., None]).sum(1)
+            pulls = (_read(values, places) * own_grads[..., None]).sum(1)
             for index, axis in enumerate(axes):
                 slopes = _joint([each.slopes if each is axis else each.weights for each in axes])
                 grid_grad[:, piece, -1 - index] = (pulls * slopes).where(slopes != 0, 0).sum(2)
@@ -57,6 +60,25 @@ def backward(
 
 def cudnn_backward(inputs: Tensor, grid: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor]:
     return backward(grad, inputs, grid, BILINEAR, ZEROS, True, [True, True])
+
+
+def _taps(
+    inputs: Tensor, points: Tensor, mode: int, padding: int, align_corners: bool
+) -> Iterator[tuple[slice, list[_Axis], Tensor]]:
+    """For each piece of the points, its axes and the cells [batch, points, taps] that it reads."""
+    batch, channels, *sizes = inputs.shape
+    for piece in pieces(points.shape[1], batch * _TAPS[mode] ** len(sizes) * (channels + _INDEX_COST)):
+        # A grid names the last axis first.
+        coordinates = points[:, piece].to(wide(inputs.dtype)).unbind(-1)[::-1]
+        axes = [_axis(*each, mode, padding, align_corners) for each in zip(coordinates, sizes, strict=True)]
+        places = axes[0].places
+        for axis, size in zip(axes[1:], sizes[1:], strict=True):
+            places = (places[..., None] * size + axis.places[..., None, :]).flatten(2)
+        yield piece, axes, places
+
+
+def _read(values: Tensor, places: Tensor) -> Tensor:
+    return values.gather(2, places.flatten(1)[:, None].expand(-1, values.shape[1], -1)).unflatten(2, places.shape[1:])
 
 
 def _axis(coordinates: Tensor, size: int, mode: int, padding: int, align_corners: bool) -> _Axis:

@@ -24,15 +24,20 @@ def explain_refusal(error: BaseException, way_out: str, is_users: IsUsers) -> st
     """None for any other error. `way_out` says how to run the operation all the same."""
     if not (refused := refused_operation(error)):
         return None
-    frames = list(traceback.walk_tb(error.__traceback__))
+    place = users_line(list(traceback.walk_tb(error.__traceback__)), is_users)
+    return (
+        f"The operation {refused} can give other bits on each run, and toolkit has no stand-in for it. Use another "
+        f"operation, move this one to the CPU if it repeats there, or {way_out}.{place}"
+    )
+
+
+def users_line(frames: list[tuple[FrameType, int]], is_users: IsUsers) -> str:
+    """To end a message with. `frames` go from the outermost to the operation."""
     lines = [(frame.f_code.co_filename, line) for frame, line in frames if _is_the_users(frame, is_users)]
     place = "".join(f"\n  {Path(file).name}:{n}: {linecache.getline(file, n).strip()}" for file, n in lines[-1:])
     in_backward = any(frame.f_globals.get("__name__") == "torch.autograd" for frame, _ in frames)
     hint = "\nIt is part of a backward pass. To see the forward line, call torch.autograd.set_detect_anomaly(True)."
-    return (
-        f"The operation {refused} can give other bits on each run, and toolkit has no stand-in for it. Use another "
-        f"operation, move this one to the CPU if it repeats there, or {way_out}.{place}{hint if in_backward else ''}"
-    )
+    return place + hint if in_backward else place
 
 
 def explain_uncaught_refusals(is_users: IsUsers) -> None:

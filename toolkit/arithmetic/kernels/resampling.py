@@ -1,8 +1,11 @@
-"""The backward passes of interpolation, average pooling and padding, which all treat each axis alone."""
+"""Interpolation, average pooling and padding, which all treat each axis alone.
+
+torch refuses only their backward passes. Portable arithmetic takes the forward ones from here too.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +24,15 @@ class Taps(NamedTuple):
 Filter = Callable[[Tensor, int, float, bool], Taps]
 
 
+def interpolation(
+    taps_of: Filter, inputs: Tensor, output_size: list[int], align_corners: bool, *scales: float | None
+) -> Tensor:
+    sizes = inputs.shape[2:]
+    if list(output_size) == list(sizes):  # torch then copies, whatever the scales
+        return inputs.clone()
+    return _collect(inputs, _interpolation_axes(taps_of, inputs, sizes, output_size, align_corners, scales))
+
+
 def interpolation_backward(
     taps_of: Filter,
     grad: Tensor,
@@ -30,16 +42,14 @@ def interpolation_backward(
     *scales: float | None,
 ) -> Tensor:
     sizes = input_size[2:]
-    if list(output_size) == list(sizes):  # torch then copies, whatever the scales
+    if list(output_size) == list(sizes):
         return grad.clone()
-    axes = []
-    for size, count, scale in zip(sizes, output_size, (*scales, None, None, None), strict=False):
-        if align_corners:
-            step = (size - 1) / (count - 1) if count > 1 else 0.0
-        else:
-            step = 1 / scale if scale else size / count
-        axes.append(taps_of(torch.arange(count, dtype=wide(grad.dtype), device=grad.device), size, step, align_corners))
-    return _spread(grad, sizes, axes)
+    return _spread(grad, sizes, _interpolation_axes(taps_of, grad, sizes, output_size, align_corners, scales))
+
+
+def nearest(outputs: Tensor, size: int, step: float, align_corners: bool, offset: float = 0.0) -> Taps:
+    places = ((outputs + offset) * step).floor().clamp(max=size - 1)[:, None]
+    return Taps(places.long(), torch.ones_like(places))
 
 
 def linear(outputs: Tensor, size: int, step: float, align_corners: bool) -> Taps:
@@ -73,37 +83,20 @@ def cubic_slope(offsets: Tensor, a: float = -0.75) -> Tensor:
     return offsets.sign() * torch.where(x <= 1, (3 * (a + 2) * x - 2 * (a + 3)) * x, a * (x - 2) * (3 * x - 4))
 
 
+def adaptive_average(inputs: Tensor, counts: list[int]) -> Tensor:
+    return _collect(inputs, _adaptive_axes(inputs, counts))
+
+
 def adaptive_average_backward(dimensions: int, grad: Tensor, inputs: Tensor) -> Tensor:
-    sizes, axes = inputs.shape[-dimensions:], []
-    for size, count in zip(sizes, grad.shape[-dimensions:], strict=True):
-        outputs = torch.arange(count, device=grad.device)
-        starts, ends = outputs * size // count, ((outputs + 1) * size + count - 1) // count
-        longest = size // count + (2 if size % count else 0)
-        axes.append(_windows(starts, ends, longest, (ends - starts).to(wide(grad.dtype))))
-    return _spread(grad, sizes, axes)
+    return _spread(grad, inputs.shape[-dimensions:], _adaptive_axes(inputs, grad.shape[-dimensions:]))
 
 
-def average_pool_backward(
-    grad: Tensor,
-    inputs: Tensor,
-    kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    ceil_mode: bool,
-    counts_padding: bool,
-    divisor: int | None,
-) -> Tensor:
-    sizes, axes = inputs.shape[-3:], []
-    for axis, (size, count) in enumerate(zip(sizes, grad.shape[-3:], strict=True)):
-        length, step, pad = (each[axis % len(each)] for each in (kernel, stride or kernel, padding))
-        padded_starts = torch.arange(count, device=grad.device) * step - pad
-        padded_ends = (padded_starts + length).clamp(max=size + pad)
-        starts, ends = padded_starts.clamp(min=0), padded_ends.clamp(max=size)
-        counted = padded_ends - padded_starts if counts_padding else ends - starts
-        if divisor:
-            counted = torch.full_like(counted, 1 if axis else divisor)
-        axes.append(_windows(starts, ends, length, counted.to(wide(grad.dtype))))
-    return _spread(grad, sizes, axes)
+def average_pool(dimensions: int, inputs: Tensor, *window: Any) -> Tensor:
+    return _collect(inputs, _pooling_axes(dimensions, inputs, *window))
+
+
+def average_pool_backward(dimensions: int, grad: Tensor, inputs: Tensor, *window: Any) -> Tensor:
+    return _spread(grad, inputs.shape[-dimensions:], _pooling_axes(dimensions, inputs, *window))
 
 
 def pad_backward(source_of: Callable[[Tensor, int], Tensor], grad: Tensor, inputs: Tensor, pads: list[int]) -> Tensor:
@@ -121,6 +114,68 @@ def reflected(places: Tensor, last: int) -> Tensor:
 
 def replicated(places: Tensor, last: int) -> Tensor:
     return places.clamp(0, last)
+
+
+def _interpolation_axes(
+    taps_of: Filter,
+    like: Tensor,
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    align_corners: bool,
+    scales: Sequence[float | None],
+) -> list[Taps]:
+    axes = []
+    for size, count, scale in zip(sizes, counts, (*scales, None, None, None), strict=False):
+        if align_corners:
+            step = (size - 1) / (count - 1) if count > 1 else 0.0
+        else:
+            step = 1 / scale if scale else size / count
+        axes.append(taps_of(torch.arange(count, dtype=wide(like.dtype), device=like.device), size, step, align_corners))
+    return axes
+
+
+def _adaptive_axes(inputs: Tensor, counts: Sequence[int]) -> list[Taps]:
+    axes = []
+    for size, count in zip(inputs.shape[-len(counts) :], counts, strict=True):
+        outputs = torch.arange(count, device=inputs.device)
+        starts, ends = outputs * size // count, ((outputs + 1) * size + count - 1) // count
+        longest = size // count + (2 if size % count else 0)
+        axes.append(_windows(starts, ends, longest, (ends - starts).to(wide(inputs.dtype))))
+    return axes
+
+
+def _pooling_axes(
+    dimensions: int,
+    inputs: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> list[Taps]:
+    axes = []
+    for axis, size in enumerate(inputs.shape[-dimensions:]):
+        length, step, pad = (each[axis % len(each)] for each in (kernel, stride or kernel, padding))
+        # No window starts in the padding at the end.
+        end = min(size + 2 * pad - length + (step if ceil_mode else 1), size + pad)
+        padded_starts = torch.arange(-pad, end - pad, step, device=inputs.device)
+        padded_ends = (padded_starts + length).clamp(max=size + pad)
+        starts, ends = padded_starts.clamp(min=0), padded_ends.clamp(max=size)
+        counted = padded_ends - padded_starts if counts_padding else ends - starts
+        if divisor:
+            counted = torch.full_like(counted, 1 if axis else divisor)
+        axes.append(_windows(starts, ends, length, counted.to(wide(inputs.dtype))))
+    return axes
+
+
+def _collect(inputs: Tensor, axes: list[Taps]) -> Tensor:
+    """Give each output the weighted sum of the inputs that it reads, along each of the last axes in turn."""
+    result = inputs
+    for axis, (places, weights) in zip(range(-len(axes), 0), axes, strict=True):
+        read = result.index_select(axis, places.T.flatten()).unflatten(axis, places.T.shape)
+        result = read.mul_(weights.T.view(*places.T.shape, *[1] * (-1 - axis))).sum(axis - 1)
+    return result
 
 
 def _spread(grad: Tensor, sizes: Sequence[int], axes: list[Taps]) -> Tensor:

@@ -1,6 +1,7 @@
 """Running sums, histograms and medians."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,12 +10,19 @@ from .sums import wide
 
 
 def cumsum(values: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    """Each round doubles the number of terms in every sum. torch never refuses whole numbers."""
+    """torch never refuses whole numbers."""
+    return running(Tensor.add_, values, dim, dtype=dtype)
+
+
+def running(
+    join: Callable[[Tensor, Tensor], Tensor], values: Tensor, dim: int, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Each round doubles the number of terms in every result. `join` works in place."""
     dtype = dtype or values.dtype
     sums = values.new_empty(values.shape or (1,), dtype=wide(dtype)).copy_(values.to(dtype))
     count, reach = sums.shape[dim], 1
     while reach < count:
-        sums.narrow(dim, reach, count - reach).add_(sums.narrow(dim, 0, count - reach).clone())
+        join(sums.narrow(dim, reach, count - reach), sums.narrow(dim, 0, count - reach).clone())
         reach *= 2
     return sums.to(dtype).view(values.shape)
 
@@ -43,18 +51,18 @@ def bincount(places: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
 def median(values: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """NaNs sort last, and the first of them is the median of any row that has one."""
     numbers, count = _count_numbers(values, dim), torch.atleast_1d(values).shape[dim]
-    return _ranked(values, numbers.where(numbers < count, (count - 1) // 2), dim, keepdim)
+    return ranked(values, numbers.where(numbers < count, (count - 1) // 2), dim, keepdim)
 
 
 def nanmedian(values: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return _ranked(values, (_count_numbers(values, dim) - 1).clamp(min=0) // 2, dim, keepdim)
+    return ranked(values, (_count_numbers(values, dim) - 1).clamp(min=0) // 2, dim, keepdim)
 
 
 def _count_numbers(values: Tensor, dim: int) -> Tensor:
     return (~values.isnan()).sum(dim, keepdim=True)
 
 
-def _ranked(values: Tensor, ranks: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+def ranked(values: Tensor, ranks: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     """Of equal values, the earlier has the lower rank."""
     found, indices = (each.gather(dim, ranks) for each in values.sort(dim=dim, stable=True))
     return (found, indices) if keepdim else (found.squeeze(dim), indices.squeeze(dim))
