@@ -96,8 +96,8 @@ def test_an_exception_on_one_rank_is_all_that_is_reported(programs):
 def test_leaves_that_arrive_in_rounds_are_summed_in_the_tree(count, ranks):
     leaves, total = torch.randn(count, 64, generator=torch.Generator().manual_seed(0)), RunningSum(count)
     expected = fold((0, count), (), lambda leaf: leaves[leaf[0]], torch.add)
-    for round_ in leaves.split(ranks):
-        total.add(round_.clone())
+    for first in range(0, count, ranks):
+        total.add({(index, index + 1): leaf for index, leaf in enumerate(leaves[first : first + ranks].clone(), first)})
     assert torch.equal(total.result(), expected)
 
 

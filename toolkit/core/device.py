@@ -69,7 +69,7 @@ def start_upload(inputs: Any, device: torch.device) -> Callable[[], Any]:
     Returns a function that gives the copies, and has the GPU wait for them. The host waits for nothing.
     """
     module = _module(device)
-    copying, computing = _copy_stream(device), module.current_stream(device)
+    copying, computing = _side_stream(device, "uploads"), module.current_stream(device)
 
     def send(tensor: Tensor) -> Tensor:
         if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad:
@@ -89,8 +89,29 @@ def start_upload(inputs: Any, device: torch.device) -> Callable[[], Any]:
     return arrived
 
 
+def start_aside(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """On a GPU, `work` comes after what it has been given so far, and runs beside what follows. The host just does it.
+
+    Returns a function that has the GPU wait for its end. Until then, that keeps the tensors that `work` refers to.
+    """
+    if device == HOST:
+        work()
+        return lambda: None
+    module, side = _module(device), _side_stream(device, "work")
+    side.wait_stream(module.current_stream(device))
+    with module.stream(side):
+        work()
+    done, kept = side.record_event(), [work]
+
+    def wait() -> None:
+        module.current_stream(device).wait_event(done)
+        kept.clear()
+
+    return wait
+
+
 @cache
-def _copy_stream(device: torch.device) -> Any:
+def _side_stream(device: torch.device, purpose: str) -> Any:
     return _module(device).Stream(device)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from toolkit.core.tensors import round_up
 from toolkit.parallel.stats import DeviceStats, Stats, read_gathered
-from toolkit.parallel.transports import AddUp, make_transport
+from toolkit.parallel.transports import Transport
 from toolkit.parallel.world import World
 from toolkit.system.pytorch import add_each, copy_each
 
@@ -82,13 +82,13 @@ class Passes:
 
 
 class Exchange:
-    """Rank r sends `heights[r]` rows. `add_up` is given a shard of every rank's rows, and returns their total."""
+    """A transport serves for one set of buckets, and the buckets are laid out again after the first update."""
 
     def __init__(
-        self, parameters: list[nn.Parameter], world: World, heights: list[int], add_up: AddUp, bucket_bytes: int
+        self, parameters: list[nn.Parameter], world: World, make_transport: Callable[[], Transport], bucket_bytes: int
     ):
         self._parameters, self._world, self._bucket_bytes = parameters, world, bucket_bytes
-        self._make_transport = partial(make_transport, world, heights, add_up)
+        self._make_transport = make_transport
         self._buckets: list[Bucket] = []
         self._groups = group(parameters, reversed(range(len(parameters))), bucket_bytes)
         self._is_ordered = False

@@ -23,7 +23,16 @@ def join_world(job: Job, scratch: Path, kind: type[World]) -> World:
     backend = f"cpu:gloo,{device.type}:{collectives_backend(device)}" if uses_nccl else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
     hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
-    return kind(rank, job.world_size, device, uses_nccl, hub)
+    world = kind(rank, job.world_size, device, uses_nccl, hub)
+    if job.store is not None:
+        names = world.gather("the ranks' meeting", machine_name())
+        world.machines = [[each for each, own in enumerate(names) if own == name] for name in dict.fromkeys(names)]
+    return world
+
+
+def machine_name() -> str:
+    """As NCCL tells machines apart: two may have one name, and containers share the kernel's id."""
+    return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
 
 
 def assign_gpus(visible: list[list[str]], may_share: bool) -> list[int]:

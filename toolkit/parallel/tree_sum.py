@@ -8,10 +8,11 @@ micro-batches alone: a range is cut in half, and each half again. Seven are alwa
 The ranks only decide who makes which addition. Of two ranks, the first runs micro-batches 0 to 3 and the second 4 to 6.
 
 1. Each rank sums the largest subtrees that lie within its share: here (0 + (1 + 2)) and 3, and 4 and (5 + 6).
-2. Each rank gets one shard of the elements of all those sums, and makes the remaining additions for it.
-3. All ranks gather the finished shards.
+2. If there are several machines, each does the same with its ranks' sums, so that fewer of them cross the network.
+3. Each rank gets one shard of the elements of all those sums, and makes the remaining additions for it.
+4. All ranks gather the finished shards.
 
-buckets.py and transports.py move the bytes for steps 2 and 3. Nothing is ever left to an all-reduce.
+buckets.py, transports.py and routes.py move the bytes for steps 2 to 4. Nothing is ever left to an all-reduce.
 """
 
 from collections.abc import Callable, Container
@@ -24,6 +25,7 @@ from torch import Tensor, nn
 from toolkit.core.tensors import aligned, clones
 from toolkit.parallel.buckets import BUCKET_BYTES, Exchange, Gradients, Measure, Prepare, dense
 from toolkit.parallel.stats import DeviceStats, Stats
+from toolkit.parallel.transports import make_transport
 from toolkit.parallel.world import World, share_of
 from toolkit.system.pytorch import add_each, may_share_memory
 
@@ -48,6 +50,14 @@ def subtrees(node: Node, leaves: range) -> list[Node]:
     return [found for child in children(node) for found in subtrees(child, leaves)]
 
 
+def joined(node: Node, parts: list[Node]) -> list[Node]:
+    """The largest nodes at or below `node` that can be summed from `parts`, from left to right."""
+    inside = [(first, end) for first, end in parts if node[0] <= first and end <= node[1]]
+    if sum(end - first for first, end in inside) == node[1] - node[0]:
+        return [node]
+    return [found for child in children(node) for found in joined(child, inside)] if inside else []
+
+
 def fold(node: Node, known: Container[Node], value_of: Callable[[Node], T], add: Callable[[T, T], T]) -> T:
     """Sum the tree below `node`, left to right, descending until a leaf or a node in `known`."""
     if node in known or node[1] - node[0] == 1:
@@ -64,10 +74,22 @@ def additions_after(node: Node) -> list[int]:
     return [*left, *right[:-1], right[-1] + 1]
 
 
-def finish_tree(nodes: list[Node], sums: list[Tensor]) -> Tensor:
-    """The total, given the `sums` of `nodes`, which cover the tree from left to right. It lands in the first sum."""
-    known = dict(zip(nodes, sums, strict=True))
-    return fold((0, nodes[-1][1]), known, known.__getitem__, Tensor.add_)
+class Plan:
+    """Which subtrees' sums each rank and each machine has, if the ranks run these `shares` of `count` micro-batches."""
+
+    def __init__(self, count: int, shares: list[range], machines: list[list[int]]) -> None:
+        self.root = (0, count)
+        self.of_rank = [subtrees(self.root, share) for share in shares]
+        self.of_machine = [
+            joined(self.root, [node for rank in ranks for node in self.of_rank[rank]]) for ranks in machines
+        ]
+        # Step 2 costs an exchange of its own, so it is made only if it saves the network something.
+        self.adds_within_machines = len(machines) > 1 and sum(map(len, self.of_machine)) < sum(map(len, self.of_rank))
+
+    @staticmethod
+    def add_up(node: Node, sums: dict[Node, Tensor]) -> Tensor:
+        """The sum of `node`, from the `sums` of subtrees that cover it. It lands in the leftmost of them."""
+        return fold(node, sums, sums.__getitem__, Tensor.add_)
 
 
 class TreeSum:
@@ -75,13 +97,12 @@ class TreeSum:
 
     def __init__(self, parameters: list[nn.Parameter], count: int, world: World, bucket_bytes: int = BUCKET_BYTES):
         self.parameters, self.count, self._world = parameters, count, world
-        by_rank = [subtrees((0, count), share_of(count, rank, world.size)) for rank in range(world.size)]
+        plan = Plan(count, [share_of(count, rank, world.size) for rank in range(world.size)], world.machines)
         # This rank's micro-batches, each with the number of additions that it makes possible.
-        self._leaves = [pair for node in by_rank[world.rank] for pair in enumerate(additions_after(node), node[0])]
+        self._leaves = [pair for node in plan.of_rank[world.rank] for pair in enumerate(additions_after(node), node[0])]
         self._exchange = None
         if world.size > 1 and parameters:
-            add_up = partial(finish_tree, [node for own in by_rank for node in own])
-            self._exchange = Exchange(parameters, world, list(map(len, by_rank)), add_up, bucket_bytes)
+            self._exchange = Exchange(parameters, world, partial(make_transport, world, plan), bucket_bytes)
         # The sums of the subtrees that are complete, and whose right siblings are not.
         self._sums: list[Gradients] = []
 

@@ -41,6 +41,8 @@ class World:
     def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: "Hub | None") -> None:
         self.rank, self.size, self.device = rank, size, device
         self.hub = hub
+        # Each machine's ranks. It decides the way that bytes take, and never a result.
+        self.machines = [list(range(size))]
         self._error_in_update: str | None = None
         self._wire = device if uses_nccl else torch.device("cpu")
 

@@ -67,6 +67,8 @@ def main(run):
     """Returns, for each step with seven micro-batches, how many buckets left within a backward pass, and in all."""
     ours, model = run._context.world, Net()
     network = World(ours.rank, ours.size, ours.device, False, None)
+    machines = World(ours.rank, ours.size, ours.device, False, None)
+    machines.machines = [[0], [1, 2]]
     alone = World(0, 1, ours.device, False, None)
     parameters, sent, traffic = list(model.parameters()), [], []
 
@@ -75,7 +77,7 @@ def main(run):
         return usual(*arguments)
 
     network.start_all_to_all = all_to_all
-    for world, count in itertools.product((alone, ours, network), (1, 2, 7)):
+    for world, count in itertools.product((alone, ours, network, machines), (1, 2, 7)):
         summed = TreeSum(parameters, count, world, bucket_bytes=300)
         for step in range(6):
 

@@ -14,6 +14,7 @@ from toolkit.parallel.fsdp.absent import Absent, make_absent, make_plain, stand_
 from toolkit.parallel.fsdp.flat import Flat
 from toolkit.parallel.fsdp.requests import ShardedWorld
 from toolkit.parallel.fsdp.saved import Casts
+from toolkit.parallel.routes import routes_of
 from toolkit.system.pytorch import others_in_memory_of, users_of
 
 MakeFlats = Callable[[list[nn.Parameter], ShardedWorld], list[Flat]]
@@ -47,7 +48,7 @@ class Block:
         """All ranks must call it, also those that do not `keep` the result. Returns what waits for its end."""
         wholes = self.wholes if keep and self.wholes else [flat.new_whole() for flat in self.flats]
         pairs = zip(wholes, self.flats, strict=True)
-        arrivals = [self._world.start_all_gather(whole, flat.values) for whole, flat in pairs]
+        arrivals = [routes_of(self._world).start_gather(whole, flat.values) for whole, flat in pairs]
         if keep:
             self.wholes, self._arrivals = wholes, arrivals
         return self._wait if keep else lambda: _wait_for(arrivals)

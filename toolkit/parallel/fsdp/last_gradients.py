@@ -7,6 +7,7 @@ from torch import Tensor
 
 from toolkit.parallel.fsdp.blocks import Block
 from toolkit.parallel.fsdp.flat import Flat
+from toolkit.parallel.routes import routes_of
 from toolkit.parallel.world import World
 from toolkit.system.pytorch import version_of
 
@@ -38,7 +39,7 @@ class LastGradients:
         """All ranks must call it."""
         for flat in (each for each in block.flats if each in self._parts):
             (part, touched), whole = self._parts[flat], flat.new_whole()
-            self._world.all_gather(whole, part)
+            routes_of(self._world).start_gather(whole, part)()
             if show:
                 given = self._shown.setdefault(block, {})
                 for parameter, view in compress(zip(flat.parameters, flat.views_of(whole), strict=True), touched):

@@ -1,7 +1,8 @@
 """Sum an update's gradients in the fixed tree, with each rank holding only its part of them.
 
 In round r, rank k runs micro-batch r * ranks + k. So a rank gets its part of the leaves from left to right, and never
-holds more than one partial sum for each level of the tree.
+holds more than one partial sum for each level of the tree. A machine's ranks have neighbouring leaves, which they add
+up as far as the tree allows before anything crosses the network.
 """
 
 from collections import Counter
@@ -15,7 +16,8 @@ from toolkit.parallel.fsdp.blocks import Block
 from toolkit.parallel.fsdp.flat import Flat
 from toolkit.parallel.fsdp.requests import ShardedWorld
 from toolkit.parallel.fsdp.sharder import Sharder
-from toolkit.parallel.tree_sum import Node, subtrees
+from toolkit.parallel.routes import Journey, advance, complete, routes_of
+from toolkit.parallel.tree_sum import Node, Plan, subtrees
 from toolkit.parallel.world import World
 from toolkit.system.pytorch import base_of, copy_each, leaves_of
 
@@ -31,18 +33,17 @@ class RoundRobinWorld(ShardedWorld):
 
 
 class RunningSum:
-    """The fixed tree's sum, for leaves that arrive from left to right."""
+    """The fixed tree's sum, for subtrees that arrive from left to right."""
 
     def __init__(self, count: int) -> None:
         self._root = (0, count)
         # The finished subtrees that still wait for a sibling.
         self._sums: list[tuple[Node, Tensor]] = []
 
-    def add(self, leaves: Tensor) -> None:
-        """`leaves` has a row for each, and is used up."""
-        for total in leaves:
-            first = self._sums[-1][0][1] if self._sums else 0
-            end = first + 1
+    def add(self, sums: dict[Node, Tensor]) -> None:
+        """They cover the next leaves, and are used up."""
+        for first, end in sorted(sums):
+            total = sums[first, end]
             while self._sums and len(subtrees(self._root, range(self._sums[-1][0][0], end))) == 1:
                 (first, _), left = self._sums.pop()
                 total = left.add_(total)
@@ -67,19 +68,21 @@ class Rounds:
             if any(id(each) in self._trainable for each in flat.parameters)
         }
         self._touched: set[int] = set()
-        self._arrival: Callable[[], None] = lambda: None
+        self._under_way: list[Journey[None]] = []
         self.is_descending = False
-        self._senders = self._unsent = self._finished = 0
+        self._unsent = self._finished = 0
         self._uses: Counter[Block] = Counter()
         # For each block, the parameters whose gradient has yet to come in this backward pass.
         self._awaited: dict[Block, set[int]] = {}
 
     def run(self, loss_of: Callable[[int], Tensor | None]) -> None:
-        for first in range(0, self._count, self._world.size):
-            self._senders = min(self._world.size, self._count - first)
+        world = self._world
+        for first in range(0, self._count, world.size):
+            shares = [range(index, min(index + 1, self._count)) for index in range(first, first + world.size)]
+            self._plan = Plan(self._count, shares, world.machines)
             self._unsent, self._finished = sum(1 << block.number for block in self._blocks), 0
             self.is_descending, self._uses, self._sharder.backward = False, Counter(), self
-            loss = loss_of(first + self._world.rank) if self._world.rank < self._senders else None
+            loss = loss_of(first + world.rank) if shares[world.rank] else None
             self._sharder.stop_refusing_edits()
             if loss is not None and loss.requires_grad:
                 self._expect_gradients_of(loss)
@@ -88,7 +91,7 @@ class Rounds:
             self._sharder.ask_until(lambda: not self._unsent)
             self._sharder.backward = None
             self._sharder.forget_casts()
-        self._receive()
+        complete(self._under_way)
 
     def totals(self) -> dict[Flat, tuple[Tensor, list[bool]]]:
         """This rank's part of each flat's gradient, and for each parameter whether any micro-batch reached it."""
@@ -146,26 +149,22 @@ class Rounds:
                 self._finished |= 1 << block.number
 
     def _exchange(self, flats: list[Flat]) -> None:
-        self._receive()
-        world, senders, lengths = self._world, self._senders, [len(each.values) for each in flats]
-        sent = flats[0].values[:0]
-        if world.rank < senders:
-            wholes = [self._take_gradients(each).view(world.size, -1) for each in flats]
-            sent = (wholes[0] if len(wholes) == 1 else torch.cat(wholes, 1)).view(-1)
-        received = sent.new_empty(senders * sum(lengths))
-        counts = [sum(lengths)] * senders + [0] * (world.size - senders)
-        wait = world.start_all_to_all(received, sent, counts, [len(sent) // world.size] * world.size)
+        # The earlier ones go first, so that their memory is free, and a flat's rounds arrive in their order.
+        self._under_way = advance([*self._under_way, self._travel(flats)])
 
-        def add_up() -> None:
-            wait()
-            for flat, leaves in zip(flats, received.view(senders, -1).split(lengths, 1), strict=True):
-                self._sums[flat].add(leaves)
+    def _travel(self, flats: list[Flat]) -> Journey[None]:
+        sums, _ = yield from routes_of(self._world).scatter(self._plan, self._rows_of(flats))
+        parts = {node: total.split([len(each.values) for each in flats]) for node, total in sums.items()}
+        for place, flat in enumerate(flats):
+            self._sums[flat].add({node: by_flat[place] for node, by_flat in parts.items()})
 
-        self._arrival = add_up
-
-    def _receive(self) -> None:
-        arrival, self._arrival = self._arrival, lambda: None
-        arrival()
+    def _rows_of(self, flats: list[Flat]) -> Tensor:
+        """One with each rank's parts of the gradients side by side, or none if this rank is idle in this round."""
+        size = self._world.size
+        if not self._plan.of_rank[self._world.rank]:
+            return flats[0].values.new_empty(0, size * sum(len(each.values) for each in flats))
+        wholes = [self._take_gradients(each).view(size, -1) for each in flats]
+        return (wholes[0] if len(wholes) == 1 else torch.cat(wholes, 1)).view(1, -1)
 
     @torch.no_grad()
     def _take_gradients(self, flat: Flat) -> Tensor:
