@@ -25,7 +25,7 @@ from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance.machine import package_name
 from toolkit.replay.replayer import begin_copy
 
-from harness import ROOT, edit_json, show
+from harness import ROOT, edit_json, long, show
 
 FORMAT_1 = ROOT / "tests" / "release" / "stored" / "format-1"
 
@@ -169,7 +169,7 @@ def test_the_scan_sees_what_scrubbing_cannot_change(as_author, old_run, tmp_path
         assert text in str(refusal.value)
 
 
-@pytest.mark.parametrize("how", ["parent", "original"])
+@pytest.mark.parametrize("how", ["parent", long("original")])
 def test_it_names_nobody_who_made_the_run_that_this_one_comes_from(old_run, tmp_path, how):
     theirs = RunFolder(shutil.copytree(old_run, tmp_path / "theirs"))
     edit_json(theirs.path / "manifest.json", lambda each: each["attempts"][0].update(user="impa", host="sheikah3"))

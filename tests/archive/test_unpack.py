@@ -18,7 +18,7 @@ from toolkit.archive.unpack import require_plausible_size, unpack
 from toolkit.cli.main import main
 from toolkit.errors import ToolkitError
 
-from harness import files_of, rows, show, toolkit
+from harness import files_of, long, rows, show, toolkit
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_it_opens_after_another_program_has_zipped_it_again(archive, tmp_path, s
     assert files_of(tmp_path / "a") == files_of(tmp_path / "b")
 
 
-@pytest.mark.parametrize("command", ["zip -qr ../again *", "tar czf ../again.zip ."])
+@pytest.mark.parametrize("command", ["zip -qr ../again *", long("tar czf ../again.zip .")])
 def test_what_verify_found_travels_with_it_and_may_grow(as_author, tmp_path, command):
     if not shutil.which(command.split()[0]):
         pytest.skip(f"needs {command.split()[0]}")

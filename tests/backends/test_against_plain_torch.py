@@ -38,10 +38,10 @@ STAGE_ONE_OFFLOAD = "deepspeed.config={zero_optimization:{stage:1,offload_optimi
         ("backend=exact", False, False),
         ("backend=ddp nproc=5", False, False),  # rank 2's one micro-batch has no weight
         long("backend=deepspeed deepspeed.config=zero0", False, False),
-        ("backend=deepspeed deepspeed.stage=1", True, False),
+        long("backend=deepspeed deepspeed.stage=1", True, False),
         long(f"backend=deepspeed {STAGE_ONE_OFFLOAD}", True, False),
         long("backend=deepspeed deepspeed.stage=2", True, False),
-        ("backend=deepspeed deepspeed.config=zero2_offload", True, False),
+        long("backend=deepspeed deepspeed.config=zero2_offload", True, False),
         long("backend=deepspeed deepspeed.config=zero3", True, True),
         ("backend=deepspeed deepspeed.config=for_trainer.json", True, True),
     ],
@@ -68,7 +68,7 @@ def test_weights_follow_plain_torch(project, overrides, shards_moments, shards_w
     ("precision", "dtype", "backend"),
     [
         ("fp16", "torch.float16", "deepspeed"),
-        ("bf16", "torch.bfloat16", "deepspeed"),
+        long("bf16", "torch.bfloat16", "deepspeed"),
         ("bf16", "torch.bfloat16", "ddp"),
     ],
 )

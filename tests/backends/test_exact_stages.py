@@ -18,7 +18,8 @@ def assert_resumes_exactly(run, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("stage", "steps", "counts"), [(0, 12, (1, 3)), (1, 12, (1, 3)), long(0, 100, (1, 2, 3)), long(1, 100, (1, 2, 3))]
+    ("stage", "steps", "counts"),
+    [long(0, 12, (1, 3)), (1, 12, (1, 3)), long(0, 100, (1, 2, 3)), long(1, 100, (1, 2, 3))],
 )
 def test_one_digest_on_1_2_and_3_ranks(project, stage, steps, counts):
     engine = ("backend=deepspeed", f"deepspeed.stage={stage}", f"steps={steps}", "checkpoint.every=7")
@@ -29,7 +30,8 @@ def test_one_digest_on_1_2_and_3_ranks(project, stage, steps, counts):
     assert_resumes_exactly(runs[-1], "nproc=2")
 
 
-@pytest.mark.parametrize("stage", [long(0), 1])
+@pytest.mark.long
+@pytest.mark.parametrize("stage", [0, 1])
 def test_bf16_resumes_on_another_rank_count(project, stage):
     run = train(
         project, "run", "backend=deepspeed", f"deepspeed.stage={stage}", "precision=bf16", "steps=20", "nproc=1"
@@ -37,7 +39,7 @@ def test_bf16_resumes_on_another_rank_count(project, stage):
     assert_resumes_exactly(run, "nproc=3")
 
 
-@pytest.mark.parametrize("backend", ["exact", "deepspeed"])
+@pytest.mark.parametrize("backend", ["exact", long("deepspeed")])
 def test_fp16_is_exact_through_overflows(project, backend):
     one, three = (
         train(project, f"on{n}", f"backend={backend}", "precision=fp16", "+gain=8", "steps=20", f"nproc={n}")

@@ -25,7 +25,7 @@ def tensors_of(checkpoint, stem):
     ("backend", "precision"),
     [
         *(("ddp", "fp32"), long("ddp", "bf16"), long("ddp", "fp16")),
-        *(long("zero2", "fp32"), long("zero2", "bf16"), ("zero2", "fp16")),
+        *(long("zero2", "fp32"), long("zero2", "bf16"), long("zero2", "fp16")),
         *(long("zero3", "fp32"), ("zero3", "bf16"), long("zero3", "fp16")),
     ],
 )

@@ -8,12 +8,14 @@ from harness import long, needs_mount_namespaces
 
 
 @needs_mount_namespaces
-@pytest.mark.parametrize("starts", [[], long(["--fresh-interpreters"])], ids=["forked", "fresh"])
-def test_a_short_campaign(starts):
+@pytest.mark.parametrize(
+    ("faults", "starts"), [(4, []), long(10, []), long(10, ["--fresh-interpreters"])], ids=["few", "forked", "fresh"]
+)
+def test_a_short_campaign(faults, starts):
     command = [
         sys.executable,
         Path(__file__).with_name("campaign.py"),
-        "--faults=10",
+        f"--faults={faults}",
         "--seed=1",
         "--steps=120",
         *starts,

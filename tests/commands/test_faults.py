@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import assert_same_run, refused, rows, show, started, toolkit, wait_for_step, wait_until
+from harness import assert_same_run, long, refused, rows, show, started, toolkit, wait_for_step, wait_until
 
 
 def test_each_stop_signal_stops_all_ranks_at_one_step_with_one_save(project, reference):
@@ -100,7 +100,7 @@ def test_checkpoints_can_be_timed_by_the_clock(project):
     assert show(project / "run")["checkpoints"] == [row["step"] for row in rows(project / "run")]
 
 
-@pytest.mark.parametrize("point", ["open", "os.rename", "shutil.rmtree"])
+@pytest.mark.parametrize("point", [long("open"), "os.rename", long("shutil.rmtree")])
 def test_a_kill_inside_a_save_costs_no_checkpoint(project, short_reference, point):
     """While a file is written, just before the rename that commits, and while an old checkpoint is removed."""
     arguments = ("train", "tricky", "nproc=1", "checkpoint.keep=1", "checkpoint.best_metric=null", "run_dir=run")

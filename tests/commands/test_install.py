@@ -37,6 +37,7 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_the_wheel_is_whole_and_trains_outside_the_checkout(repository, tmp_path):
     sources = [path.relative_to(repository) for path in repository.glob("*/**/*") if path.is_file()]
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=repository)

@@ -14,7 +14,7 @@ from toolkit.replay.replayer import Layout, replaying
 from toolkit.replay.restore_check import check_restore
 from toolkit.replay.verdict import Judge
 
-from harness import edit_json, files_but_findings, refused, rows, show, toolkit
+from harness import edit_json, files_but_findings, long, refused, rows, show, toolkit
 
 pytestmark = pytest.mark.usefixtures("forked_ranks")
 
@@ -68,7 +68,7 @@ def test_verify_replays_a_window_and_checks_the_files(project, reference):
 
 
 @pytest.mark.parametrize(
-    ("fault", "step", "cause"), [("generator", 3, "without a seed"), ("clock", 5, "reads the clock")]
+    ("fault", "step", "cause"), [("generator", 3, "without a seed"), long("clock", 5, "reads the clock")]
 )
 def test_locate_names_the_step_the_line_and_the_cause(project, planted, fault, step, cause):
     planted(f"fault={fault}")
@@ -92,6 +92,7 @@ def test_edited_data_is_named_and_an_edited_project_does_not_matter(project, pla
     assert len(rows(project / "again")) == 1
 
 
+@pytest.mark.long
 def test_a_cause_outside_the_run_is_told_from_one_inside(project, planted):
     planted()
     said = toolkit("verify", "run", "nproc=1", "--locate", cwd=project, env={"HIDDEN_FACTOR": "2"}, code=1).stdout
@@ -123,6 +124,7 @@ def test_state_that_the_original_lost_at_its_resume_is_found(project, planted):
     assert "model/weight" in said
 
 
+@pytest.mark.long
 def test_each_cause_is_named_in_a_run_that_never_stopped(project, planted):
     run = RunFolder(planted("fault=state_and_ranks", "checkpoint.every=6"))
     said = toolkit("verify", "run", "--from", "start", "--locate", cwd=project, code=1).stdout
@@ -165,6 +167,7 @@ def test_a_replay_from_a_checkpoint_has_the_outputs_of_that_moment(project, plan
     assert 'Read the file from run.dir / "output" / "best.txt"' in said
 
 
+@pytest.mark.long
 def test_far_from_the_start_only_what_follows_the_changed_files_is_left_out(project, planted):
     run = RunFolder(planted("entry=planted.with_files", "fault=generator", "checkpoint.every=7"))
     os.utime(run.output / "log.txt")  # as if the last step had outlasted the save before it
@@ -185,6 +188,7 @@ def test_the_restore_check_has_the_files_that_the_steps_need(planted):
     assert [line.split()[0] for line in said] == ["Checking", "Replaying"]
 
 
+@pytest.mark.long
 def test_outputs_that_a_restore_changes_are_no_excuse(project, planted):
     planted("entry=planted.counting")
     assert "result was 1, is 2" in toolkit("verify", "run", "nproc=1", cwd=project, code=1).stdout

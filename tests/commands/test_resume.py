@@ -7,7 +7,7 @@ import pytest
 
 from toolkit import open_run
 
-from harness import copy_as_if_killed, edit_json, files_of, refused, rows, show, toolkit
+from harness import copy_as_if_killed, edit_json, files_of, long, refused, rows, show, toolkit
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_a_damaged_checkpoint_is_skipped_for_the_newest_sound_one(project, unfin
     assert rows(unfinished) == rows(reference)
 
 
-@pytest.mark.parametrize(("kept", "notice"), [(89, None), (87, "the rows of steps 88 to 89 are missing")])
+@pytest.mark.parametrize(("kept", "notice"), [long(89, None), (87, "the rows of steps 88 to 89 are missing")])
 def test_the_checkpoints_own_row_is_put_back_and_earlier_lost_rows_are_named(
     project, unfinished, reference, kept, notice
 ):
@@ -103,7 +103,7 @@ def test_raising_steps_extends_a_run_along_its_new_schedule(project):
     assert (show(run)["guarantee"], show(run)["attempts"][1]["extended"]) == ("exact", {"steps": [6, 12]})
 
 
-@pytest.mark.parametrize("backend", ["exact", "deepspeed"])
+@pytest.mark.parametrize("backend", ["exact", long("deepspeed")])
 def test_a_loop_left_by_break_is_saved_there_and_stays_ended(project, backend):
     engine = (
         f"backend={backend}",

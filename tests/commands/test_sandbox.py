@@ -20,7 +20,7 @@ from toolkit.record.folder import RunFolder
 from toolkit.replay.sandbox.root import sandbox_base_of
 from toolkit.script.ranks import script_environment
 
-from harness import ROOT, copy_project, edit_json, files_but_findings, needs_mount_namespaces, refused, toolkit
+from harness import ROOT, copy_project, edit_json, files_but_findings, long, needs_mount_namespaces, refused, toolkit
 from old_kernel import Without
 
 UNSHARE, LANDLOCK = {"x86_64": 272, "aarch64": 97}.get(platform.machine()), 444
@@ -86,9 +86,13 @@ def as_on_a_kernel_with(method, **options):
     return {"preexec_fn": Without(FORBIDDEN_CALLS[method]), **options}
 
 
-@pytest.fixture(params=["overlay", "landlock"])
+@pytest.fixture(params=["overlay", long("landlock")])
 def method(request):
     return request.param
+
+
+# For the tests that hold each method to the rule itself.
+both_methods = pytest.mark.parametrize("method", ["overlay", "landlock"])
 
 
 @pytest.fixture
@@ -130,6 +134,7 @@ def exported(tmp_path_factory):
     return project
 
 
+@both_methods
 def test_an_experiment_that_exports_by_every_route_verifies_and_changes_nothing(exported, method):
     before, options = everything_in(exported.parent), as_on_a_kernel_with(method)
     said = toolkit("verify", "run", "--from", "start", "--steps", "2", cwd=exported, **options).stdout
@@ -138,7 +143,7 @@ def test_an_experiment_that_exports_by_every_route_verifies_and_changes_nothing(
     assert everything_in(exported.parent) == before
 
 
-@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("seed", [None, long(1)])
 def test_native_writes_through_a_link_are_recorded_compared_and_kept(project, tmp_path, replay, seed):
     (tmp_path / "scratch").mkdir()
     (project / "out").symlink_to(tmp_path / "scratch")
@@ -157,7 +162,8 @@ def test_a_write_that_the_record_lacks_is_compared_with_the_users_file(project, 
     assert "w.safetensors" in replay("verify", "run", code=1).partition("These files differ")[2]
 
 
-@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("native", [long(False), True])
+@both_methods
 def test_an_absolute_path_in_the_code_is_covered_or_denied(project, tmp_path, replay, method, native):
     path = repr(str(tmp_path / "result"))
     record(project, UNSEEDED.format(seed=1, path=path) if native else f"open({path}, 'w').write('1')")
@@ -167,6 +173,7 @@ def test_an_absolute_path_in_the_code_is_covered_or_denied(project, tmp_path, re
     assert str(tmp_path / "result") in said or (native and method == "landlock")
 
 
+@both_methods
 def test_the_kernel_stops_what_no_search_could_foresee(project, tmp_path, replay):
     (tmp_path / "old").mkdir()
     for name in "abcd":
@@ -176,6 +183,7 @@ def test_the_kernel_stops_what_no_search_could_foresee(project, tmp_path, replay
     assert "Equal bits" in replay("verify", "run", env={"LATER": later})
 
 
+@pytest.mark.long
 def test_large_files_that_the_run_wrote_are_safe_too(project, replay):
     record(
         project,
@@ -227,6 +235,7 @@ def test_an_overlay_keeps_sockets_and_spares_files_in_shared_memory(project, rep
         assert shared.read() == b"x\n"
 
 
+@pytest.mark.long
 @needs_mount_namespaces
 @pytest.mark.parametrize("method", ["landlock"])
 def test_a_project_with_a_mount_in_it_falls_back_to_copies(project, method):
@@ -262,6 +271,7 @@ def test_launches_into_one_folder_share_their_files_and_others_do_not(project, t
     assert not (project / "count").exists()
 
 
+@pytest.mark.long
 def test_a_user_who_is_not_root_keeps_their_ids_caches_and_devices(method):
     python, options = sys.executable, {}
     if os.geteuid() == 0:

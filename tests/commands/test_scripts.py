@@ -13,7 +13,7 @@ import torch
 from toolkit import open_run
 
 import preloaded
-from harness import code_block, copy_as_if_killed, edit_json, files_but_findings, files_of, refused, show, toolkit
+from harness import code_block, copy_as_if_killed, edit_json, files_but_findings, files_of, long, refused, show, toolkit
 
 HYDRA_APP = """\
 import hydra
@@ -92,7 +92,7 @@ def test_hydras_multirun_makes_one_run_for_each_value(tmp_path):
     assert all(f"returned {{'width': {width}, 'ranks': 2" in said for width in (1, 2, 3))
 
 
-@pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.parametrize("absolute", [False, long(True)])
 def test_a_replay_compares_a_scripts_files_and_spares_the_originals(project, tmp_path, absolute):
     out = tmp_path / "elsewhere" if absolute else project / "out"
     out.mkdir()

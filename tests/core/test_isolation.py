@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness import FRESH, assert_same_run, rows, show, toolkit
 
 UNPLUG = """
@@ -19,6 +21,7 @@ def main(run):
 """
 
 
+@pytest.mark.long
 def test_without_any_check_a_run_resumes_to_the_same_digest(project, short_reference, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(UNPLUG)

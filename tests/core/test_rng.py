@@ -11,6 +11,7 @@ def draw():
     return random.getrandbits(62), int(np.random.randint(2**62)), int(torch.randint(2**62, ()))
 
 
+@pytest.mark.long
 def test_streams_do_not_collide_where_32_bit_seeds_would():
     """Among 200,000 seeds of 32 bits, about five pairs are equal."""
     streams, firsts = RandomStreams(0, torch.device("cpu")), set()

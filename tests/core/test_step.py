@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import toolkit
+from harness import long, toolkit
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_a_step_has_fewer_kernels_than_a_hand_written_one_and_two_reads(result_o
     assert found["counts"]["reads"] == 2
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [long("fp32"), "fp16"])
 def test_ranks_meet_twice_and_read_nothing_before_the_exchange(result_of, precision):
     found = result_of(
         "counted.main", "nproc=2", "+layers=3", "+weighted=true", "+network=true", f"precision={precision}"

@@ -41,6 +41,7 @@ def test_a_resume_mends_what_a_kill_during_preparation_left(reference, tmp_path)
     assert_same_run(run_dir, reference)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 def test_it_trains_with_sharded_weights(reference, tmp_path):
     DIALOG.train("backend=deepspeed", "deepspeed.stage=3", "steps=6", "evaluation.every=3", "nproc=1", cwd=tmp_path)
@@ -70,6 +71,7 @@ def tokenizer_of(run_dir):
     return (run_dir / "data/tokenizer.json").read_text()
 
 
+@pytest.mark.long
 def test_a_run_on_inherited_weights_has_their_tokenizer_wherever_it_goes(reference, tmp_path):
     parent = shutil.copytree(reference, tmp_path / "parent")
     child = DIALOG.train("init_from=parent", other_corpus(tmp_path), "steps=12", "nproc=2", cwd=tmp_path)

@@ -8,7 +8,7 @@ from harness import assert_same_run, files_of, kill_9, long, show, started, wait
 EXPERIMENTS = {each.name: each for each in (DYN, SNARF, NARF, DIALOG)}
 
 
-@pytest.fixture(params=[DYN.name, long(SNARF.name), long(NARF.name), DIALOG.name, long("ppo")])
+@pytest.fixture(params=[DYN.name, long(SNARF.name), long(NARF.name), long(DIALOG.name), long("ppo")])
 def tiny(request, once):
     return EXPERIMENTS.get(request.param) or sentiment(once, request.param)
 
@@ -33,5 +33,6 @@ def test_a_kill_and_a_resume_on_other_ranks_change_nothing(tiny, once, tmp_path,
     assert files_of(run / "output") == files_of(reference / "output") != {}
 
 
+@pytest.mark.long
 def test_the_two_encodings_of_a_pose_differ(once):
     assert show(NARF.reference(once))["digest"] != show(SNARF.reference(once))["digest"]

@@ -40,6 +40,7 @@ def test_eval_repeats_the_best_score(reference, tmp_path):
     assert len(list((folder / "val").iterdir())) == 10
 
 
+@pytest.mark.long
 def test_eval_scores_another_split(reference, tmp_path):
     folder = DYN.use_copy(reference, tmp_path, "eval", "evaluation.split=test")
     assert rows(folder)[-1].keys() == {"step", "test/psnr"}

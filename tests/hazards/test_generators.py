@@ -35,7 +35,7 @@ def test_rank_0_may_make_generators_for_itself(train):
     assert_same_run(train("generators.idle_generators", "way=made", "nproc=2"), train("generators.idle_generators"))
 
 
-@pytest.mark.parametrize("step", [0, 7])
+@pytest.mark.parametrize("step", [long(0), 7])
 def test_a_generator_of_rank_0_that_shifts_a_shared_one_stops_the_run(programs, step):
     message = refused("train", "base.yaml", "entry=generators.out_of_turn", f"way={step}", "nproc=2", cwd=programs)
     lines = (programs / "generators.py").read_text().splitlines()
@@ -48,7 +48,7 @@ def not_seeded(train):
     return train("generators.seeded")
 
 
-@pytest.mark.parametrize("way", ["torch", long("numpy"), long("python"), "helper", long("transformers")])
+@pytest.mark.parametrize("way", ["torch", long("numpy"), long("python"), long("helper"), long("transformers")])
 def test_an_own_seed_changes_order_and_noise(train, not_seeded, way):
     runs = [not_seeded, *(train("generators.seeded", f"way={way}", f"own={own}") for own in (1, 2))]
     for name in ("noise", "order", "streamed"):
@@ -61,7 +61,7 @@ def test_an_own_seed_gives_one_run_on_any_layout_and_through_a_resume(train, way
     assert_same_run(moved, train("generators.seeded", f"way={way}"))
 
 
-@pytest.mark.parametrize("way", ["late", "by rank", "within a library", "for a cache"])
+@pytest.mark.parametrize("way", ["late", long("by rank"), "within a library", long("for a cache")])
 def test_other_seeds_leave_the_streams_alone(train, not_seeded, way):
     assert_same_run(train("generators.seeded", f"way={way}"), not_seeded)
 

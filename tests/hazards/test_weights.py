@@ -20,7 +20,7 @@ def assert_same_bits(folder, reference):
     assert (rows(folder), show(folder)["digest"]) == (rows(reference), show(reference)["digest"])
 
 
-@pytest.mark.parametrize("layout", [["nproc=2"], FSDP, long(DDP), *map(long, ZERO[1:])], ids=" ".join)
+@pytest.mark.parametrize("layout", [["nproc=2"], long(FSDP), long(DDP), *map(long, ZERO[1:])], ids=" ".join)
 def test_a_groups_order_does_not_count(train, layout):
     assert_same_bits(train("weights.groups", *layout, resume=[]), train("weights.groups", "way=in order", *layout))
 
@@ -51,9 +51,9 @@ def test_sorting_keeps_each_parameter_with_what_belongs_to_it():
 @pytest.mark.parametrize(
     ("way", "first", "then"),
     [
-        ("fused", [], []),
+        long("fused", [], []),
         ("fused", FSDP, ["backend=exact"]),
-        ("own", FSDP, ["backend=exact"]),
+        long("own", FSDP, ["backend=exact"]),
         long("own", [], FSDP),
         long("fused", ZERO[0], []),
     ],

@@ -18,7 +18,7 @@ from toolkit.checks.inputs.ledger import InputLedger
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DataHashes
 
-from harness import is_alive, wait_until
+from harness import is_alive, long, wait_until
 
 ATTEMPT = [sys.executable, "-P", str(Path(__file__).with_name("attempt.py"))]
 NATIVE = "import ctypes; libc = ctypes.CDLL(None); libc.close(libc.open({!r}.encode(), 0))"
@@ -74,7 +74,7 @@ def watched(tmp_path):
     return project
 
 
-@pytest.fixture(params=["seccomp", "fallback"])
+@pytest.fixture(params=["seccomp", long("fallback")])
 def either(request, tmp_path):
     return Project(tmp_path, seccomp=request.param == "seccomp")
 
@@ -92,6 +92,7 @@ def either(request, tmp_path):
         ("../lib/helper.py", "sys.path.append('../lib'); import helper"),
     ],
 )
+@pytest.mark.parametrize("either", ["seccomp", "fallback"], indirect=True)
 def test_an_input_is_covered_whoever_reads_it(either, name, code):
     either.write(name, "1")
     assert either.attempt(code) is None

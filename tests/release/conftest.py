@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, long
 
 # By the format of the run folders that each writes.
 COMMITS = {1: "7970adf4d041689729136d87ab31a93d29d493d8", 2: "774dd027efbe231663094302475742fa07b99f83"}
@@ -27,7 +27,7 @@ class Release:
         return {"PYTHONPATH": str(self.installed)}
 
 
-@pytest.fixture(scope="session", params=COMMITS, ids=["0.1.0", "0.2.0"])
+@pytest.fixture(scope="session", params=[long(1), 2], ids=["0.1.0", "0.2.0"])
 def release(request, once):
     commit = COMMITS[request.param]
 

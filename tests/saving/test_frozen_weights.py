@@ -50,7 +50,7 @@ def test_an_average_keeps_its_one_file_and_every_change(straight):
 
 @pytest.mark.parametrize(
     ("reading", "flip_at", "layout"),
-    [("at_once", 3, ()), ("aside", 3, ()), long("aside", 9, ()), long("aside", 9, ("backend=fsdp", "nproc=2"))],
+    [("at_once", 3, ()), long("aside", 3, ()), long("aside", 9, ()), long("aside", 9, ("backend=fsdp", "nproc=2"))],
 )
 def test_a_bit_that_flips_on_the_disk_is_mended(project, tmp_path, reading, flip_at, layout):
     planted = (f"+reading={reading}", f"+flip_at={flip_at}", *layout, f"run_dir={tmp_path}/run")

@@ -43,10 +43,10 @@ def test_what_cannot_be_exact_is_refused_before_the_first_step(programs):
     ("overrides", "message"),
     [
         (["entry=probes.edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
-        (["entry=probes.late_edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
-        (["entry=probes.edit_in_map"], "A forward pass changes the weights of 'model.1'"),
+        long(["entry=probes.late_edit_in_forward"], "A forward pass changes the weights of 'model.1'"),
+        long(["entry=probes.edit_in_map"], "A forward pass changes the weights of 'model.1'"),
         (["entry=probes.edit_on_one_rank"], "The ranks' weights differ in 'model.1'"),
-        (["entry=probes.edit_on_one_rank_before_an_update"], "The ranks' weights differ in 'model.1'"),
+        long(["entry=probes.edit_on_one_rank_before_an_update"], "The ranks' weights differ in 'model.1'"),
         pytest.param(["entry=probes.train_small", "fsdp_blocks=[Liner]"], "Linear", marks=pytest.mark.long),
     ],
 )
@@ -72,7 +72,7 @@ def test_an_error_in_the_loss_that_one_rank_catches_does_not_hang_the_others(pro
     assert "caught an error from learner.update (ZeroDivisionError" in message
 
 
-@pytest.mark.parametrize("kernels", [True, False])  # without them the check of collectives is off
+@pytest.mark.parametrize("kernels", [True, long(False)])  # without them the check of collectives is off
 def test_a_rank_that_waits_in_a_barrier_still_sends_its_weights(programs, kernels):
     overrides = ("entry=probes.barrier_while_rank_zero_reads", f"determinism.kernels={kernels}")
     toolkit("train", "probes.yaml", *overrides, cwd=programs, timeout=60)

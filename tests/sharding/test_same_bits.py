@@ -30,6 +30,7 @@ def test_three_ranks_give_the_bits_of_one(train):
     assert_same_tensors(train("backend=fsdp", "nproc=3"), train("nproc=1"))
 
 
+@pytest.mark.long
 def test_a_sharded_run_is_resumed_on_another_count_and_verified_on_one_rank(train, programs):
     run = copy_as_if_killed(train("backend=fsdp", "nproc=3"), programs / "runs" / "resumed")
     toolkit("resume", run, "nproc=2", cwd=programs)
@@ -60,13 +61,15 @@ def test_a_resume_may_change_the_backend(train, programs, first, then):
     shutil.rmtree(run)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("setting", "ranks"),
     [
         ("precision=bf16", 2),
-        *(pytest.param(*each, marks=pytest.mark.long) for each in [("precision=fp16", 3), ("precision=fp64", 8)]),
-        pytest.param("threads=2", 2, marks=pytest.mark.long),
-        pytest.param("fsdp_blocks=[Linear]", 5, marks=pytest.mark.long),
+        ("precision=fp16", 3),
+        ("precision=fp64", 8),
+        ("threads=2", 2),
+        ("fsdp_blocks=[Linear]", 5),
     ],
 )
 def test_other_settings_and_rank_counts(train, programs, setting, ranks):

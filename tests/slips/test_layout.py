@@ -7,16 +7,16 @@ from harness import long, rows, show
 
 ACCUMULATING = [
     ("mean_in_the_loss", "The loss function changes 'state['mean']'"),
-    ("late_count_in_the_loss", "The loss function changes 'hits'"),
-    ("printed_count", "The loss function changes 'seen'"),
-    ("brief_calibration", "The loss function changes 'scale'"),
-    ("running_maximum", "The loss function changes 'widest['x']'"),
-    ("large_table_in_the_loss", "The loss function changes 'visits'"),
-    ("generator_in_the_loss", "The loss function changes 'noise'"),
+    long("late_count_in_the_loss", "The loss function changes 'hits'"),
+    long("printed_count", "The loss function changes 'seen'"),
+    long("brief_calibration", "The loss function changes 'scale'"),
+    long("running_maximum", "The loss function changes 'widest['x']'"),
+    long("large_table_in_the_loss", "The loss function changes 'visits'"),
+    long("generator_in_the_loss", "The loss function changes 'noise'"),
     ("unsaved_buffer", "The loss function changes 'model.0.middle'"),
-    ("late_large_accumulator", "The loss function changes 'bank'"),
+    long("late_large_accumulator", "The loss function changes 'bank'"),
     ("table_in_map", "run.map's function changes 'self.sizes'"),
-    ("list_in_map", "run.map's function changes 'sizes'"),
+    long("list_in_map", "run.map's function changes 'sizes'"),
 ]
 
 
@@ -35,7 +35,7 @@ def test_what_accumulates_gets_a_notice_on_one_rank_and_a_stop_on_two(programs, 
         assert programs.marked_line(f"scattered.{name}") in message
 
 
-@pytest.mark.parametrize(("name", "score"), [("large_table_in_the_loss", 48), ("mean_in_the_loss", None)])
+@pytest.mark.parametrize(("name", "score"), [("large_table_in_the_loss", 48), long("mean_in_the_loss", None)])
 def test_on_one_rank_a_checks_repeats_leave_no_trace(programs, name, score):
     programs.train(f"scattered.{name}", "backend=ddp", into="unchecked")
     programs.preempt(f"scattered.{name}")
@@ -52,7 +52,7 @@ def test_per_rank_lets_each_rank_keep_its_share_through_a_resume(programs):
     assert "changes 'seen'" in programs.stop_message("scattered.printed_count", *options[1:], "run_dir=other")
 
 
-@pytest.mark.parametrize("name", ["scaled_rate", "rate_from_the_environment"])
+@pytest.mark.parametrize("name", ["scaled_rate", long("rate_from_the_environment")])
 def test_reading_the_number_of_ranks_lowers_the_guarantee_and_names_the_line(programs, name):
     output = programs.toolkit("train", "base.yaml", f"entry=scattered.{name}", "run_dir=run").output
     assert programs.marked_line(f"scattered.{name}") in output
@@ -69,7 +69,7 @@ def test_a_weight_that_the_forward_pass_edits_is_named(programs):
     ("name", "cause"),
     [
         ("counting_buffer", "changes the buffer 'model.0.total'"),
-        ("averaging_buffer", "changes the buffer 'model.0.total'"),
+        long("averaging_buffer", "changes the buffer 'model.0.total'"),
         ("gathering", "calls torch.distributed.all_gather"),
         ("generator_in_the_data", "loading changes 'dataset.noise'"),
     ],
@@ -85,10 +85,10 @@ def test_one_rank_stops_with_the_cause_and_its_line(programs, name, cause):
     [
         ("cached_augmentation", "nproc=1", "has cached a random one"),
         ("loss_by_rank", "nproc=2", "gives one micro-batch different results on different ranks"),
-        ("map_by_rank", "nproc=2", "gives one item different results on different ranks"),
+        long("map_by_rank", "nproc=2", "gives one item different results on different ranks"),
         ("score_by_rank", "nproc=2", "The ranks logged different values of 'score'"),
-        ("last_value_of_the_loss", "nproc=2", "The ranks logged different values of 'size'"),
-        ("timed_and_overwritten", "nproc=2", "The ranks logged different values of 'size'"),
+        long("last_value_of_the_loss", "nproc=2", "The ranks logged different values of 'size'"),
+        long("timed_and_overwritten", "nproc=2", "The ranks logged different values of 'size'"),
         ("random_bytes_in_the_loss", "nproc=1", "two results for one micro-batch"),
         long("growing_rope", "nproc=2", "changes 'model.model.rotary_emb."),
         ("data_out_of_sight", "workers=2", "in a worker and in its rank"),
@@ -102,16 +102,16 @@ def test_a_comparison_stops_the_run(programs, name, layout, cause):
     ("name", "layout"),
     [
         ("edited_data", "workers=2"),
-        ("edited_global", "workers=2"),
+        long("edited_global", "workers=2"),
         ("stray_batch_norm", "nproc=3"),
-        ("clamped_weight", "nproc=2"),
-        ("features_and_a_cache", "nproc=2"),
+        long("clamped_weight", "nproc=2"),
+        long("features_and_a_cache", "nproc=2"),
         ("edited_inputs", "nproc=2"),
         long("large_metric", "nproc=2"),
         ("metrics_in_the_loss", "nproc=3"),
-        ("unseeded_loss", "nproc=2"),
-        ("unseeded_stream", "nproc=2"),
-        ("stream_unseeded_later", "nproc=2"),
+        long("unseeded_loss", "nproc=2"),
+        long("unseeded_stream", "nproc=2"),
+        long("stream_unseeded_later", "nproc=2"),
     ],
 )
 def test_the_result_is_that_of_one_rank_without_workers(programs, name, layout):
@@ -127,6 +127,7 @@ def test_a_streams_collate_function_may_keep_state(programs):
     assert programs.result() == programs.result("straight")
 
 
+@pytest.mark.long
 def test_webdataset_with_its_defaults_gives_two_ranks_the_result_of_one(programs):
     webdataset = pytest.importorskip("webdataset")
     for shard, points in enumerate(np.random.default_rng(0).normal(size=(2, 15, 2)).astype("float32")):

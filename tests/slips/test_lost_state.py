@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 
-from harness import rows, show
+from harness import long, rows, show
 
-CARRIED = [
-    *("running_mean", "patience", "scheduler", "generators", "average", "best_copy", "objects"),
-    *("buffered_stream", "coarse_optimizer", "added_group", "counting_optimizer", "beside_much_data", "caches"),
-    *("cart_pole", "many_records", "large_data_set", "native_values", "schedule_in_a_schedule", "like_a_timer"),
+CARRIED = ["scheduler", "generators", "average", "buffered_stream", "added_group", "native_values"]
+MORE_CARRIED = [
+    *("running_mean", "patience", "best_copy", "objects", "coarse_optimizer", "counting_optimizer", "caches"),
+    *("beside_much_data", "cart_pole", "many_records", "large_data_set", "schedule_in_a_schedule", "like_a_timer"),
     *("with_eval_mode", "changing_loaders", "reading_a_file", "timing_itself"),
     *("compiled_average", "counted_by_enumerate", "unusual_holders", "relabelled_after_loading", "timings_in_a_tensor"),
 ]
 
 
-@pytest.mark.parametrize("name", CARRIED)
+@pytest.mark.parametrize("name", [*CARRIED, *map(long, MORE_CARRIED)])
 def test_a_resume_gives_the_straight_runs_result(programs, name):
     programs.train(f"forgetful.{name}", into="straight")
     programs.preempt(f"forgetful.{name}")
@@ -31,6 +31,7 @@ def test_carried_variables_are_carried_again(programs):
     assert programs.result() == programs.result("straight")
 
 
+@pytest.mark.long
 def test_a_tracked_metric_counts_each_step_once_through_a_resume_and_on_two_ranks(programs):
     pytest.importorskip("torchmetrics")
     programs.preempt("forgetful.summed_metric")
@@ -48,7 +49,7 @@ def test_an_iterator_stops_the_run_with_its_line(programs):
     assert rows(programs.folder / "run") == []
 
 
-@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("killed", [False, long(True)])
 def test_the_seam_shows_what_no_look_at_the_variables_finds(programs, killed):
     if killed:
         env = {"PREEMPT": "11", "PREEMPT_BY": "SIGKILL"}
@@ -70,6 +71,7 @@ def test_the_steps_after_a_stop_are_evidence_and_not_part_of_the_record(programs
     assert not (run / "seam.jsonl").exists()
 
 
+@pytest.mark.long
 def test_timers_bars_files_and_lists_for_printing_go_on_working(programs):
     straight = programs.train("forgetful.harmless", into="straight")
     run = programs.preempt("forgetful.harmless")
@@ -87,7 +89,8 @@ def test_an_extension_has_no_step_to_compare_and_so_tests_a_restore_on_earlier_o
 
 
 @pytest.mark.parametrize(
-    ("name", "has_evidence"), [("appending", False), ("writing_to_an_open_file", True), ("appending_and_reading", True)]
+    ("name", "has_evidence"),
+    [("appending", False), ("writing_to_an_open_file", True), long("appending_and_reading", True)],
 )
 def test_the_steps_after_a_stop_add_nothing_to_the_experiments_files(programs, name, has_evidence):
     run = programs.preempt(f"forgetful.{name}")
@@ -124,7 +127,7 @@ def test_what_cannot_be_saved_is_named_and_a_resume_needs_leave(programs):
     assert show(programs.folder / "run")["guarantee"] == "recorded"
 
 
-@pytest.mark.parametrize(("signal", "code"), [("SIGTERM", 75), ("SIGKILL", 1)])
+@pytest.mark.parametrize(("signal", "code"), [long("SIGTERM", 75), ("SIGKILL", 1)])
 def test_the_seam_compares_variables_that_have_not_reached_the_weights(programs, signal, code):
     env = {"PREEMPT": "5" if code == 75 else "8", "PREEMPT_BY": signal}
     programs.train("forgetful.native_object_changed", "checkpoint.every=2", env=env, code=code)
@@ -149,6 +152,7 @@ def test_a_second_resume_tells_lost_state_from_timings(programs):
     assert "(in 'seen')" in programs.refused("resume", "run")
 
 
+@pytest.mark.long
 def test_a_zip_around_the_steps_is_named(programs):
     programs.preempt("forgetful.zipped_with_a_list")
     assert "'the for line' (zip)" in programs.refused("resume", "run")

@@ -5,10 +5,12 @@ import json
 import pytest
 import safetensors.torch
 
-from harness import files_of, rows, show
+from harness import files_of, long, rows, show
 
 
-@pytest.mark.parametrize("entry", ["forgetful.average", "forgetful.best_copy", "forgetful.weights_in_the_optimizer"])
+@pytest.mark.parametrize(
+    "entry", [long("forgetful.average"), "forgetful.best_copy", long("forgetful.weights_in_the_optimizer")]
+)
 def test_eval_scores_what_training_scored(programs, entry):
     run = programs.train(entry)
     programs.toolkit("eval", "run")
@@ -21,7 +23,7 @@ def test_eval_keeps_the_mode_that_its_set_up_chose(programs):
     assert (rows(run)[-1]["training"], rows(run / "output" / "eval-step12")[0]["training"]) == (1, 0)
 
 
-@pytest.mark.parametrize(("name", "rates"), [("plain", [0.5, 0.5]), ("scheduled", [0.5**6, 0.5**7])])
+@pytest.mark.parametrize(("name", "rates"), [long("plain", [0.5, 0.5]), ("scheduled", [0.5**6, 0.5**7])])
 def test_a_changed_rate_is_the_one_that_trains(programs, name, rates):
     run = programs.preempt(f"mistaken.{name}")
     programs.toolkit("resume", "run", "--allow-changes", "lr=0.5")

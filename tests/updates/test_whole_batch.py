@@ -32,6 +32,7 @@ def test_the_gradient_is_right_under_ddp_too(programs):
     assert max(row["gradient"] for row in rows(train(programs, "nproc=3", "backend=ddp"))) < 1e-12
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("marker", ["combine=contrast", "def optimizers"])
 def test_the_manuals_recipes_learn(tmp_path, marker):
     (tmp_path / "recipe.py").write_text(code_block("docs/recipes.md", marker))
