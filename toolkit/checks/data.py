@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from toolkit.core.context import Context
-from toolkit.core.data.indexed import IndexedLoader
+from toolkit.core.data.indexed import IndexedLoader, Request
 from toolkit.core.data.loader import Loader
 from toolkit.core.data.stream import StreamLoader
 from toolkit.core.plugins import Hook, Plugin, is_repeated
@@ -25,9 +25,8 @@ class DataCheck(Plugin):
         if isinstance(loader, StreamLoader) and is_due:
             loader.on_next_samples = self._compare_streams
         elif isinstance(loader, IndexedLoader) and self._context.is_exact and (is_due or loader.workers):
-            first, own = loader.position, loader.own_positions()
             yield None
-            self._load_again(loader, first, own, loaded)
+            self._load_again(loader, loader.requests[0], loader.own_requests(), loaded)
 
     def _compare_streams(self, samples: list[Any]) -> None:
         digests = value_digest(samples)
@@ -37,7 +36,7 @@ class DataCheck(Plugin):
                 "Do not split it by rank, or seed it from the clock: the loader shares it out."
             )
 
-    def _load_again(self, loader: IndexedLoader, first: int, own: list[int], loaded: list[Any]) -> None:
+    def _load_again(self, loader: IndexedLoader, first: Request, own: list[Request], loaded: list[Any]) -> None:
         caches, before = self._context.caches, loader.look()
         # Under workers these are this process's first loads, so only they show what the data set fills in.
         with caches.filled_in(loader.sources()) if loader.workers and loader.loads == 1 else nullcontext():
@@ -49,21 +48,21 @@ class DataCheck(Plugin):
             before.undo(changes)
             loader.keep_workers()
 
-    def _where_it_differs(self, loader: IndexedLoader, position: int, loaded: Any) -> str | None:
+    def _where_it_differs(self, loader: IndexedLoader, request: Request, loaded: Any) -> str | None:
         expected, streams = value_digest(loaded), self._context.streams
-        if loader.workers and expected != value_digest(loader.load_here(position)):
+        if loader.workers and expected != value_digest(loader.load_here(request)):
             return "in a worker and in its rank"
         drawn_to = streams.position()
         # With other draws in between, so that an augmentation which edits its sample leaves a trace.
-        loader.load_here(position, "another time")
-        if (expected, drawn_to) != (value_digest(loader.load_here(position)), streams.position()):
+        loader.load_here(request, "another time")
+        if (expected, drawn_to) != (value_digest(loader.load_here(request)), streams.position()):
             return "when it was loaded again, or has cached a random one"
         return None
 
-    def _among_ranks(self, loader: IndexedLoader, position: int) -> str | None:
+    def _among_ranks(self, loader: IndexedLoader, request: Request) -> str | None:
         if loader.loads > 1 or self._context.world.size == 1:
             return None
-        own = value_digest(loader.load_here(position))
+        own = value_digest(loader.load_here(request))
         by_rank = self._context.world.gather("a loader's first batch", own)
         return "on different ranks" if any(each != own for each in by_rank) else None
 

@@ -20,7 +20,8 @@ from toolkit.core.checkpoint.kept import as_json
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
 from toolkit.core.data.indexed import IndexedLoader, is_indexed
-from toolkit.core.data.loader import Collate, Loader
+from toolkit.core.data.listed import ListedLoader
+from toolkit.core.data.loader import Collate, Loader, Sizes
 from toolkit.core.data.mapping import Mapped
 from toolkit.core.data.stream import StreamLoader
 from toolkit.core.loop import BEFORE, Loop
@@ -105,9 +106,11 @@ class Run:
     def loader(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         micro_batch_size: int | None = None,
         *,
+        batches: Iterable[Any] | Callable[[int], Iterable[Any]] | None = None,
+        micro_batches: int | None = None,
         shuffle: bool | None = None,
         weights: Any = None,
         collate: Collate | None = None,
@@ -118,38 +121,40 @@ class Run:
 
         A data set with `__len__` and `__getitem__` is shuffled unless `shuffle=False`, or drawn with replacement
         by `weights`. Any other iterable is a stream, and keeps its order.
+        In place of the sizes, `batches` may give each epoch's lists of indices, as a batch sampler does. Each list is
+        a micro-batch, and `micro_batches` of them make a batch.
         `workers` (for each rank) and `prefetch` (in batches) default to the config's, and cannot change a result.
         """
         self._require_set_up("run.loader")
         context, name = self._context, f"loader {len(self._state.loaders) + 1}"
-        micro_batch_size = batch_size if micro_batch_size is None else micro_batch_size
+        sizes = Sizes(
+            batch_size, micro_batch_size, 1 if batches is not None and micro_batches is None else micro_batches
+        )
         workers = 0 if self.debug else context.keys.workers if workers is None else workers
+        prefetch = context.keys.prefetch if prefetch is None else prefetch
+        options: dict[str, Any] = {"collate": collate, "workers": workers, "prefetch": prefetch}
         loader: Loader
-        if isinstance(dataset, Iterable) and not is_indexed(dataset):
+        if batches is not None:
+            if shuffle or weights is not None:
+                raise ToolkitError("batches= decides the order, so it takes neither shuffle=True nor weights.")
+            loader = ListedLoader(context, name, dataset, sizes, batches, **options)
+        elif isinstance(dataset, Iterable) and not is_indexed(dataset):
             if shuffle or weights is not None:
                 raise ToolkitError("A stream comes in its own order, so it takes neither shuffle=True nor weights.")
             if workers:
                 context.notify("A stream is read by each rank itself, without workers.")
-            loader = StreamLoader(context, name, dataset, batch_size, micro_batch_size, collate)
+            loader = StreamLoader(context, name, dataset, sizes, collate)
         else:
             loader = IndexedLoader(
-                context,
-                name,
-                dataset,
-                batch_size=batch_size,
-                micro_batch_size=micro_batch_size,
-                shuffle=shuffle is not False,
-                weights=weights,
-                collate=collate,
-                workers=workers,
-                prefetch=context.keys.prefetch if prefetch is None else prefetch,
+                context, name, dataset, sizes, shuffle=shuffle is not False, weights=weights, **options
             )
-        if (count := batch_size // loader.micro_batch_size) < context.world.size:
-            self._context.notify(
-                f"A batch has {count} micro-batches for {context.world.size} ranks, so some ranks will be idle."
+        if loader.count < context.world.size:
+            context.notify(
+                f"A batch has {loader.count} micro-batches for {context.world.size} ranks, so some ranks will be idle."
             )
         self._state.loaders.append(loader)
-        self._context.batch_sizes = self._context.batch_sizes or (batch_size, loader.micro_batch_size)
+        if batch_size is not None:
+            context.batch_sizes = context.batch_sizes or (batch_size, loader.micro_batch_size)
         return loader
 
     def track(self, **named: Any) -> None:

@@ -125,14 +125,19 @@ class Restore:
             raise ToolkitError(
                 f"The experiment makes {len(loaders)} loaders, and the checkpoint has {len(positions)}. Undo that."
             )
-        notes = unpack(self._found.loaders, self._tensors, context.world.device)
         for number, (loader, position) in enumerate(zip(loaders, positions, strict=True)):
             if context.job.branches and context.job.changed and not loader.is_as_in(position):
                 context.notify(
                     f"Loader {number + 1} has other data than in the parent, so it starts from its beginning."
                 )
             else:
-                loader.load_state_dict(position, notes[number] if notes else None)
+                self._loader(number)
+
+    def _loader(self, number: int) -> None:
+        loader, notes, sizes = self._state.loaders[number], self._found.loaders, self._found.loader_sizes
+        own_notes = unpack(notes[number], self._tensors, self._context.world.device) if notes else None
+        loader.load_state_dict(self._saved["loaders"][number], own_notes)
+        loader.restore_sizes(sizes[number] if sizes else None)
 
     def _tracked(self, name: str, thing: Any) -> None:
         saved = self._saved["tracked"][name]
@@ -148,9 +153,9 @@ class Restore:
         for name, learner in self._state.learners.items():
             with contextlib.suppress(LookupError, TypeError, ValueError):
                 learner.load_state_dict(self._saved["learners"][name], self._found.groups.get(name, []), training=False)
-        for loader, position in zip(self._state.loaders, self._saved["loaders"], strict=False):
+        for number, (loader, position) in enumerate(zip(self._state.loaders, self._saved["loaders"], strict=False)):
             if loader.is_as_in(position):
-                loader.load_state_dict(position, None)
+                self._loader(number)
 
 
 def load_best(context: Context, state: RunState, best: Checkpoint | None) -> int | None:

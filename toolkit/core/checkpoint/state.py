@@ -70,6 +70,7 @@ class LoopChanges:
     groups: dict[str, Any] = field(default_factory=dict)
     buffers: dict[str, list[str]] = field(default_factory=dict)
     loaders: list[Any] = field(default_factory=list)
+    loader_sizes: list[Any] = field(default_factory=list)
     frozen_readings: dict[str, Any] = field(default_factory=dict)
     # What the set-up's own seeds add to the streams. Before format 3 they added nothing.
     own_seed: str | None = None
@@ -122,6 +123,8 @@ class RunState:
     def end_set_up(self) -> None:
         """Note how things stand before any step or restore."""
         require_a_shared_name(self._context)
+        for loader in self.loaders:
+            loader.end_set_up()
         self.variables = Variables(self._context, self._registered())
         job, shards = self._context.job, self.weight_shards()
         if job.mode == TRAIN:
@@ -230,7 +233,7 @@ class RunState:
         }
         return Registered(
             state=self.modules | self.tracked | optimizers | beside,
-            data={f"loader {number}": loader.sources() for number, loader in enumerate(self.loaders, 1)},
+            data={f"loader {number}": each.sources() | each.samplers() for number, each in enumerate(self.loaders, 1)},
             saved_objects={id(each): each for each in saved} | self._held_by_tracked() | self._context.model_tensors(),
             saved_slots=slots,
             saved_now=self._held_by_tracked,
@@ -269,6 +272,7 @@ class RunState:
             groups={name: learner.group_members() for name, learner in self.learners.items()},
             buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},
             loaders=pack([loader.notes() for loader in self.loaders], "loaders", files[LOOP_VARIABLES]),
+            loader_sizes=[loader.resized() for loader in self.loaders],
             frozen_readings=dict(self.fingerprints.readings),
             own_seed=self._context.streams.place.own_seed if self._context.removes_hazards else None,
             strides=unusual_strides(

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from toolkit.config.validate import POSITIVE, whole
 from toolkit.core.context import Context
-from toolkit.core.data.loader import Collate, Loader, one_thread
+from toolkit.core.data.loader import Collate, Loader, Sizes, one_thread
 from toolkit.core.data.order import SampleOrder, WeightedOrder
 from toolkit.core.seeds import RandomStreams
 from toolkit.core.tensors import tensor_digest
@@ -23,6 +23,9 @@ from toolkit.errors import ToolkitError
 from toolkit.launcher import shared_memory
 from toolkit.protocol.events import STOP_SIGNALS
 from toolkit.system.pytorch import stop_workers
+
+# A micro-batch: its position in the loader's stream of samples, and their number or their indices.
+Request = tuple[int, int | list[int]]
 
 
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
@@ -51,16 +54,15 @@ class IndexedLoader(Loader):
         context: Context,
         name: str,
         dataset: Any,
+        sizes: Sizes,
         *,
-        batch_size: int,
-        micro_batch_size: int,
         shuffle: bool,
         weights: Any,
         collate: Collate | None,
         workers: int,
         prefetch: int,
     ) -> None:
-        super().__init__(context, name, batch_size, micro_batch_size)
+        super().__init__(context, name, sizes)
         whole(0).check("workers", workers)
         whole(1).check("prefetch", prefetch)
         if workers and (shortage := shared_memory.shortage()):
@@ -75,13 +77,15 @@ class IndexedLoader(Loader):
             else WeightedOrder(weights, self.size, seed, name)
         )
         streams = context.streams.without_gpu() if workers else context.streams
-        self._source = _MicroBatches(dataset, self._order, micro_batch_size, collate, streams, name)
+        self._source = _MicroBatches(dataset, self._order, collate, streams, name)
         self._dataset, self._contents = dataset, _hash_if_in_memory(dataset)
         self._collate = collate
         # The data set as the workers have it, and the step at which they got it, if it can tell.
         self._forked_with: Snapshot | None = None
         self._forked_at: int | None = None
         self.position = 0
+        # The micro-batches of the latest batch.
+        self.requests: list[Request] = []
         self._prefetched: Iterator[Any] | None = None
 
     @property
@@ -90,19 +94,18 @@ class IndexedLoader(Loader):
 
     def steps_for(self, epochs: float) -> int:
         POSITIVE.check("epochs", epochs)
-        return math.ceil(round(epochs * self.size) / self.batch_size)
+        return math.ceil(round(epochs * self.size) / int(self.batch_size))
 
     def _reseed(self) -> None:
         self._order.reseed(self._seed)
         self.close()
 
-    def own_positions(self) -> list[int]:
-        """Where this rank's micro-batches of the next batch begin."""
-        return [self.position + index * self.micro_batch_size for index in self._own]
+    def own_requests(self) -> list[Request]:
+        return [self.requests[index] for index in self._own]
 
-    def load_here(self, position: int, purpose: str = "load") -> Any:
+    def load_here(self, request: Request, purpose: str = "load") -> Any:
         with one_thread():
-            return _unless_an_error(self._source.load(position, purpose))
+            return _unless_an_error(self._source.load(request, purpose))
 
     def look(self) -> Snapshot:
         return Snapshot(self._context.own_code, self.sources(), glance=True, narrow=True)
@@ -112,6 +115,7 @@ class IndexedLoader(Loader):
         self._forked_with = self._forked_with and self.look()
 
     def _load(self) -> list[Any]:
+        self.requests = self._advance()
         if self.workers and self._own:
             if self._workers_are_outdated():
                 self.close()
@@ -120,9 +124,21 @@ class IndexedLoader(Loader):
             loaded = list(map(_unless_an_error, itertools.islice(self._prefetched, len(self._own))))
         else:
             with self._context.caches.filled_in(self.sources()) if self.loads == 1 else nullcontext():
-                loaded = list(map(self.load_here, self.own_positions()))
-        self.position += self.batch_size
+                loaded = list(map(self.load_here, self.own_requests()))
         return loaded
+
+    def _advance(self) -> list[Request]:
+        """Move on by one batch, and return it."""
+        self.position += self.batch_size
+        return self._batch_at(self.position - self.batch_size)
+
+    def _coming(self) -> Iterator[list[Request]]:
+        """The batches after the latest, for workers to load ahead."""
+        return map(self._batch_at, itertools.count(self.position, self.batch_size))
+
+    def _batch_at(self, position: int) -> list[Request]:
+        size = self.micro_batch_size
+        return [(start, size) for start in range(position, position + self.batch_size, size)]
 
     def _workers_are_outdated(self) -> bool:
         """They have a copy of the data set, and the loop may have changed ours, as a curriculum does."""
@@ -156,12 +172,12 @@ class IndexedLoader(Loader):
         has_the_run = any(type(group[0]).__name__ == "Run" for group in watch.groups)
         asks_the_step = has_the_run and any("step" in each.__code__.co_names for each in watch.functions())
         self._forked_at = self._context.step or 0 if asks_the_step else None
-        batches = itertools.count(self.position, self.batch_size)
+        batches = itertools.chain([self.requests], self._coming())
         return iter(
             DataLoader(
                 self._source,
                 batch_size=None,
-                sampler=(start + index * self.micro_batch_size for start in batches for index in self._own),
+                sampler=(batch[index] for batch in batches for index in self._own),
                 collate_fn=_unchanged,
                 num_workers=self.workers,
                 prefetch_factor=math.ceil(self._prefetch * len(self._own) / self.workers),
@@ -179,21 +195,22 @@ class _MicroBatches(Dataset[Any]):
         self,
         dataset: Any,
         order: SampleOrder | WeightedOrder,
-        size: int,
         collate: Collate | None,
         streams: RandomStreams,
         name: str,
     ) -> None:
-        self._dataset, self._order, self._size, self._collate, self._name = dataset, order, size, collate, name
+        self._dataset, self._order, self._collate, self._name = dataset, order, collate, name
         self._streams = streams
 
-    def __getitem__(self, position: int) -> Any:
-        return self.load(position, "load")
+    def __getitem__(self, request: Request) -> Any:
+        return self.load(request, "load")
 
-    def load(self, position: int, purpose: str) -> Any:
+    def load(self, request: Request, purpose: str) -> Any:
+        position, samples = request
         self._streams.seed(purpose, self._name, position)
         try:
-            return fetch(self._dataset, self._order.indices(position, self._size), self._collate)
+            indices = list(samples) if isinstance(samples, list) else self._order.indices(position, samples)
+            return fetch(self._dataset, indices, self._collate)
         except ToolkitError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
 

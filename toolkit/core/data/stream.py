@@ -12,9 +12,10 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from toolkit.core.context import Context
-from toolkit.core.data.loader import Collate, Loader, one_thread
+from toolkit.core.data.loader import Collate, Loader, Sizes, one_thread
 from toolkit.core.tensors import value_digest
 from toolkit.errors import ToolkitError
+from toolkit.protocol.job import TRAIN
 
 _END = object()
 _BATCHES_BETWEEN_ANCHORS = 16
@@ -33,11 +34,10 @@ class StreamLoader(Loader):
         context: Context,
         name: str,
         dataset: Iterable[Any],
-        batch_size: int,
-        micro_batch_size: int,
+        sizes: Sizes,
         collate: Collate | None,
     ) -> None:
-        super().__init__(context, name, batch_size, micro_batch_size)
+        super().__init__(context, name, sizes)
         if isinstance(dataset, Iterator):
             raise ToolkitError(
                 f"run.loader got {type(dataset).__name__}, which can be read only once. Pass an object whose "
@@ -56,6 +56,8 @@ class StreamLoader(Loader):
         # The batches since the anchor and since the beginning, and a digest of the last one's end.
         self._since = self._batches = 0
         self._last: object = None
+        # By the number of batches before it, each change of the count and the size of the micro-batches.
+        self._shapes: dict[int, tuple[int, int]] = {}
 
     @property
     def epoch(self) -> float:
@@ -75,13 +77,15 @@ class StreamLoader(Loader):
         From an earlier state, the stream must come to the batch that it gave last. If it does not, it is read again
         from its very beginning.
         """
-        if notes and not self._context.job.changed:
+        self._shapes = notes.get("shapes", {}) if notes else {}
+        if notes and self._context.job.mode == TRAIN and not self._context.job.changed:
             for start, batches in ((notes["anchor"], notes["since"]), (self._first_state, notes["batches"])):
                 self._go_to(start)
                 self._anchor, self._since, self._batches = start, 0, notes["batches"] - batches
                 with self._context.streams.aside():
+                    shape = self._shape_at(self._batches)
                     for _ in range(batches):
-                        list(self._next_batch())
+                        list(self._next_batch(*(shape := self._shapes.get(self._batches, shape))))
                 if value_digest([self._last, self.state_dict()]) == notes["digest"]:
                     return
                 self._context.notify("A stream's state_dict does not bring it back to its place, so it is read again.")
@@ -92,7 +96,8 @@ class StreamLoader(Loader):
         if not (self._is_stateful and self._since):
             return None
         digest = value_digest([self._last, self.state_dict()])
-        return {"anchor": self._anchor, "since": self._since, "batches": self._batches, "digest": digest}
+        counts = {"since": self._since, "batches": self._batches, "shapes": self._shapes}
+        return {"anchor": self._anchor, **counts, "digest": digest}
 
     def is_as_in(self, state: dict[str, Any]) -> bool:
         return "offset" in state and self._is_stateful == (state["dataset"] is not None)
@@ -104,7 +109,7 @@ class StreamLoader(Loader):
         """It begins again, since a resume could not repeat an epoch that was read under two seeds."""
         if self._samples is not None:
             self._go_to(self._first_state)
-            self._anchor, self._since, self._batches = self._first_state, 0, 0
+            self._anchor, self._since, self._batches, self._shapes = self._first_state, 0, 0, {}
 
     def _go_to(self, state: dict[str, Any]) -> None:
         self._seed = self._context.streams.root
@@ -114,8 +119,11 @@ class StreamLoader(Loader):
             self.stream.load_state_dict(copy.deepcopy(state["dataset"]))
 
     def _load(self) -> list[Any]:
-        loaded = []
-        for index, samples in enumerate(self._next_batch()):
+        loaded, shape = [], (self._count, self.micro_batch_size)
+        if self._is_stateful and shape != next(reversed(self._shapes.values()), None):
+            # A checkpoint of format 2 has no shapes, and all its batches had this one.
+            self._shapes[self._batches if self._shapes else 0] = shape
+        for index, samples in enumerate(self._next_batch(*shape)):
             if self.on_next_samples:
                 see, self.on_next_samples = self.on_next_samples, None
                 see(samples)
@@ -125,7 +133,11 @@ class StreamLoader(Loader):
                 self._collate(samples)
         return loaded
 
-    def _next_batch(self) -> Iterator[list[Any]]:
+    def _shape_at(self, batches: int) -> tuple[int, int]:
+        earlier = (shape for start, shape in reversed(self._shapes.items()) if start <= batches)
+        return next(earlier, (self._count, self.micro_batch_size))
+
+    def _next_batch(self, count: int, size: int) -> Iterator[list[Any]]:
         """The samples of each micro-batch."""
         if self._is_stateful and self._since == _BATCHES_BETWEEN_ANCHORS:
             self._anchor, self._since = self.state_dict(), 0
@@ -134,9 +146,9 @@ class StreamLoader(Loader):
                 self._next_sample()
                 self._context.events.alive()
             self._to_skip = 0
-            for index in range(self._count):
-                samples = [self._next_sample() for _ in range(self.micro_batch_size)]
-                if self._is_stateful and index == self._count - 1:
+            for index in range(count):
+                samples = [self._next_sample() for _ in range(size)]
+                if self._is_stateful and index == count - 1:
                     self._last = value_digest(samples[-_SAMPLES_COMPARED:])
                 yield samples
         self._since += 1

@@ -58,8 +58,10 @@ class MicroBatches(Work):
         by_rank = self.line_up({} if weight is None else _weigh(context, self._key, inputs, weight))
         if weight is not None:
             weights = [each for _, each in sorted(pair for own in by_rank for pair in own.items())]
+        elif isinstance(self.batch, Batch):
+            weights = list(map(float, self.batch.sample_counts or [1] * self.count))
         else:
-            weights = [1.0] * self.count if isinstance(self.batch, Batch) else list(map(sample_count, self.batch))
+            weights = list(map(sample_count, self.batch))
         self._fractions = self._fractions_of(weights)
         self._following = dict(itertools.pairwise(self.to_run))
         self._initial_buffers = self._kept_buffers = context.buffers.copy()
