@@ -29,7 +29,7 @@ from toolkit.core.source_import import import_from_copies, load_entry
 from toolkit.core.stopping import Interrupted
 from toolkit.errors import ToolkitError
 from toolkit.parallel.backends import backend_of
-from toolkit.parallel.joining import join_world
+from toolkit.parallel.joining import join_world, slow_exchange
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
 from toolkit.protocol.job import JOB_FILE, Job
 from toolkit.record.provenance.libraries import is_users
@@ -58,6 +58,8 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     context = Context(job, world, events)
     if world.rank == 0:
         events.versions(library_versions(world.device))
+    if notice := slow_exchange(world):
+        context.notify(notice)
     state = RunState(context)
     replaying = _plug_in_replay(context)
     context.plugins.add(checks_for(context, state))

@@ -62,7 +62,13 @@ def test_a_pty_shell_is_alone_but_the_steps_that_it_starts_are_not():
 
 @pytest.mark.parametrize(
     ("places", "expected"),
-    [(["a 1", "a 2"], True), (["a 1", "b 1"], True), (["a 1", "a 1"], False), (["a 1", "b 1", "b 1"], False)],
+    [
+        (["a 1", "a 2"], True),
+        (["a 1", "b 1"], True),
+        (["a 1", "a 1"], False),
+        (["a 1", "b 1", "b 1"], False),
+        (["a 1", "aa 1"], True),
+    ],
 )
 def test_slices_of_one_card_do_not_use_nccl(places, expected, monkeypatch):
     from torch.distributed import HashStore
@@ -70,7 +76,8 @@ def test_slices_of_one_card_do_not_use_nccl(places, expected, monkeypatch):
     from toolkit.parallel.joining import nccl_can_join
 
     store, machine = HashStore(), threading.local()
-    monkeypatch.setattr(socket, "gethostname", lambda: machine.name)
+    monkeypatch.setattr(socket, "gethostname", lambda: machine.name[0])  # `a` and `aa` differ only in their boot ids
+    monkeypatch.setattr("toolkit.parallel.joining.Path", lambda _: SimpleNamespace(read_text=lambda: machine.name))
 
     def ask(rank):
         machine.name, bus = places[rank].split()

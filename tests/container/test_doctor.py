@@ -67,7 +67,7 @@ def test_a_card_is_held_against_the_kernels_of_torch(capability, built_for, stat
 
 def test_a_package_off_its_pin_is_named(tmp_path):
     finding = check_pins(ROOT / "requirements", {"numpy": "1.0", "unlocked": "3"})
-    assert finding.status == "fail"
+    assert finding.status == "note"
     assert "numpy is 1.0" in finding.text
     assert check_pins(tmp_path, {}).status == "note"
 

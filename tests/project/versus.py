@@ -61,7 +61,9 @@ def main(run):
         # A parameter that is spread over the ranks is of another class, until it is used.
         held = sum(each.numel() for each in ours["writer"].parameters() if type(each) is nn.Parameter)
         moments = [state["exp_avg"].numel() for state in learners["writer"].optimizer.state.values()]
-        run.log(weights_held=held, moments_held=sum(moments), computed_in=ours["writer"].computed_in)
+        # The first rank's, since one without a micro-batch has computed nothing.
+        (computed_in,) = run.map(lambda _: ours["writer"].computed_in, [0])
+        run.log(weights_held=held, moments_held=sum(moments), computed_in=computed_in)
         with torch.no_grad(), run.whole_weights():
             for models in (ours, plain):
                 models["critic"][0].weight.clamp_(-0.5, 0.5)

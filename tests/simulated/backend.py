@@ -1,5 +1,6 @@
 """Register the device with torch, as its accelerator."""
 
+import os
 import socket
 import warnings
 from functools import cache
@@ -70,6 +71,9 @@ class _Module(ModuleType):
 
     def memory_stats_as_nested_dict(self, device=None):
         return {"num_ooms": self._allocator(device).failures}
+
+    def get_allocator_backend(self):
+        return "cudaMallocAsync" if "cudaMallocAsync" in os.environ.get("PYTORCH_ALLOC_CONF", "") else "native"
 
     def mem_get_info(self, device=None):
         return self._allocator(device).free_in_driver(), self._allocator(device).capacity

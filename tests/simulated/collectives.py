@@ -17,10 +17,12 @@ from simulated.streams import DeviceError
 BUFFER_BYTES = 2**16
 _LONGEST_CALL = 2**11
 _ALL_TO_ALL = ("all_to_all_single", "alltoall_base")
+_ALL_GATHER = ("all_gather_single", "_allgather_base")
 # A group's methods, under the names of all releases of torch. The first argument is written, and the second read.
 _METHODS = (
     *_ALL_TO_ALL,
-    *("all_gather_single", "_allgather_base", "allgather", "allreduce", "broadcast", "reduce"),
+    *_ALL_GATHER,
+    *("allgather", "allreduce", "broadcast", "reduce"),
     *("reduce_scatter_single", "_reduce_scatter_base", "send", "recv"),
 )
 _communicators = {}
@@ -80,6 +82,8 @@ class _Communicator:
         tensors = _tensors_in(arguments)
         if not all(each.device == self._device and each.is_contiguous() for each in tensors):
             raise DeviceError(f"{name}: tensors must be contiguous and on {self._device}")
+        if name in (*_ALL_TO_ALL, *_ALL_GATHER):
+            self._refuse_overlap(name, *tensors)
         self._connect(name)
         if name not in ("send", "recv"):
             self._compare(name, arguments)
@@ -92,6 +96,12 @@ class _Communicator:
         exchange = usual(self._twin, *_replaced(arguments, copies))
         results = [(on_host(each), copies[id(each)]) for each in outputs]
         return _Work(exchange, results, self._stream.record_event(), self._device, tensors)
+
+    def _refuse_overlap(self, name, output, sent):
+        start = sent.data_ptr() - output.data_ptr()
+        is_in_its_place = name in _ALL_GATHER and start == self._twin.rank() * sent.nbytes
+        if sent.nbytes and output.nbytes and -sent.nbytes < start < output.nbytes and not is_in_its_place:
+            raise DeviceError(f"{name}: NCCL would overwrite the input while it reads it")
 
     def _connect(self, name):
         if name not in self._connected:

@@ -1,6 +1,8 @@
 """The device's operations: the CPU's kernels, behind CUDA's refusals."""
 
 import contextlib
+import os
+import shutil
 from collections import defaultdict
 from functools import cache, partial
 
@@ -133,6 +135,8 @@ def _as_on_cuda(name, given, index):
         divisor = given["other"]
         if given["self"].is_floating_point() and (divisor.is_cpu if isinstance(divisor, Tensor) else True):
             return None if isinstance(divisor, complex) else partial(_times_reciprocal, name == "div_")
+    if name == "bmm" and given["self"].shape[2] == 1 and "CC" in os.environ and not shutil.which(os.environ["CC"]):
+        raise RuntimeError("Failed to find C compiler.")  # torch leaves an outer product to Triton
     if name == "convolution":
         try:
             memory.allocators[index].take(size := WORKSPACE * given["input"].nbytes)

@@ -36,7 +36,7 @@ class Allocator:
     """One card's. As CUDA's caching allocator does, it keeps from the driver all that it has ever needed."""
 
     def __init__(self):
-        self.capacity = int(os.environ.get(MEMORY, 2**36))
+        self.capacity = int(os.environ.get(MEMORY, 2**30))
         self.allocated = self.peak = self.reserved = self.failures = self.taken_by_others = 0
 
     def free_in_driver(self):

@@ -5,12 +5,14 @@ from toolkit.checks.buffers import BufferCheck
 from toolkit.checks.clocks import Clocks
 from toolkit.checks.data import DataCheck
 from toolkit.checks.inputs.plugin import InputCheck
+from toolkit.checks.memory import MemoryCheck
 from toolkit.checks.ranks import RankCheck
 from toolkit.checks.seam import SeamCheck
 from toolkit.checks.side_effects import SideEffectCheck
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
+from toolkit.core.device import HOST
 from toolkit.core.plugins import Plugin
 from toolkit.core.variables.caches import Slots
 from toolkit.protocol.job import TRAIN
@@ -25,6 +27,8 @@ def checks_for(context: Context, state: RunState) -> list[Plugin]:
     leftovers = Slots()
     ranks = RankCheck(context, state, clocks)
     checks: list[Plugin] = [ranks, BufferCheck(context), DataCheck(context)]
+    if context.world.device != HOST and job.keys.determinism.kernels:
+        checks.insert(0, MemoryCheck(context))  # the others would blame the program for what it finds
     if context.is_exact:
         checks.append(SideEffectCheck(context, clocks, ranks, leftovers))
     if trains:

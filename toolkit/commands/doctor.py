@@ -33,8 +33,9 @@ _LEAST_DISK = _GIGABYTE
 _PATIENCE_SECONDS = 180
 _ASK_FOR_ARCHITECTURES = """
 import json, torch
-cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-print(json.dumps([{card.name: 10 * card.major + card.minor for card in cards}, torch.cuda.get_arch_list()]))
+from toolkit.core.device import visible_cards
+cards = {card.name: 10 * card.major + card.minor for card in visible_cards()}
+print(json.dumps([cards, torch.get_device_module().get_arch_list() if cards else []]))
 """
 
 
@@ -61,7 +62,7 @@ def examine(need_gpu: bool = False) -> Iterator[Finding]:
     yield check_pins(_REQUIREMENTS, packages())
     yield from _check_loaded_libraries()
     yield from _check_interfaces()
-    yield _check_collective(len(gpus) if cuda else 0)
+    yield from _check_training(len(gpus) if cuda else 0)
 
 
 def check_driver(driver_cuda: tuple[int, int] | None, torch_cuda: str | None, need_gpu: bool) -> Finding:
@@ -111,7 +112,7 @@ def check_pins(requirements: Path, installed: dict[str, str]) -> Finding:
         return Finding("pins", NOTE, "This toolkit came without its locks. For pinned versions, use the image.")
     pins = doctor_versions.read_pins(locks[0]) | doctor_versions.read_pins(locks[1])
     if wrong := doctor_versions.mismatches(pins, installed):
-        return Finding("pins", FAIL, f"{abbreviate(wrong)}. Run make setup, or for the image, make build.")
+        return Finding("pins", NOTE, f"{abbreviate(wrong)}. For the tested versions, run make setup or make build.")
     return Finding("pins", OK, f"{len(pins.keys() & installed.keys())} packages are at their locked versions.")
 
 
@@ -183,23 +184,24 @@ def _check_interfaces() -> Iterator[Finding]:
     yield from (Finding("interfaces", NOTE if each["is_optional"] else FAIL, each["fault"]) for each in faulty)
 
 
-def _check_collective(gpus: int) -> Finding:
+def _check_training(gpus: int) -> Iterator[Finding]:
     """Through the launcher itself, so that what passes here is what a run does."""
     ranks, device = max(2, gpus), "cuda" if gpus else "cpu"
     config = {"entry": "toolkit.commands.doctor_probe.main", "device": device, "nproc": ranks, "share_gpus": True}
-    config["backend"] = "ddp"  # an exact run may not call a collective of its own
     with tempfile.TemporaryDirectory(prefix="toolkit-doctor-") as folder:
         Path(folder, "doctor.json").write_text(json.dumps(config | {"timeout": _PATIENCE_SECONDS / 2}))
-        done = _run_python(["-m", "toolkit", "train", "doctor.json"], "a collective", folder)
-    what = f"all_reduce between {ranks} ranks ({device}, {'NCCL' if gpus > 1 else 'gloo'})"
-    if not done.returncode:
-        return Finding("collective", OK, f"{what} gave the right sum.")
-    remedy = (
-        "Train with NCCL_DEBUG=INFO to see the cause, and try NCCL_P2P_DISABLE=1."
-        if gpus > 1
-        else "Mend the failures above first, and check that the loopback interface is up."
-    )
-    return Finding("collective", FAIL, f"{what} failed ({_last_line(done.stderr)}). {remedy}")
+        done = _run_python(["-m", "toolkit", "train", "doctor.json", "run_dir=run"], "a short run", folder)
+        result = None if done.returncode else json.loads(Path(folder, "run", "result.json").read_text())
+    where = f"{ranks} ranks ({device}, {'NCCL' if gpus > 1 else 'gloo'})"
+    if result is None:
+        yield Finding("collective", FAIL, f"A run on {where} failed. {_last_line(done.stderr)}.")
+        return
+    yield Finding("collective", OK, f"broadcast, all_to_all, all_gather, all_reduce and an update work on {where}.")
+    if result["product"]:
+        remedy = "torch has Triton compile it, which needs a C compiler and Python.h: install gcc and python3-dev."
+        yield Finding("triton", FAIL, f"An outer product failed ({result['product']}). {remedy}")
+    elif gpus:
+        yield Finding("triton", OK, "The products that torch may leave to Triton work.")
 
 
 def _run_python(arguments: list[str], subject: str, folder: str | None = None) -> subprocess.CompletedProcess[str]:

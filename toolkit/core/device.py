@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from toolkit.core.tensors import map_tensors
+from toolkit.system.cpython import keep_garbage_from_forks
 
 HOST = torch.device("cpu")
 
@@ -29,6 +30,7 @@ def take_card(index: int) -> torch.device:
     accelerator = torch.accelerator.current_accelerator()
     assert accelerator
     _module(accelerator).set_device(index)
+    keep_garbage_from_forks()  # freeing an uploaded tensor calls the driver, which aborts a loader's worker
     return torch.device(accelerator.type, index)
 
 
@@ -58,6 +60,21 @@ def peak_memory(device: torch.device) -> int:
     return int(_module(device).max_memory_allocated(device))
 
 
+def total_memory(device: torch.device) -> int:
+    return int(_module(device).get_device_properties(device).total_memory)
+
+
+def release_unused_memory(device: torch.device) -> None:
+    _module(device).empty_cache()
+
+
+def failed_allocations(device: torch.device) -> int | None:
+    """How often the GPU's memory has not sufficed. None if its allocator does not count that."""
+    module = _module(device)
+    counts = module.get_allocator_backend() == "native"
+    return module.memory_stats_as_nested_dict(device)["num_ooms"] if counts else None
+
+
 def mark_work_so_far(device: torch.device) -> Callable[[], None]:
     """Returns a function with which any thread of the host can wait for what the GPU has been given until now."""
     return _module(device).current_stream(device).record_event().synchronize  # type: ignore[no-any-return]
@@ -80,7 +97,7 @@ def start_upload(inputs: Any, device: torch.device) -> Callable[[], Any]:
         copy.record_stream(computing)  # or its memory could go to the next copy while a kernel still reads it
         return copy
 
-    copies, done = map_tensors(send, inputs), copying.record_event()
+    copies, done = map_tensors(send, inputs, movable=lambda each: each), copying.record_event()
 
     def arrived() -> Any:
         computing.wait_event(done)

@@ -23,24 +23,29 @@ _ALIGNMENT = 64
 _PADDING = 16
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of `value` with `function` applied to each tensor in its mappings, sequences and dataclasses."""
+def map_tensors(function: Callable[[Tensor], Any], value: Any, movable: Callable[[Any], Any] | None = None) -> Any:
+    """A copy of `value` with `function` applied to each tensor in its mappings, sequences and dataclasses.
+
+    If given, `movable` is applied instead to each object that has a method `to`, but for mappings and modules.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, Mapping):
         mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_tensors(function, item)
+            mapped[key] = map_tensors(function, item, movable)
         return mapped
+    if movable and callable(getattr(type(value), "to", None)) and not isinstance(value, torch.nn.Module):
+        return movable(value)
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item, movable) for item in value]
         if isinstance(value, PackedSequence) and isinstance(items[1], Tensor) and not items[1].is_cpu:
             items[1] = value.batch_sizes  # torch reads them on the host
         return _sequence_like(value, items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         instance = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(instance, field.name, map_tensors(function, getattr(value, field.name)))
+            object.__setattr__(instance, field.name, map_tensors(function, getattr(value, field.name), movable))
         return instance
     return value
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from toolkit.core.device import collectives_backend, take_card, visible_cards
+from toolkit.core.device import HOST, collectives_backend, take_card, visible_cards
 from toolkit.errors import ToolkitError
+from toolkit.parallel.rehearsal import rehearse
 from toolkit.parallel.world import Hub, World
 from toolkit.protocol.job import COLLECTIVE_TIMEOUT, Job
 
@@ -27,7 +28,19 @@ def join_world(job: Job, scratch: Path, kind: type[World]) -> World:
     if job.store is not None:
         names = world.gather("the ranks' meeting", machine_name())
         world.machines = [[each for each, own in enumerate(names) if own == name] for name in dict.fromkeys(names)]
+    if uses_nccl and world.size > 1:
+        rehearse(world, with_sums=job.keys.backend in ("ddp", "deepspeed"))
     return world
+
+
+def slow_exchange(world: World) -> str | None:
+    """What to tell the user, if the GPUs' bytes go through the host."""
+    if world.device == HOST or world.uses_nccl:
+        return None
+    return (
+        "Some ranks share a GPU, or have MIG slices of one, which NCCL refuses. So all ranks exchange their gradients "
+        "through the host, over gloo. That is much slower. For NCCL, give each rank a whole GPU."
+    )
 
 
 def machine_name() -> str:
@@ -57,7 +70,7 @@ def nccl_can_join(store: Any, rank: int, size: int, card: Any) -> bool:
 
     NCCL refuses two ranks at one place. The MIG slices of a card share theirs, although their UUIDs differ.
     """
-    store.set(f"bus/{rank}", f"{socket.gethostname()} {card.pci_domain_id}:{card.pci_bus_id}:{card.pci_device_id}")
+    store.set(f"bus/{rank}", f"{machine_name()} {card.pci_domain_id}:{card.pci_bus_id}:{card.pci_device_id}")
     return len({store.get(f"bus/{each}") for each in range(size)}) == size
 
 

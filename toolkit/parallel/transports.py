@@ -67,7 +67,7 @@ class SharedMemory:
         self._world, self._hub, self._plan = world, hub, plan
         # For each bucket, this rank's columns of every subtree's row, and of the other ranks' first rows.
         self._columns: list[tuple[dict[Node, Tensor], list[Tensor]]] = []
-        self._all_stats = torch.empty(0, 0)
+        self._all_stats = torch.empty(0, 0, device="cpu")
 
     def allocate(self, width: int, dtype: torch.dtype) -> Tensor:
         heights = [max(1, len(nodes)) for nodes in self._plan.of_rank]

@@ -27,7 +27,7 @@ from toolkit.parallel.buckets import BUCKET_BYTES, Exchange, Gradients, Measure,
 from toolkit.parallel.stats import DeviceStats, Stats
 from toolkit.parallel.transports import make_transport
 from toolkit.parallel.world import World, share_of
-from toolkit.system.pytorch import add_each, may_share_memory
+from toolkit.system.pytorch import add_each, may_replay_cuda_graphs, may_share_memory
 
 T = TypeVar("T")
 # The leaves from the first index up to, and not including, the second.
@@ -159,7 +159,8 @@ def in_own_memory(gradients: list[Tensor]) -> list[Tensor]:
 
     A CUDA graph, such as torch.compile's reduce-overhead makes, writes each pass's gradients to the same memory.
     """
-    lent = [place for place, each in enumerate(gradients) if not each.is_cpu or _is_shared(each)]
+    has_graphs = may_replay_cuda_graphs()
+    lent = [place for place, each in enumerate(gradients) if (has_graphs and not each.is_cpu) or _is_shared(each)]
     copies = dict(zip(lent, clones([gradients[place] for place in lent]), strict=True)) if lent else {}
     return [copies.get(place, each) for place, each in enumerate(gradients)]
 

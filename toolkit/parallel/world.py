@@ -40,7 +40,7 @@ def share_of(count: int, rank: int, world_size: int) -> range:
 class World:
     def __init__(self, rank: int, size: int, device: torch.device, uses_nccl: bool, hub: "Hub | None") -> None:
         self.rank, self.size, self.device = rank, size, device
-        self.hub = hub
+        self.uses_nccl, self.hub = uses_nccl, hub
         # Each machine's ranks. It decides the way that bytes take, and never a result.
         self.machines = [list(range(size))]
         self._error_in_update: str | None = None
@@ -104,7 +104,9 @@ class World:
 
     def start_all_gather(self, whole: Tensor, shard: Tensor) -> Wait:
         incoming = self._on_wire(whole)
-        work = dist.all_gather(list(incoming.chunk(self.size)), shard.to(self._wire), async_op=True)
+        # Given a list, NCCL would gather into a buffer of its own, and copy each rank's part from there.
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
+        work = all_gather(incoming, shard.to(self._wire), async_op=True)
         return partial(_wait, work, incoming, whole)
 
     def encode(self, value: object) -> bytes:
@@ -152,7 +154,7 @@ class World:
 
     def _gather_padded(self, message: bytes, size: int) -> list[bytes]:
         """Bruck's all-gather takes log2 of the rank count in steps, where gloo's ring takes the count itself."""
-        rows = torch.empty(self.size, size, dtype=torch.uint8)
+        rows = torch.empty(self.size, size, dtype=torch.uint8, device="cpu")
         rows[0] = torch.frombuffer(bytearray(message.ljust(size, b"\0")), dtype=torch.uint8)
         for distance in (2**power for power in range((self.size - 1).bit_length())):
             count = min(distance, self.size - distance)

@@ -166,3 +166,19 @@ def never_collected() -> Iterator[None]:
 
 def memory_at(address: int, size: int) -> bytes:
     return ctypes.string_at(address, size)
+
+
+def keep_garbage_from_forks() -> None:
+    """From now on, a fork of this process collects only the objects that it has made itself."""
+    were_enabled: list[bool] = []
+
+    def before() -> None:
+        were_enabled.append(gc.isenabled())
+        gc.disable()  # other handlers run in the fork before ours
+
+    def after() -> None:
+        if were_enabled.pop():
+            gc.enable()
+
+    os.register_at_fork(after_in_child=gc.freeze)
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)

@@ -1,10 +1,12 @@
 """torch's private interfaces: fused operations, what a tensor or a module knows of itself, and autograd's engine."""
 
 import multiprocessing
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from importlib.util import find_spec
 from types import FrameType
 from typing import Any
 
@@ -19,6 +21,7 @@ from toolkit.system.interfaces import CHANGED, interface
 SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _SHARDING = "backend=fsdp and ZeRO stage 3"
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 
 
 @interface("torch", "_flatten_dense_tensors", "joining many tensors in one call", "Steps are slower.")
@@ -189,6 +192,16 @@ def may_share_memory(tensor: Tensor) -> bool:
 def _others_in_memory_of(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) - 2  # `tensor`, and `storage` itself
+
+
+@interface("torch", _CUDA_GRAPHS, "adding a GPU's gradients in place", "Each is copied first.")
+def _graphs() -> bool:
+    return find_spec(_CUDA_GRAPHS) is not None
+
+
+def may_replay_cuda_graphs() -> bool:
+    """Whether `torch.compile` may have made any. It imports their module only then."""
+    return _CUDA_GRAPHS in sys.modules or not _graphs.works
 
 
 @interface("torch", "Tensor._make_subclass", "resuming a loop that carries a subclass of Tensor")

@@ -145,11 +145,16 @@ def _sparse(parts: list[Any], node: dict[str, Any]) -> Tensor:
     if layout == torch.sparse_coo:
         indices, values = parts
         return torch.sparse_coo_tensor(
-            indices, values, node["shape"], is_coalesced=node["is_coalesced"], check_invariants=True
+            indices,
+            values,
+            node["shape"],
+            is_coalesced=node["is_coalesced"],
+            device=values.device,
+            check_invariants=True,
         )
     compressed, plain, values = parts
     return torch.sparse_compressed_tensor(
-        compressed, plain, values, node["shape"], layout=layout, check_invariants=True
+        compressed, plain, values, node["shape"], layout=layout, device=values.device, check_invariants=True
     )
 
 

@@ -16,6 +16,7 @@ from toolkit.config.validate import POSITIVE, whole
 from toolkit.core.context import Context
 from toolkit.core.data.loader import Collate, Loader, Sizes, one_thread
 from toolkit.core.data.order import SampleOrder, WeightedOrder
+from toolkit.core.device import HOST
 from toolkit.core.seeds import RandomStreams
 from toolkit.core.tensors import tensor_digest
 from toolkit.core.variables.snapshot import Snapshot
@@ -31,7 +32,7 @@ Request = tuple[int, int | list[int]]
 def fetch(dataset: Any, indices: list[int], collate: Collate | None) -> Any:
     """As torch's own loader does it: through `__getitems__`, where the data set has one."""
     if collate is None and type(dataset) is TensorDataset:  # the same result, without a Python call for each sample
-        return list(dataset[torch.tensor(indices)])
+        return list(dataset[torch.tensor(indices, device=HOST)])
     fetch_many = getattr(dataset, "__getitems__", None)
     return (collate or default_collate)(fetch_many(indices) if fetch_many else [dataset[index] for index in indices])
 
@@ -223,9 +224,10 @@ def _unless_an_error(micro_batch: Any) -> Any:
 
 def _hash_if_in_memory(dataset: Any) -> list[str] | None:
     if isinstance(dataset, Subset):
-        return [tensor_digest(torch.as_tensor(dataset.indices)), *(_hash_if_in_memory(dataset.dataset) or [])]
+        indices = torch.as_tensor(dataset.indices, device=HOST)
+        return [tensor_digest(indices), *(_hash_if_in_memory(dataset.dataset) or [])]
     if isinstance(dataset, np.ndarray) and not isinstance(dataset, np.memmap) and dataset.dtype.kind in "biuf":
-        return [tensor_digest(torch.tensor(np.ascontiguousarray(dataset).view(np.uint8)))]
+        return [tensor_digest(torch.tensor(np.ascontiguousarray(dataset).view(np.uint8), device=HOST))]
     tensors = dataset.tensors if isinstance(dataset, TensorDataset) else [dataset]
     return [tensor_digest(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)] or None
 

@@ -1,5 +1,6 @@
 """Bring models and inputs to the device, in the dtypes that `precision` asks for."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -29,7 +30,7 @@ class Precision:
 
     def place_inputs(self, inputs: Any) -> Any:
         """Move tensors to the device. Only fp64 changes a dtype, and only that of floats."""
-        return map_tensors(self._place, inputs)
+        return map_tensors(self._place, inputs, None if self._device == HOST else self._move)
 
     def start_upload(self, inputs: Any) -> Callable[[], Any]:
         """Returns a function that gives the inputs on a GPU and has it wait for them. The host waits for nothing."""
@@ -47,6 +48,12 @@ class Precision:
         if tensor.device != self._device or self.name == "fp64":
             tensor = tensor.to(self._device, self._dtype_for(tensor), non_blocking=True)
         return aligned(tensor)
+
+    def _move(self, movable: Any) -> Any:
+        """It knows which of its tensors stay on the host. Some move in place, and the original may be used again."""
+        duplicate = copy.copy(self.widen(movable))
+        moved = duplicate.to(self._device)
+        return duplicate if moved is None else moved
 
     def _dtype_for(self, tensor: Tensor) -> torch.dtype:
         return torch.float64 if self.name == "fp64" and tensor.is_floating_point() else tensor.dtype

@@ -189,4 +189,4 @@ def _toy_steps(optimizer: Optimizer, device: torch.device, chosen: set[int]) -> 
 
 def _noise(like: Tensor, device: torch.device, seed: int) -> Tensor:
     shape = [min(side, _TOY_SIDE) for side in like.shape]
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, like.dtype)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(device, like.dtype)
