@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 
@@ -33,3 +34,5 @@ _spec = spec_from_file_location("simulated", Path(__file__).parents[1] / "__init
 sys.modules["simulated"] = module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["simulated"])
 sys.meta_path.insert(0, _AfterImports())
+if _hidden := PathFinder.find_spec(__name__, [each for each in sys.path if Path(each) != Path(__file__).parent]):
+    _hidden.loader.exec_module(module_from_spec(_hidden))

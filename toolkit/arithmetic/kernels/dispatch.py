@@ -72,7 +72,7 @@ def _register(key: str, stand_ins: Mapping[str, StandIn], choose: Callable[[Any,
     for name, stand_in in stand_ins.items():
         try:
             op = operation(name)
-            writing = with_outputs(op._schema, _without_autocast(stand_in, key.lower()))
+            writing = with_outputs(op._schema, _without_autocast(stand_in))
             kernel = choose(torch.library.get_kernel(op, key), writing)
             # Called from within a compiled function, a kernel must not be compiled in its turn.
             override(library, op.name(), key, torch.compiler.disable(kernel))
@@ -105,9 +105,9 @@ def _whenever_strict(original: Any, stand_in: StandIn) -> StandIn:
     return kernel
 
 
-def _without_autocast(stand_in: StandIn, device_type: str) -> StandIn:
+def _without_autocast(stand_in: StandIn) -> StandIn:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device_type, enabled=False):
+        with torch.autocast(args[0].device.type, enabled=False):
             return stand_in(*args, **kwargs)
 
     return kernel

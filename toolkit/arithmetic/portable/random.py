@@ -88,7 +88,8 @@ def truncated_normal(
         raise ValueError(f"trunc_normal_ needs a below b, but got {low} and {high}")
     below, within = (NormalDist(mean, std).cdf(each) for each in (low, high))
     if within - below < 0.05:
-        places = [torch.tensor((each - mean) / (std * math.sqrt(2)), dtype=torch.float64).erf() for each in (low, high)]
+        ends = [(each - mean) / (std * math.sqrt(2)) for each in (low, high)]
+        places = [torch.tensor(each, dtype=torch.float64, device="cpu").erf() for each in ends]
         drawn = uniform(target.double(), *map(float, places), generator=generator).erfinv()
         return target.copy_(drawn.mul_(std * math.sqrt(2)).add_(mean).clamp(low, high))
     values = normal_like(target, mean, std, generator=generator).view(-1)
