@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -18,12 +19,13 @@ from toolkit.arithmetic.kernels.refusals import explain_refusal
 from toolkit.checks.plugins import checks_for
 from toolkit.config.missing import missing_key
 from toolkit.config.secrets.hiding import reveal
+from toolkit.core.breakpoints import pass_over_breakpoints, way_to_debug
 from toolkit.core.checkpoint.state import RunState
 from toolkit.core.context import Context
 from toolkit.core.device import library_versions
 from toolkit.core.hazards import remove_hazards
 from toolkit.core.hydra_config import set_hydra_config
-from toolkit.core.own_code import is_toolkits
+from toolkit.core.own_code import from_the_experiment
 from toolkit.core.run import Run
 from toolkit.core.source_import import import_from_copies, load_entry
 from toolkit.core.stopping import Interrupted
@@ -62,7 +64,10 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
         context.notify(notice)
     state = RunState(context)
     replaying = _plug_in_replay(context)
-    context.plugins.add(checks_for(context, state))
+    if not job.is_debug_session:  # they would call the loss again, and take what its user types for a slip
+        context.plugins.add(checks_for(context, state))
+    if not job.keeps_terminal:
+        pass_over_breakpoints(context)
     import_from_copies(job.source_copies, job.project, partial(context.plugins.tell, "named_data"))
     # A script that parses its arguments as it is imported must get the same ones as in the launcher.
     sys.argv = [os.fsdecode(reveal(os.fsencode(word))) for word in job.argv] or ["toolkit"]
@@ -95,6 +100,11 @@ def _arithmetic(kind: str, device: torch.device) -> Iterator[None]:
 def _plug_in_replay(context: Context) -> Callable[[], AbstractContextManager[None]]:
     if context.job.replay is None:
         return nullcontext
+    if context.job.is_debug_session:
+        from toolkit.replay.in_rank.debugging import Debugging
+
+        context.plugins.add([debugging := Debugging(context, context.job.replay)])
+        return debugging.installed
     from toolkit.replay.in_rank.plugin import Replaying
 
     context.plugins.add([replaying := Replaying(context.job, context.job.replay, context.world.rank)])
@@ -104,6 +114,11 @@ def _plug_in_replay(context: Context) -> Callable[[], AbstractContextManager[Non
 def _call(entry: Callable[[Run], Any], run: Run) -> Any:
     try:
         return entry(run)
+    except BdbQuit:
+        if run._context.job.keeps_terminal:
+            raise
+        way = way_to_debug(str(run.dir), run.step)
+        raise ToolkitError(f"The experiment started a debugger, but the ranks have no terminal. Use: {way}") from None
     except SystemExit as exit_request:
         if exit_request.code:
             raise ToolkitError(f"The experiment called sys.exit({exit_request.code!r}).") from None
@@ -118,18 +133,11 @@ def _describe(error: BaseException) -> dict[str, str]:
         return {"message": refusal, "traceback": ""}
     if key := missing_key(error):
         return {"message": _explain_missing(key, error), "traceback": ""}
-    # The frames that led to the experiment are of no use to its author.
-    frames = error.__traceback__
-    while frames and frames.tb_next and _leads_to_the_experiment(frames.tb_frame.f_globals["__name__"]):
-        frames = frames.tb_next
+    frames = from_the_experiment(error.__traceback__)
     return {
         "message": traceback.format_exception_only(error)[-1].strip().splitlines()[0],
         "traceback": "".join(traceback.format_exception(type(error), error, frames)),
     }
-
-
-def _leads_to_the_experiment(module: str) -> bool:
-    return is_toolkits(module) or module.startswith("importlib")
 
 
 def _explain_missing(key: str, error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,13 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument(
         "--edited-source", action="store_true", help="run the working files, not the record's copy (recorded)"
+    )
+    parser.add_argument(
+        "--debug", action="store_true", help="go on in one process, where breakpoint() works, and change nothing"
+    )
+    parser.add_argument("--step", type=int, metavar="N", help="with --debug: open the debugger as step N begins")
+    parser.add_argument(
+        "--unprotected", action="store_true", help="with --debug: even where the kernel cannot protect your files"
     )
 
     parser = add_command(commands, "branch", _branch, "start a new run from a run's checkpoint, with other settings")
@@ -112,8 +120,26 @@ def _resume(options: argparse.Namespace) -> int:
     from toolkit.commands.resume import resume
     from toolkit.record.find import find_run
 
+    if options.debug:
+        return _debug(options)
+    if options.step is not None or options.unprotected:
+        raise ToolkitError(
+            "--step and --unprotected go with --debug. To train on from an earlier checkpoint: "
+            "toolkit branch RUN --step N"
+        )
     ended = resume(find_run(options.run), options.overrides, options.allow_changes, options.edited_source)
     return exit_code(ended.outcome)
+
+
+def _debug(options: argparse.Namespace) -> int:
+    from toolkit.record.find import find_run
+    from toolkit.replay.debugging import debug
+    from toolkit.replay.replayer import Request
+
+    if options.step is not None and options.step < 1:
+        raise ToolkitError(f"--step is {options.step}, but steps count from 1.")
+    request = Request(options.overrides, edited_source=options.edited_source, unprotected=options.unprotected)
+    return exit_code(debug(find_run(options.run), request, options.step, partial(print, flush=True)))
 
 
 def _branch(options: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 from toolkit.config.keys import split_entry
@@ -52,6 +52,16 @@ class OwnCode:
 def is_toolkits(module: object) -> bool:
     """Whether this names one of toolkit's own modules. The built-in experiments count as the user's."""
     return isinstance(module, str) and module.startswith("toolkit.") and not module.startswith("toolkit.experiments")
+
+
+def from_the_experiment(frames: TracebackType | None) -> TracebackType | None:
+    """The frames that led to the experiment are of no use to its author."""
+    while frames and frames.tb_next:
+        module = frames.tb_frame.f_globals.get("__name__", "")
+        if not (is_toolkits(module) or module.startswith(("importlib", "contextlib"))):
+            break
+        frames = frames.tb_next
+    return frames
 
 
 def quote(file: str, line: int) -> str:

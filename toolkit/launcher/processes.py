@@ -40,7 +40,7 @@ class RankProcesses:
         if sandbox:
             job, environment = sandbox.job(), sandbox.environment()
         self._selector = selectors.DefaultSelector()
-        self._debug = job.debug
+        self._debug = job.keeps_terminal
         lifeline, self._lifeline = os.pipe()
         self._theirs = [lifeline]
         numbers = [(joined.rank, joined.local_rank)] if joined else [(rank, rank) for rank in range(job.world_size)]
@@ -49,7 +49,7 @@ class RankProcesses:
             scratch=str(scratch),
             sandbox=sandbox.plan(scratch) if sandbox else None,
             moved_imports=sandbox.moved_imports() if sandbox else {},
-            fork=not job.debug,
+            fork=not job.keeps_terminal,
             preload=modules_to_preload(job),
             lifeline=lifeline,
             events=self._pipe(numbers[0][0], EVENTS),
@@ -59,17 +59,17 @@ class RankProcesses:
         job.write(scratch / JOB_FILE)
         plan.write(scratch / "plan.json")
         # We read an experiment's output as UTF-8, whatever the locale.
-        encoding = {} if job.debug or job.mode == SCRIPT else {"PYTHONIOENCODING": "utf-8:surrogateescape"}
+        encoding = {} if job.keeps_terminal or job.mode == SCRIPT else {"PYTHONIOENCODING": "utf-8:surrogateescape"}
         self._parent = subprocess.Popen(
             # -P: a project's own `random.py` or `toolkit/` must not be what the parent imports.
             [sys.executable, "-P", "-m", "toolkit.launcher.parent", str(scratch / "plan.json")],
             cwd=job.project,
             env=environment | encoding | {"DS_ACCELERATOR": job.device},
-            stdin=None if job.debug else subprocess.DEVNULL,
+            stdin=None if job.keeps_terminal else subprocess.DEVNULL,
             stdout=plan.ranks[0].stdout,
             stderr=plan.ranks[0].stderr,
             pass_fds=self._theirs + ([] if lock is None else [lock]),
-            process_group=None if job.debug else 0,
+            process_group=None if job.keeps_terminal else 0,
         )
         for descriptor in self._theirs:
             os.close(descriptor)
@@ -123,8 +123,8 @@ class RankProcesses:
             rank=rank,
             environment={name: str(number) for name, number in numbers.items()},
             events=self._pipe(rank, EVENTS),
-            stdout=None if job.debug else self._pipe(rank, STDOUT),
-            stderr=None if job.debug else self._pipe(rank, STDERR),
+            stdout=None if job.keeps_terminal else self._pipe(rank, STDOUT),
+            stderr=None if job.keeps_terminal else self._pipe(rank, STDERR),
         )
 
     def _pipe(self, rank: int, kind: str) -> int:

@@ -20,6 +20,7 @@ from toolkit.protocol.events import (
     EXIT_INTERRUPTED,
     STACK_SIGNAL,
     STOP_SIGNALS,
+    Breakpoint,
     Event,
     Exit,
     Failure,
@@ -101,11 +102,12 @@ class _Supervisor:
         self._patience, self._silence = 0, Silence()
         self._last_event, self._notable_silence = time.monotonic(), FIRST_SILENCE_SECONDS
         self._started = False
+        self._breakpoints: set[str] = set()
 
     def run(self, received: Requests) -> Outcome:
         def requests() -> list[int]:
             # In debug mode Ctrl-C belongs to the debugger.
-            return [number for number in received() if not (self._job.debug and number == signal.SIGINT)]
+            return [number for number in received() if not (self._job.keeps_terminal and number == signal.SIGINT)]
 
         verdict, forwarded = None, False
         while verdict is None and self._processes.exit_code() is None and not self._one_is_lost():
@@ -132,7 +134,7 @@ class _Supervisor:
         self._processes.kill()
         # Bounded, since a process that left the group could hold a pipe open for ever.
         self._read_for(2, while_=self._processes.is_open)
-        if parent_code is not None and (parent_code or self._job.debug):
+        if parent_code is not None and (parent_code or self._job.keeps_terminal):
             self._exits.setdefault(self._first_rank, parent_code)
         outcome = self._report_lost_folder() or verdict or self._judge()
         if requests() and self._job.mode == SCRIPT and outcome.status == FINISHED:
@@ -167,6 +169,10 @@ class _Supervisor:
                 self._console.progress(row, total, notable, Performance(**so_far))
             case Notice(text, shown):
                 (self._console.say if shown else self._console.log)(self._secrets.hide(text))
+            case Breakpoint(line, command) if line not in self._breakpoints:
+                self._breakpoints.add(line)
+                passed = f"The ranks have no terminal, so the run goes past this breakpoint:{line}"
+                self._console.say(self._secrets.hide(f"{passed}\nTo stop there, now or later: {command}"))
             case Patience(begins):
                 self._patience += 1 if begins else -1
             case Failure():
@@ -188,7 +194,7 @@ class _Supervisor:
     def _mention_silence(self) -> None:
         """Each notice needs a silence twice as long as the last, so that slow steps do not fill the log."""
         seconds = time.monotonic() - self._last_event
-        if seconds < self._notable_silence or self._job.debug or self._job.mode == SCRIPT:
+        if seconds < self._notable_silence or self._job.keeps_terminal or self._job.mode == SCRIPT:
             return
         self._notable_silence *= 2
         timeout = self._job.keys.timeout
@@ -207,7 +213,7 @@ class _Supervisor:
         if self._heartbeat:
             self._heartbeat.own_sign_of_life = last
             last = max(last, self._heartbeat.last_sign_of_life)
-        timeout = None if self._job.debug else self._job.keys.timeout
+        timeout = None if self._job.keeps_terminal else self._job.keys.timeout
         # Until a rank has spoken, the time goes to importing torch, which a short timeout should not have to cover.
         return timeout is not None and self._silence.seconds(last) > (
             timeout if self._started else max(timeout, _START_SECONDS)

@@ -53,6 +53,14 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Breakpoint:
+    """The rank has passed over the one in this quoted line. The command would stop there."""
+
+    line: str
+    command: str
+
+
+@dataclass(frozen=True)
 class Versions:
     """Of the libraries that only a rank can ask."""
 
@@ -105,7 +113,18 @@ class Exit:
 
 
 Event = (
-    Alive | Patience | Progress | Notice | Versions | Change | Doubt | NeedsOneRank | FollowsTheClock | Failure | Exit
+    Alive
+    | Patience
+    | Progress
+    | Notice
+    | Breakpoint
+    | Versions
+    | Change
+    | Doubt
+    | NeedsOneRank
+    | FollowsTheClock
+    | Failure
+    | Exit
 )
 Listener = Callable[[Event], None]
 _TYPES: dict[str, type[Event]] = {kind.__name__: kind for kind in get_args(Event)}

@@ -36,6 +36,8 @@ class Replay:
     clock_origin: float | None = None
     # Off to test a checkpoint of the first release, which lacks them.
     carries_variables: bool = True
+    # For `resume --debug`: the step to stop at, or 0. Rows are compared up to `until_step`, and nothing ends the run.
+    debug_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,15 @@ class Job:
     @property
     def format(self) -> Format:
         return Format(self.format_version)
+
+    @property
+    def keeps_terminal(self) -> bool:
+        """Whether it is one process, in which a debugger works."""
+        return self.debug or self.is_debug_session
+
+    @property
+    def is_debug_session(self) -> bool:
+        return self.replay is not None and self.replay.debug_step is not None
 
     @cached_property
     def keys(self) -> ToolkitKeys:

@@ -13,14 +13,20 @@ from toolkit.record.provenance.source import copies_by_base, recorded_hashes
 from toolkit.record.provenance.source_files import CODE
 
 
-def describe_source(original: RunFolder, project: Path, edited_source: bool) -> str:
+def edited_files(original: RunFolder, project: Path) -> dict[str, Path]:
+    """The working files of code that differ from the record's, by their names in its copy."""
     bases = {Path(copy).name: Path(base) for base, copy in copies_by_base(original, project).items()}
-    edited = []
+    edited = {}
     for name, recorded in recorded_hashes(original).items():
         tree, _, inside = name.partition("/")
         working = bases.get(tree, project) / inside
         if working.suffix in CODE and working.is_file() and sha256_of(working) != recorded:
-            edited.append(inside)
+            edited[name] = working
+    return edited
+
+
+def describe_source(original: RunFolder, project: Path, edited_source: bool) -> str:
+    edited = [name.partition("/")[2] for name in edited_files(original, project)]
     if edited_source:
         since = f"Edited since the run: {abbreviate(edited)}." if edited else "None of the run's code files was edited."
         return f"The replay runs your working files, with the recorded config. {since}"

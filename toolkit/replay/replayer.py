@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -92,6 +92,8 @@ class Replayer:
         # Where the run's own steps begin: at a branch's first checkpoint, or else at none.
         self.origin = branch_point(original, self.manifest)
         self.carries_variables = True
+        # Working files that run in place of those with these names in the record's copy.
+        self.swapped: Mapping[str, Path] = {}
         # By a checkpoint's path: the outputs that a replay from it begins with, where the likeliest would not do.
         self.outputs_at: dict[Path, Outputs] = {}
         if self.origin:
@@ -125,8 +127,9 @@ class Replayer:
         after: Checkpoint | None,
         until: int | None,
         settings: Config,
-        traced: bool,
-        clock_origin: float | None,
+        traced: bool = False,
+        clock_origin: float | None = None,
+        debug_step: int | None = None,
     ) -> Outcome:
         """Replay into `folder` from `after` (None: the start) through `until` (None: the experiment's end)."""
         manifest = folder.read_manifest() if folder.holds_a_run() else self._begin(folder)
@@ -148,25 +151,38 @@ class Replayer:
             replay=Replay(rows, str(self.sandbox_base.root), until, traced, clock_origin, self.carries_variables),
             original=self.original,
         )
+        if start.replay and debug_step is not None:
+            start = replace(start, replay=replace(start.replay, debug_step=debug_step))
         return run_attempt(folder, manifest, experiment, start, lock).outcome
 
     def _begin(self, folder: RunFolder) -> Manifest:
         manifest = begin_copy(self.original, folder)
         if self.edits:
             self.edits.store(folder)
+        for name, working in self.swapped.items():
+            shutil.copyfile(working, folder.source / name)
         return manifest
 
 
 @contextlib.contextmanager
 def replaying(
-    original: RunFolder, overrides: list[str], edited_source: bool = False, unprotected: bool = False
+    original: RunFolder,
+    overrides: list[str],
+    edited_source: bool = False,
+    unprotected: bool = False,
+    swapped: Mapping[str, Path] | None = None,
 ) -> Iterator[Replayer]:
     project = working_folder(original.read_manifest())
+    stay = {working: working for working in (swapped or {}).values()}
     with (
-        sandbox_base_of(original, project, edited_source=edited_source, unprotected=unprotected) as sandbox_base,
+        sandbox_base_of(
+            original, project, (), stay, edited_source=edited_source, unprotected=unprotected
+        ) as sandbox_base,
         tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch,
     ):
-        yield Replayer(original, overrides, sandbox_base, project, Path(scratch), edited_source)
+        replayer = Replayer(original, overrides, sandbox_base, project, Path(scratch), edited_source)
+        replayer.swapped = swapped or {}
+        yield replayer
 
 
 def begin_copy(original: RunFolder, folder: RunFolder) -> Manifest:

@@ -11,7 +11,7 @@ from toolkit.config.keys import Config
 from toolkit.config.toolkit_keys import CheckpointKeys, toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.launcher.supervisor import Outcome
-from toolkit.record.checkpoints import Checkpoints
+from toolkit.record.checkpoints import Checkpoint, Checkpoints
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, RunFolder
 from toolkit.record.inheritance import begin_at_branch_point, pass_on, pass_on_branch_point, pass_on_weights
 from toolkit.record.logged import logged, replay_mismatch
@@ -67,12 +67,8 @@ def run_trial(
         if is_kept and replayer.origin:
             pass_on_branch_point(replayer.original, folder)
             begin_at_branch_point(folder, replayer.original, replayer.origin.step)
-        if after and not is_kept and after.step < window.last:
-            earlier = Checkpoints(after.path.parent).best_first(toolkit_keys(settings).checkpoint)
-            sound = (each for each in earlier if each.step <= after.step and not each.damage())
-            pass_on(islice(sound, 1), folder.checkpoints)
         if after:
-            (replayer.outputs_at.get(after.path) or likely_outputs(after)[0]).copy_to(folder.output)
+            begin_after(replayer, after, folder, settings, with_best=not is_kept and after.step < window.last)
         for first, until in pairwise([*starts, window.last]):
             final = first == starts[-1]
             runs_out = window.evaluates if final else until in history.earlier_ends
@@ -94,18 +90,31 @@ def run_trial(
     return Trial(window, folder, starts, step, outcome, complete, departure)
 
 
+def begin_after(replayer: Replayer, after: Checkpoint, folder: RunFolder, settings: Config, with_best: bool) -> None:
+    """Give `folder` the outputs that the original had at `after`, and perhaps its best checkpoint up to there."""
+    if with_best:
+        earlier = Checkpoints(after.path.parent).best_first(toolkit_keys(settings).checkpoint)
+        sound = (each for each in earlier if each.step <= after.step and not each.damage())
+        pass_on(islice(sound, 1), folder.checkpoints)
+    (replayer.outputs_at.get(after.path) or likely_outputs(after)[0]).copy_to(folder.output)
+
+
 @contextlib.contextmanager
 def scratch_trial(
     replayer: Replayer, window: Window, traced: bool = False, clock_origin: float | None = None, save_at: int = 0
 ) -> Iterator[Trial]:
+    settings = scratch_settings(replayer, window, save_at)
+    with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
+        yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin, is_kept=False)
+
+
+def scratch_settings(replayer: Replayer, window: Window, save_at: int = 0) -> Config:
     """Only the saves at which a process ends are made, that of step `save_at`, and any that `run.load_best` needs."""
     saves = CheckpointKeys(every=save_at, minutes=None, keep=_KEEP_ALL, best_metric=None)
     if _may_load_best(replayer, window):
         recorded = replayer.original.read_keys().checkpoint
         saves = replace(recorded, every=save_at, minutes=None, keep=1, keep_every=save_at or None)
-    settings = {"console": "file", "tensorboard": False, "checkpoint": asdict(saves)}
-    with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
-        yield run_trial(replayer, window, RunFolder(Path(scratch)), settings, traced, clock_origin, is_kept=False)
+    return {"console": "file", "tensorboard": False, "checkpoint": asdict(saves)}
 
 
 def _may_load_best(replayer: Replayer, window: Window) -> bool:

@@ -1,0 +1,77 @@
+"""pdb, as a debugging session needs it: it can wait for the user's own code, and leaves the generators as they were."""
+
+import pdb
+import signal
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any, NoReturn
+
+from toolkit.core.context import Context
+
+
+class Debugger(pdb.Pdb):
+    def __init__(self, context: Context, leave: Callable[[], NoReturn]) -> None:
+        super().__init__(nosigint=True)
+        self._streams, self._own_code, self._leave = context.streams, context.own_code, leave
+        # It stops at the next line of the user's own code, and nowhere before.
+        self.is_seeking = False
+
+    def stop_in_own_code(self, frame: FrameType | None) -> None:
+        """`frame` is running now, or has called what is."""
+        self.is_seeking = True
+        self.set_trace(frame)
+        self.set_step()  # since Python 3.13, set_trace stops within the line
+
+    def examine(self, error: BaseException) -> None:
+        self.is_seeking = False
+        self.reset()
+        self.interaction(None, error.__traceback__)
+
+    def stop_here(self, frame: FrameType) -> bool:
+        return self._is_own(frame) if self.is_seeking else super().stop_here(frame)
+
+    def user_call(self, frame: FrameType, argument_list: None) -> None:
+        if not self.is_seeking:
+            super().user_call(frame, argument_list)
+
+    def user_line(self, frame: FrameType) -> None:
+        self.is_seeking = False
+        super().user_line(frame)
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
+        """Without the frames that led to the experiment. After an exception, the user's innermost is selected."""
+        stack, index = super().get_stack(f, t)
+        frames = [frame for frame, _ in stack]
+        running = self._own_code.frames() if f else list(filter(self._is_own, frames))
+        own = [place for place, frame in enumerate(frames) if frame in running]
+        index = own[-1] if own and f is None else index
+        first = min(own[0], index) if own else 0
+        return stack[first:], index - first
+
+    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        if self.is_seeking:
+            return
+        outside = signal.signal(signal.SIGINT, signal.default_int_handler)  # at the prompt, Ctrl-C clears the line
+        try:
+            with self._streams.aside():
+                super().interaction(frame, traceback)
+        finally:
+            signal.signal(signal.SIGINT, outside)
+
+    def do_quit(self, arg: str) -> NoReturn:
+        """q(uit)
+        End the session."""
+        self._leave()  # pdb would raise an exception, which the experiment may catch
+
+    def do_EOF(self, arg: str) -> NoReturn:
+        self.message("")
+        self._leave()
+
+    def do_run(self, arg: str) -> None:
+        self.error("To start again, quit and give the command anew.")
+
+    do_q = do_exit = do_quit
+    do_restart = do_run
+
+    def _is_own(self, frame: FrameType) -> bool:
+        return self._own_code.has_namespace(frame.f_globals)
