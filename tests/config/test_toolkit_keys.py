@@ -68,6 +68,7 @@ def test_an_older_run_may_take_up_a_later_operational_key(stored):
 def test_an_older_runs_own_arithmetic_is_not_ours(stored, value):
     experiment = stored(2, {"arithmetic": value, "precision": "bf16"})
     assert (experiment.config["arithmetic"], experiment.keys.is_portable) == (value, False)
+    assert differences(experiment.config, experiment.config | {"threads": 2}, 2) == {"threads": (1, 2)}
 
 
 def test_only_a_portable_runs_identity_leaves_out_the_threads(stored):

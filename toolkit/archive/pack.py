@@ -28,7 +28,7 @@ _MOST_FINDINGS = 20
 _OUR_NOTES = ("cfgs/", "provenance/", "hparams.json", "manifest.json", "outputs.json", "script.json", "source.json")
 _OF_THE_RECORD = re.compile(
     rf"(cfgs|checkpoints|overwritten|parent|provenance|source|weights|{CODE_FOLDER})(/.*)?|"
-    r"(data|hparams|imports|manifest|outputs|result|script|source)\.json|(broadcasts|metrics|verified)\.jsonl"
+    r"(data|hparams|imports|manifest|outputs|result|script|source)\.json|(batches|broadcasts|metrics|verified)\.jsonl"
 )
 
 

@@ -14,6 +14,7 @@ from toolkit.record.checkpoints import KEPT_VALUES, TENSOR_DIGESTS
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import MANIFEST, RunFolder
 from toolkit.record.provenance.machine import AFFECTS_BITS
+from toolkit.record.provenance.moves import THREADS
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.record.provenance.source_files import CODE, CONFIG
 
@@ -115,7 +116,9 @@ def _empty_the_provenance(copy: RunFolder, used_packages: Collection[str]) -> No
         if "local_packages" in provenance:
             provenance["local_packages"] = [name for name in provenance["local_packages"] if name in used_packages]
         variables = provenance["environment"].items()
-        provenance["environment"] = {name: value for name, value in variables if AFFECTS_BITS.fullmatch(name)}
+        provenance["environment"] = {
+            name: value for name, value in variables if AFFECTS_BITS.fullmatch(name) or name == THREADS
+        }
         write_json(copy.provenance(number), provenance)
 
 

@@ -60,6 +60,7 @@ def make_job(
         extended=bool(start.extended or (origin and origin.is_extension)),
         branches=origin is not None,
         deadline=experiment.composed_at + 60 * keys.max_minutes if keys.max_minutes and not start.replay else None,
+        moved=start.moved,
     )
 
 
@@ -93,6 +94,8 @@ def _introduce(folder: RunFolder, manifest: Manifest, job: Job, start: Start, co
         console.say(f"{how} step {parent.step} of the run {parent.id} ({parent.name}).{changes}")
     if job.device == "cuda" and start.nproc > 1 and (shortage := shared_memory.shortage()):
         console.say(shortage)
+    if start.moved:
+        console.say(f"The run has moved, which arithmetic=portable allows: {'; '.join(start.moved)}")
     if start.changes and start.checkpoint:
         console.say(f"The run's guarantee is now '{manifest.guarantee}': {'; '.join(start.changes)}")
     if job.keys.backend != "deepspeed" and job.keys.deepspeed != DeepSpeedKeys():

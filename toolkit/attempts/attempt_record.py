@@ -37,6 +37,7 @@ class Start:
     replay: Replay | None = None
     # The run that a replay repeats, which has the weights of `init_from` in place of the replay's own folder.
     original: RunFolder | None = None
+    moved: list[str] = field(default_factory=list)
 
 
 class AttemptRecord:
@@ -61,6 +62,7 @@ class AttemptRecord:
             device=start.provenance["device"],
             from_step=start.checkpoint.step if start.checkpoint else 0,
             extended=start.extended,
+            moved=start.moved,
         )
         manifest.attempts.append(self._attempt)
         config = experiment.config

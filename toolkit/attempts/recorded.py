@@ -12,7 +12,8 @@ from toolkit.record.files import read_json
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.provenance.data import DataHashes
 from toolkit.record.provenance.drift import machine_changes
-from toolkit.record.provenance.schema import Provenance
+from toolkit.record.provenance.moves import moves
+from toolkit.record.provenance.schema import Provenance, read_provenance
 
 Differences = dict[str, tuple[Any, Any]]
 
@@ -76,4 +77,13 @@ def outside_changes(
 
 
 def changes_to_machine(folder: RunFolder, recorded: Provenance, machine: Provenance) -> list[str]:
-    return machine_changes(recorded, machine, read_json(folder.imports) if folder.imports.exists() else [])
+    return machine_changes(recorded, machine, _imported(folder))
+
+
+def moves_since(folder: RunFolder, attempt: int, machine: Provenance) -> list[str]:
+    """How `machine` differs from that of an attempt of a portable run. Attempts count from 1."""
+    return moves(read_provenance(folder, attempt), machine, _imported(folder))
+
+
+def _imported(folder: RunFolder) -> list[str]:
+    return list(read_json(folder.imports)) if folder.imports.exists() else []

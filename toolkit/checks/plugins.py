@@ -1,5 +1,6 @@
 """The checks that a run gets. To add one, subclass `Plugin` in a file of this folder, and list it here."""
 
+from toolkit.checks.batches import BatchLog
 from toolkit.checks.broadcasts import BroadcastRecord
 from toolkit.checks.buffers import BufferCheck
 from toolkit.checks.clocks import Clocks
@@ -33,8 +34,11 @@ def checks_for(context: Context, state: RunState) -> list[Plugin]:
         checks.append(SideEffectCheck(context, clocks, ranks, leftovers))
     if trains:
         checks.append(InputCheck(context, state))
+    batches = BatchLog(context, state) if trains and job.keys.is_portable else None
     if trains and not (job.replay or job.debug) and guarantee_of(job.keys) != RECORDED:
-        checks.append(SeamCheck(context, state, clocks, leftovers))
+        checks.append(SeamCheck(context, state, clocks, leftovers, batches))
+    if batches:  # after the seam, which reads the rows that this drops
+        checks.append(batches)
     if trains and context.world.rank == 0:  # last, so that the others have one number on all ranks
         checks.append(BroadcastRecord(context, clocks))
     return checks

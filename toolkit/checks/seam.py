@@ -1,6 +1,7 @@
 """A resume proves itself: it takes steps that the earlier process also took, and must come to the same state.
 
-The weights may not move for many steps, so the loop's tensors, arrays and integers are compared too.
+The weights may not move for many steps, so the loop's tensors, arrays and integers are compared too. So are the
+batches and the learning rates of a portable run that has moved to another machine.
 """
 
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from toolkit.checks.batches import BatchLog
 from toolkit.checks.clocks import Clocks
 from toolkit.checks.overtime import Overtime, exit_as_interrupted
 from toolkit.config.guarantee import RECORDED
@@ -22,6 +24,7 @@ from toolkit.core.variables.digest import TIMES
 from toolkit.core.variables.snapshot import Change
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.folder_watch import FolderWatch
+from toolkit.record.batches import cause_after_a_move, what_differs
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.folder import SECOND_LOOK, RunFolder
 from toolkit.record.logged import replay_mismatch, telling_part
@@ -30,14 +33,17 @@ from toolkit.record.metrics import Row, rows, rows_from
 # The newest checkpoint may not reach the disk, or be damaged there.
 _CHECKPOINTS_WITH_EVIDENCE = 3
 _MOST_VARIABLES = 200
-_VARIABLES, _TIMED = "variables", "timed"
+_VARIABLES, _TIMED, _BATCHES = "variables", "timed", "batches_and_rates"
 
 
 class SeamCheck(Plugin):
     """It leaves evidence after each checkpoint and after a stop, and meets the evidence that it finds."""
 
-    def __init__(self, context: Context, state: RunState, clocks: Clocks, leftovers: Slots) -> None:
+    def __init__(
+        self, context: Context, state: RunState, clocks: Clocks, leftovers: Slots, batches: BatchLog | None
+    ) -> None:
         self._context, self._state, self._clocks, self._leftovers = context, state, clocks, leftovers
+        self._batches = batches
         self._seam: _Seam | None = None
         self._overtime: Overtime | None = None
         self._follows_a_checkpoint = self._lacks_variables = False
@@ -45,7 +51,7 @@ class SeamCheck(Plugin):
     def loop_began(self, loop: Loop) -> None:
         context, self._loop, checkpoint = self._context, loop, self._context.job.checkpoint
         if context.world.rank == 0:
-            self._seam = _Seam(context, loop.step if checkpoint else None, self._digests, self._clocks)
+            self._seam = _Seam(context, loop.step if checkpoint else None, self._digests, self._clocks, self._batches)
             self._follows_a_checkpoint = checkpoint is not None
             self._lacks_variables = checkpoint is not None and not Checkpoint.in_folder(Path(checkpoint)).has_variables
 
@@ -108,11 +114,16 @@ class _Seam:
     """Rank 0's. The evidence stays in a file until it has been met, so that a refused resume is refused again."""
 
     def __init__(
-        self, context: Context, restored_step: int | None, digests: Callable[[], dict[str, list[int]]], clocks: Clocks
+        self,
+        context: Context,
+        restored_step: int | None,
+        digests: Callable[[], dict[str, list[int]]],
+        clocks: Clocks,
+        batches: BatchLog | None,
     ) -> None:
         """Make it before the rows that follow the checkpoint are dropped."""
         self._context, self._restored_step, self._digests = context, restored_step, digests
-        self._clocks = clocks
+        self._clocks, self._batches = clocks, batches
         folder = RunFolder.pinned(FolderWatch.in_rank(context.job).anchor)
         self._path = folder.seam
         # What the earlier process left, and what this one leaves.
@@ -123,6 +134,8 @@ class _Seam:
             for row in (*map(telling_part, rows_from(folder.metrics, restored_step + 1)), *rows(self._path)):
                 if row["step"] > restored_step:
                     self._evidence[row["step"]] = self._evidence.get(row["step"], {}) | row
+            for row in rows_from(folder.batches, restored_step + 1):
+                self._evidence.get(row["step"], {}).setdefault(_BATCHES, row)
         self._store()
 
     @property
@@ -133,9 +146,11 @@ class _Seam:
         if (earlier := self._evidence.get(row["step"])) is None:
             return
         goes_on = max(self._evidence) > row["step"] if left_early else False
-        mismatch = replay_mismatch(telling_part(earlier), telling_part(row)) or self._differing_variables(earlier)
+        inputs = self._differing_inputs(earlier)
+        mismatch = f"in its {inputs}" if inputs else replay_mismatch(telling_part(earlier), telling_part(row))
+        mismatch = mismatch or self._differing_variables(earlier)
         if mismatch := mismatch or (goes_on and "the loop ends, where it went on") or None:
-            self._refuse(f"step {row['step']} differs from what the earlier process made of it ({mismatch})")
+            self._refuse(f"step {row['step']} differs from what the earlier process made of it ({mismatch})", inputs)
         if mismatch or row["step"] + 1 not in self._evidence:
             self._evidence = {}
             self._store()
@@ -145,6 +160,7 @@ class _Seam:
         digests = self._digests()
         if digests or follows_a_stop:  # the record has the row itself
             own = telling_part(row) | ({_VARIABLES: digests, _TIMED: self._clocks.were_read} if digests else {})
+            own |= {_BATCHES: self._batches.of_this_step()} if self._batches else {}
             self._own = [*self._own[1 - _CHECKPOINTS_WITH_EVIDENCE :], own]
             self._store()
 
@@ -152,6 +168,12 @@ class _Seam:
         """The last checkpoint is on the disk."""
         self._own = []
         self._store()
+
+    def _differing_inputs(self, earlier: Row) -> str | None:
+        """On the same machine the weights decide, since a batch may also hold what does not count, such as a timing."""
+        if not (self._batches and self._context.job.moved):
+            return None
+        return what_differs(earlier.get(_BATCHES, {}), self._batches.of_this_step())
 
     def _differing_variables(self, earlier: Row) -> str | None:
         if _VARIABLES not in earlier:
@@ -171,12 +193,20 @@ class _Seam:
         self._timings |= differing.keys()
         return f"in {abbreviate(map(repr, names))}" if names else None
 
-    def _refuse(self, finding: str) -> None:
-        if not self._context.job.allow_changes:
+    def _refuse(self, finding: str, inputs: str | None) -> None:
+        job = self._context.job
+        if job.moved and not job.allow_changes:
+            raise ToolkitError(
+                f"After the resume from step {self._restored_step}, {finding}. The run has moved "
+                f"({'; '.join(job.moved)}). {cause_after_a_move(inputs)}. Nothing is lost: resume it on a machine "
+                "like the earlier one, with the earlier versions. To go on here without the guarantee, resume with "
+                "--allow-changes."
+            )
+        if not job.allow_changes:
             raise ToolkitError(
                 f"After the resume from step {self._restored_step}, {finding}. Something that the steps depend on is "
                 "not in the checkpoint, such as an object of native code. Give it a state_dict, pass it to "
-                f"run.track, and train anew; `toolkit verify --locate {self._context.job.run_dir}` helps to "
+                f"run.track, and train anew; `toolkit verify --locate {job.run_dir}` helps to "
                 "find it. To go on without the guarantee, resume with --allow-changes."
             )
         self._context.accept_change(finding)

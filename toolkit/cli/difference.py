@@ -12,6 +12,7 @@ from typing import Any
 from toolkit.cli.terminal import say, say_table
 from toolkit.record.diff.inputs import Difference, input_differences
 from toolkit.record.diff.results import Results, compare_results
+from toolkit.record.diff.sizes import Size, size_of_values
 from toolkit.record.find import find_run
 from toolkit.record.summary import Summary, reading
 from toolkit.record.values import shorten, strict_json
@@ -50,6 +51,7 @@ def print_difference(options: argparse.Namespace) -> bool:
 def _as_json(results: Results, inputs: list[Difference]) -> dict[str, Any]:
     about = ("id", "name", "path", "status", "step", "digest")
     step, values = results.first_differing_values or (None, {})
+    inputs_found = results.other_inputs
     return {
         "a": {key: results.a.brief_json()[key] for key in about},
         "b": {key: results.b.brief_json()[key] for key in about},
@@ -61,7 +63,22 @@ def _as_json(results: Results, inputs: list[Difference]) -> dict[str, Any]:
         "checkpoint_step": results.checkpoint_step,
         "differing_tensors": results.tensors,
         "differing_outputs": results.outputs.unequal,
+        "sizes": {
+            "first_values": _sizes_as_json(_sizes(values)),
+            "last_values": _sizes_as_json(_sizes(results.last_differing_values)),
+            "parts": _sizes_as_json(results.tensor_sizes.by_part),
+            "tensors": _sizes_as_json(results.tensor_sizes.by_tensor),
+        },
+        "first_differing_inputs": inputs_found and {"step": inputs_found[0], "what": inputs_found[1]},
     }
+
+
+def _sizes(values: dict[str, tuple[Any, Any]]) -> dict[str, Size | None]:
+    return {name: size_of_values(*pair) for name, pair in values.items()}
+
+
+def _sizes_as_json(sizes: dict[str, Size | None]) -> dict[str, Any]:
+    return {name: size and asdict(size) for name, size in sizes.items()}
 
 
 def _input_lines(differences: list[Difference], whole: bool, hunks: bool = True) -> Iterator[str]:
@@ -106,16 +123,23 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
     if results.first_differing_values:
         logged_step, values = results.first_differing_values
         yield f"Logged values first differ at step {logged_step}:"
-        pairs = [f"{name}: {_pair(*pair, whole)}" for name, pair in values.items()]
-        yield from (f"  {line}" for line in _first(pairs, _MOST_ENTRIES, whole))
+        yield from _value_lines(values, whole)
         if has_weights and (step is None or not weighed):
             yield "If these are timings, leave them out with --ignore NAME."
+        if results.last_differing_values and logged_step < a.step:
+            yield "The latest values differ:"
+            yield from _value_lines(results.last_differing_values, whole)
+    if results.other_inputs:
+        yield f"The {results.other_inputs[1]} first differ at step {results.other_inputs[0]}."
     if results.tensors:
         share = f"{len(results.tensors)} of {results.tensor_count}"
         yield f"{share} tensors differ in the checkpoints of step {results.checkpoint_step}:"
         # A model's own tensors say more than the optimizer's, which follow from them.
         names = sorted(results.tensors, key=lambda name: name.startswith("learners"))
-        yield from (f"  {line}" for line in _first(names, _MOST_ENTRIES, whole))
+        sizes = results.tensor_sizes
+        lines = [_with_size(name, sizes.by_tensor[name]) for name in names]
+        yield from (f"  {line}" for line in _first(lines, _MOST_ENTRIES, whole))
+        yield from (f"Taken together, {part}: {size}" for part, size in sizes.by_part.items() if size)
     elif results.checkpoint_step is not None:
         yield f"All {results.tensor_count} tensors are equal in the checkpoints of step {results.checkpoint_step}."
     elif a.checkpoints and b.checkpoints:
@@ -126,8 +150,19 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
         yield "The results are the same." if has_result else "Neither run has a result to compare."
     elif (step is not None or results.outputs.unequal) and not has_cause:
         yield "Nothing in the records explains this. Look for a clock, os.urandom or an unrecorded file."
+        if a.arithmetic == b.arithmetic == "portable":
+            yield "If the machines differ, look also at what numpy or Python computes, and at a library's formulas."
         if has_weights:
             yield f"To find the operation: toolkit verify {shlex.quote(str(b.path))} --locate"
+
+
+def _value_lines(values: dict[str, tuple[Any, Any]], whole: bool) -> Iterator[str]:
+    lines = [_with_size(f"{name}: {_pair(*values[name], whole)}", size) for name, size in _sizes(values).items()]
+    return (f"  {line}" for line in _first(lines, _MOST_ENTRIES, whole))
+
+
+def _with_size(text: str, size: Size | None) -> str:
+    return f"{text}  ({size})" if size else text
 
 
 def _output_lines(results: Results, whole: bool) -> Iterator[str]:

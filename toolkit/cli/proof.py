@@ -1,9 +1,11 @@
 """The commands that run a record again: verify and reproduce. And `run`, which records a script for them."""
 
 import argparse
+import math
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -12,11 +14,13 @@ from toolkit.cli.arguments import Commands, add_command, add_overrides, add_run
 from toolkit.config.paths import typed_path
 from toolkit.errors import ToolkitError
 
+# `git bisect run` skips a commit for this code, and would take any other failure for a bad commit.
+EXIT_UNTESTABLE = 125
 _say = partial(print, flush=True)
 
 
 def add_commands(commands: Commands) -> None:
-    verify = add_command(commands, "verify", _replay, "check a run's files and replay a short window of it")
+    verify = add_command(commands, "verify", _verify, "check a run's files and replay a short window of it")
     reproduce = add_command(commands, "reproduce", _replay, "rerun a whole run from its record, comparing each step")
     for parser in (verify, reproduce):
         add_run(parser)
@@ -45,6 +49,12 @@ def add_commands(commands: Commands) -> None:
     verify.add_argument(
         "--edited-source", action="store_true", help="replay with your working files, not the recorded source"
     )
+    verify.add_argument(
+        "--tolerance",
+        type=_tolerance,
+        metavar="X",
+        help="on another machine: pass if short windows stay within this relative difference, such as 1e-3",
+    )
     reproduce.add_argument(
         "--run-dir", type=typed_path, metavar="DIR", help="the new run's folder (default: under ./runs)"
     )
@@ -65,6 +75,28 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (tolerance := float(text)) < math.inf:
+            return abs(tolerance)
+    raise argparse.ArgumentTypeError(
+        f"'{text}' is not a relative difference. Give a finite number from 0 up, with a point and no percent sign, "
+        "such as 0.01 for 1 percent, or 1e-4"
+    )
+
+
+def _verify(options: argparse.Namespace) -> int:
+    try:
+        if options.locate and options.tolerance is not None:
+            raise ToolkitError("--locate looks for the first bit that differs, so it takes no --tolerance. Drop one.")
+        return _replay(options)
+    except (ToolkitError, OSError) as error:
+        if not options.edited_source or isinstance(error, BrokenPipeError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_UNTESTABLE
+
+
 def _replay(options: argparse.Namespace) -> int:
     from toolkit.record.find import find_run
     from toolkit.record.folder import RunFolder
@@ -82,19 +114,29 @@ def _replay(options: argparse.Namespace) -> int:
         and (code := replay_in_image(original, sys.argv[1:], getattr(options, "run_dir", None), _say)) is not None
     ):
         return code
-    request = Request(options.overrides, options.ignore, verifies and options.edited_source, options.unprotected)
+    edited_source, tolerance = (options.edited_source, options.tolerance) if verifies else (False, None)
+    request = Request(options.overrides, options.ignore, edited_source, options.unprotected, tolerance)
     if not original.read_keys().is_script:
-        if verifies:
-            return not proof.verify(original, request, _say, options.after, options.steps, options.locate)
-        return not proof.reproduce(original, request, _say, options.run_dir)
-    if options.overrides or (verifies and (options.locate or options.after or options.steps)):
+        if not verifies:
+            return not proof.reproduce(original, request, _say, options.run_dir)
+        outcome = proof.verify(original, request, _say, options.after, options.steps, options.locate)
+        return _exit_code(outcome, edited_source)
+    if options.overrides or tolerance is not None or (verifies and (options.locate or options.after or options.steps)):
         raise ToolkitError(
             f"{original.path} is a recorded script, which is run again whole and as it was. Pass only --ignore or "
             "--edited-source."
         )
     with tempfile.TemporaryDirectory(prefix="toolkit-verify-") as scratch:
         folder = RunFolder(Path(scratch)) if verifies else proof.new_folder_for_copy(original, options.run_dir)
-        return not replay_script(original, folder, request, _say, keeps_files=not verifies)
+        return _exit_code(replay_script(original, folder, request, _say, keeps_files=not verifies), edited_source)
+
+
+def _exit_code(outcome: str, edited_source: bool) -> int:
+    from toolkit.record.findings import BEYOND, DIFFERENT, EQUAL, WITHIN
+
+    if outcome in (EQUAL, WITHIN):
+        return 0
+    return EXIT_UNTESTABLE if edited_source and outcome not in (DIFFERENT, BEYOND) else 1
 
 
 def _reproduce_rebuilt(options: argparse.Namespace) -> NoReturn:

@@ -24,6 +24,7 @@ def _summary_lines(summary: Summary) -> list[tuple[str, object]]:
     steps, best = summary.checkpoints, summary.best_checkpoint
     lines = [(key, getattr(summary, key)) for key in ("name", "id", "path", "status", "step", "guarantee")]
     lines += [("", summary.guarantee_reason)] if summary.guarantee_reason else []
+    lines += [("arithmetic", "portable, for any processor")] if summary.arithmetic == "portable" else []
     lines += [("doubt", text) for text in summary.doubts]
     lines += [("needs one rank", text) for text in summary.needs_one_rank]
     lines += [("verified", f"{each.time[:19]}Z, {each}") for each in summary.verified]
@@ -46,5 +47,6 @@ def _summary_lines(summary: Summary) -> list[tuple[str, object]]:
         lines.append((f"attempt {number}", f"{attempt.started[:19]}Z, from step {attempt.from_step}, {where}{took}"))
         notes = [f"extended {key} from {old} to {new}" for key, (old, new) in attempt.extended.items()]
         notes += [f"changed {change}" for change in attempt.changes]
+        notes += [f"moved, {move}" for move in attempt.moved]
         lines += [("", note) for note in (shlex.join(attempt.command), *notes, attempt.error) if note]
     return lines

@@ -9,6 +9,7 @@ from toolkit.attempts.recorded import (
     Differences,
     describe_differences,
     describe_need_of_one_rank,
+    moves_since,
     on_allowed_ranks,
     outside_changes,
     recorded_experiment,
@@ -32,7 +33,8 @@ from toolkit.record.metrics import last_step, rows
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes
-from toolkit.record.provenance.schema import read_provenance
+from toolkit.record.provenance.moves import binding_changes
+from toolkit.record.provenance.schema import Provenance, read_provenance
 from toolkit.replay.restore_check import check_restore, needs_check
 from toolkit.trackers.mirrors import require_trackers
 
@@ -71,7 +73,7 @@ def resume_owned(
     if manifest.debug:
         raise ToolkitError(f"{folder.path} is a debug run, which cannot be resumed. Train again without --debug.")
     project = working_folder(manifest)
-    changed = differences(folder.read_config(), config)
+    changed = differences(folder.read_config(), config, manifest.format_version)
     extended = {key: list(changed.pop(key)) for key in raised_lengths(changed)}
     # A branch may hold an earlier checkpoint too, as its best. It cannot go on from that one.
     checkpoints = [each for each in folder.checkpoints.newest_first() if each.step >= (branch_step(manifest) or 0)]
@@ -100,7 +102,11 @@ def resume_owned(
         changed.pop(DATA_ROOT, None)  # the files decide, wherever they lie now
     # Without a checkpoint the run begins again, so no earlier machine or data has any part in its result.
     changes = describe_differences(changed)
-    if checkpoint:
+    moved: list[str] = []
+    if checkpoint and experiment.keys.is_portable and folder.read_keys().is_portable:
+        moved = _moves(folder, manifest, checkpoint, machine)
+        changes += binding_changes(recorded, machine) + data.changes(resuming=True)
+    elif checkpoint:
         changes += outside_changes(folder, recorded, machine, data, resuming=True)
     if not edited_source:
         changes += changes_to_copy(folder)
@@ -112,8 +118,8 @@ def resume_owned(
         changes, other_ranks = changes + other_ranks, []
     is_as_before = not (changes or other_ranks or edited_source) and guarantee != RECORDED
     has_own_steps = checkpoint and checkpoint.step != branch_step(manifest)
-    if checkpoint and has_own_steps and is_as_before and needs_check(folder, checkpoint, bool(extended)):
-        changes += filter(None, [check_restore(folder, checkpoint, config, notify)])
+    if checkpoint and has_own_steps and is_as_before and needs_check(folder, checkpoint, bool(extended), bool(moved)):
+        changes += filter(None, [check_restore(folder, checkpoint, config | {"device": device}, notify, moved)])
     if changes and not allow_changes:
         raise ToolkitError(
             f"Resuming {folder.path} would void its guarantee ({guarantee}):\n"
@@ -137,13 +143,20 @@ def resume_owned(
         _mention_lost_rows(folder, checkpoint)
     folder.make_subfolders()
     folder.checkpoints.rewind(checkpoint)
-    start = Start(project, nproc, environment, machine, checkpoint, extended, changes, allow_changes)
+    start = Start(project, nproc, environment, machine, checkpoint, extended, changes, allow_changes, moved=moved)
     looks = _second_looks(folder)
     ended = run_attempt(folder, manifest, experiment, start, lock)
     if ended.outcome.status == FAILED and not ended.outcome.stop_requested and _second_looks(folder) > looks:
         notify(str(ended.outcome.report))
         return resume_owned(folder, experiment, lock, allow_changes, as_recorded=as_recorded)
     return ended
+
+
+def _moves(folder: RunFolder, manifest: Manifest, checkpoint: Checkpoint, machine: Provenance) -> list[str]:
+    """Since the attempt that made the checkpoint, or else since the last, which may have left rows to compare."""
+    last = len(manifest.attempts)
+    maker = max((n for n, each in enumerate(manifest.attempts, 1) if each.from_step < checkpoint.step), default=1)
+    return moves_since(folder, maker, machine) or moves_since(folder, last, machine)
 
 
 def _second_looks(folder: RunFolder) -> int:

@@ -73,9 +73,13 @@ def has_identity(config: Config, recorded: str) -> bool:
     return any(recorded == _hash(_defining(config, format_version)) for format_version in range(1, NEWEST_KEYS + 1))
 
 
-def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each differing key that can change a result. An absent key reads as None."""
-    before, after = _defining(old), _defining(new)
+def differences(old: Config, new: Config, format_version: int | None = None) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each differing key that can change a result. An absent key reads as None.
+
+    `format_version` is that of the stored run, in which `arithmetic` may be the experiment's own key.
+    """
+    free = operational_keys(old, format_version) & operational_keys(new, format_version)
+    before, after = _defining(old, operational=free), _defining(new, operational=free)
     flat_old, flat_new = flatten(old), flatten(new)
     keys = sorted(before.keys() | after.keys())
     return {
@@ -107,12 +111,12 @@ def _hash(defining: Config) -> str:
     return hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()
 
 
-def _defining(config: Config, format_version: int | None = None) -> Config:
+def _defining(config: Config, format_version: int | None = None, operational: frozenset[str] | None = None) -> Config:
     """As the release of that format saw it. None stands for this one."""
     later = added_after(format_version)
     # The weights count, and not where they were found. Without their digest, the key is the experiment's own.
-    ignored = operational_keys(config, format_version) | ({INIT_KEY} if config.get(INIT_DIGEST) else set())
-    ignored -= later
+    operational = operational or operational_keys(config, format_version)
+    ignored = (operational | {INIT_KEY} if config.get(INIT_DIGEST) else operational) - later
     # At its default, a key that came after the first release counts as absent.
     absent = {key: value for key, value in _ADDED.items() if key not in later and format_version != 1}
     flat = flatten({key: value for key, value in config.items() if key not in ignored})

@@ -116,8 +116,12 @@ class Context:
     def accept_change(self, change: str) -> None:
         """Something differs from the run that is being resumed: refuse, unless the user asked to go on."""
         if not self.job.allow_changes:
-            raise ToolkitError(
-                f"Resuming would void the run's guarantee ({change}). Undo that, or resume with --allow-changes."
-            )
+            message = f"Resuming would void the run's guarantee ({change}). Undo that, or resume with --allow-changes."
+            if self.job.moved:
+                message += (
+                    f" The run has moved ({'; '.join(self.job.moved)}), and what numpy or Python computes may come "
+                    "out otherwise here: arithmetic=portable covers torch's operations only."
+                )
+            raise ToolkitError(message)
         if self.world.rank == 0:
             self.events.change(change)

@@ -12,6 +12,7 @@ from toolkit.errors import ToolkitError
 from toolkit.launcher.share import current_share
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.machine import AFFECTS_BITS
+from toolkit.record.provenance.moves import HASH_SEED
 
 _MOST_AUTO_CPU_RANKS = 8
 
@@ -64,16 +65,22 @@ def choose_nproc(config: Config, device: str) -> int:
     return max(1, min(int(micro_batches), share.cores // keys.threads, _MOST_AUTO_CPU_RANKS))
 
 
-def rank_environment(keys: ToolkitKeys, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
-    """`recorded` is an earlier attempt's environment: whatever in it affects the bits is put back as it was."""
+def rank_environment(
+    keys: ToolkitKeys, recorded: Mapping[str, str] | None = None, any_machine: bool = False
+) -> dict[str, str]:
+    """`recorded` is an earlier attempt's environment: whatever in it affects the bits is put back as it was.
+
+    For `any_machine`, and for a portable run, this machine chooses the kernels: it may lack the recorded ones.
+    """
     environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}
     if not environment["PYTHONHASHSEED"].isdigit():
         environment["PYTHONHASHSEED"] = "0"
     environment |= current_share().environment()
     environment.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     if recorded is not None:
-        environment = {name: value for name, value in environment.items() if not AFFECTS_BITS.fullmatch(name)}
-        environment |= {name: value for name, value in recorded.items() if AFFECTS_BITS.fullmatch(name)}
+        is_put_back = HASH_SEED.__eq__ if any_machine or keys.is_portable else AFFECTS_BITS.fullmatch
+        environment = {name: value for name, value in environment.items() if not is_put_back(name)}
+        environment |= {name: value for name, value in recorded.items() if is_put_back(name)}
     environment |= {f"{library}_NUM_THREADS": str(keys.threads) for library in ("OMP", "MKL", "OPENBLAS")}
     # By default glibc returns each freed activation to the kernel, and the next step pays to fault it in again.
     environment.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))

@@ -38,6 +38,8 @@ class Replay:
     carries_variables: bool = True
     # For `resume --debug`: the step to stop at, or 0. Rows are compared up to `until_step`, and nothing ends the run.
     debug_step: int | None = None
+    # Off under a tolerance, where other bits are expected.
+    is_bitwise: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Job:
     branches: bool = False
     # When `max_minutes` are over, by the monotonic clock of rank 0's machine.
     deadline: float | None = None
+    # How the machine of a portable run differs from the one that made the checkpoint.
+    moved: list[str] = field(default_factory=list)
     replay: Replay | None = None
     store: Store | None = None
 

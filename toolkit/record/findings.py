@@ -13,6 +13,8 @@ from toolkit.record.metrics import last_step
 VERIFY, REPRODUCE = "verify", "reproduce"
 # The replay gave the recorded bits, gave others, or ended before it could tell; or the stored files are not sound.
 EQUAL, DIFFERENT, FAILED, DAMAGED = "equal", "different", "failed", "damaged"
+# Under a tolerance, these take the place of the first two. They neither prove nor refute equal bits.
+WITHIN, BEYOND = "within_tolerance", "beyond_tolerance"
 # What may not be as recorded in a replay. `MACHINE` is the libraries and the processor, and `OUTPUTS` the files that
 # `run.output_dir` held at the window's start.
 SOURCE, DATA, MACHINE, OUTPUTS = "source", "data", "machine", "outputs"
@@ -35,9 +37,15 @@ class Finding:
     differing_values: list[str] = field(default_factory=list)
     ignored_values: list[str] = field(default_factory=list)
     time: str = field(default_factory=now)
+    # That of --tolerance, and the greatest relative difference that was found, if it is a finite one.
+    tolerance: float | None = None
+    relative_difference: float | None = None
 
     def __str__(self) -> str:
         outcome = self.outcome + (f" at step {step}" if (step := self.first_differing_step) is not None else "")
+        if self.tolerance is not None:
+            found = "" if self.relative_difference is None else f"{self.relative_difference:.2g} found, "
+            outcome += f", {found}{self.tolerance:g} allowed"
         windows = " and ".join(f"{first} to {last}" if first < last else str(last) for first, last in self.steps)
         changed = f", not as recorded: {', '.join(self.not_as_recorded)}" if self.not_as_recorded else ""
         return f"{outcome} ({self.command}{f' of steps {windows}' * bool(windows)}, nproc={self.nproc}{changed})"

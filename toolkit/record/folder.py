@@ -46,6 +46,8 @@ class Attempt:
     extended: dict[str, list[Any]] = field(default_factory=dict)
     # What this attempt changed although it can alter the bits.
     changes: list[str] = field(default_factory=list)
+    # How the machine of a portable run differs from the one before, which costs it no guarantee.
+    moved: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,7 @@ class RunFolder:
     metrics = _Part("metrics.jsonl")
     seam = _Part("seam.jsonl")
     broadcasts = _Part("broadcasts.jsonl")
+    batches = _Part("batches.jsonl")
     data_hashes = _Part("data.json")
     imports = _Part("imports.json")
     outputs = _Part("outputs.json")

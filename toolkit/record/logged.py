@@ -49,11 +49,11 @@ def telling_part(row: Row) -> Row:
     return {"step": row["step"], **{name: row[name] for name in names}}
 
 
-def replay_mismatch(recorded: Row, replayed: Row) -> str | None:
+def replay_mismatch(recorded: Row, replayed: Row, is_bitwise: bool = True) -> str | None:
     """How a replayed step differs from its record, if it does in its telling part."""
     if recorded.get("step") != replayed["step"]:
         return "the original ended before it"
-    if not differing_values(telling_part(replayed), recorded):
+    if not (is_bitwise and differing_values(telling_part(replayed), recorded)):
         return None
     names = (name for name in differing_values(replayed, recorded) if name.endswith("loss") or name == "fingerprint")
     return "; ".join(describe_change(name, recorded, replayed) for name in names)

@@ -87,6 +87,11 @@ class Summary:
     def folder(self) -> RunFolder:
         return folder_at(self.path)
 
+    @property
+    def arithmetic(self) -> str:
+        """`portable` if the bits should be the same on any processor, and otherwise `native`."""
+        return self._keys.arithmetic
+
     @cached_property
     def latest(self) -> Row:
         """The latest value of each metric."""
@@ -177,6 +182,7 @@ class Summary:
 
     def full_json(self) -> dict[str, Any]:
         return self.brief_json() | {
+            "arithmetic": self.arithmetic,
             "guarantee_reason": self.guarantee_reason,
             "doubts": self.doubts,
             "needs_one_rank": self.needs_one_rank,

@@ -29,12 +29,20 @@ def describe_source(original: RunFolder, project: Path, edited_source: bool) -> 
     edited = [name.partition("/")[2] for name in edited_files(original, project)]
     if edited_source:
         since = f"Edited since the run: {abbreviate(edited)}." if edited else "None of the run's code files was edited."
-        return f"The replay runs your working files, with the recorded config. {since}"
+        where = "" if project == Path.cwd() else f" in {project}"
+        return f"The replay runs your working files{where}, with the recorded config. {since}"
     if not edited:
         return "The replay runs the recorded source."
     return (
         f"The replay runs the recorded source, not your edited {abbreviate(edited)}. To test the edits: "
         f"toolkit verify {shlex.quote(str(known_as(original)))} --edited-source"
+    )
+
+
+def point_to_tolerance(original: RunFolder) -> str:
+    return (
+        "A native run has its bits only on the machine that it had. To see how close this one comes: "
+        f"toolkit verify {shlex.quote(str(known_as(original)))} --tolerance 1e-3"
     )
 
 

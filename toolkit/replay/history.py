@@ -29,6 +29,13 @@ class History:
                 self.changed_at = max(self.changed_at, min(self._attempts))
             lengths = lengths | {key: old for key, (old, _) in attempt.extended.items()}
         self._first_lengths = lengths
+        # By the step that each began at, the numbers of those attempts that have left a row or the result.
+        self.makers = {
+            each.from_step: number
+            for number, each in enumerate(attempts, 1)
+            if self._attempts.get(each.from_step, [None])[0] is each
+            and (each.from_step < self.last_step or each.status == FINISHED)
+        }
         self.resumes = sorted(step for step in self._attempts if step > self.first_step)
         self.extensions = [step for step in self.resumes if self.lengths_after(step) != self.lengths_after(step - 1)]
         # The steps at which the run had finished, evaluation and all, before it was extended.

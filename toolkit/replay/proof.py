@@ -1,6 +1,9 @@
 """`verify` and `reproduce`: does a run give the same bits again, whatever its ranks, workers and resumes?"""
 
+import math
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,20 +12,23 @@ from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import place
 from toolkit.record.find import RUNS, known_as, new_run_path
 from toolkit.record.findings import (
+    BEYOND,
     DAMAGED,
     DIFFERENT,
     EQUAL,
     FAILED,
+    MACHINE,
     OUTPUTS,
     REPRODUCE,
     VERIFY,
+    WITHIN,
     Finding,
     append_finding,
 )
 from toolkit.record.folder import RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.replay import locate
-from toolkit.replay.account import keep_finding
+from toolkit.replay.account import keep_finding, point_to_tolerance
 from toolkit.replay.plan import (
     Window,
     describe_coverage,
@@ -33,6 +39,7 @@ from toolkit.replay.plan import (
     plan_window,
 )
 from toolkit.replay.replayer import Layout, Replayer, Request, Say, replaying
+from toolkit.replay.tolerance import TolerantJudge, plan_windows
 from toolkit.replay.trial import Trial, run_trial
 from toolkit.replay.verdict import IGNORED, Judge, Verdict
 
@@ -41,31 +48,44 @@ Checked = tuple[Window, Verdict]
 
 def verify(
     original: RunFolder, request: Request, say: Say, after: str | None, steps: int | None, find_cause: bool
-) -> bool:
-    """Check the stored files, and replay the first steps and `steps` steps from the checkpoint `after`."""
+) -> str:
+    """Check the stored files, and replay the first steps and `steps` steps from the checkpoint `after`.
+
+    Returns the outcome. For edited source that is FAILED if the recorded source does no better.
+    """
     problems = stored_problems(original)
     for problem in problems:
         say(f"Damaged: {problem}")
-    with replaying(original, request.overrides, request.edited_source, request.unprotected) as replayer:
+    with _judging(original, request, say) as (replayer, judge):
         _say_what_is_known(replayer, say)
-        judge = Judge(replayer, request.ignore, say)
-        checked = _check_with_opening(replayer, judge, plan_window(replayer, after, steps, say), steps, say)
+        if request.tolerance is None:
+            checked = _check_with_opening(replayer, judge, plan_window(replayer, after, steps, say), steps, say)
+        else:
+            checked = _check_how_close(replayer, judge, plan_windows(replayer, after, steps, say), say)
         window, verdict = checked[-1]
         if find_cause and verdict.equal and window.after and after is None:
             say("That window repeats, so the search goes on from the start.")
             checked += _check_with_opening(replayer, judge, plan_window(replayer, "start", steps, say), steps, say)
             window, verdict = checked[-1]
-        keep_finding(original, _finding(VERIFY, replayer, checked, bool(problems)), say)
+        finding = _finding(VERIFY, replayer, checked, bool(problems), request.tolerance)
+        keep_finding(original, finding, say)
         if find_cause and verdict.step is not None:
             locate.locate(replayer, judge, window, verdict, say)
-        elif verdict.step is not None:
+        elif verdict.step is not None and request.tolerance is None:
             edited = " --edited-source" * request.edited_source
             say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}{edited}")
+        _advise_on_the_machine(replayer, finding, say)
+    blames_edits = request.edited_source and finding.outcome in (DIFFERENT, BEYOND)
+    outcome = FAILED if blames_edits and not _passes_unedited(original, request, window, say) else finding.outcome
     if not verdict.equal:
         say("Not verified.")
+    elif problems:
+        say("Not verified: the stored files are damaged.")
+    elif request.tolerance is None:
+        say("Verified: the stored files are sound too.")
     else:
-        say("Not verified: the stored files are damaged." if problems else "Verified: the stored files are sound too.")
-    return verdict.equal and not problems
+        say("Within the tolerance, which is no proof of equal bits. The stored files are sound.")
+    return outcome
 
 
 def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Path | None) -> bool:
@@ -84,6 +104,7 @@ def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Path | N
             say(f"Damaged: {problem}")
         finding = _finding(REPRODUCE, replayer, [(window, verdict)], bool(problems))
         keep_finding(original, finding, say)
+        _advise_on_the_machine(replayer, finding, say)
         # To the copy, the original is a replay on the ranks that it had.
         had = history.rank_counts(0, history.last_step)
         mirrored = replace(
@@ -105,30 +126,76 @@ def new_folder_for_copy(original: RunFolder, run_dir: Path | None) -> RunFolder:
     return RunFolder(run_dir or new_run_path(f"{original.read_manifest().name}-reproduced", secrets.token_hex(2)))
 
 
+@contextmanager
+def _judging(original: RunFolder, request: Request, say: Say) -> Iterator[tuple[Replayer, Judge]]:
+    ignore, tolerance = request.ignore, request.tolerance
+    options = request.overrides, request.edited_source, request.unprotected
+    with replaying(original, *options, is_bitwise=tolerance is None) as each:
+        yield each, Judge(each, ignore, say) if tolerance is None else TolerantJudge(each, ignore, say, tolerance)
+
+
+def _passes_unedited(original: RunFolder, request: Request, window: Window, say: Say) -> bool:
+    say("Replaying the recorded source too, to see whether the edits are the cause")
+    with _judging(original, replace(request, edited_source=False), say) as (replayer, judge):
+        passes = _replay(replayer, judge, window)[1].equal
+    say("That passes, so they are." if passes else "That does not pass either, so the edits cannot be tested here.")
+    return passes
+
+
+def _advise_on_the_machine(replayer: Replayer, finding: Finding, say: Say) -> None:
+    """A portable run's verdict has named the cause already."""
+    if finding.outcome == DIFFERENT and MACHINE in finding.not_as_recorded and not replayer.experiment.keys.is_portable:
+        say(point_to_tolerance(replayer.original))
+
+
 def _say_what_is_known(replayer: Replayer, say: Say) -> None:
     if not (replayer.history.last_step or replayer.history.finished):
         raise ToolkitError(f"{known_as(replayer.original)} holds no step to replay. Train or resume it first.")
     say(replayer.source_note)
+    is_portable = replayer.experiment.keys.is_portable
     for change in replayer.known_changes():
-        say(f"Not as recorded: {change}")
+        allowed = ", as arithmetic=portable allows" if is_portable and change in replayer.moves() else ""
+        say(f"Not as recorded{allowed}: {change}")
     if replayer.manifest.needs_one_rank and "nproc" not in replayer.named:
         say(describe_need_of_one_rank(replayer.manifest))
 
 
-def _finding(command: str, replayer: Replayer, checked: list[Checked], is_damaged: bool) -> Finding:
+def _finding(
+    command: str, replayer: Replayer, checked: list[Checked], is_damaged: bool, tolerance: float | None = None
+) -> Finding:
     """The last of `checked` decides."""
     (window, verdict), first_step = checked[-1], replayer.history.first_step
+    passed, differed = (EQUAL, DIFFERENT) if tolerance is None else (WITHIN, BEYOND)
+    greatest = max((size for _, each in checked for size in each.sizes.values()), default=0.0)
+    is_measured = tolerance is not None and math.isfinite(greatest) and (verdict.equal or greatest > tolerance)
     return Finding(
         command,
-        DAMAGED if is_damaged else EQUAL if verdict.equal else FAILED if verdict.step is None else DIFFERENT,
+        DAMAGED if is_damaged else passed if verdict.equal else FAILED if verdict.step is None else differed,
         len(replayer.manifest.attempts),
         window.layout.nproc,
         steps=[(min(max(each.first, first_step) + 1, each.last), each.last) for each, _ in checked],
-        not_as_recorded=[*replayer.not_as_recorded, *[OUTPUTS] * bool(verdict.doubt)],
+        not_as_recorded=[*replayer.not_as_recorded(verdict.step_of_other_weights), *[OUTPUTS] * bool(verdict.doubt)],
         first_differing_step=verdict.step,
         differing_values=[] if verdict.tensors_differ else verdict.values,
         ignored_values=sorted({name for _, each in checked for name in each.excused.get(IGNORED, ())}),
+        tolerance=tolerance,
+        relative_difference=greatest if is_measured else None,
     )
+
+
+def _check_how_close(replayer: Replayer, judge: Judge, windows: list[Window], say: Say) -> list[Checked]:
+    """Replay `windows`, for as long as they stay within the tolerance."""
+    checked: list[Checked] = []
+    for window in windows:
+        checked.append(_check(replayer, judge, window, say))
+        if not checked[-1][1].equal:
+            return checked
+    history, replayed = replayer.history, sum(each.last - each.first for each in windows)
+    if missed := history.last_step - history.first_step - replayed:
+        say(f"Not covered: the other {missed:,} steps.")
+    if not any(verdict.digest for _, verdict in checked):
+        say("Not covered: the tensors, since no window ends at a checkpoint. --from and --steps can choose one.")
+    return checked
 
 
 def _check_with_opening(replayer: Replayer, judge: Judge, window: Window, steps: int | None, say: Say) -> list[Checked]:

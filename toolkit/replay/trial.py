@@ -77,7 +77,7 @@ def run_trial(
             row = next((row for row, _, _ in rows_backwards(folder.metrics)), {"step": first})
             step, departure = row["step"], None
             recorded = next(rows_from(replayer.original.metrics, step), {}) if step > first else row
-            if mismatch := replay_mismatch(recorded, row):
+            if mismatch := replay_mismatch(recorded, row, replayer.is_bitwise):
                 departure = step, mismatch
             elif step < until and outcome.status == FINISHED:
                 departure = step + 1, f"the replay left its loop after step {step}, and the original went on"

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from toolkit.errors import abbreviate
+from toolkit.record.batches import cause_after_a_move, first_difference
 from toolkit.record.diff.compare import differing_tensors, tensor_digests
+from toolkit.record.findings import MACHINE
 from toolkit.record.logged import describe_change, differing_names, is_ignored
 from toolkit.record.metrics import Row
 from toolkit.record.timings import measures_the_machine
@@ -35,10 +37,19 @@ class Verdict:
     doubt: str | None = None
     # The values that depend on files whose state at the window's start is unknown.
     unknowable: set[str] = field(default_factory=set)
+    # In a portable run, the first step with other batches or rates, and which of the two differ.
+    other_inputs: tuple[int, str] | None = None
+    # Under a tolerance, the greatest relative difference of each value, and of the weights and the other tensors.
+    sizes: dict[str, float] = field(default_factory=dict)
 
     @property
     def equal(self) -> bool:
         return not self.complaints
+
+    @property
+    def step_of_other_weights(self) -> int | None:
+        """None if only logged values differ."""
+        return self.step if self.tensors_differ or not self.values else None
 
 
 class Judge:
@@ -73,7 +84,8 @@ class Judge:
         else:
             self._compare_values(trial, verdict)
         self._compare_tensors(trial, verdict)
-        if verdict.equal and not verdict.digest and all(len(row) < 2 for row in trial.rows()):
+        verdict.other_inputs = first_difference(self._replayer.original, trial.folder)
+        if verdict.equal and not self._compares_something(trial, verdict):
             verdict.complaints.append(
                 "Nothing could be compared: these steps have no weights and no metrics. Use run.learner or run.track."
             )
@@ -84,15 +96,37 @@ class Judge:
             self._say(complaint)
         if verdict.doubt:
             self._say(verdict.doubt)
+        if self._replayer.experiment.keys.is_portable:
+            self._report_on_inputs(verdict)
         if verdict.values:
             self._say("If a value is meant to differ between runs, pass --ignore with its name.")
         if verdict.equal:
-            first, last = max(window.first, self._replayer.history.first_step), window.last
-            steps = f"from step {first + 1} to {last}" if first < last else f"of step {last}"
-            digest = f", and so is the digest {verdict.digest}" if verdict.digest else ""
-            self._say(f"Equal bits: every fingerprint and logged value {steps} is as recorded{digest}.")
+            self._say(self._describe_success(window, verdict))
         for reason, names in verdict.excused.items():
             self._say(f"Not compared, {reason}: {abbreviate(sorted(names), 20)}")
+
+    def _describe_success(self, window: Window, verdict: Verdict) -> str:
+        first, last = max(window.first, self._replayer.history.first_step), window.last
+        steps = f"from step {first + 1} to {last}" if first < last else f"of step {last}"
+        digest = f", and so is the digest {verdict.digest}" if verdict.digest else ""
+        return f"Equal bits: every fingerprint and logged value {steps} is as recorded{digest}."
+
+    def _report_on_inputs(self, verdict: Verdict) -> None:
+        step, inputs = verdict.other_inputs or (None, None)
+        if inputs:
+            effect = ", though without an effect so far" * verdict.equal
+            self._say(f"The {inputs} already differ from the record's in step {step}{effect}.")
+        elif verdict.step is not None:
+            self._say("The batches and the learning rates are as recorded.")
+        changed = self._replayer.not_as_recorded(verdict.step_of_other_weights)
+        if verdict.step is not None and changed.keys() == {MACHINE}:
+            self._say(f"The likely cause is the other machine: {cause_after_a_move(inputs)}.")
+
+    def _compares_something(self, trial: Trial, verdict: Verdict) -> bool:
+        return bool(verdict.digest) or any(len(row) > 1 for row in trial.rows())
+
+    def _names_that_differ(self, recorded: Row, replayed: Row) -> list[str]:
+        return differing_names(recorded, replayed)
 
     def _compare_values(self, trial: Trial, verdict: Verdict) -> None:
         history = self._replayer.history
@@ -103,7 +137,7 @@ class Judge:
         steps: dict[str, list[int]] = defaultdict(list)
         changes: dict[str, str] = {}
         for recorded, replayed in zip(trial.rows(self._replayer.original), trial.rows(), strict=True):
-            for name in differing_names(recorded, replayed):
+            for name in self._names_that_differ(recorded, replayed):
                 if name not in replayed and replayed["step"] in open_ends:
                     verdict.excused[f"since the original may have logged them after step {replayed['step']}"].add(name)
                 elif reason := self._excuse(trial, name, replayed):

@@ -13,8 +13,7 @@ from jinja2 import Environment, StrictUndefined
 
 import toolkit
 from toolkit.config.guarantee import EXACT
-from toolkit.config.keys import Config
-from toolkit.config.toolkit_keys import OPERATIONAL
+from toolkit.config.keys import Config, operational_keys
 from toolkit.errors import ToolkitError
 from toolkit.record.best import Best, main_metric
 from toolkit.record.folder import BRANCH, RunFolder
@@ -156,7 +155,8 @@ def _is_decisive(key: str, runs: list[Entry]) -> bool:
     """Whether it can change a result."""
     if key == "nproc":
         return any(run.about.guarantee != EXACT for run in runs)
-    return key.partition(".")[0] not in OPERATIONAL
+    section = key.partition(".")[0]
+    return any(section not in operational_keys(run.about.config, run.about.format_version) for run in runs)
 
 
 def _settings(runs: list[Entry]) -> list[Config]:

@@ -31,8 +31,11 @@ from toolkit.script.execution import Execution, ScriptNotes
 
 def replay_script(
     original: RunFolder, folder: RunFolder, request: Request, say: Callable[[str], None], keeps_files: bool
-) -> bool:
-    """The replay's record goes into `folder`, and with `keeps_files` so do the files that it writes."""
+) -> str:
+    """The replay's record goes into `folder`, and with `keeps_files` so do the files that it writes.
+
+    Returns the outcome. For edited source that is FAILED if the data or the machine may be the cause.
+    """
     manifest, expected, ignored = original.read_manifest(), Written.of(original), request.ignore
     if not compare_written(expected, expected, ignored).equal or manifest.attempts[-1].status != FINISHED:
         raise ToolkitError(
@@ -54,7 +57,10 @@ def replay_script(
     outcome = DAMAGED if problems else EQUAL if is_equal else FAILED if unrecorded is None else DIFFERENT
     command, attempts = REPRODUCE if keeps_files else VERIFY, manifest.attempts
     keep_finding(original, Finding(command, outcome, len(attempts), attempts[-1].nproc, not_as_recorded=changed), say)
-    return outcome == EQUAL
+    if request.edited_source and outcome == DIFFERENT and changed != [SOURCE]:
+        say("More than the source is not as recorded, so the edits cannot be tested here.")
+        return FAILED
+    return outcome
 
 
 def _run_again(

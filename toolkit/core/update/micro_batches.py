@@ -3,9 +3,10 @@
 import copy
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -114,7 +115,8 @@ class MicroBatches(Work):
         if buffers := self._context.buffers:
             layouts = [each.buffer_layouts for each in by_rank]
             buffers.set(buffers.of_rank_zero(self._kept_buffers, layouts, self._context.world))
-        return weighted_means(((each.facts.metrics, each.numbers) for each in readings), self._fractions)
+        add = _sum_in_order if self._context.keys.is_portable else sum
+        return weighted_means(((each.facts.metrics, each.numbers) for each in readings), self._fractions, add)
 
     @property
     def to_run(self) -> list[int]:
@@ -216,7 +218,14 @@ class Metrics:
         return (torch.cat(self._numbers) if self._numbers else torch.empty(0, device=self._world.device)).double()
 
 
-def weighted_means(by_rank: Iterable[tuple[Rows, list[float]]], shares: list[float]) -> dict[str, float]:
+def _sum_in_order(terms: Iterable[float]) -> float:
+    """Python's own `sum` rounds otherwise from 3.12 on."""
+    return reduce(operator.add, terms)
+
+
+def weighted_means(
+    by_rank: Iterable[tuple[Rows, list[float]]], shares: list[float], add: Callable[[Iterable[float]], float] = sum
+) -> dict[str, float]:
     """Summed in micro-batch order. A batch in which nothing has weight has a loss of 0."""
     everyones = {}
     for rows, numbers in by_rank:
@@ -228,7 +237,7 @@ def weighted_means(by_rank: Iterable[tuple[Rows, list[float]]], shares: list[flo
         for name, value in everyones[index].items():
             terms.setdefault(name, []).append((shares[index], value))
     return {
-        name: sum(share * value for share, value in pairs) / sum(share for share, _ in pairs) if pairs else 0.0
+        name: add(share * value for share, value in pairs) / add(share for share, _ in pairs) if pairs else 0.0
         for name, pairs in terms.items()
     }
 

@@ -195,7 +195,8 @@ class Variables:
 
     def digest(self, change: Change, without: tuple[type, ...]) -> int:
         is_in_place = change.side == CONTENTS and not has_advanced(change)
-        return digest(contents_of(change.holder) if is_in_place else change.new, self._own, without, self.snapshot)
+        value = contents_of(change.holder) if is_in_place else change.new
+        return digest(value, self._own, without, self.snapshot, anywhere=self._context.keys.is_portable)
 
     def _read(self, stored: Carried | list[Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, Any]]:
         children: dict[int, dict[Any, Any]] = {id(None): self._roots}

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from torch import Tensor
 
 from toolkit.core.own_code import OwnCode
-from toolkit.core.variables.contents import mark_of
+from toolkit.core.tensors import as_bytes
+from toolkit.core.variables.contents import is_dense, mark_of
 from toolkit.core.variables.parts import ATOMS, SETS, kind_of
 
 # What a clock's readings usually become.
@@ -17,9 +19,14 @@ TIMES = (float, datetime.date, datetime.timedelta)
 _AT_EACH_END, _MOST_OBJECTS, _DEEPEST = 64, 5_000, 12
 
 
-def digest(value: Any, own: OwnCode, without: tuple[type, ...] = (), known: Container[Any] = ()) -> int:
-    """Values of the types `without` do not count, and nor does what a `known` object holds."""
-    room = _MOST_OBJECTS
+def digest(
+    value: Any, own: OwnCode, without: tuple[type, ...] = (), known: Container[Any] = (), anywhere: bool = False
+) -> int:
+    """Values of the types `without` do not count, and nor does what a `known` object holds.
+
+    With `anywhere`, equal values have one digest on any device and with any versions of the libraries.
+    """
+    room, mark = _MOST_OBJECTS, _mark_anywhere if anywhere else mark_of
 
     def counts(part: Any) -> bool:
         return not issubclass(part.dtype.type if type(part) is np.ndarray else type(part), without)
@@ -43,6 +50,17 @@ def digest(value: Any, own: OwnCode, without: tuple[type, ...] = (), known: Cont
             ends = []
         names = sorted(kind.names(thing).items()) if kind.names and kind.native else ()
         inner = [outline(each, depth + 1) for each in (*ends, *(part for _, part in names)) if counts(each)]
-        return mark_of(thing) if kind.has_contents else None, len(parts), inner
+        return mark(thing) if kind.has_contents else None, len(parts), inner
 
     return xxhash.xxh3_64_intdigest(repr(outline(value, 0) if counts(value) else None).encode(errors="replace"))
+
+
+def _mark_anywhere(thing: Any) -> object:
+    """Of the elements alone. Other native contents are known by their pickles, which change between versions."""
+    if isinstance(thing, Tensor) and is_dense(thing):
+        elements = as_bytes(thing.as_subclass(Tensor)).cpu().numpy()
+    elif isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
+        elements = np.ascontiguousarray(thing).reshape(-1).view(np.uint8)
+    else:
+        return None
+    return tuple(thing.shape), str(thing.dtype), xxhash.xxh3_64_intdigest(elements.data)

@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -17,6 +17,7 @@ from toolkit.record.folder import FILLED_IN_FILE, RunFolder
 from toolkit.record.provenance.data import DATA_ROOT
 from toolkit.record.provenance.drift import machine_changes
 from toolkit.record.provenance.machine import AFFECTS_BITS
+from toolkit.record.provenance.moves import HASH_SEED
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.record.provenance.source_files import CODE
 
@@ -41,6 +42,7 @@ class _Inputs:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.manifest, self.config = folder, folder.read_manifest(), folder.read_config()
         self.guarantee = standing_of(folder, self.manifest).guarantee
+        self.is_portable = folder.read_keys().is_portable
         self.machine = read_provenance(folder)
         self.source: dict[str, str] = _read_or(folder.source_index, {"files": {}})["files"]
         # None where the record does not say which modules ran.
@@ -67,7 +69,8 @@ class _Inputs:
 def input_differences(a: RunFolder, b: RunFolder) -> list[Difference]:
     """Those that can change a result come first."""
     pair = _Inputs(a), _Inputs(b)
-    found = [each for compare in (_config, _source, _data, _machine, _launch) for each in compare(*pair)]
+    machine = _machine_of_portable_runs if all(each.is_portable for each in pair) else _machine
+    found = [each for compare in (_config, _source, _data, machine, _launch) for each in compare(*pair)]
     return sorted(found, key=lambda difference: not difference.can_change_result)
 
 
@@ -121,6 +124,10 @@ def _machine(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
         for name, in_a, in_b in _unequal(ours or {}, theirs or {}):
             if name in keys:  # what they hold is compared by itself
                 yield Difference(kind, name, in_a, in_b, False)
+
+
+def _machine_of_portable_runs(a: _Inputs, b: _Inputs) -> Iterator[Difference]:
+    return (replace(each, can_change_result=each.name in ("numerics", HASH_SEED)) for each in _machine(a, b))
 
 
 def _launch(a: _Inputs, b: _Inputs) -> Iterator[Difference]:

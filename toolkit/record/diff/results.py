@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toolkit.record.batches import first_difference
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.diff.compare import differing_tensors, first_differing_values, first_divergent_step, tensor_digests
+from toolkit.record.diff.sizes import TensorSizes, tensor_sizes
 from toolkit.record.diff.written import Comparison, Written, compare_written
 from toolkit.record.folder import RunFolder
 from toolkit.record.formats import Format
+from toolkit.record.logged import differing_values, is_ignored
 from toolkit.record.summary import Summary
 
 
@@ -26,6 +29,11 @@ class Results:
     tensor_count: int
     tensors: list[str]
     outputs: Comparison
+    tensor_sizes: TensorSizes
+    # The latest values that differ, if both runs end at one step.
+    last_differing_values: dict[str, tuple[Any, Any]]
+    # For two portable runs, the first step with other batches or rates, and which of the two differ.
+    other_inputs: tuple[int, str] | None
 
     @property
     def differ(self) -> bool:
@@ -41,6 +49,8 @@ def compare_results(a: Summary, b: Summary, ignore: Sequence[str]) -> Results:
     logged_step = values[0] if values else None
     step = first_divergent_step(a.folder, b.folder) if by_fingerprint else logged_step
     pair = _telling_checkpoints(a.folder, b.folder, sorted({*a.checkpoints} & {*b.checkpoints}), step)
+    tensors = differing_tensors(*pair) if pair else []
+    last = differing_values(a.latest_as_stored, b.latest_as_stored) if values and a.step == b.step else {}
     return Results(
         a,
         b,
@@ -49,8 +59,11 @@ def compare_results(a: Summary, b: Summary, ignore: Sequence[str]) -> Results:
         first_differing_values=values,
         checkpoint_step=pair[0].step if pair else None,
         tensor_count=len(tensor_digests(pair[0]) | tensor_digests(pair[1])) if pair else 0,
-        tensors=differing_tensors(*pair) if pair else [],
+        tensors=tensors,
         outputs=compare_written(Written.of(a.folder), Written.of(b.folder), ignore),
+        tensor_sizes=tensor_sizes(*pair, tensors) if pair else TensorSizes(),
+        last_differing_values={name: each for name, each in last.items() if not is_ignored(name, ignore)},
+        other_inputs=first_difference(a.folder, b.folder),
     )
 
 

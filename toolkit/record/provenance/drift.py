@@ -7,6 +7,7 @@ from typing import Any
 from toolkit.record.provenance.machine import package_name
 from toolkit.record.provenance.schema import Provenance
 
+NUMERICS = "toolkit's numerics version"
 # Imported by every run, and no part of its arithmetic.
 _INERT = frozenset(
     {"antlr4-python3-runtime", "certifi", "charset-normalizer", "filelock", "hydra-core", "idna", "omegaconf"}
@@ -59,7 +60,7 @@ def _decisive(provenance: Provenance) -> dict[str, Any]:
         "processor": ", ".join(sorted(set(machine["gpus"]))) if on_gpu else machine["cpu"],
         "python": versions["python"].rpartition(".")[0],
         "torch": versions["torch"],
-        "toolkit's numerics version": versions["numerics"],
+        NUMERICS: versions["numerics"],
     }
 
 

@@ -44,10 +44,13 @@ def describe() -> Hardware:
     first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()
+    name = cpu.get("model name") or f"{platform.machine()} {cpu.get('CPU part', '')}".strip()
+    if "vendor_id" in cpu and platform.machine() == "aarch64":  # an emulator shows its x86 host's file
+        name, flags = f"aarch64, emulated on {name}", []
     driver = Path("/sys/module/nvidia/version")
     return {
         "platform": platform.platform(),
-        "cpu": cpu.get("model name") or f"{platform.machine()} {cpu.get('CPU part', '')}".strip(),
+        "cpu": name,
         "cpu_instructions": sorted(filter(_VECTOR_FLAG.fullmatch, flags)),
         "cores": usable_cores(),
         "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),

@@ -35,7 +35,7 @@ class Replaying(Plugin):
 
     def step_ended(self, row: Row, left_early: bool) -> None:
         self._trace(None)
-        departs = self._rank == 0 and replay_mismatch(next(self._recorded, {}), row) is not None
+        departs = self._rank == 0 and replay_mismatch(next(self._recorded, {}), row, self._replay.is_bitwise)
         if departs or row["step"] == self._replay.until_step:
             self._stop.is_requested = True
 
