@@ -69,9 +69,11 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2, 4], default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=10)
     gpus = len(hardware.gpus()) if hardware.torch_build()["cuda"] else 0
+    parser.add_argument(
+        "--ranks", nargs="+", type=int, choices=range(1, 257), metavar="N", default=sorted({1, 2, gpus or 1})
+    )
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--size", choices=["cpu", "gpu"], default="gpu" if gpus else "cpu", help="of the models")
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="cpu suits a busy machine")
     options = parser.parse_args()

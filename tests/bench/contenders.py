@@ -118,9 +118,9 @@ def with_ddp(task, work, turns, device):
     torch.manual_seed(1 + rank), random.seed(1 + rank)
     first, saved = 0, Path(task.folder, f"rank{rank}.pt")
     if saved.exists():
-        first, weights, moments, torch_state, python_state = torch.load(saved)
+        first, weights, moments, states, python_state = torch.load(saved)
         net.load_state_dict(weights), optimizer.load_state_dict(moments)
-        torch.set_rng_state(torch_state), random.setstate(python_state)
+        set_generator_states(device, states), random.setstate(python_state)
     sampler = DistributedSampler(work.dataset)
     epochs = (
         sampler.set_epoch(epoch) or BatchSampler(sampler, work.micro_batch_size, True) for epoch in itertools.count()
@@ -134,7 +134,21 @@ def with_ddp(task, work, turns, device):
                 (loss_of(net, next(batches), task, device) / accumulation).backward()
         optimizer.step()
         optimizer.zero_grad()
-    torch.save((task.steps, net.state_dict(), optimizer.state_dict(), torch.get_rng_state(), random.getstate()), saved)
+    states = generator_states(device)
+    torch.save((task.steps, net.state_dict(), optimizer.state_dict(), states, random.getstate()), saved)
+
+
+def generator_states(device):
+    """The host's, and a GPU's, from which its dropout draws."""
+    return torch.get_rng_state(), None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(
+        device
+    )
+
+
+def set_generator_states(device, states):
+    torch.set_rng_state(states[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[1], device)
 
 
 def with_fsdp2(task, work, turns, device):

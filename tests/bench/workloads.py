@@ -157,8 +157,9 @@ def mipnerf_dyn(scratch, size):
 
 
 def build(task):
+    """The batch grows, if need be, until all ranks have as many micro-batches. The peers can do with no less."""
     scale, size = task.scale, task.size
-    return {
+    work = {
         "mlp": lambda: regression(64, 65536 * scale, 0.0, 0.0),
         "wide_mlp": lambda: regression(round(1000 * scale**0.5), 4096, 0.0, 0.0),
         "augmented": lambda: regression(64, 1024, 0.1, 0.1),
@@ -167,3 +168,5 @@ def build(task):
         "resnet": lambda: resnet(size),
         "mipnerf_dyn": lambda: mipnerf_dyn(task.scratch, size),
     }[task.workload]()
+    work.batch_size += -work.batch_size % (work.micro_batch_size * task.ranks)
+    return work
