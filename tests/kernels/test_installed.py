@@ -57,3 +57,10 @@ def test_a_run_with_tf32_is_exact_and_another_experiment(project):
 def test_a_second_derivative_does_not_depend_on_earlier_micro_batches(programs):
     done = python("device_thread.py", programs)
     assert done.stdout.splitlines() == ["as torch starts: 2 gradients", "after the switches: 1 gradients"], done.stderr
+
+
+def test_mkl_has_chosen_its_vector_kernels_before_threads_can_race_for_that(programs):
+    done = python("vector_maths.py", programs)
+    if done.stdout in ("unknown\n", "True True\n"):
+        pytest.skip("this torch has no MKL that chooses in its first call")
+    assert done.stdout == "False True\n", done.stderr

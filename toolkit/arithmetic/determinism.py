@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from toolkit.arithmetic.compiling import make_compilation_repeatable
-from toolkit.arithmetic.kernels import make_repeatable
+from toolkit.arithmetic.kernels import make_repeatable, start_vector_maths
 from toolkit.config.validate import whole
 from toolkit.record.provenance.libraries import is_users
 
@@ -41,5 +41,6 @@ def _choose_kernels(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> None:
     # The older TF32 switches: once the newer `fp32_precision` is set, code that reads these raises.
     torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.allow_tf32 = tf32
+    start_vector_maths()
     if kernels:
         make_repeatable(is_users)

@@ -20,6 +20,16 @@ def make_repeatable(is_users: IsUsers) -> None:
     _install_once(is_users)
 
 
+def start_vector_maths() -> None:
+    """Make the first call of MKL's vector functions, such as `exp` and `sqrt`, from one thread.
+
+    They share one variable for the kind of processor, which the first call sets in two steps. A thread that reads it
+    between them takes a wrong kernel, with errors of thousands of ulp.
+    """
+    if torch.get_num_threads() > 1:
+        torch.ones(1, dtype=torch.float32, device="cpu").sqrt()
+
+
 @cache
 def _install_once(is_users: IsUsers) -> None:
     explain_uncaught_refusals(is_users)

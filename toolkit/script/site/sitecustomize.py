@@ -86,7 +86,9 @@ def prepare_torch(torch: Any) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     if hasattr(getattr(torch, "library", None), "get_kernel"):  # from torch 2.9 on
         is_users = load("toolkit_libraries", "record/provenance/libraries.py").is_users
-        load("toolkit_kernels", "arithmetic/kernels/__init__.py").make_repeatable(is_users)
+        kernels = load("toolkit_kernels", "arithmetic/kernels/__init__.py")
+        kernels.start_vector_maths()
+        kernels.make_repeatable(is_users)
     atexit.register(report_switches, torch)
     torch.save = noting_writes(torch.save, "f")
     if RANK == 0 and os.environ.pop("TOOLKIT_SERVE_STORE", ""):
