@@ -31,5 +31,7 @@ jobs:
           cache: pip
           cache-dependency-path: requirements/*.txt
       - run: make setup
+      - name: Require torch's CUDA build, without which tests/kernels/test_cuda_build.py is skipped
+        run: .venv/bin/python -c "import torch; assert torch.backends.cuda.is_built()"
       - run: make lint
       - run: make test
