@@ -30,6 +30,7 @@ from toolkit.core.run import Run
 from toolkit.core.source_import import import_from_copies, load_entry
 from toolkit.core.stopping import Interrupted
 from toolkit.errors import ToolkitError
+from toolkit.launcher import cores
 from toolkit.parallel.backends import backend_of
 from toolkit.parallel.joining import join_world, slow_exchange
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK, STACK_SIGNAL, Events
@@ -63,6 +64,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     if notice := slow_exchange(world):
         context.notify(notice)
     state = RunState(context)
+    _mention_too_few_cores(context)
     replaying = _plug_in_replay(context)
     if not job.is_debug_session:  # they would call the loss again, and take what its user types for a slip
         context.plugins.add(checks_for(context, state))
@@ -95,6 +97,15 @@ def _arithmetic(kind: str, device: torch.device) -> Iterator[None]:
     with portable_arithmetic(device):
         require_stored_hashes(device)
         yield
+
+
+def _mention_too_few_cores(context: Context) -> None:
+    job, world = context.job, context.world
+    if job.device == "cuda" and job.replay is None:
+        by_rank = world.gather("the ranks' meeting", cores.Allowance.own())
+        by_machine = [[by_rank[rank] for rank in ranks] for ranks in world.machines]
+        if notice := cores.shortage(job.keys, world.size > 1, by_machine):
+            context.notify(notice)
 
 
 def _plug_in_replay(context: Context) -> Callable[[], AbstractContextManager[None]]:

@@ -7,9 +7,12 @@ import pytest
 
 from toolkit import ToolkitError
 from toolkit.cli.main import main
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.launcher.cluster.slurm import Request, batch_script, without_this_job
+from toolkit.launcher.cores import Allowance, shortage
 
-from harness import show
+import simulated
+from harness import show, toolkit
 
 
 @pytest.fixture
@@ -24,8 +27,8 @@ def submit(project, monkeypatch, capsys):
     return run
 
 
-def script_for(folder, *options):
-    return batch_script("name", folder, folder, [], Request(list(options)))
+def script_for(folder, *options, **keys):
+    return batch_script("name", ToolkitKeys(**keys), folder, folder, [], Request(list(options)))
 
 
 def test_a_sweep_gets_a_frozen_run_and_a_script_for_each_point(project, submit):
@@ -104,6 +107,42 @@ def test_a_time_limit_must_leave_time_to_train():
 def test_there_is_a_task_for_each_gpu(tmp_path, options, tasks):
     found = re.findall(r"#SBATCH --(ntasks.*)", script_for(tmp_path, *options.split()).replace('"', ""))
     assert found == tasks.split()
+
+
+@pytest.mark.parametrize(
+    ("options", "keys", "cores"),
+    [
+        ("--gpus-per-node=8", {}, "2"),
+        ("--gpus=8", {"workers": 4, "threads": 2, "nproc": 8}, "7"),
+        ("--ntasks=4", {}, ""),
+        ("--nodes=2", {"workers": 2, "nproc": 8}, "3"),
+        ("", {"workers": 1, "nproc": 4}, "8"),
+        ("--ntasks=1 --gres=gpu:a100:4", {"workers": 1}, "12"),
+        ("--gpus=8 --cpus-per-task=1", {"workers": 4}, "1"),
+        ("--gpus=8 --cpus-per-gpu=12", {}, ""),
+        ("--ntasks=2 --tres-per-task=cpu=9,gres/gpu:1", {}, ""),
+    ],
+)
+def test_a_task_gets_the_cores_that_its_ranks_need_unless_the_user_chooses(tmp_path, options, keys, cores):
+    assert re.findall(r'--cpus-per-task="(.*)"', script_for(tmp_path, *options.split(), **keys)) == cores.split()
+
+
+def test_too_few_cores_are_named_however_the_ranks_share_them():
+    def said(*by_machine):
+        return shortage(ToolkitKeys(workers=2), True, list(by_machine))
+
+    bound, shared = [Allowance({*range(4 * rank, 4 * rank + 4)}, 4) for rank in range(2)], Allowance({*range(8)}, 8)
+    assert said(bound, [shared] * 2) is None
+    assert "has 2 of the 4 cores" in said(bound, [shared] * 4)
+    assert "has 1 of the 4 cores" in said([Allowance({0}, 1), Allowance({1}, 1)], bound)
+    assert "--cpus-per-task=4" in said([shared._replace(usable=3)])  # a container's quota
+
+
+def test_a_run_on_gpus_says_once_that_it_has_too_few_cores(tmp_path):
+    (tmp_path / "idle.py").write_text("def main(run): pass")
+    (tmp_path / "idle.yaml").write_text("entry: idle.main")
+    done = toolkit("train", "idle.yaml", "workers=256", cwd=tmp_path, env=simulated.environment(cards=2))
+    assert done.output.count("of the 258 cores that it needs for threads=1, workers=256 and NCCL") == 1
 
 
 @pytest.mark.parametrize(

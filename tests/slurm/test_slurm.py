@@ -89,3 +89,11 @@ def test_a_submitted_job_is_signalled_requeued_and_returns_on_fewer_tasks(projec
 def test_the_manuals_lines_run_and_their_jobs_finish(name, project, once):
     follow(name, "slurm", project, once)
     assert {show(path.parent)["status"] for path in project.glob("runs/*/manifest.json")} == {"finished"}
+
+
+def test_a_job_gets_a_core_for_each_worker(project):
+    said = toolkit("submit", "tricky", "steps=2", "workers=2", "run_dir=run", "--ntasks=2", cwd=project).stdout
+    job = re.search(r"job (\d+)", said)[1]
+    wait_until(lambda: state(job) in ("COMPLETED", "FAILED"))
+    assert "NumCPUs=6 NumTasks=2 CPUs/Task=3" in slurm("scontrol", "show", "job", job)
+    assert (show(project / "run")["status"], show(project / "run")["attempts"][-1]["nproc"]) == ("finished", 2)

@@ -29,7 +29,7 @@ def write_batch_script(point: Point, request: slurm.Request, continue_twin: bool
     wanted = {project, run_dir, *([(project / data).resolve()] if data else [])}
     mounts = sorted(path for path in wanted if not wanted.intersection(path.parents))
     script = folder.cfgs / "job.sbatch"
-    script.write_bytes(os.fsencode(slurm.batch_script(manifest.name, run_dir, project, mounts, request)))
+    script.write_bytes(os.fsencode(slurm.batch_script(manifest.name, keys, run_dir, project, mounts, request)))
     return folder, script
 
 

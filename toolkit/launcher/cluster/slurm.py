@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolkit.config.secrets.rules import spans_within
+from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError
+from toolkit.launcher.cores import cores_needed
 from toolkit.launcher.waiting import waiting
 from toolkit.protocol.events import EXIT_INTERRUPTED
 from toolkit.record.provenance.image import NAME_VARIABLE
@@ -57,8 +59,13 @@ class Request:
     def values(self) -> dict[str, str]:
         return dict(option[2:].partition("=")[::2] for option in self.options)
 
+    def asks_for_gpus(self) -> bool:
+        return any("gpu" in option for option in self.options if option.startswith(_ASKS_FOR_GPUS))
 
-def batch_script(name: str, run_dir: Path, project: Path, mounts: list[Path], request: Request) -> str:
+
+def batch_script(
+    name: str, keys: ToolkitKeys, run_dir: Path, project: Path, mounts: list[Path], request: Request
+) -> str:
     """`mounts` are the folders that a container must see."""
     log = str(run_dir / "logs" / "slurm.log").replace("%", "%%")
     if re.search(f"[{_UNQUOTABLE}]", log):
@@ -73,6 +80,7 @@ def batch_script(name: str, run_dir: Path, project: Path, mounts: list[Path], re
         "--requeue",
     ]
     ours += _task_for_each_gpu(request.values())
+    ours += _cores_for_each_task(keys, request)
     options = [*ours, f"--signal=B:USR1@{request.grace_seconds}", *request.options]
     directives = "\n".join("#SBATCH " + re.sub(r"=(.*)", r'="\1"', option) for option in options)
     return f"""#!/bin/bash
@@ -149,15 +157,32 @@ def _task_for_each_gpu(given: dict[str, str]) -> list[str]:
     """Slurm's default is a task for each node, and a task is one rank."""
     if any(name.startswith("ntasks") for name in given):
         return []
-    in_gres = (re.fullmatch(r"(?:gres[/:])?gpu(?:[:=](.*))?", each) for each in given.get("gres", "").split(","))
-    per_node = given.get("gpus-per-node") or ",".join(found[1] or "1" for found in in_gres if found)
-    if per_node:
+    if per_node := _gpus_per_node(given):
         return [f"--ntasks-per-node={_count(per_node)}"]
     if (total := given.get("gpus")) and "gpus-per-task" not in given:
         # The second option keeps each task on a node that has a GPU for it.
         kind = "" if "," in total else total.rstrip("0123456789")
         return [f"--ntasks={_count(total)}", f"--gpus-per-task={kind}1"]
     return []
+
+
+def _cores_for_each_task(keys: ToolkitKeys, request: Request) -> list[str]:
+    """Slurm's default is one, which a rank would share with its loader's workers and with NCCL."""
+    given = request.values()
+    if given.keys() & {"cpus-per-task", "cpus-per-gpu"} or "cpu" in given.get("tres-per-task", ""):
+        return []
+    cores = cores_needed(keys, uses_nccl=request.asks_for_gpus())
+    counts = {count for name, count in given.items() if name == "nodes" or name.startswith("ntasks")}
+    if counts <= {"1"} and "ntasks-per-gpu" not in given and not _task_for_each_gpu(given):
+        # A lone task starts its own ranks.
+        gpus = _gpus_per_node(given) or given.get("gpus") or given.get("gpus-per-task", "1")
+        cores *= keys.nproc if isinstance(keys.nproc, int) else _count(gpus)
+    return [f"--cpus-per-task={cores}"] if cores > 1 else []
+
+
+def _gpus_per_node(given: dict[str, str]) -> str:
+    in_gres = (re.fullmatch(r"(?:gres[/:])?gpu(?:[:=](.*))?", each) for each in given.get("gres", "").split(","))
+    return given.get("gpus-per-node") or ",".join(found[1] or "1" for found in in_gres if found)
 
 
 def _count(gpus: str) -> int:
@@ -170,9 +195,8 @@ def _step(run_dir: Path, project: Path, mounts: list[Path], request: Request) ->
     # The ranks end one another when one fails, and must not be killed while they save.
     srun, resume = ["srun", "--kill-on-bad-exit=0"], ["resume", str(run_dir)]
     # A task that is bound to its GPU cannot see the others, and NCCL then fails between them.
-    given = request.values()
-    if any("gpu" in option for option in request.options if option.startswith(_ASKS_FOR_GPUS)):
-        srun += [] if given.keys() & {"gpu-bind", "tres-bind"} else ["--gpu-bind=none"]
+    if request.asks_for_gpus():
+        srun += [] if request.values().keys() & {"gpu-bind", "tres-bind"} else ["--gpu-bind=none"]
     if request.image is None:
         return [*srun, sys.executable, "-P", "-m", "toolkit", *resume]
     for path in mounts:
