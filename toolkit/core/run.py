@@ -91,15 +91,17 @@ class Run:
         *,
         schedule: ScheduleFactory | None = None,
         clip: float | None = None,
+        closure: bool = False,
     ) -> Learner:
         """Move `model` to the device, and make its optimizer and schedule. `clip` bounds the gradient's norm.
 
         `model` may be a function that builds it, so that ranks which shard it need not all hold it at once.
+        With `closure`, the optimizer's `step` gets one. An optimizer whose `step` requires it gets one in any case.
         """
         self._require_set_up("run.learner")
         if not self._state.learners:
             self._context.take_own_seed("run.learner")
-        learner = Learner(self._context, name, model, optimizer, schedule, clip, self._state.learners.values())
+        learner = Learner(self._context, name, model, optimizer, schedule, clip, closure, self._state.learners.values())
         self._state.add(name, learner)
         return learner
 

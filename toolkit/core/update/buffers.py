@@ -85,6 +85,13 @@ class Buffers:
         if targets:
             copy_all(targets, sources)
 
+    def by_slot(self) -> dict[Slot, Tensor | None]:
+        """A copy that still fits after `slots` has changed."""
+        return dict(zip(self.slots, self.copy(), strict=True))
+
+    def set_by_slot(self, values: dict[Slot, Tensor | None]) -> None:
+        self.set([values.get(slot, now) for slot, now in zip(self.slots, self.current(), strict=True)])
+
     def of_rank_zero(self, values: list[Tensor | None], digests: list[int], world: World) -> list[Tensor | None]:
         """Rank 0's `values`, in one broadcast. `digests` has each rank's `layouts_digest` of its own."""
         if world.size == 1 or not any(digests):

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from toolkit.core.checkpoint.initial import load_initial_weights
 from toolkit.core.checkpoint.packing import with_objects, without_objects
 from toolkit.core.context import Context
 from toolkit.core.data.loader import Batch
+from toolkit.core.update.closure import Closure, takes_a_closure
 from toolkit.core.update.combined import CombinedMicroBatches, CombineFunction
 from toolkit.core.update.loss_scale import LossScale
 from toolkit.core.update.micro_batches import LossFunction, MicroBatches, WeightFunction
@@ -41,6 +43,7 @@ class Learner:
         optimizer: OptimizerFactory,
         schedule: ScheduleFactory | None,
         clip: float | None,
+        closure: bool,
         learners: Collection["Learner"],
     ) -> None:
         (POSITIVE | NULL).check("clip", clip)
@@ -53,6 +56,7 @@ class Learner:
             sort_groups(self.optimizer, model)
         self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
         self._check_optimizer()
+        self._takes_a_closure = takes_a_closure(context, name, self.optimizer, closure)
         self._context, self._learners = context, learners
         self.backend = backend_of(context.job)(Parts(context.resources(), name, model, self.optimizer, clip))
         self.schedule = self.backend.schedule(self.schedule)
@@ -80,20 +84,40 @@ class Learner:
         """
         self._refuse_misuse(weight, combine)
         context, scale = self._context, self._loss_scale.value if self._loss_scale else None
-        kind, functions = CombinedMicroBatches if combine else MicroBatches, {"self": loss_fn, "combine": combine}
+        functions = {"self": loss_fn, "combine": combine}
         self.backend.line_up_groups()
-        micro_batches = kind(context, self.name, self.updates, self.model, functions, batch)
-        micro_batches.agree_on_weights(weight)
+        if self._takes_a_closure:
+            return self._update_with_closure(partial(self._line_up, functions, batch, weight))
+        micro_batches = self._line_up(functions, batch, weight)
         with context.apart(UPDATE):
-            with self._computing_gradients(micro_batches):
-                with micro_batches.backward_passes(scale or 1.0):
-                    self.backend.backward(micro_batches, scale)
-                reports = self.backend.finish(micro_batches.report(), scale)
-                micro_batches.resume_plugins(reports)
-            metrics = self._with_rate(micro_batches.finish(reports))
+            metrics = self._with_rate(self._compute_gradient(micro_batches, scale))
             context.streams.seed("optimizer", self.name, self.updates)  # one that adds noise adds the same on all ranks
             applied = self.backend.step(scale)
         return metrics | self._count_update(overflowed=applied is None) | (applied or {})
+
+    def _line_up(self, functions: dict[str, Any], batch: Any, weight: WeightFunction | None) -> MicroBatches:
+        kind = CombinedMicroBatches if functions["combine"] else MicroBatches
+        micro_batches = kind(self._context, self.name, self.updates, self.model, functions, batch)
+        micro_batches.agree_on_weights(weight)
+        return micro_batches
+
+    def _compute_gradient(self, micro_batches: MicroBatches, scale: float | None) -> dict[str, float]:
+        with self._computing_gradients(micro_batches):
+            with micro_batches.backward_passes(scale or 1.0):
+                self.backend.backward(micro_batches, scale)
+            reports = self.backend.finish(micro_batches.report(), scale)
+            micro_batches.resume_plugins(reports)
+        return micro_batches.finish(reports)
+
+    def _update_with_closure(self, line_up: Callable[[], MicroBatches]) -> dict[str, float]:
+        def evaluate(micro_batches: MicroBatches) -> dict[str, float]:
+            with self._context.apart(UPDATE):
+                return self._compute_gradient(micro_batches, None) | (self.backend.clip(None) or {})
+
+        closure = Closure(self._context, self.optimizer, line_up, evaluate)
+        metrics = self._with_rate(closure.metrics)
+        closure.step("optimizer", self.name, self.updates)
+        return metrics | self._count_update(overflowed=False) | {"evaluations": closure.evaluations}
 
     def _refuse_misuse(self, weight: WeightFunction | None, combine: CombineFunction | None) -> None:
         if self._made_with != (self.model, self.optimizer):

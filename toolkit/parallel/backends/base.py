@@ -84,9 +84,12 @@ class Stepper:
         groups, state = self._optimizer.param_groups, unmapped(state, self._world.device)
         self._optimizer.load_state_dict(state)
         # torch makes new groups, and the experiment may have a name for one.
-        for group, loaded in zip(groups, self._optimizer.param_groups, strict=True):
+        new_groups = self._optimizer.param_groups
+        for group, loaded in zip(groups, new_groups, strict=True):
             group.update(loaded)
-        self._optimizer.param_groups = groups
+        for each in (self._optimizer, *vars(self._optimizer).values()):  # SAM shares them with the optimizer within it
+            if isinstance(each, Optimizer) and each.param_groups is new_groups:
+                each.param_groups = groups
         is_torchs = type(self._optimizer).__module__.startswith("torch.optim.")
         # It also casts all state to the parameter's dtype.
         for number, parameter in enumerate(self.parameters()):
@@ -153,6 +156,10 @@ class Backend(ABC):
     @abstractmethod
     def step(self, scale: float | None) -> dict[str, float] | None:
         """Clip the gradient and apply it. Returns None, having changed nothing, if a scaled gradient overflowed."""
+
+    def clip(self, scale: float | None) -> dict[str, float] | None:
+        """The first half of `step`, for an optimizer that steps by itself. A backend that shards has none."""
+        raise NotImplementedError
 
     def schedule(self, own: Any) -> Any:
         """The learner's schedule, given the one that the experiment made, if any."""

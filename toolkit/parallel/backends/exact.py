@@ -62,9 +62,11 @@ class ReplicatedBackend(Backend):
         by_rank, self._norm.as_read = self._reducer.finish(stats, prepare, measure)
         return by_rank
 
+    def clip(self, scale: float | None) -> dict[str, float] | None:
+        return self._norm.clip(self._stepper.clip, scale, self._stepper.trainable)
+
     def step(self, scale: float | None) -> dict[str, float] | None:
-        metrics = self._norm.clip(self._stepper.clip, scale, self._stepper.trainable)
-        if metrics is not None:
+        if (metrics := self.clip(scale)) is not None:
             self._stepper.step()
         return metrics
 
