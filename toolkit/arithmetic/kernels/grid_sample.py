@@ -31,7 +31,7 @@ def forward(inputs: Tensor, grid: Tensor, mode: int, padding: int, align_corners
     result = inputs.new_empty(*values.shape[:2], points.shape[1])
     for piece, axes, places in _taps(inputs, points, mode, padding, align_corners):
         result[:, :, piece] = (_read(values, places) * _joint([each.weights for each in axes])[:, None]).sum(3)
-    return result.unflatten(2, grid.shape[1:-1])
+    return result.view(*values.shape[:2], *grid.shape[1:-1])
 
 
 def backward(
@@ -78,7 +78,8 @@ def _taps(
 
 
 def _read(values: Tensor, places: Tensor) -> Tensor:
-    return values.gather(2, places.flatten(1)[:, None].expand(-1, values.shape[1], -1)).unflatten(2, places.shape[1:])
+    read = values.gather(2, places.flatten(1)[:, None].expand(-1, values.shape[1], -1))
+    return read.view(*values.shape[:2], *places.shape[1:])
 
 
 def _axis(coordinates: Tensor, size: int, mode: int, padding: int, align_corners: bool) -> _Axis:

@@ -1,6 +1,5 @@
 """What happens between the dispatcher and a portable kernel: the choice by dtype, and the refusals."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import Any
@@ -23,7 +22,7 @@ def serving(name: str, original: Any, kernel: Kernel | None) -> StandIn:
     def call(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         takes_two_tensors, ours = prepared()
         if takes_two_tensors and not (isinstance(args[0], Tensor) and isinstance(args[1], Tensor)):
-            args = (*_as_tensors(args[0], args[1]), *args[2:])
+            args = _as_tensors(args[0], args[1]) + args[2:]
         if this_thread.is_native:
             return original.call_boxed(keys, *args, **kwargs)
         result = ours(*args, **kwargs) if kernel else ours(keys, *args, **kwargs)
@@ -96,19 +95,21 @@ def _takes_two_tensors(schema: Any) -> bool:
     return [str(each.type) for each in schema.arguments[:2] if not each.kwarg_only] == ["Tensor", "Tensor"]
 
 
-def _as_tensors(first: Any, second: Any) -> Iterator[Tensor]:
+def _as_tensors(first: Any, second: Any) -> tuple[Tensor, Tensor]:
     """torch hands a Python kernel the 2 of `x + 2` as a number, but its own kernels take only a tensor."""
+    if getattr(first, "dtype", None) is torch.float32 and isinstance(second, float | int):
+        return first, _number(repr(second), second, torch.float32)
     dtype = torch.result_type(first, second)
     if dtype in _HALVES and any(isinstance(each, Tensor) and each.dim() for each in (first, second)):
         dtype = torch.float32
-    for each in (first, second):
-        yield each if isinstance(each, Tensor) else _number(each, dtype, each == 0 and math.copysign(1, each.real))
+    first, second = (each if isinstance(each, Tensor) else _number(repr(each), each, dtype) for each in (first, second))
+    return first, second
 
 
-@lru_cache(256, typed=True)
-def _number(value: complex, dtype: torch.dtype, sign_of_zero: float) -> Tensor:
-    widest = torch.float64 if isinstance(value, float) else None
-    return torch.tensor(value, dtype=widest, device="cpu").to(dtype)
+@lru_cache(256)
+def _number(spelling: str, value: complex, dtype: torch.dtype) -> Tensor:
+    """The spelling keeps 0.0 and -0.0 apart."""
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu").to(dtype)
 
 
 def _is_fractional(dtype: torch.dtype) -> bool:

@@ -1,5 +1,6 @@
 """Arithmetic on single elements that kernels fuse or rewrite, spelled out in steps that IEEE 754 fixes."""
 
+import math
 from typing import Any
 
 import torch
@@ -45,14 +46,6 @@ def floor_divide(first: Tensor, second: Tensor) -> Tensor:
 def absolute(values: Tensor) -> Any:
     """It is in the table only so that complex numbers are refused."""
     return NotImplemented
-
-
-@kernel("round", Takes.HALVES)
-def rounded(values: Tensor, *, decimals: int = 0) -> Any:
-    if not decimals:
-        return NotImplemented
-    power = float(10 ** abs(decimals))
-    return (values * power).round() / power if decimals > 0 else (values / power).round() * power
 
 
 @kernel("ldexp")
@@ -108,10 +101,9 @@ for _name in ("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum
 
 @kernel("arange", Takes.OUTPUT)
 def count(out: Tensor, start: float, end: float, step: float = 1) -> Any:
-    if not out.is_floating_point():
-        return NotImplemented
-    length = len(torch.arange(start, end, step, dtype=out.dtype, device="meta"))
-    return _positions(length, out).mul_(step).add_(start)
+    if not out.is_floating_point() or not step or not 0 <= (length := (end - start) / step) < math.inf:
+        return NotImplemented  # whole numbers, or an error
+    return _positions(math.ceil(length), out).mul_(step).add_(start)
 
 
 @kernel("linspace", Takes.OUTPUT)

@@ -26,7 +26,7 @@ from toolkit.arithmetic.portable import (  # noqa: F401 (each enters its kernels
     sums,
 )
 from toolkit.arithmetic.portable.calls import serving
-from toolkit.arithmetic.portable.plain import PLAIN, PLAIN_NAMESPACES
+from toolkit.arithmetic.portable.plain import PLAIN, PLAIN_NAMESPACES, PLAIN_ON_CPUS
 from toolkit.arithmetic.portable.table import KERNELS, Kernel, Takes
 from toolkit.system import operators
 
@@ -50,7 +50,7 @@ class _Installation:
             # An overload without a kernel of its own only calls another.
             families = set(map(_family, own))
             for name in own | {each for each in for_any_device if _family(each) not in families}:
-                if _is_plain(name):
+                if _is_plain(name) or (key == "CPU" and _family(name) in PLAIN_ON_CPUS):
                     continue
                 if not name.startswith("aten::_foreach_"):
                     self._serve(name, key, key, kernel_for(name))

@@ -31,7 +31,7 @@ def _eliminated(matrix: Tensor, sides: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _first_failure(failed: Tensor, checks: bool, problem: str) -> Tensor:
     """LAPACK's `info`: the number of the first column that failed, or 0."""
     if checks and failed.any():
-        raise torch.linalg.LinAlgError(f"The matrix is {problem}")
+        raise torch.linalg.LinAlgError(f"The matrix is {problem}")  # type: ignore[attr-defined]
     return ((failed.int().argmax(-1) + 1) * failed.any(-1)).int()
 
 

@@ -110,18 +110,20 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    axes, shape, count = _by_channel(x)
+    channels = _Channels(x)
     if is_training:
-        apart, centre, variance = _centred(x, axes)
-        centre, variance = centre.flatten(), variance.flatten()
+        centre = channels.total(x).div_(channels.count)
+        apart = x - channels.spread(centre)
+        variance = channels.total(apart * apart).div_(channels.count)
         if running_mean is not None and running_variance is not None:
             running_mean.mul_(1 - momentum).add_(centre * momentum)
-            running_variance.mul_(1 - momentum).add_(variance * (momentum * count / max(count - 1, 1)))
+            running_variance.mul_(1 - momentum).add_(variance * (momentum * channels.count / (channels.count - 1)))
     else:
         assert running_mean is not None and running_variance is not None
-        apart, centre, variance = x - running_mean.view(shape), running_mean.clone(), running_variance
+        apart, centre, variance = x - channels.spread(running_mean), running_mean.clone(), running_variance
     scale = (variance + eps).rsqrt()
-    return _affine(apart, scale if weight is None else scale * weight, bias, shape), centre, scale
+    apart.mul_(channels.spread(scale if weight is None else scale * weight))
+    return apart if bias is None else apart.add_(channels.spread(bias)), centre, scale
 
 
 @kernel("native_batch_norm_backward")
@@ -137,21 +139,33 @@ def batch_norm_backward(
     eps: float,
     wanted: list[bool],
 ) -> Gradients:
-    axes, shape, count = _by_channel(x)
-    apart = x - centre.view(shape)
-    of_weight, of_bias = total(grad * apart, axes).mul_(scale), total(grad, axes)
-    factor = (scale if weight is None else scale * weight).view(shape)
+    channels = _Channels(x)
+    apart = x - channels.spread(centre)
+    of_weight, of_bias = channels.total(grad * apart).mul_(scale), channels.total(grad)
+    factor = channels.spread(scale if weight is None else scale * weight)
     if is_training:
-        apart.mul_((of_weight * scale).mul_(-1 / count).view(shape)).add_(grad)
-        of_x = apart.sub_((of_bias * (1 / count)).view(shape)).mul_(factor)
+        apart.mul_(channels.spread((of_weight * scale).div_(-channels.count))).add_(grad)
+        of_x = apart.sub_(channels.spread(of_bias / channels.count)).mul_(factor)
     else:
         of_x = grad * factor
     return of_x if wanted[0] else None, of_weight if wanted[1] else None, of_bias if wanted[2] else None
 
 
-def _by_channel(x: Tensor) -> tuple[list[int], list[int], int]:
-    """The other axes, the shape of a channel's number, and the count of a channel's values."""
-    return [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)], len(x) * math.prod(x.shape[2:])
+class _Channels:
+    """Of a tensor [batch, channels, *places]."""
+
+    def __init__(self, x: Tensor) -> None:
+        places = math.prod(x.shape[2:])
+        self.count, self._shape = len(x) * places, (-1, *[1] * (x.dim() - 2))
+        # torch's loops are slow over short runs, so a few places each get a copy of their channel's number.
+        self._copies = x.shape[1:] if 1 < places < 64 and x.is_contiguous() else None
+
+    def total(self, x: Tensor) -> Tensor:
+        return total(x, [0, *range(2, x.dim())])
+
+    def spread(self, numbers: Tensor) -> Tensor:
+        numbers = numbers.view(self._shape)
+        return numbers.expand(self._copies).contiguous() if self._copies else numbers
 
 
 @kernel("renorm")

@@ -26,10 +26,10 @@ _WHOLE = """
     __ilshift__ __irshift__ __lshift__ __rshift__ bitwise_and bitwise_left_shift bitwise_not bitwise_or
     bitwise_right_shift bitwise_xor gcd lcm tril_indices triu_indices
 """
-# One step for each element, whose result IEEE 754 fixes.
+# Steps that IEEE 754 fixes, and that no compiler may fuse.
 _ONE_STEP = """
     _foreach_copy _foreach_mul _foreach_neg _foreach_zero _prelu_kernel _prelu_kernel_backward ceil copysign floor
-    fmod frac frexp leaky_relu leaky_relu_backward mul neg nextafter reciprocal remainder sgn sign trunc
+    fmod frac frexp leaky_relu leaky_relu_backward mul neg nextafter reciprocal remainder round sgn sign trunc
 """
 # They only call other operations, in the same way on every device.
 _COMPOSED = """
@@ -38,6 +38,8 @@ _COMPOSED = """
     randn randn_like soft_margin_loss soft_margin_loss_backward
 """
 PLAIN = frozenset((_MOVING + _WHOLE + _ONE_STEP + _COMPOSED).split())
+# Other devices need the kernel in the table.
+PLAIN_ON_CPUS = frozenset({"aten::div"})
 
 # They carry tensors between ranks, or do not compute.
 PLAIN_NAMESPACES = frozenset({"c10d", "_c10d_functional", "_c10d_functional_autograd", "fsdp", "profiler"})

@@ -37,8 +37,10 @@ _CELLS: dict[str, Cell] = {
 }
 
 
-def _step(cell: Cell, x: Tensor, state: Tensor | State, *parameters: Any) -> Any:
-    input_weight, hidden_weight, input_bias, hidden_bias = (*parameters, None, None)[:4]
+def _step(
+    cell: Cell, x: Tensor, state: Tensor | State, input_weight: Tensor, hidden_weight: Tensor, *biases: Tensor
+) -> Any:
+    input_bias, hidden_bias = (*biases, None, None)[:2]
     state = _listed(state)
     state = cell(linear(x, input_weight, input_bias), linear(state[0], hidden_weight, hidden_bias), state)
     return tuple(state) if len(state) > 1 else state[0]

@@ -9,13 +9,16 @@ from toolkit.arithmetic.kernels import grid_sample, indexing, resampling
 from toolkit.arithmetic.kernels.resampling import Filter
 from toolkit.arithmetic.portable.table import Takes, kernel, refuse
 
-_FILTERS = {
+_FILTERS: dict[str, Filter] = {
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": resampling.linear,
     "upsample_bicubic2d": resampling.cubic,
     "_upsample_bilinear2d_aa": resampling.smoothed_linear,
     "_upsample_bicubic2d_aa": resampling.smoothed_cubic,
 }
-_NEAREST = {"upsample_nearest": resampling.nearest, "_upsample_nearest_exact": partial(resampling.nearest, offset=0.5)}
+_NEAREST: dict[str, Filter] = {
+    "upsample_nearest": resampling.nearest,
+    "_upsample_nearest_exact": partial(resampling.nearest, offset=0.5),
+}
 _SOURCES = {"reflection": resampling.reflected, "replication": resampling.replicated}
 
 

@@ -54,9 +54,9 @@ def _clipped(t: Any) -> Any:
 
 
 def _batch_norm(t: Any) -> Any:
-    running = t(3).detach().clone(), t(3).detach() + 3
-    trained = f.batch_norm(t(4, 3, 5), *running, t(3), t(3), training=True)
-    return trained, f.batch_norm(t(4, 3), *(each.clone() for each in running), t(3), t(3)), running
+    mean, variance = t(3).detach().clone(), t(3).detach() + 3
+    trained = f.batch_norm(t(4, 3, 5), mean, variance, t(3), t(3), training=True)
+    return trained, f.batch_norm(t(4, 3), mean.clone(), variance.clone(), t(3), t(3)), mean, variance
 
 
 def _positive_definite(t: Any) -> Tensor:
@@ -74,10 +74,8 @@ _ELEMENTS: dict[str, Sample] = {
     "lerp": lambda t: (t(9).lerp(t(9), 0.3), t(9).lerp(t(9), 0.8), t(9).lerp(t(9), t(9))),
     "addcmul": lambda t: (t(9).addcmul(t(9), t(9), value=0.3), t(9).addcdiv(t(9), t(9) + 3, value=0.3)),
     "clamp": lambda t: (t(9).clamp(-1, 1), t(9).clamp_min(0), t(9).clamp_max(t(9)), t(9).abs(), t(9).round(decimals=1)),
-    "ranges": lambda t: [
-        each(0.3, 1.7, last, device=t(1).device)
-        for each, last in ((torch.arange, 0.11), (torch.linspace, 7), (torch.logspace, 3))
-    ],
+    "arange": lambda t: torch.arange(0.3, 1.7, 0.11, device=t(1).device),
+    **_each(torch, "linspace logspace", lambda op, t: op(0.3, 1.7, 4, device=t(1).device)),
     "pow": lambda t: [*((t(9) + 2.1) ** each for each in (2, 3, 0.5, -0.5, -2, 1.7, t(9))), 10000 ** t(9)],
     "ldexp": lambda t: torch.ldexp(t(9).detach(), _picks(t, 5, 9)),
     "logit": lambda t: torch.logit(t(9) / 3 + 0.5, 0.01),
@@ -168,7 +166,9 @@ _LAYERS: dict[str, Sample] = {
     "kl_div": lambda t: f.kl_div(t(3, 7).log_softmax(1), t(3, 7).softmax(1), reduction="batchmean"),
     "binary_cross_entropy": lambda t: f.binary_cross_entropy(t(9).sigmoid(), t(9).detach().sigmoid()),
     "of logits": lambda t: f.binary_cross_entropy_with_logits(t(9), (t(9) > 0) * 1.0, pos_weight=t(9).detach() + 3),
-    "ctc_loss": lambda t: f.ctc_loss(t(5, 2, 4).log_softmax(2), _picks(t, 3, 2, 2) + 1, [5, 4], [2, 1]),
+    "ctc_loss": lambda t: f.ctc_loss(
+        t(5, 2, 4).log_softmax(2), _picks(t, 3, 2, 2) + 1, torch.tensor([5, 4]), torch.tensor([2, 1])
+    ),
     "clip_grad_norm_": _clipped,
     **_each(optim, "SGD Adam AdamW RMSprop Adagrad Adamax NAdam RAdam", partial(_optimized, weight_decay=0.1)),
     "fused": lambda t: [

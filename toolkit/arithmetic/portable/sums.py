@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from toolkit.arithmetic.kernels import statistics
-from toolkit.arithmetic.portable.grids import folded, leading_powers
+from toolkit.arithmetic.portable.grids import folded, on_fine_grid
 from toolkit.arithmetic.portable.table import Takes, kernel, natively
 
 Axes = Sequence[int] | int | None
 
 # Below this many numbers, and above this many terms, the grid takes fewer calls. Changing either changes results.
-_SMALL_TENSOR, _FEW_TERMS = 2**14, 4
+_SMALL_TENSOR, _FEW_TERMS = 2**15, 4
 
 
 @kernel("sum", Takes.HALVES)
@@ -31,18 +31,11 @@ def total(values: Tensor, axes: Axes = None, keepdim: bool = False, *, dtype: No
     result = values
     for axis in axes:
         while result.shape[axis] > 1:
-            terms = _count(result, axes)
+            terms = math.prod([result.shape[each] for each in axes])
             if result.dtype == torch.float32 and result.numel() <= _SMALL_TENSOR and terms > _FEW_TERMS:
-                return _sum_on_grid(result, axes, keepdim, terms)
+                return on_fine_grid(result, axes, 53 - (terms - 1).bit_length()).sum(axes, keepdim).float()
             result = folded(torch.add, result, axis)
     return _finished(result.clone() if result is values else result, axes, keepdim)
-
-
-def _sum_on_grid(values: Tensor, axes: list[int], keepdim: bool, terms: int) -> Tensor:
-    bits = min(53 - (terms - 1).bit_length(), 50)
-    # Beside the pivot, a float64 has no room for finer bits. The clamp lets an infinite term give an infinite sum.
-    pivot = leading_powers(values, axes).clamp_(max=2.0**127).double().mul_(3 * 2.0 ** (52 - bits))
-    return values.double().add_(pivot).sub_(pivot).sum(axes, keepdim).float()
 
 
 def _finished(result: Tensor, axes: list[int], keepdim: bool) -> Tensor:
