@@ -144,6 +144,7 @@ def test_code_that_names_its_author_is_refused_until_it_may_be_rewritten(old_run
     assert stored_problems(find_run(str(tmp_path / "a.zip"))) == []
 
 
+@pytest.mark.long
 def test_a_name_in_a_kept_vocabulary_is_not_replaced_unasked(old_run, tmp_path):
     words = json.dumps({"words": json.dumps(["ad", "ada"])})
     last = RunFolder(old_run).checkpoints.at(6)

@@ -34,6 +34,7 @@ def project(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 def test_a_metric_with_umlauts_is_logged_under_an_ascii_locale(project):
     said = toolkit("train", "-m", "program.yaml", "seed=0", cwd=project, env=ASCII).output
     (run,) = project.glob("runs/program-*")

@@ -67,12 +67,12 @@ def test_accelerate_launches_a_script_that_calls_toolkit_launch(project):
     assert len(list(project.glob("runs/script-*"))) == 1
 
 
-def test_two_ranks_that_were_started_by_hand_give_the_one_process_digest(project, reference):
-    arguments, port = ("train", "tricky", "run_dir=run"), free_port()
+def test_two_ranks_that_were_started_by_hand_give_the_one_process_digest(project, short_reference):
+    arguments, port = ("train", "tricky", "steps=40", "run_dir=run"), free_port()
     with started(*arguments, cwd=project, env=as_rank(1, port)) as second:
         assert "on 2 ranks" in toolkit(*arguments, cwd=project, env=as_rank(0, port)).stdout
         assert second.wait(120) == 0
-    assert_same_run(project / "run", reference)
+    assert_same_run(project / "run", short_reference)
 
 
 @pytest.mark.long

@@ -2,10 +2,10 @@
 
 import pytest
 
-from harness import show, toolkit
+from harness import long, show, toolkit
 
 
-@pytest.mark.parametrize("nproc", [1, 3])
+@pytest.mark.parametrize("nproc", [long(1), 3])
 def test_the_gradient_is_that_of_the_whole_batch(project, nproc):
     toolkit("train", "checks", "entry=checks.gradient", "precision=fp64", f"nproc={nproc}", "run_dir=run", cwd=project)
     errors = show(project / "run")["metrics"]
@@ -13,7 +13,7 @@ def test_the_gradient_is_that_of_the_whole_batch(project, nproc):
     assert max(errors.values()) < 1e-14, errors
 
 
-@pytest.mark.parametrize("nproc", [1, 3])
+@pytest.mark.parametrize("nproc", [long(1), 3])
 def test_micro_batches_are_added_in_the_fixed_tree(project, nproc):
     toolkit("train", "checks", "entry=checks.tree_sum", f"nproc={nproc}", "run_dir=run", cwd=project)
     wrong_elements = show(project / "run")["metrics"]

@@ -109,6 +109,7 @@ def test_a_url_is_refused_and_makes_no_folder(project, exported, words, capsys):
     assert not list(project.glob("*:"))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.getuid() == 0 and not shutil.which("setpriv"), reason="root may write anywhere")
 def test_a_read_only_run_is_evaluated_into_the_working_folder(run, exported, tmp_path):
     theirs = shutil.copytree(run, tmp_path / "theirs")

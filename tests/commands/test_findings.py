@@ -96,6 +96,7 @@ def test_no_other_failure_withdraws_it(run, tmp_path):
     assert fails()[0] == "damaged"
 
 
+@pytest.mark.long
 def test_a_logged_value_that_differs_counts_until_a_passing_replay_ignores_it(run, tmp_path):
     replay = {"cwd": tmp_path, "env": {"VISITOR": "someone"}}
     toolkit("reproduce", run, **replay, code=1)

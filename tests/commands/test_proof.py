@@ -181,6 +181,7 @@ def test_far_from_the_start_only_what_follows_the_changed_files_is_left_out(proj
             assert (verdict.unknowable, verdict.values) == ({"result.lines"}, ["result.chance"])
 
 
+@pytest.mark.long
 def test_the_restore_check_has_the_files_that_the_steps_need(planted):
     run, said = RunFolder(planted("entry=planted.with_history", "checkpoint.every=6")), []
     os.utime(run.output / "history.json")  # as if the last step had outlasted the save before it

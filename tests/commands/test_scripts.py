@@ -172,6 +172,7 @@ json.dump({"out": out}, open(f"{out}/config.json", "w"))
 """
 
 
+@pytest.mark.long
 def test_dated_names_and_compiled_modules_are_no_difference_to_reproduce_or_diff(tmp_path):
     (tmp_path / "train.py").write_text(DATED)
     (tmp_path / "helper.py").touch()

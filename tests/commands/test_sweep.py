@@ -1,10 +1,13 @@
 import statistics
 
-from harness import refused, show, toolkit
+import pytest
+
+from harness import long, refused, show, toolkit
 
 
-def test_a_rerun_skips_the_finished_and_resumes_the_rest(project):
-    sweep = ("train", "-m", "tricky", "steps=12", "nproc=1", "lr=1e-2,3e-3", "seed=0,1", "wandb.mode=offline")
+@pytest.mark.parametrize("wandb", ["disabled", long("offline")])
+def test_a_rerun_skips_the_finished_and_resumes_the_rest(project, wandb):
+    sweep = ("train", "-m", "tricky", "steps=12", "nproc=1", "lr=1e-2,3e-3", "seed=0,1", f"wandb.mode={wandb}")
     toolkit("train", "tricky", "steps=12", "nproc=1", "lr=1e-2", "seed=0", cwd=project)
     toolkit(*sweep, cwd=project, env={"FAULT": "SIGTERM 7 0"}, code=75)
     assert len(list(project.glob("runs/tricky-*"))) == 2
@@ -12,7 +15,7 @@ def test_a_rerun_skips_the_finished_and_resumes_the_rest(project):
     runs = sorted(map(show, project.glob("runs/tricky-*")), key=lambda run: run["created"])
     assert [[attempt["from_step"] for attempt in run["attempts"]] for run in runs] == [[0], [0, 7], [0], [0]]
     mirrored = {path.stem.removeprefix("run-") for path in project.glob("runs/*/wandb/**/*.wandb")}
-    assert mirrored == {run["id"] for run in runs[1:]}
+    assert mirrored == {run["id"] for run in runs[1:] if wandb == "offline"}
     losses = [run["metrics"]["final/loss"] for run in runs[2:]]
     assert said.splitlines()[-1].split()[:5] == [
         "lr=0.003",

@@ -52,6 +52,7 @@ def test_predict_renders_the_test_cameras_and_the_animation(reference, tmp_path)
     assert (folder / "animation.gif").is_file()
 
 
+@pytest.mark.long
 def test_a_trained_field_keeps_its_scale_and_a_new_run_takes_its_own(reference, tmp_path):
     """Validation has its own depths here, so those of training could only rescale the scene."""
     scene = shutil.copytree(reference / "data", tmp_path / "scene")

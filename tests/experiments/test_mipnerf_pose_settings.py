@@ -12,6 +12,8 @@ from toolkit.experiments.mipnerf_pose.settings import Settings
 from toolkit.experiments.mipnerf_pose.subject import SPLITS, Subject
 from toolkit.experiments.mipnerf_pose.training import ViewSamples, make_optimizer, view_loss
 
+from harness import long
+
 
 def settings(*overrides):
     return read_settings(Settings, compose("mipnerf_pose", overrides).config)
@@ -26,7 +28,7 @@ def test_the_paper_size_is_the_published_one():
     assert (snarf.nearest_bones, snarf.solver.steps, snarf.solver.tolerance) == (5, 50, 1e-5)
 
 
-@pytest.mark.parametrize("pos_enc", ["snarf", "narf", "blind"])
+@pytest.mark.parametrize("pos_enc", ["snarf", long("narf"), long("blind")])
 def test_at_the_paper_size_the_loss_reaches_every_parameter(tmp_path, pos_enc):
     torch.manual_seed(0)
     chosen = settings("size=paper", f"pos_enc={pos_enc}", "snarf.offsets=true", "model.shading=implicit_AO")

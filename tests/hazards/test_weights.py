@@ -25,6 +25,7 @@ def test_a_groups_order_does_not_count(train, layout):
     assert_same_bits(train("weights.groups", *layout, resume=[]), train("weights.groups", "way=in order", *layout))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", [["nproc=2"], long(FSDP)], ids=" ".join)
 def test_nor_does_that_of_a_group_that_the_loop_adds(train, layout):
     assert_same_run(train("weights.late_group", *layout, resume=[]), train("weights.late_group"))

@@ -140,6 +140,7 @@ def test_a_stopped_run_resumes_to_the_released_bits_and_reproduces(release, proj
     assert format_of(resumed) == format_of(tmp_path / "again") == release.format_version
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_to_the_released_bits(project, finished, tmp_path):
     killed = copy_as_if_killed(finished, tmp_path / "killed")
     toolkit("resume", killed, "nproc=2", cwd=project)

@@ -83,7 +83,7 @@ def test_one_rank_stops_with_the_cause_and_its_line(programs, name, cause):
 @pytest.mark.parametrize(
     ("name", "layout", "cause"),
     [
-        ("cached_augmentation", "nproc=1", "has cached a random one"),
+        long("cached_augmentation", "nproc=1", "has cached a random one"),
         ("loss_by_rank", "nproc=2", "gives one micro-batch different results on different ranks"),
         long("map_by_rank", "nproc=2", "gives one item different results on different ranks"),
         ("score_by_rank", "nproc=2", "The ranks logged different values of 'score'"),
@@ -106,7 +106,7 @@ def test_a_comparison_stops_the_run(programs, name, layout, cause):
         ("stray_batch_norm", "nproc=3"),
         long("clamped_weight", "nproc=2"),
         long("features_and_a_cache", "nproc=2"),
-        ("edited_inputs", "nproc=2"),
+        long("edited_inputs", "nproc=2"),
         long("large_metric", "nproc=2"),
         ("metrics_in_the_loss", "nproc=3"),
         long("unseeded_loss", "nproc=2"),

@@ -5,11 +5,11 @@ import pytest
 
 from harness import long, rows, show
 
-CARRIED = ["scheduler", "generators", "average", "buffered_stream", "added_group", "native_values"]
+CARRIED = ["scheduler", "generators", "buffered_stream", "native_values"]
 MORE_CARRIED = [
     *("running_mean", "patience", "best_copy", "objects", "coarse_optimizer", "counting_optimizer", "caches"),
     *("beside_much_data", "cart_pole", "many_records", "large_data_set", "schedule_in_a_schedule", "like_a_timer"),
-    *("with_eval_mode", "changing_loaders", "reading_a_file", "timing_itself"),
+    *("with_eval_mode", "changing_loaders", "reading_a_file", "timing_itself", "average", "added_group"),
     *("compiled_average", "counted_by_enumerate", "unusual_holders", "relabelled_after_loading", "timings_in_a_tensor"),
 ]
 
@@ -23,6 +23,7 @@ def test_a_resume_gives_the_straight_runs_result(programs, name):
     assert show(programs.folder / "run")["attempts"][1]["from_step"] == 5
 
 
+@pytest.mark.long
 def test_carried_variables_are_carried_again(programs):
     programs.train("forgetful.objects", into="straight")
     programs.preempt("forgetful.objects")
@@ -90,7 +91,7 @@ def test_an_extension_has_no_step_to_compare_and_so_tests_a_restore_on_earlier_o
 
 @pytest.mark.parametrize(
     ("name", "has_evidence"),
-    [("appending", False), ("writing_to_an_open_file", True), long("appending_and_reading", True)],
+    [("appending", False), long("writing_to_an_open_file", True), long("appending_and_reading", True)],
 )
 def test_the_steps_after_a_stop_add_nothing_to_the_experiments_files(programs, name, has_evidence):
     run = programs.preempt(f"forgetful.{name}")
@@ -111,6 +112,7 @@ def test_a_variable_that_each_step_sets_first_is_left_out(programs):
     assert (run / "checkpoints/step-00000012/loop-variables.safetensors").stat().st_size < 2**12
 
 
+@pytest.mark.long
 def test_a_program_that_times_itself_resumes_from_a_kill(programs):
     programs.train("forgetful.timing_itself", into="straight")
     env = {"PREEMPT": "11", "PREEMPT_BY": "SIGKILL"}
@@ -134,6 +136,7 @@ def test_the_seam_compares_variables_that_have_not_reached_the_weights(programs,
     assert "(in 'seen')" in programs.refused("resume", "run")
 
 
+@pytest.mark.long
 def test_data_that_the_loop_loaded_is_not_scored_under_another_files_name(programs):
     for name, shift in (("near", 0), ("far", 3)):
         np.save(programs.folder / f"{name}.npy", np.full((4, 2), shift, "float32"))

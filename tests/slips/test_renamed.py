@@ -10,7 +10,7 @@ from harness import long, rows, show
 from renaming import rename
 
 PROJECT = Path(__file__).with_name("project")
-QUICK = {"scattered.printed_count", "forgetful.timing_itself"}
+QUICK = {"forgetful.timing_itself"}
 # These need a setting, a backend or a library of their own, or name a global variable in a string.
 APART = {"scattered.penalty", "scattered.edited_global", "forgetful.loading_on_first_use"}
 ENTRIES = [

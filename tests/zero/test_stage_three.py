@@ -26,13 +26,14 @@ def numbers_of(run):
     return [{name: value for name, value in row.items() if name != "fingerprint"} for row in rows(run)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "overrides",
     [
         "deepspeed.stage=3 nproc=3",
-        pytest.param("deepspeed.stage=1 nproc=2", marks=pytest.mark.long),
-        pytest.param("deepspeed.stage=2 nproc=2", marks=pytest.mark.long),
-        pytest.param("deepspeed.config=zero3_offload nproc=1", marks=pytest.mark.long),
+        "deepspeed.stage=1 nproc=2",
+        "deepspeed.stage=2 nproc=2",
+        "deepspeed.config=zero3_offload nproc=1",
     ],
 )
 def test_uneven_work_edits_and_combine_give_the_default_backends_numbers(train, overrides):
