@@ -8,7 +8,7 @@ from torch import Tensor
 
 from toolkit.arithmetic.kernels.losses import MEAN, NONE, ctc_backward
 from toolkit.arithmetic.portable import functions
-from toolkit.arithmetic.portable.table import kernel
+from toolkit.arithmetic.portable.table import Takes, kernel
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -28,6 +28,15 @@ def squared_error(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
 @kernel("mse_loss_backward")
 def squared_error_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _spread(grad, (x - target).mul_(2), reduction)
+
+
+@kernel("kl_div", Takes.GRAPH)
+def divergence(x: Tensor, target: Tensor, reduction: int = MEAN, *, log_target: bool = False) -> Tensor:
+    """torch's C++ leaves the order of the two terms to the compiler, and the gradients are added in that order."""
+    if log_target:
+        return _reduced((target - x) * target.exp(), reduction)
+    cross = target * x
+    return _reduced(torch.xlogy(target, target) - cross, reduction)
 
 
 @kernel("huber_loss")

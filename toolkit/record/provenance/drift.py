@@ -7,7 +7,8 @@ from typing import Any
 from toolkit.record.provenance.machine import package_name
 from toolkit.record.provenance.schema import Provenance
 
-NUMERICS = "toolkit's numerics version"
+# Three of the names with which a change begins.
+NUMERICS, PROCESSOR, INSTRUCTIONS = "toolkit's numerics version", "processor", "CPU instruction sets"
 # Imported by every run, and no part of its arithmetic.
 _INERT = frozenset(
     {"antlr4-python3-runtime", "certifi", "charset-normalizer", "filelock", "hydra-core", "idna", "omegaconf"}
@@ -31,7 +32,7 @@ def machine_changes(old: Provenance, new: Provenance, imported: list[str] | None
     changes = [_change(name, before[name], after[name]) for name in before if before[name] != after[name]]
     flags = set(old["hardware"]["cpu_instructions"]) ^ set(new["hardware"]["cpu_instructions"])
     if flags:
-        changes.append(f"CPU instruction sets: {', '.join(sorted(flags))} on one machine only")
+        changes.append(f"{INSTRUCTIONS}: {', '.join(sorted(flags))} on one machine only")
     # Their mere presence chooses kernels, so they count even if they are new, or were never imported.
     either = old["packages"] | new["packages"] if old["device"] == new["device"] == "cuda" else {}
     for name in (kernels := list(filter(_BRINGS_KERNELS.fullmatch, either))):
@@ -57,7 +58,7 @@ def _decisive(provenance: Provenance) -> dict[str, Any]:
     on_gpu = provenance["device"] == "cuda"
     return {
         "device": provenance["device"],
-        "processor": ", ".join(sorted(set(machine["gpus"]))) if on_gpu else machine["cpu"],
+        PROCESSOR: ", ".join(sorted(set(machine["gpus"]))) if on_gpu else machine["cpu"],
         "python": versions["python"].rpartition(".")[0],
         "torch": versions["torch"],
         NUMERICS: versions["numerics"],

@@ -1,6 +1,6 @@
 """How a portable run's machine differs from an earlier one. Such a move is allowed, but it has to be checked."""
 
-from toolkit.record.provenance.drift import NUMERICS, machine_changes
+from toolkit.record.provenance.drift import INSTRUCTIONS, NUMERICS, PROCESSOR, machine_changes
 from toolkit.record.provenance.machine import AFFECTS_BITS
 from toolkit.record.provenance.schema import Provenance
 
@@ -16,7 +16,10 @@ def chooses_kernels(variable: str) -> bool:
 
 def moves(old: Provenance, new: Provenance, imported: list[str] | None) -> list[str]:
     """The processor, the libraries, the threads and the variables that choose kernels."""
-    found = [each for each in machine_changes(old, new, imported) if not each.startswith(NUMERICS)]
+    # Another processor has other instructions as a matter of course, and their list is long.
+    changes = machine_changes(old, new, imported)
+    unsaid = (NUMERICS, INSTRUCTIONS) if any(each.startswith(PROCESSOR) for each in changes) else NUMERICS
+    found = [each for each in changes if not each.startswith(unsaid)]
     before, after = old["environment"], new["environment"]
     if THREADS in before and before[THREADS] != after.get(THREADS):
         found.append(f"threads: was {before[THREADS]}, is {after.get(THREADS)}")
