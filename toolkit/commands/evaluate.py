@@ -26,6 +26,7 @@ from toolkit.record.metrics import rows
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DataHashes
 from toolkit.record.provenance.schema import read_provenance
+from toolkit.record.provenance.source import require_working_files
 
 
 def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edited_source: bool = False) -> Ended:
@@ -38,6 +39,8 @@ def evaluate(folder: RunFolder, mode: str, which: str, overrides: list[str], edi
 def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, edited_source: bool) -> Ended:
     manifest, config = folder.read_manifest(), experiment.config
     project = working_folder(manifest)
+    if edited_source:
+        require_working_files(experiment.keys.entry)
     checkpoint = folder.checkpoints.choose(which, experiment.keys.checkpoint, print)
     recorded = read_provenance(folder)
     device, nproc = place(on_allowed_ranks(config, manifest), joined_size=joined.joined_size())

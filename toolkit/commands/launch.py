@@ -1,4 +1,4 @@
-"""`toolkit.launch`: train from a user's own argparse or Hydra script."""
+"""`toolkit.launch`: train from a user's own argparse or Hydra script, or from a notebook."""
 
 import argparse
 import dataclasses
@@ -19,19 +19,22 @@ from omegaconf.errors import OmegaConfBaseException
 
 from toolkit.commands.side_by_side import share_of, shares_for
 from toolkit.commands.train import train
-from toolkit.config.compose import compose_mapping
+from toolkit.config.compose import Experiment, compose_mapping
 from toolkit.config.entry_process import IMPORTING_ENTRY
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import Config
 from toolkit.config.limits import Budget
+from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
+from toolkit.launcher.kernel import notebook_name, running_shell, shown_briefly
 from toolkit.launcher.plain_text import plain
 from toolkit.launcher.share import using
 from toolkit.launcher.stopping import stoppable
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK
 from toolkit.record.files import read_json
 from toolkit.record.folder import FINISHED, INTERRUPTED
+from toolkit.record.provenance.source import CELLS_MODULE
 
 if TYPE_CHECKING:
     from toolkit.core.run import Run
@@ -51,24 +54,49 @@ def launch(main: Callable[["Run"], Any], config: Any = None, *, jobs: int = 1) -
 
     `config` is a dict, an argparse namespace, a dataclass or Hydra's config. The result is kept in the record, so
     it must be made of numbers, text, lists and dicts. A failure raises ToolkitError; an interruption exits.
+    In a notebook, `main` may come from a cell, and an interruption raises KeyboardInterrupt.
     Where `jobs` threads launch runs side by side, each run gets its own share of the GPUs and cores.
     """
     if IN_RANK in os.environ or IMPORTING_ENTRY in os.environ:
         raise ToolkitError("Each rank imports your script. Put its toolkit.launch under: if __name__ == '__main__':")
     sys.excepthook = _without_our_tracebacks(sys.excepthook)
+    try:
+        return _launch(main, config, jobs)
+    except ToolkitError as error:
+        shown_briefly(error)
+        raise
+
+
+def _launch(main: Any, config: Any, jobs: int) -> Any:
     whole(1).check("jobs", jobs)
     with _in_the_project():
         with _composing:
-            entry, name = _entry_of(main)
-            experiment = compose_mapping(name, _as_config(config), entry, _hydra_job(name))
-        secrets, given_class = experiment.secrets.with_command(sys.argv), type(config).__name__
+            experiment = _experiment_of(main, config)
+        argv = [] if experiment.cells else sys.argv
+        secrets, given_class = experiment.secrets.with_command(argv), type(config).__name__
         with _one_share_of(jobs, experiment.config) if jobs > 1 else nullcontext():
-            ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=sys.argv)
+            ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=argv)
+        if ended.outcome.status == INTERRUPTED and running_shell():  # it stops the cell, and those that wait for it
+            raise shown_briefly(KeyboardInterrupt(f"The run in {ended.folder.path} has stopped."))
         if ended.outcome.status == INTERRUPTED:
             raise SystemExit(EXIT_INTERRUPTED)
         if ended.outcome.status != FINISHED:
             raise ToolkitError(ended.outcome.report or ended.outcome.error)
         return read_json(ended.folder.result) if ended.folder.result.exists() else None
+
+
+def _experiment_of(main: Any, config: Any) -> Experiment:
+    shell, function = running_shell(), getattr(main, "__name__", "")
+    if not (shell and shell.user_global_ns.get(function) is main and main.__module__ == "__main__"):
+        entry, name = _entry_of(main)
+        return compose_mapping(name, _as_config(config), entry, _hydra_job(name))
+    from toolkit.notebook.module import CellsModule
+
+    module, name = CellsModule(shell, function), notebook_name()
+    experiment = compose_mapping(name, _as_config(config), f"{CELLS_MODULE}.{function}", HydraJob(name), module.secrets)
+    secrets = Secrets(module.secrets.values | experiment.secrets.values)
+    cells = module.files(secrets, experiment.keys.source_limit_mb)
+    return dataclasses.replace(experiment, secrets=secrets, cells=cells, notices=experiment.notices + module.notices())
 
 
 @contextmanager
@@ -112,7 +140,8 @@ def _entry_of(main: Any) -> tuple[str, str]:
     if module is None or getattr(module, name, None) is not main or not getattr(module, "__file__", None):
         raise ToolkitError(
             f"toolkit.launch got {main!r}, but each rank must be able to import it. Pass a function that is "
-            "defined at the top level of a .py file, and give it its settings through the config."
+            "defined at the top level of a .py file or of a notebook's cell, and give it its settings through the "
+            "config."
         )
     if module.__spec__ is not None:
         return f"{module.__spec__.name}.{name}", module.__spec__.name.rpartition(".")[2]

@@ -129,7 +129,8 @@ def resume_owned(
     if edited_source:
         changes += _adopt_edits(folder, experiment, project, len(manifest.attempts))
     else:
-        mention_edits(folder, experiment, project, "The recorded copy runs; resume --edited-source runs the edits.")
+        way = "another run_dir" if experiment.cells else "resume --edited-source"
+        mention_edits(folder, experiment, project, f"The recorded copy runs; {way} runs the edits.")
     if other_ranks and manifest.guarantee == EXACT:  # only a doubt binds it, so this may prove to be no change
         notify(
             f"The result may depend on the number of ranks ({other_ranks[0]}), so the run's guarantee is "
@@ -200,9 +201,13 @@ def mention_edits(folder: RunFolder, experiment: Experiment, project: Path, cons
     if (snapshot := _working_source(experiment, project)) is None:
         return
     recorded, working = source.recorded_hashes(folder), snapshot.hashes()
-    if edited := [name for name in source.differing(recorded, working) if name in recorded and name.endswith(".py")]:
+    if edited := [name for name in source.differing(recorded, working) if name in recorded and _is_code(name)]:
         names = abbreviate(name.partition("/")[2] for name in edited)
         notify(f"Edited since the run began: {names}. {consequence}")
+
+
+def _is_code(name: str) -> bool:
+    return name.endswith(".py") or name.startswith(f"{source.CELLS}/")
 
 
 def _mention_lost_rows(folder: RunFolder, checkpoint: Checkpoint) -> None:
@@ -217,14 +222,14 @@ def _mention_lost_rows(folder: RunFolder, checkpoint: Checkpoint) -> None:
 
 def _working_source(experiment: Experiment, project: Path) -> source.Snapshot | None:
     try:
-        return source.take_snapshot(experiment.config, project, experiment.secrets)
+        return source.take_snapshot(experiment.config, project, experiment.secrets, experiment.cells)
     except ToolkitError:  # the project is gone or has grown: the copy does not need it
         return None
 
 
 def _adopt_edits(folder: RunFolder, experiment: Experiment, project: Path, attempts: int) -> list[str]:
     """Make the working files the record's source, and keep the copy that the earlier attempts ran."""
-    snapshot = source.take_snapshot(experiment.config, project, experiment.secrets)
+    snapshot = source.take_snapshot(experiment.config, project, experiment.secrets, experiment.cells)
     edited = source.differing(source.hashes_of_copy(folder), snapshot.hashes())
     if not edited:
         return []

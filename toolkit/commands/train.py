@@ -38,7 +38,7 @@ from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, Manifest, RunFo
 from toolkit.record.inheritance import inherited, weights_of
 from toolkit.record.metrics import rows
 from toolkit.record.provenance import machine as provenance
-from toolkit.record.provenance.source import Snapshot, take_snapshot
+from toolkit.record.provenance.source import CELLS_MODULE, Snapshot, take_snapshot
 from toolkit.record.provenance.source_names import unread_keys
 from toolkit.trackers.mirrors import require_trackers
 
@@ -63,7 +63,7 @@ def train(
         experiment.config.update(nproc=1, workers=0, run_dir=None, max_restarts=0)
         return _train(experiment, None, snapshot, pin_weights(experiment, goes_on=False), argv, debug=True)
     if joined.join():  # to compare with the other ranks'
-        snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
+        snapshot = snapshot or take_snapshot(experiment.config, Path.cwd(), experiment.secrets, experiment.cells)
 
     def start() -> Ended:
         pinned = weights if is_pinned else pin_weights(experiment, continue_twin or launch_id(os.environ)[1])
@@ -105,7 +105,7 @@ def _train(
     if not (folder and folder.holds_a_run()):
         _refuse_mistyped_keys(experiment)
         # Taken before the folder is made, so that a missing module or too much source leaves nothing behind.
-        snapshot = snapshot or take_snapshot(config, project, experiment.secrets)
+        snapshot = snapshot or take_snapshot(config, project, experiment.secrets, experiment.cells)
     manifest = _new_manifest(experiment, weights, argv, debug)
     folder = folder or RunFolder(new_run_path(manifest.name + ("-debug" if debug else ""), manifest.id))
     with folder.owned() as lock:
@@ -117,7 +117,8 @@ def _train(
         else:
             if folder.holds_a_run():
                 _refuse_mistyped_keys(experiment)
-            _begin_record(folder, experiment, snapshot or take_snapshot(config, project, experiment.secrets), weights)
+            snapshot = snapshot or take_snapshot(config, project, experiment.secrets, experiment.cells)
+            _begin_record(folder, experiment, snapshot, weights)
             environment = rank_environment(experiment.keys)
             machine = provenance.collect(project, device, environment)
             ended = run_attempt(folder, manifest, experiment, Start(project, nproc, environment, machine), lock)
@@ -159,7 +160,8 @@ def _refuse_mistyped_keys(experiment: Experiment) -> None:
     config = experiment.config
     meant = near_misses(config, experiment.spelling)
     own = {key: value for key, value in config.get(OWN_VALUES, {}).items() if value != MISSING}
-    unread = unread_keys([*meant, *own], config, Path.cwd(), experiment.given_class) if meant or own else []
+    cells = experiment.cells.get(f"{CELLS_MODULE}.py")
+    unread = unread_keys([*meant, *own], config, Path.cwd(), experiment.given_class, cells) if meant or own else []
     for key in (key for key in unread if key in own):
         raise ToolkitError(
             f"'{key}' is {json.dumps(own[key])}, but must be a section with only the keys {', '.join(config[key])}. "

@@ -47,6 +47,8 @@ class Experiment:
     notices: list[str] = field(default_factory=list)
     # Of the stored run whose config this is. None for a new run.
     format_version: int | None = None
+    # The files that toolkit.launch has made of a notebook's cells, by their names.
+    cells: dict[str, bytes] = field(default_factory=dict, repr=False)
     # By the monotonic clock. `max_minutes` counts from here, so a command's restarts and a sweep's runs share it.
     composed_at: float = field(default_factory=monotonic, compare=False)
 
@@ -71,8 +73,10 @@ def compose(
     return replace(_finish(name, reading, unchecked), format_version=format_version)
 
 
-def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> Experiment:
-    """A config that a script made itself, with our keys filled in where it has none."""
+def compose_mapping(
+    name: str, given: DictConfig, entry: str, job: HydraJob, known: Secrets | None = None
+) -> Experiment:
+    """A config that a script made itself, with our keys filled in where it has none. It may hold `known` secrets."""
     setup_globals()
     config, resolver = read_defaults(), Resolver(given, "the config")
     ours = {*config, *LENGTHS}
@@ -82,7 +86,9 @@ def compose_mapping(name: str, given: DictConfig, entry: str, job: HydraJob) -> 
         if key != "local_rank" and (value is not None or key not in config):
             is_section = isinstance(config.get(key), dict) and isinstance(value, dict)
             config[key] = config[key] | value if is_section else value
-    return _finish(name, Reading(config | {"entry": entry} | resolver.classes(config), as_written(given), job))
+    reading = Reading(config | {"entry": entry} | resolver.classes(config), as_written(given), job)
+    reading.environment.update(known.values if known else {})
+    return _finish(name, reading)
 
 
 def group_options(experiment: str, group: str, overrides: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Show a run's progress: a bar on a terminal, plain lines elsewhere, or the log file alone."""
+"""Show a run's progress: a bar on a terminal or in a notebook, plain lines elsewhere, or the log file alone."""
 
 import contextlib
 import math
@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from toolkit.launcher.kernel import CellLine, is_in_kernel
 from toolkit.launcher.plain_text import plain, printable, unfiltered
 from toolkit.launcher.stopping import in_main_thread
 from toolkit.record.anchor import Anchor
@@ -58,7 +59,7 @@ class Console:
     """Whatever is said also goes to `log`. A closed terminal or a full disk never stops a run from here."""
 
     def __init__(self, style: str, log: Path) -> None:
-        self._style = ("bar" if sys.stderr.isatty() else "plain") if style == "auto" else style
+        self._style = ("bar" if sys.stderr.isatty() or is_in_kernel() else "plain") if style == "auto" else style
         self._logs, self._log_name = LogFolder(log.parent), log.name
         self._bar: Any = None
         self._last_line = 0.0
@@ -113,14 +114,15 @@ class Console:
 
     def _advance_bar(self, row: Row, total: int, so_far: Performance) -> None:
         if self._bar is None:
+            place: Any = CellLine() if is_in_kernel() else unfiltered(sys.stderr)
             self._bar = tqdm(
                 desc=self._label.strip(),
                 total=total,
                 initial=row["step"],
                 unit="step",
-                dynamic_ncols=True,
-                leave=False,
-                file=unfiltered(sys.stderr),
+                dynamic_ncols=not is_in_kernel(),
+                leave=is_in_kernel(),
+                file=place,
             )
         memory = f"peak memory {spell_bytes(so_far.peak_memory_bytes)}"
         self._bar.set_postfix_str(f"{format_metrics(row)}  {memory}".lstrip(), refresh=False)

@@ -155,7 +155,7 @@ class DataWatch:
             self._ledger.data.record_whole(declared)
             self._ledger.is_unsaved = True
         # A module that runs from its copy is read in the project too, for tracebacks and the like.
-        for base, copy in ((normal(base), normal(copy)) for base, copy in job.source_copies.items()):
+        for base, copy in ((normal(base), normal(copy)) for base, copy in job.source_copies.items() if base != copy):
             ran = (path for kind, path, _ in lines if kind == READ and path.startswith(copy + "/"))
             self._imported.update(base + path.removeprefix(copy) for path in ran)
         searched = {os.path.abspath(each) for each in [*sys.path, *sys.path_importer_cache, tempfile.gettempdir()]}

@@ -15,7 +15,7 @@ from toolkit.errors import ToolkitError
 
 MARK = re.compile(rb"<secret:(?::|(\w+)((?::\w+)*)>)")
 # Replacing a shorter value wherever it occurs would garble ordinary text.
-_SHORTEST_IN_TEXT = 6
+SHORTEST_IN_TEXT = 6
 # As in the override db={password:abc}.
 _IN_A_SECTION = re.compile(r"(?<=[{,])(?P<lead> *(?P<name>\w+) *: *['\"]?)(?P<value>[^\s'\",{}]+)")
 
@@ -30,10 +30,10 @@ class Secrets:
             text: f"<secret:{name}{label}>"
             for value, name in self._names.items()
             for text, label in spellings(value).items()
-            if len(value) >= _SHORTEST_IN_TEXT
+            if len(value) >= SHORTEST_IN_TEXT
         }
         forms |= {value: f"<secret:{name}>" for value, name in self._names.items()}
-        self._marks = {text: mark for text, mark in forms.items() if len(text) >= _SHORTEST_IN_TEXT}
+        self._marks = {text: mark for text, mark in forms.items() if len(text) >= SHORTEST_IN_TEXT}
         self._pattern = _any_of(self._marks)
         self._pattern_or_mark = _any_of([*self._marks, "<secret:"])
 
@@ -57,6 +57,16 @@ class Secrets:
         settings = filter(None, (re.fullmatch(r"[+-]*([\w.-]+)=(.+)", word, re.DOTALL) for word in words))
         whole = [(tuple(setting[1].split(".")), setting[2]) for setting in settings]
         return self._and_those_in([*whole, *rules.texts(words, ("command",))])
+
+    def with_values(self, found: Iterable[tuple[Place, str]]) -> "Secrets":
+        """Each new one goes by a variable that holds it, or else by its place."""
+        values = dict(self.values)
+        for place, secret in found:
+            if secret not in values.values():
+                holders = (name for name, value in os.environ.items() if value == secret and name.isidentifier())
+                own = (rules.own_name(place if number == 1 else (*place, str(number))) for number in count(1))
+                values[min(holders, default=next(name for name in own if name not in values))] = secret
+        return self if values == self.values else Secrets(values)
 
     def hide(self, text: str) -> str:
         """Put `<secret:VARIABLE>` in place of each secret, escaped or not. `reveal` undoes this for any text."""
@@ -153,24 +163,16 @@ class Secrets:
         return recorded if old == new else hidden
 
     def _and_those_in(self, texts: Iterable[tuple[Place, str]]) -> "Secrets":
-        texts, values = list(texts), dict(self.values)
-
-        def add(place: Place, secret: str) -> None:
-            if secret not in values.values():
-                holders = (name for name, value in os.environ.items() if value == secret and name.isidentifier())
-                own = (rules.own_name(place if number == 1 else (*place, str(number))) for number in count(1))
-                values[min(holders, default=next(name for name in own if name not in values))] = secret
-
-        for place, text in texts:
-            for start, end in rules.secret_spans(place, text):
-                add(place, text[start:end])
-        known = Secrets(values)
+        texts, escaped = list(texts), []
+        known = self.with_values(
+            (place, text[start:end]) for place, text in texts for start, end in rules.secret_spans(place, text)
+        )
         for place, text in texts:  # a config can take only whole variables, so an escaped form needs its own
             spans = rules.secret_spans(place, text)
             for match in known._pattern.finditer(text):
                 if not any(start < match.end() and match.start() < end for start, end in spans):
-                    add(place, match[0])
-        return known if values == known.values else Secrets(values)
+                    escaped.append((place, match[0]))
+        return known.with_values(escaped)
 
 
 def reveal(content: bytes) -> bytes:

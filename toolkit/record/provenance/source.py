@@ -4,10 +4,11 @@ import hashlib
 import os
 import shutil
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from toolkit.config.keys import Config, data_root
+from toolkit.config.keys import Config, data_root, split_entry
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError, abbreviate
@@ -19,6 +20,8 @@ from toolkit.record.provenance.source_files import CODE, TOOLKIT, Tree, source_f
 MEGABYTE = 2**20
 # A larger file with a config file's suffix is data.
 LARGEST_CONFIG_FILE = MEGABYTE
+# The module that toolkit.launch makes of a notebook's cells, and its folder in the copy. It exists nowhere else.
+CELLS_MODULE, CELLS = "toolkit_notebook", "notebook"
 
 
 @dataclass
@@ -31,10 +34,10 @@ class Snapshot:
     # The files whose `contents` lack a secret, each with the hash that stands for it.
     redacted: dict[str, str] = field(default_factory=dict)
 
-    def add(self, name: str, path: Path, secrets: Secrets) -> None:
+    def add(self, name: str, written: bytes, secrets: Secrets) -> None:
         """Code goes by the hash of its author's bytes, since only those may run. A config's hash omits secrets."""
-        written, is_code = path.read_bytes(), path.suffix in CODE
-        self.contents[name] = secrets.hide_in_file(written, is_config=not is_code or path.suffix == ".sh")
+        is_code = (suffix := Path(name).suffix) in CODE
+        self.contents[name] = secrets.hide_in_file(written, is_config=not is_code or suffix == ".sh")
         if self.contents[name] != written:
             self.redacted[name] = _sha256(written if is_code else self.contents[name])
 
@@ -53,11 +56,31 @@ class Snapshot:
         write_json(folder.source_index, index | {"redacted": stored})
 
 
-def take_snapshot(config: Config, project: Path, secrets: Secrets) -> Snapshot:
+def take_snapshot(
+    config: Config, project: Path, secrets: Secrets, cells: Mapping[str, bytes] | None = None
+) -> Snapshot:
+    """`cells` are the files that were made of a notebook, by their names."""
     data = data_root(config)
     keys = toolkit_keys(config)
-    trees = source_trees(keys.entry, project)
-    return snapshot_of(trees, project / data if data else None, keys.source_limit_mb, secrets)
+    if not cells:
+        require_working_files(keys.entry)
+    trees = [Tree("project", project)] if cells else source_trees(keys.entry, project)
+    snapshot = snapshot_of(trees, project / data if data else None, keys.source_limit_mb, secrets)
+    for name, content in (cells or {}).items():
+        snapshot.bases[CELLS] = str(project)
+        if name.endswith(".py"):
+            snapshot.add(f"{CELLS}/{name}", content, secrets)
+        else:
+            snapshot.contents[f"{CELLS}/{name}"] = content
+    return snapshot
+
+
+def require_working_files(entry: str) -> None:
+    if split_entry(entry)[1] == CELLS_MODULE:
+        raise ToolkitError(
+            "This experiment's code came from a notebook's cells, so only its record has it. To run other code, call "
+            "toolkit.launch in the notebook again. To run the recorded code, use toolkit resume, branch or reproduce."
+        )
 
 
 def snapshot_of(trees: list[Tree], data: Path | None, limit_mb: float, secrets: Secrets) -> Snapshot:
@@ -73,7 +96,7 @@ def snapshot_of(trees: list[Tree], data: Path | None, limit_mb: float, secrets: 
                 total += size
                 if total > limit_mb * MEGABYTE:
                     raise _too_much(tree.base, {**_sizes(snapshot), name: size}, limit_mb)
-                snapshot.add(name, path, secrets)
+                snapshot.add(name, path.read_bytes(), secrets)
     return snapshot
 
 
@@ -121,7 +144,6 @@ def copies_by_base(folder: RunFolder, project: Path) -> dict[str, str]:
     bases = read_json(folder.source_index)["bases"]
     if (folder.source / "package" / "experiments").is_dir() and Path(bases["package"]).name == "toolkit":
         bases["package"] = TOOLKIT  # wherever toolkit is installed now
-    return {
-        str(project if name == "project" else base): str(folder.source.absolute() / name)
-        for name, base in bases.items()
-    }
+    copies = {name: str(folder.source.absolute() / name) for name in bases}
+    places = bases | {"project": project, CELLS: copies.get(CELLS)}
+    return {str(places[name]): copy for name, copy in copies.items()}

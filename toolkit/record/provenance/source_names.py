@@ -11,21 +11,25 @@ from pathlib import Path
 from toolkit.config.keys import Config, data_root
 from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.record.provenance.libraries import is_users
+from toolkit.record.provenance.source import CELLS_MODULE
 from toolkit.record.provenance.source_files import locate_entry, source_files, source_trees
 
 _ANY_MODULE = {"import_module", "__import__", "iter_modules", "walk_packages", "run_path", "spec_from_file_location"}
 _ANY_FUNCTION = {"getattr", "globals", "locals", "vars", "getmembers", "__dict__"}
 
 
-def unread_keys(keys: Iterable[str], config: Config, project: Path, given_class: str) -> list[str]:
+def unread_keys(
+    keys: Iterable[str], config: Config, project: Path, given_class: str, cells: bytes | None = None
+) -> list[str]:
     """Those of `keys` that no code within the entry's reach names. Where that cannot be told, none.
 
-    The fields of `given_class` only state the config, as the keys of a dict do.
+    The fields of `given_class` only state the config, as the keys of a dict do. `cells` is the entry's module, if
+    that was made of a notebook.
     """
     entry = toolkit_keys(config).entry
-    module, base = locate_entry(entry, project)
+    module, base = (project / f"{CELLS_MODULE}.py", project) if cells else locate_entry(entry, project)
     data = project / root if (root := data_root(config)) else None
-    roots = [tree.base / tree.part for tree in source_trees(entry, project)]
+    roots = [project] if cells else [tree.base / tree.part for tree in source_trees(entry, project)]
     waiting = {path for root in roots for path in source_files(root, data) if path.suffix == ".py"}
     waiting |= set(module.parent.rglob("*.py")) if module.parent != base else {module}
     # A config may name a module or a function, as `_target_` does.
@@ -45,7 +49,7 @@ def unread_keys(keys: Iterable[str], config: Config, project: Path, given_class:
         reached: list[ast.AST] = [*called]
         for path in files:
             try:
-                body = ast.parse(path.read_bytes()).body
+                body = ast.parse(cells if cells and path == module else path.read_bytes()).body
             except (OSError, SyntaxError, ValueError):
                 continue
             uncalled = [node for node in body if isinstance(node, ast.FunctionDef) and not node.decorator_list]

@@ -1,0 +1,206 @@
+"""Write what was gathered from a notebook as one module, with a pickle beside it for the values that need one."""
+
+import io
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from toolkit.config.secrets.hiding import SHORTEST_IN_TEXT, Secrets
+from toolkit.config.secrets.rules import is_plain
+from toolkit.errors import ToolkitError, abbreviate
+from toolkit.notebook.gathering import DEFINITION, IMPORT, Gathering
+from toolkit.notebook.secrets import named_texts, secrets_in
+from toolkit.notebook.values import ValuePickler, literal
+from toolkit.record.provenance.libraries import is_in_environment
+from toolkit.record.provenance.source import CELLS_MODULE, MEGABYTE
+
+_HEADING = '"""What toolkit.launch took from the cells of a notebook."""'
+# A reference in the pickle is an expression, such as the name of one of this module's classes.
+_READER = """\
+import builtins as _builtins, io as _io, pickle as _pickle
+
+
+class _Values(_pickle.Unpickler):
+    def persistent_load(self, expression):
+        return _builtins.eval(expression, _builtins.globals())
+
+
+_values = _Values(_io.BytesIO(__loader__.get_data(__file__.removesuffix("py") + "pickle")))"""
+
+
+class CellsModule:
+    """Raises a ToolkitError that names all that cannot be carried."""
+
+    def __init__(self, shell: Any, entry: str) -> None:
+        self._gathering = gathering = Gathering(shell, entry)
+        self._items, self._search_path = gathering.items, _added_to_search_path(shell)
+        # Where two variables share a list, only the pickle can keep it so.
+        shared = sum((each.survey.mutables for each in self._items.values() if each.survey), Counter[int]())
+        for name, item in self._items.items():
+            if (
+                item.survey
+                and all(shared[each] == 1 for each in item.survey.mutables)
+                and (text := literal(item.value))
+            ):
+                item.source, item.survey = f"{name} = {text}", None
+        self.secrets = self._find_secrets()
+        self._order = self._in_order()
+        self._refuse()
+
+    def notices(self) -> list[str]:
+        taken = [name for name in self._order if self._items[name].kind != IMPORT]
+        models = [name for name, item in self._items.items() if item.survey and item.survey.has_a_model]
+        models = [name for name in models if _has_weights(self._items[name].value)]
+        copies = (
+            f"The ranks get copies, so {abbreviate(models)} will not change in the notebook. For the trained weights: "
+            'toolkit.open_run("latest").weights()'
+        )
+        return [f"From the notebook: {abbreviate(taken, 20)}", *[copies] * bool(models)]
+
+    def files(self, secrets: Secrets, limit_mb: float) -> dict[str, bytes]:
+        """By their names. `secrets` are all of the run's. The pickle gets none, since only source can hide them."""
+        sizes = Counter({name: item.survey.size for name, item in self._items.items() if item.survey})
+        for name, size in sizes.most_common(1) if sizes.total() > limit_mb * MEGABYTE else ():
+            self._gathering.refusals[name] = (
+                f"has {size / MEGABYTE:.1f} MB, and the values exceed source_limit_mb={limit_mb}. Save it to a file "
+                "and load that inside your function, or raise the limit"
+            )
+            self._refuse()
+        texts: dict[str, str] = {}
+
+        def refer(value: Any) -> str | None:
+            if type(value) is str:
+                return texts.setdefault(value, f"_text_{len(texts)}") if secrets.hide(value) != value else None
+            expression = self._gathering.expression_for(value)
+            if expression and secrets.hide(expression) != expression:
+                return f"_builtins.eval({refer(expression)})"
+            return expression
+
+        pickler = ValuePickler(content := io.BytesIO(), refer)
+        statements = []
+        for name in self._order:
+            item, start = self._items[name], content.tell()
+            if item.source is None:
+                pickler.dump(item.value)
+            statement = item.source or f"{name} = _values.load()  # {type(item.value).__name__}"
+            statements.append(f"\n\n{statement}\n\n" if item.kind == DEFINITION else statement)
+            if _shows_a_secret(statement, content.getbuffer()[start:].tobytes(), secrets):
+                self._gathering.refusals[name] = (
+                    "holds a secret in a form that cannot be hidden. Read it from os.environ"
+                )
+        self._refuse()
+        imports = sum(item.kind == IMPORT for item in self._items.values())
+        head = [_HEADING, "", *self._preamble(), *statements[:imports], *self._submodule_imports(), ""]
+        head += [f"{name} = {text!r}" for text, name in texts.items()] + [_READER] * bool(sizes)
+        source = "\n".join([*head, *statements[imports:], *["del _values"] * bool(sizes)]).rstrip() + "\n"
+        pickled = {f"{CELLS_MODULE}.pickle": content.getvalue()} if sizes else {}
+        return {f"{CELLS_MODULE}.py": source.replace("\n" * 5, "\n" * 3).encode()} | pickled
+
+    def _preamble(self) -> Iterator[str]:
+        if self._gathering.flags:
+            yield "from __future__ import annotations"
+        yield from self._search_path
+
+    def _submodule_imports(self) -> list[str]:
+        modules = self._gathering.submodules
+        return [
+            f"__import__({each!r})" for each in sorted(modules) if not any(o.startswith(f"{each}.") for o in modules)
+        ]
+
+    def _find_secrets(self) -> Secrets:
+        """Also those of variables that are not carried, since the config or a value may hold them too."""
+        variables = [(name, text) for name, text in self._gathering.namespace.items() if type(text) is str]
+        found = [
+            (name, secret)
+            for name, text in variables
+            if not name.startswith("_") and not is_plain(text) and len(text) >= SHORTEST_IN_TEXT
+            for secret in secrets_in(name, text)
+        ]
+        for name, item in self._items.items():
+            for label, text in item.survey.texts if item.survey else named_texts(item.source or ""):
+                own = [(label, secret) for secret in secrets_in(label, text)]
+                if any(len(secret) < SHORTEST_IN_TEXT for _, secret in own):
+                    self._gathering.refusals[name] = (
+                        f"has a {label or 'secret'} too short to hide. Put it in the config"
+                    )
+                found += own
+        # Those with a name come first, since a secret's variable is called after the first.
+        named = sorted(found, key=lambda pair: not pair[0])
+        return Secrets.find({}).with_values([((name or "text",), secret) for name, secret in named])
+
+    def _in_order(self) -> list[str]:
+        """Imports, values and definitions, each as early as what it needs allows."""
+        items, order = self._items, list[str]()
+        sorter = TopologicalSorter({name: self._needed_before(name) for name in items})
+        try:
+            sorter.prepare()
+        except CycleError as cycle:
+            first, *others, _ = cycle.args[1]
+            self._gathering.refusals[first] = (
+                f"and {abbreviate(others)} each need the other first. Put them in a .py file"
+            )
+            return []
+        ready: list[str] = []
+        while sorter.is_active():
+            ready = sorted([*ready, *sorter.get_ready()], key=lambda name: (items[name].kind, items[name].place, name))
+            order.append(ready.pop(0))
+            sorter.done(order[-1])
+        return order
+
+    def _needed_before(self, name: str) -> list[str]:
+        items, needs = self._items, self._items[name].needs
+        reached = [each for each in dict.fromkeys(needs.called) if each in items]
+        for each in reached:
+            reached += [other for other in items[each].needs.names if other in items and other not in reached]
+        is_statement = items[name].kind == DEFINITION and "." not in name
+        attributes = [each for each in items if is_statement and each.partition(".")[0] in set(needs.at_once) - {name}]
+        return [each for each in (*needs.at_once, *reached, *attributes) if each in items and each != name]
+
+    def _refuse(self) -> None:
+        users, lines = self._gathering.users, []
+        for name, why in self._gathering.refusals.items():
+            lines.append(f"\n  - {name}{f', which {users[name]} uses,' if users[name] else ''} {why}.")
+        if lines:
+            raise ToolkitError(
+                self.secrets.hide(f"toolkit.launch cannot take these from the notebook:{''.join(lines)}")
+            )
+
+
+def _has_weights(value: Any) -> bool:
+    """A loss is a module too."""
+    return not isinstance(value, sys.modules["torch.nn"].Module) or any(True for _ in value.parameters())
+
+
+def _shows_a_secret(statement: str, pickled: bytes, secrets: Secrets) -> bool:
+    """As one does that is written in two pieces, or lies in bytes."""
+    texts = [text.encode(errors="replace") for _, text in named_texts(secrets.hide(statement))]
+    known = [
+        os.fsencode(each) for each in secrets.values.values() if len(each) >= SHORTEST_IN_TEXT and not is_plain(each)
+    ]
+    return any(secret in text for secret in known for text in (pickled, *texts))
+
+
+def _added_to_search_path(shell: Any) -> list[str]:
+    """Statements that add what cells have added to sys.path, such as the folder above the notebook's."""
+    usual, statements, place = {*_usual_search_path(), str(Path.cwd()), str(shell.ipython_dir)}, [], 0
+    is_ahead = True
+    for entry in map(os.path.abspath, sys.path):
+        is_ahead &= not is_in_environment(entry)
+        if entry not in usual and Path(entry).is_dir() and not is_in_environment(entry):
+            usual.add(entry)
+            folder = f"__import__('os').path.abspath({os.path.relpath(entry)!r})"
+            statements.append(f"__import__('sys').path.{f'insert({place}, ' if is_ahead else 'append('}{folder})")
+            place += 1
+    return statements
+
+
+@cache
+def _usual_search_path() -> list[str]:
+    command = [sys.executable, "-P", "-c", "import sys; print(*sys.path, sep='\\0', end='')"]
+    return os.fsdecode(subprocess.run(command, capture_output=True, check=True).stdout).split("\0")

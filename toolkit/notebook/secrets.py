@@ -1,0 +1,60 @@
+"""Find the secrets that were typed into cells. Once they are known, the record hides them as it does any other."""
+
+import ast
+import io
+import tokenize
+from collections.abc import Iterator
+
+from toolkit.config.secrets import rules
+from toolkit.config.secrets.files import secrets_in_file
+from toolkit.notebook.cells import parse
+
+# Longer text is data, which may well quote a URL or a command. It is searched only for the secrets that are known.
+_LONGEST_SETTING = 500
+
+
+def secrets_in(name: str, text: str) -> list[str]:
+    """`name` is that of the variable, argument or key that holds `text`, or empty."""
+    if name and not (name.lower() == "token" and rules.is_plain(text)) and rules.is_secret((name,), text):
+        return [text]
+    is_searched = len(text) <= _LONGEST_SETTING and not rules.is_plain(text)
+    return [text[start:end] for start, end in rules.spans_within(text)] if is_searched else []
+
+
+def named_texts(source: str) -> Iterator[tuple[str, str]]:
+    """Each text in the source, and once more with its name if it has one."""
+    for node in ast.walk(parse(source)):
+        pairs: list[tuple[object, object]] = [("", node)]
+        match node:
+            case ast.Assign(targets=targets, value=value):
+                pairs = [(target, value) for target in targets]
+            case ast.AnnAssign(target=name, value=value) | ast.keyword(arg=name, value=value):
+                pairs = [(name, value)]
+            case ast.Dict(keys=keys, values=values):
+                pairs = list(zip(keys, values, strict=True))
+            case ast.arguments():
+                pairs = [*zip((node.posonlyargs + node.args)[::-1], node.defaults[::-1], strict=False)]
+                pairs += zip(node.kwonlyargs, node.kw_defaults, strict=True)
+            case ast.Call(func=ast.Attribute(attr="get" | "getenv" | "setdefault"), args=[name, default]):
+                pairs = [(name, default)]
+        for holder, held in pairs:
+            for each in held.elts if isinstance(held, ast.List | ast.Tuple) else [held]:
+                if isinstance(each, ast.Constant) and isinstance(each.value, str):
+                    yield _name_of(holder), each.value
+
+
+def without_secret_comments(source: str) -> str:
+    """A comment does not run, so nobody should have to export its secret to verify the run."""
+    for token in list(tokenize.generate_tokens(io.StringIO(source).readline)):
+        if token.type == tokenize.COMMENT and secrets_in_file(token.string):
+            source = source.replace(token.line, f"{token.line[: token.start[1]]}# (a secret was here)\n")
+    return source
+
+
+def _name_of(holder: object) -> str:
+    match holder:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.arg(arg=name) | ast.Constant(str(name)) | str(name):
+            return name
+        case ast.Subscript(slice=key):
+            return _name_of(key)
+    return ""
