@@ -15,9 +15,9 @@ from PIL import Image
 from reading.folders import command, copy_run, drop_checkpoints, long_rows, script_run, sweep, write_rows
 
 from toolkit.report.curves import read_curves
-from toolkit.report.labels import short_labels
+from toolkit.report.labels import chosen_names, shared_name, short_labels, with_chosen_names
 
-from harness import rows
+from harness import edit_json, rows
 
 HOSTILE = "<script>document.title='ran'</script><img src=//example.invalid/x>\"'"
 
@@ -129,6 +129,72 @@ def test_labels_hold_only_what_tells_runs_apart():
         "lr=1e-05 root=...cats seed=0",
     ]
     assert short_labels("aab", [{}] * 3, "123") == ["a 1", "a 2", "b"]
+
+
+def test_runs_go_by_the_folder_names_that_users_chose(reference, tmp_path):
+    def names(*paths):
+        return chosen_names([(Path(path), "lm") for path in paths])
+
+    assert names("runs/base", "runs/lm-20270101-120000-0a1b2c3d", "wide.tar.gz", "0a1b2c3d.zip") == [
+        "base",
+        "",
+        "wide",
+        "",
+    ]
+    assert names("a/x/run", "a/y/run", "a/y/other", "a/z/0") == ["x/run", "y/run", "other", "z/0"]
+    assert names("adam/lm-0123456789", "sgd/lm-0123456789") == ["adam", "sgd"]
+    assert names("multirun/12-00-00/0", "multirun/12-00-00/1") == ["", ""]
+    assert with_chosen_names(["sgd", "sgd", "adam", ""], "1234") == ["sgd 1", "sgd 2", "adam", "4"]
+    assert [shared_name(each) for each in (["w8-s9", "w8-s10"], ["a", "b"], ["a"])] == ["w8-s*", "", "a"]
+    settings = {"wide-0": (0, 0.5), "wide-1": (1, 0.5), "narrow": (0, 0.25)}
+    page = report(*(copy_run(reference, tmp_path / k, name="lm", seed=s, lr=lr) for k, (s, lr) in settings.items()))
+    assert {"wide-*", "wide-0", "narrow", "lr=0.5 seed=1"} <= set(page.texts)
+
+
+def two_experiments(reference, folder):
+    """The first and the last are configs of one project's function."""
+    entries = {"small": "lm.main", "scene": "nerf.main", "large": "lm.main"}
+    return [copy_run(reference, folder / name, entry=entry) for name, entry in entries.items()]
+
+
+def test_unrelated_experiments_are_kept_apart(reference, tmp_path):
+    def runs_in_each_part(page):
+        return [int(box["data-run"]) for box in page.all("input") if "data-run" in box]
+
+    runs = two_experiments(reference, tmp_path)
+    page = report(*runs)
+    assert runs_in_each_part(page) == [0, 1, 0]
+    assert page.texts.count("small, large") == 2
+    assert "nerf.main" not in page.texts[: page.texts.index("Provenance", page.texts.index("Config differences"))]
+    ids = [found["id"] for _, found in page.elements if "id" in found]
+    assert len(ids) == len(set(ids))
+    assert {link["href"][1:] for link in page.all("a")} <= set(ids)
+    assert runs_in_each_part(report(*runs, "--together")) == [0, 1, 2]
+    edit_json(runs[2] / "manifest.json", lambda manifest: manifest.update(project="/another"))
+    assert runs_in_each_part(report(*runs)) == [0, 0, 0]
+
+
+@needs_chromium
+@pytest.mark.long
+def test_each_experiment_has_its_own_controls(reference, tmp_path):
+    command("report", *two_experiments(reference, tmp_path))
+    path = tmp_path / "report.html"
+    path.write_text(path.read_text().replace('data-run="0" data-member="" checked', 'data-run="0" data-member=""', 1))
+    cards = in_chromium(path).all("article")
+    assert ["unticked" in card["class"] for card in cards] == [True, False, False]
+
+
+def test_a_short_run_is_charted_beside_the_same_steps_of_a_long_one(reference, tmp_path):
+    runs = [drop_checkpoints(copy_run(reference, tmp_path / name)) for name in ("long", "short")]
+    write_rows(runs[0], long_rows(6000))
+    write_rows(runs[1], ({"step": step, "loss": 5 / step} for step in range(1, 41)))
+    page = report(*runs)
+    assert "The first 40 steps" in page.texts
+    start = [found.get("aria-label") for _, found in page.elements].index("loss by step, up to 40")
+    long, short, *_ = (json.loads(g["data-readings"]) for _, g in page.elements[start:] if "data-readings" in g)
+    assert np.allclose([point[1:] for point in long], [(row["step"], row["loss"]) for row in rows(runs[0])[1:41]], 1e-4)
+    assert short[-1][0] - short[0][0] > 300, "it fills the chart"
+    assert not any("The first" in text for text in report(runs[1], reference).texts)
 
 
 def test_a_long_run_stays_small_and_keeps_its_spike_and_its_rare_metric(reference, tmp_path):

@@ -40,6 +40,7 @@ def add_commands(commands: Commands) -> None:
         "-o", "--output", type=typed_path, default="report.html", metavar="FILE", help="default: %(default)s"
     )
     parser.add_argument("--title", help="the page's heading")
+    parser.add_argument("--together", action="store_true", help="rank and chart runs of different experiments as one")
     parser.add_argument("--pictures", type=int, default=12, metavar="N", help="for each run (default: %(default)s)")
 
 
@@ -62,7 +63,7 @@ def _report(options: argparse.Namespace) -> int:
     from toolkit.report.page import write_report
 
     path = options.output
-    write_report([find_run(name) for name in options.runs], path, options.title, options.pictures)
+    write_report([find_run(name) for name in options.runs], path, options.title, options.pictures, options.together)
     say(f"Wrote {path} ({path.stat().st_size / 1000:,.0f} kB)")
     return 0
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.record.metrics import Row, row_batches, rows_backwards
+from toolkit.record.metrics import Row, offset_before, row_batches, rows_backwards
 from toolkit.record.provenance.hardware import usable_cores
 from toolkit.record.values import as_number
 
@@ -74,12 +74,14 @@ class _Buckets:
         return Curve(self._step_sums[used] / counts, means, lows, highs, self._not_finite, self._first_not_finite)
 
 
-def read_curves(metrics: Path, bytes_per_process: int = 2**24) -> dict[str, Curve]:
-    """The metrics that are numbers, in the order in which they were first logged."""
+def read_curves(metrics: Path, until: int | None = None, bytes_per_process: int = 2**24) -> dict[str, Curve]:
+    """The metrics that are numbers, in the order in which they were first logged. Up to the step `until`."""
     last = next(rows_backwards(metrics), None)
     if last is None:
         return {}
     row, _, end = last  # rows that a live run adds from here on are left out
+    if until is not None and until < row["step"]:
+        row, end = {"step": until}, offset_before(metrics, until + 1) + 1
     count = max(1, min(end // bytes_per_process, usable_cores(), _MOST_PROCESSES))
     cuts = [end * index // count for index in range(count + 1)]
     read = partial(_read_part, metrics, max(0, row["step"]))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from toolkit.config.keys import Config, flatten
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
+from toolkit.record.metrics import last_step
 from toolkit.record.performance import performance_file
 from toolkit.record.provenance.schema import Git, Provenance, read_provenance
 from toolkit.record.summary import Summary, reading
@@ -23,6 +24,8 @@ _PERFORMANCE = {
 @dataclass(frozen=True)
 class Entry:
     about: Summary
+    project: str
+    last_step: int
     config: Config
     provenance: dict[str, str]
     packages: dict[str, str]
@@ -42,6 +45,8 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
         measured = read_curves(performance_file(folder))
         return Entry(
             about=about,
+            project=folder.read_manifest().project,
+            last_step=last_step(folder.metrics),
             config=flatten(about.config),
             provenance=_provenance(about, machine),
             packages=machine["packages"],

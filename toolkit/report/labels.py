@@ -1,13 +1,59 @@
-"""Name runs, and groups of them, by the little that tells them apart."""
+"""Name runs, and groups of them: as their users named their folders, or by the little that tells them apart."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from toolkit.config.keys import Config
+from toolkit.record.find import RUNS
 from toolkit.record.values import shorten, spell
 
 _MOST_SETTINGS, _WIDEST_VALUE, _WIDEST_NAME = 4, 16, 32
+_WIDEST_FOLDER = 48
+_LETTER = re.compile(r"[^\W\d_]")
+_ARCHIVE = re.compile(r"\.(zip|tar\.gz|tgz)$")
+
+
+def chosen_names(runs: Sequence[tuple[Path, str]]) -> list[str]:
+    """For each run's path and name, what its user called its folder. Empty where toolkit or Hydra chose.
+
+    It has as many of the folders above as it takes to tell it from the others, as in `baseline/run`.
+    """
+    paths = [Path(os.path.abspath(path)) for path, _ in runs]  # noqa: PTH100 (a link's name is chosen too)
+    depth = len(Path(os.path.commonpath([path.parent for path in paths])).parts)
+    tails = [(*path.parts[depth:-1], _ARCHIVE.sub("", path.name)) for path in paths]
+
+    def chosen(parts: tuple[str, ...], name: str) -> str:
+        # A new run's, a sweep's point's, and an archive's.
+        if re.fullmatch(rf".*-\d{{8}}-\d{{6}}-[0-9a-f]+|{re.escape(name)}-[0-9a-f]{{10}}|[0-9a-f]{{8}}", parts[-1]):
+            return next((each for each in parts[-2:-1] if each != RUNS.name and _LETTER.search(each)), "")
+        for count in range(1, len(parts) + 1):
+            is_unique = sum(each[-count:] == parts[-count:] for each in tails) == 1
+            if is_unique and _LETTER.search(text := "/".join(parts[-count:])):
+                return text
+        return ""
+
+    return [chosen(parts, name) for parts, (_, name) in zip(tails, runs, strict=True)]
+
+
+def shared_name(names: Sequence[str]) -> str:
+    """For the seeds of a setting, such as `wide-seed*`. Empty unless their names differ only in numbers."""
+    pieces = [re.split(r"(\d+)", name) for name in names]
+    if len({tuple(each[::2]) for each in pieces}) > 1:
+        return ""
+    return "".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*pieces, strict=True))
+
+
+def with_chosen_names(names: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """A chosen name takes the place of the label, unless several have it."""
+    names = [name if len(name) <= _WIDEST_FOLDER else f"{name[:20]}...{name[23 - _WIDEST_FOLDER :]}" for name in names]
+    counts = Counter(names)
+    return [
+        name if name and counts[name] == 1 else f"{name} {label}".lstrip()
+        for name, label in zip(names, labels, strict=True)
+    ]
 
 
 def short_labels(names: Sequence[str], settings: Sequence[Config], ids: Sequence[str]) -> list[str]:

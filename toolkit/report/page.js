@@ -1,9 +1,8 @@
 // Conveniences only: the page is whole without this script. Text from a record is never parsed as markup.
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const boxes = all("input[data-run]");
-const groupBoxes = all("input[data-group]");
 const readout = document.getElementById("readout");
-const [scale, smoothing, overSeeds] = ["scale", "smoothing", "over-seeds"].map((id) => document.getElementById(id));
+// Each experiment has controls of its own, and numbers its own runs.
+const beside = (part, selector) => part.closest(".experiment").querySelector(selector);
 all(".needs-script").forEach((part) => (part.hidden = false));
 
 // A browser may restore a control's value on a reload, so each is also applied once.
@@ -12,25 +11,29 @@ function follow(control, apply) {
   if (control) apply();
 }
 
-const membersOf = (groupBox) => boxes.filter((box) => box.dataset.member === groupBox.dataset.group);
+function followBoxes(experiment) {
+  const boxes = all("input[data-run]", experiment);
+  const groupBoxes = all("input[data-group]", experiment);
+  const membersOf = (groupBox) => boxes.filter((box) => box.dataset.member === groupBox.dataset.group);
 
-function showTicked() {
-  const show = (selector, box) => all(selector).forEach((part) => part.classList.toggle("unticked", !box.checked));
-  boxes.forEach((box) => show(`.run-${box.dataset.run}`, box));
-  for (const box of groupBoxes) {
-    box.checked = membersOf(box).some((member) => member.checked);
-    show(`.group-${box.dataset.group}`, box);
+  function showTicked() {
+    const show = (selector, box) => all(selector, experiment).forEach((part) => part.classList.toggle("unticked", !box.checked));
+    boxes.forEach((box) => show(`.run-${box.dataset.run}`, box));
+    for (const box of groupBoxes) {
+      box.checked = membersOf(box).some((member) => member.checked);
+      show(`.group-${box.dataset.group}`, box);
+    }
   }
-}
 
-boxes.forEach((box) => box.addEventListener("input", showTicked));
-for (const box of groupBoxes) {
-  box.addEventListener("input", () => {
-    membersOf(box).forEach((member) => (member.checked = box.checked));
-    showTicked();
-  });
+  boxes.forEach((box) => box.addEventListener("input", showTicked));
+  for (const box of groupBoxes) {
+    box.addEventListener("input", () => {
+      membersOf(box).forEach((member) => (member.checked = box.checked));
+      showTicked();
+    });
+  }
+  showTicked();
 }
-showTicked();
 
 const readingsOf = (line) => (line.readings ??= JSON.parse(line.dataset.readings));
 
@@ -51,6 +54,7 @@ function smoothed(readings, column, radius) {
 }
 
 function draw(chart) {
+  const [scale, smoothing] = [".scale", ".smoothing"].map((control) => beside(chart, control));
   const axes = all("[data-axis]", chart);
   const axis = axes.find((each) => each.dataset.scale === scale.value) ?? axes[0];
   axes.forEach((each) => each.toggleAttribute("hidden", each !== axis));
@@ -78,10 +82,14 @@ function draw(chart) {
   }
 }
 
-const charts = all(".chart svg");
-follow(scale, () => charts.forEach(draw));
-smoothing?.addEventListener("input", () => charts.forEach(draw));
-follow(overSeeds, () => document.body.classList.toggle("over-seeds", overSeeds.checked));
+for (const experiment of all(".experiment")) {
+  const [scale, smoothing, means] = [".scale", ".smoothing", ".means"].map((control) => beside(experiment, control));
+  const drawAll = () => all(".chart svg", experiment).forEach(draw);
+  followBoxes(experiment);
+  follow(scale, drawAll);
+  smoothing?.addEventListener("input", drawAll);
+  follow(means, () => experiment.classList.toggle("over-seeds", means.checked));
+}
 
 for (const image of all("img")) {
   image.addEventListener("click", () => {
@@ -117,12 +125,12 @@ function cell(tag, text) {
 function readingCells(line, x) {
   const nearer = (a, b) => (Math.abs(b[0] - x) < Math.abs(a[0] - x) ? b : a);
   const [, step, value, low, high] = readingsOf(line).reduce(nearer);
-  const label = document.querySelector(`input[data-${line.dataset.line.replace("-", '="')}"]`).nextElementSibling;
+  const label = beside(line, `input[data-${line.dataset.line.replace("-", '="')}"]`).nextElementSibling;
   const spread = line.classList.contains("mean") && low < high ? ` ± ${Number((high - value).toPrecision(2))}` : "";
   return [label.cloneNode(true), cell("b", value + spread), cell("small", `step ${step.toLocaleString("en")}`)];
 }
 
-for (const chart of charts) {
+for (const chart of all(".chart svg")) {
   const moveCursor = (x) => ["x1", "x2"].forEach((end) => chart.querySelector(".cursor").setAttribute(end, x));
   chart.addEventListener("pointermove", (event) => {
     const { x } = new DOMPoint(event.clientX, event.clientY).matrixTransform(chart.getScreenCTM().inverse());
