@@ -18,6 +18,7 @@ TOKEN = "hf_" + "Zq8xK2vB9wLm4RtY7nPc3JdF6sHg1UeA"
 
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
+    pytest.importorskip("IPython")
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 

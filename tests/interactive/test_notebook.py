@@ -37,7 +37,7 @@ class Notebook:
 @contextlib.contextmanager
 def notebook(folder):
     """Its kernel is this interpreter, and is reached through files in a folder of its own."""
-    import nbclient
+    nbclient = pytest.importorskip("nbclient")
     import nbformat
     from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpecManager
