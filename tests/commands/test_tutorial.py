@@ -32,7 +32,7 @@ def test_the_tutorial_goes_as_it_says(tmp_path):
     (tmp_path / "rings.py").write_text(code_block(PAGE, "def main"))
     # The page's run is long enough for a person to kill it. A test is quicker.
     config = code_block(PAGE, "entry:", language="yaml")
-    (tmp_path / "rings.yaml").write_text(config.replace("steps: 2000", "steps: 600"))
+    (tmp_path / "rings.yaml").write_text(config.replace("steps: 2000", "steps: 250").replace("every: 200", "every: 30"))
 
     commands = list(transcript())
     assert {words[0] for words, _ in commands} == {"train", "ls", "resume", "verify", "diff"}
