@@ -27,7 +27,9 @@ class Release:
         return {"PYTHONPATH": str(self.installed)}
 
 
-@pytest.fixture(scope="session", params=[long(1), 2], ids=["0.1.0", "0.2.0"])
+@pytest.fixture(
+    scope="session", params=[each if each == max(COMMITS) else long(each) for each in COMMITS], ids=["0.1.0", "0.2.0"]
+)
 def release(request, once):
     commit = COMMITS[request.param]
 
