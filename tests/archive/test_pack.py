@@ -191,7 +191,7 @@ def test_it_names_nobody_who_made_the_run_that_this_one_comes_from(old_run, tmp_
 
 
 @pytest.mark.parametrize(
-    ("note", "kept"), [("", "2026-03-01T03:15:00+00:00"), ("${now:%H}", "2026-03-01T09:00:00+05:45")]
+    ("note", "kept"), [("", "2026-03-01T03:15:00+00:00"), long("${now:%H}", "2026-03-01T09:00:00+05:45")]
 )
 def test_it_tells_no_time_zone_that_a_rerun_can_do_without_and_no_unused_package(old_run, tmp_path, note, kept):
     (old_run / "cfgs" / "hydra-job.json").write_text('{"started": "2026-03-01T09:00:00+05:45"}')

@@ -103,7 +103,7 @@ def test_a_script_repeats_from_its_archive_once_its_project_is_gone(tmp_path, re
     assert "Equal bits in each file" in toolkit("verify", tmp_path / "script.tgz", **reader).output
 
 
-@pytest.mark.parametrize(("seed", "wrapper"), [(0, ""), (1, "./"), (2, "run/"), (3, "from Zoé/the run/")])
+@pytest.mark.parametrize(("seed", "wrapper"), [(0, ""), long(1, "./"), long(2, "run/"), (3, "from Zoé/the run/")])
 def test_it_opens_after_another_program_has_zipped_it_again(archive, tmp_path, seed, wrapper):
     with zipfile.ZipFile(archive) as opened:
         files = {name.partition("/")[2]: opened.read(name) for name in opened.namelist()}

@@ -24,7 +24,7 @@ def tensors_of(checkpoint, stem):
 @pytest.mark.parametrize(
     ("backend", "precision"),
     [
-        *(("ddp", "fp32"), long("ddp", "bf16"), long("ddp", "fp16")),
+        *(long("ddp", "fp32"), long("ddp", "bf16"), long("ddp", "fp16")),
         *(long("zero2", "fp32"), long("zero2", "bf16"), long("zero2", "fp16")),
         *(long("zero3", "fp32"), ("zero3", "bf16"), long("zero3", "fp16")),
     ],

@@ -67,6 +67,7 @@ def test_kills_and_resumes_on_other_rank_counts(project, reference):
     assert_same_run(moved, reference)
 
 
+@pytest.mark.long
 def test_previews_curricula_and_shared_gradients_stay_exact(project):
     for name, layout in (("one", ["nproc=1"]), ("three", ["nproc=3", "workers=1"])):
         toolkit("train", "checks", "entry=checks.habits", *layout, f"run_dir={name}", cwd=project)

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from harness import assert_same_run, files_of, is_alive, rows, show, started, toolkit, wait_until
+from harness import assert_same_run, files_of, is_alive, long, rows, show, started, toolkit, wait_until
 
 PAUSING = """\
 import os
@@ -102,7 +102,7 @@ def test_a_moved_run_stops_spares_the_next_one_and_resumes(pausing, project, str
     assert files_of(first) == second
 
 
-@pytest.mark.parametrize("moment", ["set-up", "save", "end"])
+@pytest.mark.parametrize("moment", [long("set-up"), "save", long("end")])
 def test_a_rank_spares_the_next_run_while_its_launcher_is_suspended(pausing, project, straight, tmp_path, moment):
     first = project / "runs" / "a"
     with pausing(moment, *TRAIN, "seed=7") as process:

@@ -80,6 +80,7 @@ def test_locate_names_the_step_the_line_and_the_cause(project, planted, fault, s
     assert f"{cause}:\n  planted.py:{line}: " in said
 
 
+@pytest.mark.long
 def test_edited_data_is_named_and_an_edited_project_does_not_matter(project, planted):
     planted("+data.root=../targets.txt")
     (project / "cfgs" / "scale.json").write_text("2")
@@ -108,6 +109,7 @@ def test_a_replay_that_runs_longer_fails_and_spares_the_users_files(project, pla
     assert files_but_findings(project / "out") == before != {}
 
 
+@pytest.mark.long
 def test_weights_that_are_only_tracked_are_compared_too(project):
     toolkit("train", "planted", "entry=planted.by_hand", "steps=200", "run_dir=run", cwd=project)
     said = toolkit("verify", "run", cwd=project, code=1).stdout

@@ -153,6 +153,7 @@ def test_native_writes_through_a_link_are_recorded_compared_and_kept(project, tm
     assert ("wrote: done.txt, out/w.safetensors" if seed else "These files differ: out/w.safetensors.") in said
 
 
+@pytest.mark.long
 def test_a_write_that_the_record_lacks_is_compared_with_the_users_file(project, tmp_path, replay):
     (tmp_path / "scratch").mkdir()
     (project / "out").symlink_to(tmp_path / "scratch")
@@ -217,6 +218,7 @@ def test_without_a_guard_a_script_is_run_again_only_when_asked(project, tmp_path
     assert said.index("may change your files") < said.index("Equal bits")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["landlock"])
 def test_copies_cover_a_variable_that_the_code_reads(project, tmp_path, replay, monkeypatch):
     (tmp_path / "deep/scratch").mkdir(parents=True)

@@ -33,6 +33,7 @@ def test_it_trains_for_its_epochs_and_beats_the_bigram(reference):
     assert (reference / "output/samples.txt").read_text().split("---")[0].split() == last["sample"].split()
 
 
+@pytest.mark.long
 def test_a_resume_mends_what_a_kill_during_preparation_left(reference, tmp_path):
     run_dir = copy_as_if_killed(reference, tmp_path / "run")
     (run_dir / "data/windows/stamp").unlink()

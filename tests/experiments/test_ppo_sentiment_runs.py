@@ -17,7 +17,7 @@ from toolkit.experiments.ppo_sentiment.pretrained import load_frozen
 from toolkit.experiments.ppo_sentiment.reward import Reward
 from toolkit.experiments.ppo_sentiment.rollouts import Sampler
 
-from harness import long, refused, rows
+from harness import refused, rows
 
 
 @pytest.fixture
@@ -53,7 +53,8 @@ def test_some_steps_stop_their_updates_early_and_some_do_not(reference):
     assert {2, 3} <= {row["updates"] for row in rows(reference)[1:]}
 
 
-@pytest.mark.parametrize("backend", ["backend=exact", long("backend=deepspeed deepspeed.stage=3")])
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["backend=exact", "backend=deepspeed deepspeed.stage=3"])
 def test_cloning_learns_too(once, tmp_path, backend):
     if "deepspeed" in backend and not find_spec("deepspeed"):
         pytest.skip("needs deepspeed")

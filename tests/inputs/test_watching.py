@@ -84,11 +84,11 @@ def either(request, tmp_path):
     [
         ("input.txt", "record(); open('input.txt').close()"),
         ("input.txt", NATIVE.format("input.txt")),
-        ("input.txt", "open('input.txt', 'r+b').close()"),
+        long("input.txt", "open('input.txt', 'r+b').close()"),
         ("input.txt", "record(); sh('cat input.txt > /dev/null')"),
         ("input.txt", "record()" + IN_A_WORKER.format("open('input.txt')")),
-        ("../elsewhere/a.bin", "os.chdir('..'); open('elsewhere/a.bin')"),
-        ("../home/.cache/torch/hub/net.pth", NATIVE.format("../home/.cache/torch/hub/net.pth")),
+        long("../elsewhere/a.bin", "os.chdir('..'); open('elsewhere/a.bin')"),
+        long("../home/.cache/torch/hub/net.pth", NATIVE.format("../home/.cache/torch/hub/net.pth")),
         ("../lib/helper.py", "sys.path.append('../lib'); import helper"),
     ],
 )

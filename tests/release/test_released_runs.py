@@ -123,6 +123,7 @@ def test_eval_gives_the_score_that_training_ended_on(project, finished, tmp_path
     assert rows(copy / "output" / "eval-step50")[-1]["final/loss"] == rows(finished)[-1]["final/loss"]
 
 
+@pytest.mark.long
 def test_a_finished_run_verifies_and_stays_as_it_was(project, finished):
     before = files_but_findings(finished)
     toolkit("verify", finished, cwd=project)

@@ -51,6 +51,7 @@ def test_the_stopped_one_resumes_with_every_variable_of_its_loop(tmp_path, nproc
     toolkit("verify", run, "--from", "3", "nproc=1", cwd=tmp_path)
 
 
+@pytest.mark.long
 def test_it_resumes_again_and_again_with_settings_that_a_new_run_would_not_record(tmp_path):
     run, here = shutil.copytree(STOPPED, tmp_path / "run"), collect(None, "cpu", {})
     edit_json(

@@ -120,6 +120,7 @@ def test_the_result_is_that_of_one_rank_without_workers(programs, name, layout):
     assert programs.result() == programs.result("straight")
 
 
+@pytest.mark.long
 def test_a_streams_collate_function_may_keep_state(programs):
     programs.train("scattered.generator_in_a_streams_collate", into="straight")
     programs.preempt("scattered.generator_in_a_streams_collate", "nproc=2")

@@ -5,11 +5,12 @@ import pytest
 
 from harness import long, rows, show
 
-CARRIED = ["scheduler", "generators", "buffered_stream", "native_values"]
+CARRIED = ["scheduler", "generators", "buffered_stream"]
 MORE_CARRIED = [
     *("running_mean", "patience", "best_copy", "objects", "coarse_optimizer", "counting_optimizer", "caches"),
     *("beside_much_data", "cart_pole", "many_records", "large_data_set", "schedule_in_a_schedule", "like_a_timer"),
-    *("with_eval_mode", "changing_loaders", "reading_a_file", "timing_itself", "average", "added_group"),
+    *("with_eval_mode", "changing_loaders", "reading_a_file", "timing_itself"),
+    *("average", "added_group", "native_values"),
     *("compiled_average", "counted_by_enumerate", "unusual_holders", "relabelled_after_loading", "timings_in_a_tensor"),
 ]
 
