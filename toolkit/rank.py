@@ -104,7 +104,7 @@ def _mention_too_few_cores(context: Context) -> None:
     if job.device == "cuda" and job.replay is None:
         by_rank = world.gather("the ranks' meeting", cores.Allowance.own())
         by_machine = [[by_rank[rank] for rank in ranks] for ranks in world.machines]
-        if notice := cores.shortage(job.keys, world.size > 1, by_machine):
+        if notice := cores.shortage(job.keys, world.uses_nccl, by_machine):
             context.notify(notice)
 
 

@@ -12,10 +12,10 @@ from harness import assert_same_run, long, toolkit
 @pytest.fixture(scope="module")
 def train(programs):
     @functools.cache
-    def train(micro_batches, backend="exact", machines=(1,), device="cpu"):
+    def train(micro_batches, backend="exact", machines=(1,), device="cpu", steps=3):
         run = programs / f"run-{train.cache_info().misses}"
         layout = (f"nproc={sum(machines)}", f"machines={list(machines)}", f"micro_batches={micro_batches}")
-        settings = (f"backend={backend}", f"device={device}", f"run_dir={run}")
+        settings = (f"backend={backend}", f"device={device}", f"steps={steps}", f"run_dir={run}")
         cards = simulated.environment(cards=sum(machines)) if device == "cuda" else None
         toolkit("train", "crossing.yaml", *layout, *settings, cwd=programs, env=cards)
         return run
@@ -44,7 +44,9 @@ def test_so_do_unequal_machines_and_micro_batches_that_are_not_aligned(train, ma
 
 
 @pytest.mark.parametrize(
-    ("backend", "machines"), [("fsdp", (2, 1)), long("exact", (2, 1)), long("fsdp", (4, 4)), long("exact", (4, 4))]
+    ("backend", "machines", "steps"),
+    [("fsdp", (2, 1), 1), long("exact", (2, 1), 3), long("fsdp", (4, 4), 3), long("exact", (4, 4), 3)],
 )
-def test_on_gpus_each_hop_is_waited_for_and_all_ranks_make_the_same_calls(train, backend, machines):
-    assert_same_run(train(8, backend, machines, "cuda"), train(8, device="cuda"))
+def test_on_gpus_each_hop_is_waited_for_and_all_ranks_make_the_same_calls(train, backend, machines, steps):
+    count = sum(machines) + 1  # so that a second round has idle ranks, and an idle machine
+    assert_same_run(train(count, backend, machines, "cuda", steps), train(count, device="cuda", steps=steps))

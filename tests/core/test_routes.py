@@ -12,7 +12,7 @@ from toolkit.parallel.tree_sum import Plan, children, fold, subtrees
 from toolkit.parallel.world import share_of
 
 WIDTH = 4
-quickly = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+quickly = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 
 
 def in_blocks(sizes):

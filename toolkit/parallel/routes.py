@@ -82,21 +82,20 @@ class Routes:
 
     def gather(self, whole: Tensor, shard: Tensor) -> Journey[None]:
         """Fill `whole` with every rank's `shard`."""
-        if not (self._relays_gathers and len(shard)):
-            wait = self._world.start_all_gather(whole.view(torch.uint8), shard.view(torch.uint8))
+        whole, shard, width = whole.view(torch.uint8), shard.view(torch.uint8), shard.nbytes
+        if not (self._relays_gathers and width):
+            wait = self._world.start_all_gather(whole, shard)
             yield
             wait()
             return
-        shard, width = shard.to(whole.device), len(shard)  # ZeRO may keep it on the host
         to_relays, from_owners = dict.fromkeys(self._relays, width), dict.fromkeys(self._own_shards, width)
-        arrived, _ = yield from self._hop(shard.expand(len(to_relays), -1), to_relays, from_owners)
+        copies = shard.to(whole.device).expand(len(to_relays), -1)  # ZeRO may keep a shard on the host
+        own, _ = yield from self._hop(copies, to_relays, from_owners)
         relayed = {rank: len(shards) * width for rank, shards in self._shards_of.items()}
-        hop = self._hop(torch.cat(arrived * len(relayed)), dict.fromkeys(relayed, len(arrived) * width), relayed)
-        arrived, _ = yield from hop
-        by_shard = dict(
-            zip(self._by_relay, (row for message in arrived for row in message.view(-1, width)), strict=True)
-        )
-        torch.cat([by_shard[owner] for owner in range(self._world.size)], out=whole)
+        to_neighbours = dict.fromkeys(relayed, len(own) * width)
+        arrived, _ = yield from self._hop(torch.cat(own * len(relayed)), to_neighbours, relayed)
+        by_owner = dict(zip(self._by_relay, (part for each in arrived for part in each.split(width)), strict=True))
+        torch.cat([by_owner[rank] for rank in range(self._world.size)], out=whole)
 
     def start_gather(self, whole: Tensor, shard: Tensor) -> Wait:
         """`gather`, for ranks that may wait for it at different times."""
@@ -116,9 +115,9 @@ class Routes:
         sums = [each for message in arrived for each in message.view(count, -1, width).unbind(1)]
         known = dict(zip(nodes, sums, strict=True))
         totals = [plan.add_up(node, known) for node in plan.of_machine[self._machine]]
-        return (
-            torch.stack(totals, 1) if totals else torch.empty(count, 0, width, dtype=dtype, device=self._world.device)
-        )
+        if not totals:  # the whole machine is idle
+            return torch.empty(count, 0, width, dtype=dtype, device=self._world.device)
+        return torch.stack(totals, 1)
 
     def _hop(
         self, sent: Tensor, to: dict[int, int], expected: dict[int, int], note: Tensor | None = None

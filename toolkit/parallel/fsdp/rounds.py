@@ -68,6 +68,7 @@ class Rounds:
             if any(id(each) in self._trainable for each in flat.parameters)
         }
         self._touched: set[int] = set()
+        self._plan: Plan  # of the present round
         self._under_way: list[Journey[None]] = []
         self.is_descending = False
         self._unsent = self._finished = 0
