@@ -94,7 +94,7 @@ def test_the_job_goes_on_with_fewer_ranks_after_a_node_is_killed(machines, proje
 @pytest.mark.long
 @pytest.mark.parametrize("backend", ["exact", "fsdp"])
 def test_the_wire_between_two_machines_of_four_ranks_carries_what_a_ring_would(machines, programs, tmp_path, backend):
-    project, experiment = shutil.copytree(programs, tmp_path / "project"), ("crossing.yaml", "width=768")
+    project, experiment = shutil.copytree(programs, tmp_path / "project"), ("crossing.yaml", "layers=12", "width=768")
     run, job = project / "run", (project, {}, (*experiment, f"backend={backend}"), "2")
     with node(machines, "a", 4, *job) as first, node(machines, "b", 4, *job) as second:
         assert (first.wait(900), second.wait(60)) == (0, 0), (tmp_path / "a.log").read_text()

@@ -8,8 +8,6 @@ from torch import nn
 
 from toolkit.parallel.fsdp import sharder
 
-LAYERS = 12
-
 
 def watch(world, note):
     neighbours = next(ranks for ranks in world.machines if world.rank in ranks)
@@ -44,7 +42,7 @@ def main(run):
             print(word, file=file)
 
     watch(world, note)
-    model = nn.Sequential(*(nn.Linear(config.width, config.width, bias=False) for _ in range(LAYERS)))
+    model = nn.Sequential(*(nn.Linear(config.width, config.width, bias=False) for _ in range(config.layers)))
     learner = run.learner("model", model, lambda parameters: torch.optim.AdamW(parameters), clip=0.01)
     data = run.loader(torch.randn(256, config.width), 2 * config.micro_batches, 2)
     for _ in run.steps(config.steps):
