@@ -202,6 +202,10 @@ class Run:
         self._context.plugins.tell("logged", named, values)
         self._loop.log(values, pictures)
 
+    def notify(self, text: str) -> None:
+        """Show a notice, as the run shows its own. Only rank 0's counts."""
+        self._context.notify(text)
+
     def map(
         self, fn: Callable[[Any], T], items: Any, *, batch_size: int | None = None, collate: Collate | None = None
     ) -> list[T]:

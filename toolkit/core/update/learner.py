@@ -62,6 +62,7 @@ class Learner:
         self.schedule = self.backend.schedule(self.schedule)
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
         self._overflows = 0
+        self.outputs: list[Any] = []
         self.after_update: Callable[[], None] | None = None
         self._made_with = (model, self.optimizer)
 
@@ -77,7 +78,8 @@ class Learner:
 
         `loss_fn(model, micro_batch)` returns a mean loss, or a dict of means with one under "loss". Each
         micro-batch counts by `weight(micro_batch)`, or else by its number of samples. Returns the weighted
-        means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
+        means, `lr` and, with clipping, `grad_norm`, all equal on every rank. If it returns a pair, the first
+        is that loss, and every rank finds the second of each micro-batch in `outputs`.
 
         With `combine`, `loss_fn` returns a micro-batch's encodings instead, and `combine(model, joined)` makes the
         loss from those of the whole batch.
@@ -107,6 +109,7 @@ class Learner:
                 self.backend.backward(micro_batches, scale)
             reports = self.backend.finish(micro_batches.report(), scale)
             micro_batches.resume_plugins(reports)
+        self.outputs = micro_batches.outputs(reports)
         return micro_batches.finish(reports)
 
     def _update_with_closure(self, line_up: Callable[[], MicroBatches]) -> dict[str, float]:
@@ -115,8 +118,9 @@ class Learner:
                 return self._compute_gradient(micro_batches, None) | (self.backend.clip(None) or {})
 
         closure = Closure(self._context, self.optimizer, line_up, evaluate)
-        metrics = self._with_rate(closure.metrics)
+        metrics, outputs = self._with_rate(closure.metrics), self.outputs
         closure.step("optimizer", self.name, self.updates)
+        self.outputs = outputs
         return metrics | self._count_update(overflowed=False) | {"evaluations": closure.evaluations}
 
     def _refuse_misuse(self, weight: WeightFunction | None, combine: CombineFunction | None) -> None:

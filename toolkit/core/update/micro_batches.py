@@ -18,6 +18,7 @@ from toolkit.core.tensors import copy_with_strides, tensors_in, widened
 from toolkit.core.update.buffers import layouts_digest
 from toolkit.core.work import UPDATE, Work
 from toolkit.errors import ToolkitError
+from toolkit.parallel.objects import Serialized, gather_objects
 from toolkit.parallel.stats import DeviceStats, Stats, stacked
 from toolkit.parallel.world import World
 
@@ -25,11 +26,14 @@ LossFunction = Callable[[Any, Any], Any]
 WeightFunction = Callable[[Any], Any]
 # For each micro-batch its metrics, with None for one that is among the numbers on the device.
 Rows = dict[int, dict[str, float | None]]
+# Among a micro-batch's metrics, the key of what the loss function returned beside them.
+_OUTPUT: Any = ...
 
 
 class _Facts(NamedTuple):
     metrics: Rows
     has_gradient: bool
+    has_outputs: bool
     buffer_layouts: int
     of_plugins: dict[int, Any]
 
@@ -98,7 +102,7 @@ class MicroBatches(Work):
         self._keep_first_buffers()
         layouts = layouts_digest(self._kept_buffers) if self._context.world.size > 1 else 0
         self._hooks.resume([])
-        facts = _Facts(self._losses.rows, self._has_gradient, layouts, self._hooks.values)
+        facts = _Facts(self._losses.rows, self._has_gradient, bool(self._losses.outputs), layouts, self._hooks.values)
         return DeviceStats(facts, self._losses.numbers())
 
     def resume_plugins(self, readings: list[Stats]) -> None:
@@ -117,6 +121,13 @@ class MicroBatches(Work):
             buffers.set(buffers.of_rank_zero(self._kept_buffers, layouts, self._context.world))
         add = _sum_in_order if self._context.keys.is_portable else sum
         return weighted_means(((each.facts.metrics, each.numbers) for each in readings), self._fractions, add)
+
+    def outputs(self, readings: list[Stats]) -> list[Any]:
+        """Those of all ranks, in the micro-batches' order. Only a loss that has any pays for the exchange."""
+        if not any(each.facts.has_outputs for each in readings):
+            return []
+        everyones = gather_objects(self._context.world, "the outputs of an update", self._losses.outputs)
+        return [everyones[index].load() for index in sorted(everyones)]
 
     @property
     def to_run(self) -> list[int]:
@@ -160,7 +171,9 @@ class MicroBatches(Work):
         return widened(loss) * factor
 
     def _forward(self, model: nn.Module, index: int, inputs: Any) -> dict[str, Any]:
-        return as_metrics(self._call(model, index, inputs))
+        result = self._call(model, index, inputs)
+        is_pair = type(result) is tuple and len(result) == 2
+        return as_metrics(result[0]) | {_OUTPUT: result[1]} if is_pair else as_metrics(result)
 
     def _call(self, model: nn.Module, index: int, inputs: Any) -> Any:
         self._start_afresh()
@@ -195,10 +208,13 @@ class Metrics:
     def __init__(self, world: World) -> None:
         self._world = world
         self.rows: Rows = {}
+        self.outputs: dict[int, Serialized] = {}
         self._numbers: list[Tensor] = []
 
     def add(self, index: int, metrics: dict[str, Any]) -> None:
         """They are copied, since a compiled model may write its next results to the same memory."""
+        if _OUTPUT in metrics:
+            self.outputs[index] = Serialized.of(metrics.pop(_OUTPUT), self._world.device)
         row = self.rows[index] = {
             name: None if self._world.holds(each) else _float(each) for name, each in metrics.items()
         }
@@ -212,6 +228,8 @@ class Metrics:
             index: {name: next(numbers) if each is None else each for name, each in row.items()}
             for index, row in self.rows.items()
         }
+        for index, output in self.outputs.items():
+            rows[index]["the output"] = output.load()
         return {index: row | {"loss": row["loss"].hex()} for index, row in rows.items()}
 
     def numbers(self) -> Tensor:
