@@ -42,9 +42,12 @@ _HOMES = {
     "patch_deepspeed_config": "toolkit.config.deepspeed.patch",
     "seed_everything": "toolkit.arithmetic.determinism",
 }
+_ADAPTERS = ("lightning",)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _ADAPTERS:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'toolkit' has no attribute '{name}'")
     return getattr(import_module(_HOMES[name]), name)

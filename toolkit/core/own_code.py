@@ -14,6 +14,10 @@ from toolkit.protocol.job import RANK_MODULE
 from toolkit.record.provenance.libraries import is_users
 from toolkit.system.cpython import caller
 
+# The built-in experiments count as the user's code, and the adapters as a library's, whose objects a run saves.
+_EXPERIMENTS = "toolkit.experiments"
+_ON_PUBLIC_NAMES = (_EXPERIMENTS, "toolkit.adapters", "toolkit.lightning", "toolkit.transformers")
+
 
 class OwnCode:
     def __init__(self, entry: str) -> None:
@@ -50,8 +54,8 @@ class OwnCode:
 
 
 def is_toolkits(module: object) -> bool:
-    """Whether this names one of toolkit's own modules. The built-in experiments count as the user's."""
-    return isinstance(module, str) and module.startswith("toolkit.") and not module.startswith("toolkit.experiments")
+    """Whether this names one of toolkit's own modules. Those on its public names are treated as anyone else's."""
+    return isinstance(module, str) and module.startswith("toolkit.") and not module.startswith(_ON_PUBLIC_NAMES)
 
 
 def from_the_experiment(frames: TracebackType | None) -> TracebackType | None:
@@ -72,6 +76,6 @@ def quote(file: str, line: int) -> str:
 def _is_own(name: str, file: str, package: str, project: str) -> bool:
     top = name.partition(".")[0]
     if top == "toolkit":
-        return name != top and not is_toolkits(name)
+        return name.startswith(_EXPERIMENTS)
     # What torch.compile writes lies in a temporary folder, under a name of torch's.
     return top == package or (top != "torch" and is_users(file, project))

@@ -118,9 +118,9 @@ def scratch_settings(replayer: Replayer, window: Window, save_at: int = 0) -> Co
 
 
 def _may_load_best(replayer: Replayer, window: Window) -> bool:
-    """A look at the code spares all other runs the saves."""
+    """A look at the code spares all other runs the saves. A library's call shows in the last checkpoint."""
     leaves_the_loop = window.evaluates or any(map(window.crosses, replayer.history.earlier_ends))
     recorded = (each.read_bytes() for each in replayer.original.source.rglob("*.py"))
-    return leaves_the_loop and any(
-        b"load_best" in each for each in (replayer.edits.contents.values() if replayer.edits else recorded)
-    )
+    code = replayer.edits.contents.values() if replayer.edits else recorded
+    has_loaded = any("own_row" in each.index for each in replayer.original.checkpoints.newest_first()[:1])
+    return leaves_the_loop and (has_loaded or any(b"load_best" in each for each in code))

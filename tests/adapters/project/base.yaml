@@ -1,0 +1,4 @@
+entry: ???
+case: plain
+device: cpu
+tensorboard: false

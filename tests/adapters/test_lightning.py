@@ -1,0 +1,104 @@
+"""`toolkit.lightning`, against Lightning's own Trainer and against itself on other ranks."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from harness import assert_same_run, code_block, long, rows, show, toolkit
+
+PRELOAD = ("lightning", "torchmetrics.classification")
+
+
+def result(run):
+    return json.loads((run / "result.json").read_text())
+
+
+@pytest.mark.parametrize("case", ["plain", "ragged", long("limits"), long("batch_hooks"), long("stream")])
+def test_weights_metrics_and_hooks_are_lightnings(train, case):
+    found = result(train("lit.beside_lightning", f"case={case}"))
+    ours, theirs = found["ours"], found["theirs"]
+    assert theirs["moved"] > 0.05
+    assert np.abs(np.subtract(ours["weights"], theirs["weights"])).max() < 1e-6
+    assert ours["metrics"] == pytest.approx(theirs["metrics"], abs=1e-5)
+    assert ours["hooks"] == theirs["hooks"]
+
+
+@pytest.mark.long
+def test_declared_devices_give_the_weights_of_lightnings_ddp(programs, train):
+    subprocess.run([sys.executable, "lit.py"], cwd=programs, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    ours = torch.tensor(result(train("lit.on_two_devices", "nproc=3")))
+    assert (ours - torch.load(programs / "ddp.pt")).abs().max() < 1e-6
+
+
+@pytest.fixture(scope="module")
+def straight(train):
+    return train("lit.noisy", "nproc=1")
+
+
+def test_one_digest_on_three_ranks_and_through_a_kill_that_early_stopping_counts_across(train, straight):
+    last = show(straight)["step"]
+    assert last < 30 * 4, "it did not stop early"
+    run = train("lit.noisy", "nproc=3", "checkpoint.every=1", fault={"KILL": str(last - 1)}, resume=["nproc=2"])
+    assert_same_run(run, straight)
+    assert result(run) == result(straight)
+
+
+def test_the_test_uses_the_best_weights_as_eval_does(programs, straight):
+    losses = [row["val/loss"] for row in rows(straight) if "val/loss" in row]
+    assert min(losses) < losses[-1]
+    toolkit("eval", straight, cwd=programs, preload=PRELOAD)
+    (evaluated,) = straight.glob("output/*/metrics.jsonl")
+    row = rows(evaluated.parent)[-1]
+    assert (
+        row["val/margin"] == next(each for each in rows(straight) if each.get("val/loss") == min(losses))["val/margin"]
+    )
+    assert row["test/loss/dataloader_idx_1"] == result(straight)["test/loss/dataloader_idx_1"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("override", ["workers=2", "backend=fsdp"])
+def test_one_digest_through_a_stop(train, straight, override):
+    assert_same_run(train("lit.noisy", "nproc=2", override, fault={"STOP": "6"}), straight)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("order", ["weighted", "stream"])
+def test_samplers_and_streams_give_one_digest(train, order):
+    run = train("lit.noisy", f"case={order}", "nproc=3", fault={"STOP": "6"}, resume=["nproc=2"])
+    assert_same_run(run, train("lit.noisy", f"case={order}", "nproc=1"))
+
+
+@pytest.mark.long
+def test_a_run_that_ends_on_its_best_weights_verifies(programs, straight):
+    toolkit("verify", straight, cwd=programs, preload=PRELOAD)
+
+
+def test_all_that_cannot_be_honoured_is_named_before_the_first_step(programs):
+    message = refused_by(programs, "lit.refused")
+    for part in (
+        *("Meddling.on_before_optimizer_step", "Peeking.on_after_backward", "StochasticWeightAveraging"),
+        *("checkpoint.best_metric=val/f1 checkpoint.best_mode=min", "needs precision=bf16", "devices=-1"),
+        *("max_epoch is no option", "overfit_batches=2", "max_steps='9'"),
+    ):
+        assert part in message
+
+
+def refused_by(programs, entry):
+    done = toolkit("train", "base.yaml", f"entry={entry}", "run_dir=refused", cwd=programs, preload=PRELOAD, code=2)
+    assert "Traceback" not in done.output
+    assert not rows(programs / "refused")
+    return done.output
+
+
+@pytest.mark.long
+def test_the_manuals_example_learns(tmp_path):
+    (tmp_path / "digits.py").write_text(code_block("docs/lightning.md", "class Points"))
+    (tmp_path / "digits.yaml").write_text("entry: digits.main\nrun_dir: run\nnproc: 2\ntensorboard: false\n")
+    output = toolkit("train", "digits.yaml", cwd=tmp_path, preload=PRELOAD).output
+    assert output.count("A step takes 64 samples") == 1
+    assert result(tmp_path / "run")["val/acc"] > 0.8
