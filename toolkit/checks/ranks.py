@@ -50,6 +50,9 @@ class RankCheck(Plugin):
             )
         self._compare(moment, self._context.world.gather(moment, self._account(self._state.fingerprint())))
 
+    def next_loop_began(self, loop: Loop) -> None:
+        self.loop_began(loop)
+
     def working(self, work: Work) -> Hook:
         context, batch = self._context, getattr(work, "batch", None)
         if context.world.size == 1:

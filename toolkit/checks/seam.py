@@ -28,7 +28,7 @@ from toolkit.record.batches import cause_after_a_move, what_differs
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.folder import SECOND_LOOK, RunFolder
 from toolkit.record.logged import replay_mismatch, telling_part
-from toolkit.record.metrics import Row, rows, rows_from
+from toolkit.record.metrics import Row, begins_a_loop, rows, rows_from
 
 # The newest checkpoint may not reach the disk, or be damaged there.
 _CHECKPOINTS_WITH_EVIDENCE = 3
@@ -145,7 +145,8 @@ class _Seam:
     def compare(self, row: Row, left_early: bool) -> None:
         if (earlier := self._evidence.get(row["step"])) is None:
             return
-        goes_on = max(self._evidence) > row["step"] if left_early else False
+        later = [step for step in self._evidence if step > row["step"]] if left_early else []
+        goes_on = bool(later) and not begins_a_loop(row, self._evidence[min(later)])
         inputs = self._differing_inputs(earlier)
         mismatch = f"in its {inputs}" if inputs else replay_mismatch(telling_part(earlier), telling_part(row))
         mismatch = mismatch or self._differing_variables(earlier)

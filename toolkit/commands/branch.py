@@ -52,7 +52,7 @@ from toolkit.record.inheritance import (
     pass_on_weights,
 )
 from toolkit.record.integrity import changes_to_copy
-from toolkit.record.metrics import MetricsWriter, rows_from
+from toolkit.record.metrics import MetricsWriter, is_followed_by_a_loop, rows_from
 from toolkit.record.output_files import OutputFiles, begin_listing
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
@@ -118,7 +118,8 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
     origin = replace(
         parent_at(BRANCH, theirs, held), changes=describe_differences(changed) + others, is_extension=is_extension
     )
-    _require_steps_left(held, origin.changes, (earlier.get("steps"), config.get("steps")))
+    if not is_followed_by_a_loop(parent.metrics, held.step):
+        _require_steps_left(held, origin.changes, (earlier.get("steps"), config.get("steps")))
     config[BRANCH_DIGEST] = origin.digest
     manifest = _new_manifest(theirs, experiment, origin)
     if standing_of(parent, theirs).guarantee == RECORDED != theirs.guarantee:  # a replay has withdrawn it
@@ -156,7 +157,7 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
 def _best_before(parent: RunFolder, held: HeldCheckpoint) -> list[HeldCheckpoint]:
     """So that the branch's best checkpoint is that of all its steps, as far as the parent has kept them."""
     settings = parent.read_keys().checkpoint
-    earlier = [each for each in parent.checkpoints.best_first(settings) if each.step <= held.step]
+    earlier = parent.checkpoints.best_first(settings, up_to=held.step)
     with contextlib.suppress(FileNotFoundError):  # a live parent has just found a better one
         return [HeldCheckpoint(each) for each in earlier[:1] if each.step < held.step]
     return []

@@ -51,6 +51,7 @@ class Context:
         # Within the loop, the current step.
         self.step: int | None = None
         self.is_last_step = False
+        self.loops_begun = 0
         # How often each learner has updated and each line has mapped, in this process.
         self.calls: Counter[str] = Counter()
         # The call, if any, in which each rank is on its own.

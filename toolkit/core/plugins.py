@@ -23,10 +23,13 @@ class Plugin:
     sees_every_call = True
 
     def set_up_ended(self) -> None:
-        """As `run.steps` begins, before a checkpoint is restored."""
+        """As `run.steps` begins, before a checkpoint is restored. The loops that a resume skips count as set-up."""
 
     def loop_began(self, loop: "Loop") -> None:
         """After the restore, so `loop.step` is the checkpoint's."""
+
+    def next_loop_began(self, loop: "Loop") -> None:
+        """In place of both, for each later `run.steps` loop that this process trains in."""
 
     def step_began(self, step: int) -> None:
         """After the generators are seeded."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from toolkit.config.secrets.hiding import Secrets
-from toolkit.core.checkpoint.captured import Captured
+from toolkit.core.checkpoint.captured import Captured, Receipt
 from toolkit.core.data.loader import Loader
 from toolkit.core.device import peak_memory
 from toolkit.errors import ToolkitError
@@ -21,7 +21,8 @@ from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import TRAIN, Job
 from toolkit.record.best import EARLIER_BEST, best_so_far, better, note_on_best
-from toolkit.record.checkpoints import Checkpoint, Checkpoints, cost
+from toolkit.record.checkpoints import EARLIER_LOOPS, Checkpoint, Checkpoints, cost
+from toolkit.record.earlier_loops import take_over
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import FolderLost, RunFolder
 from toolkit.record.logged_pictures import PictureWriter
@@ -60,9 +61,16 @@ class Recorder:
         best = [each for each in self._folder.checkpoints.best_first(self._settings)[:1] if self._training]
         self._best_cost = cost(best[0].own_row, self._settings) if best else None
         self._best = best_so_far(self._settings, self._folder.checkpoints.newest_first() if self._training else [])
+        # The newest checkpoint, the ends of the loops before the present one, and what `run.load_best` has chosen.
+        self._previous, self._earlier_loops = checkpoint, checkpoint.earlier_loops if checkpoint else []
+        self._loaded_best: Checkpoint | None = None
         self._last_save = monotonic()
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
+
+    def begin_loop(self, earlier_loops: list[int]) -> None:
+        """Each loop has a best checkpoint of its own."""
+        self._earlier_loops, self._best_cost, self._best = list(earlier_loops), None, {}
 
     def write_row(self, row: Row, pictures: dict[str, bytes]) -> None:
         """A second row for one step adds to the first."""
@@ -101,7 +109,8 @@ class Recorder:
             self._best_cost = cost(self._row, self._settings)
         self._last_save = monotonic()
         imported = sorted({name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names)
-        index = {"row": dict(self._row), "latest": dict(self._latest)}
+        index: dict[str, Any] = {"row": dict(self._row), "latest": dict(self._latest)}
+        index |= {EARLIER_LOOPS: self._earlier_loops} if self._earlier_loops else {}
         index[EARLIER_BEST] = note_on_best(self._settings, self._best)
         self._best = better(self._settings, self._best, self._row)
         self._pending = self._writer.submit(self._write, captured, index, self._pictures.take_unsynced(), imported)
@@ -140,12 +149,11 @@ class Recorder:
         if last.index and "own_row" not in last.index:
             last.amend(self._row, self._latest, own_row=self._row)
         stored = RunFolder(Path(self._run_dir)).checkpoints.best_first(self._settings)
-        if start := self._start_of_replay:
-            stored += [
-                each for each in Checkpoints(start.path.parent).best_first(self._settings) if each.step <= start.step
-            ]
+        if (start := self._start_of_replay) and self._previous and start.loop == self._previous.loop:
+            stored += Checkpoints(start.path.parent).best_first(self._settings, up_to=start.step)
         best = min(stored, key=lambda each: (cost(each.own_row, self._settings), each.step), default=last)
-        return None if best.step == last.step else best
+        self._loaded_best = None if best.step == last.step else best
+        return self._loaded_best
 
     def _write_performance(self) -> None:
         stretch, self._measured = self._so_far - self._measured, self._so_far
@@ -187,13 +195,19 @@ class Recorder:
 
     def _write(self, captured: Captured, index: dict[str, Any], pictures: list[Path], imported: list[str]) -> None:
         with self._folder.checkpoints.writing(index["row"]["step"], index) as partial:
-            index |= captured.write(partial)
+            index |= captured.write(partial, lambda: self._take_over_earlier_loops(partial))
             # A checkpoint vouches for the rows before it, so they must reach the disk first.
             sync(self._folder.metrics)
             for path in filter(Path.exists, pictures):  # they may be deleted to make room
                 sync(path)
             write_json(self._folder.imports, imported)
+        self._previous, self._loaded_best = self._folder.checkpoints.at(index["row"]["step"]), None
         self._folder.checkpoints.prune(self._settings)
+
+    def _take_over_earlier_loops(self, folder: Path) -> Receipt:
+        if not (self._earlier_loops and (previous := self._previous)):
+            return Receipt()
+        return Receipt(*take_over(folder, previous, previous.earlier_loops != self._earlier_loops, self._loaded_best))
 
 
 class NoRecorder(Recorder):
@@ -201,6 +215,8 @@ class NoRecorder(Recorder):
 
     def __init__(self) -> None:
         self._pending = None
+
+    def begin_loop(self, earlier_loops: list[int]) -> None: ...
 
     def write_row(self, row: Row, pictures: dict[str, bytes]) -> None: ...
 
@@ -220,12 +236,16 @@ class Meter:
 
     def __init__(self, device: torch.device, loaders: Sequence[Loader]) -> None:
         self._device, self._loaders = device, loaders
-        self._began, self._next_look, self._peak = 0.0, 0.0, 0
+        self._began, self._seconds_at_pause, self._next_look, self._peak = 0.0, 0.0, 0.0, 0
 
-    def start(self) -> None:
-        for loader in self._loaders:  # the set-up may have taken batches
+    def start(self, is_first: bool) -> None:
+        """The time between two loops does not count."""
+        for loader in self._loaders if is_first else ():  # the set-up may have taken batches
             loader.samples_served, loader.seconds_waited = 0, 0.0
-        self._began = perf_counter()
+        self._began = perf_counter() - (0.0 if is_first else self._seconds_at_pause)
+
+    def pause(self) -> None:
+        self._seconds_at_pause = perf_counter() - self._began
 
     def usage(self, is_last: bool) -> Usage:
         if (now := perf_counter()) >= self._next_look or is_last:

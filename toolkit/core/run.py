@@ -4,7 +4,7 @@ import json
 import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -24,7 +24,8 @@ from toolkit.core.data.listed import ListedLoader
 from toolkit.core.data.loader import Collate, Loader, Sizes
 from toolkit.core.data.mapping import Mapped
 from toolkit.core.data.stream import StreamLoader
-from toolkit.core.loop import BEFORE, Loop
+from toolkit.core.loop import AFTER, BEFORE, DURING, Loop
+from toolkit.core.loops import BeyondTheCheckpoint
 from toolkit.core.picture_log import PictureLog
 from toolkit.core.run_config import RunConfig
 from toolkit.core.steps import Steps
@@ -32,7 +33,7 @@ from toolkit.core.update.learner import Learner, OptimizerFactory, ScheduleFacto
 from toolkit.core.update.model import ModelFactory
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN
-from toolkit.record.metrics import storable
+from toolkit.record.metrics import LOOP, storable
 from toolkit.system.cpython import caller
 
 T = TypeVar("T")
@@ -69,13 +70,15 @@ class Run:
 
     @property
     def step(self) -> int:
-        """0 before the loop, the current step within it, and the last or restored step after it."""
+        """0 before the first loop, then the current step, or the last or restored one. It counts through all loops."""
         return self._loop.step
 
     @property
     def repeating(self) -> bool:
-        """True in a replay, and in the steps after a stop, which the resume takes again."""
-        return self._context.job.replay is not None or self._loop.stop.has_saved
+        """True in a replay, in the steps after a stop, and where a resume runs the code between two loops again."""
+        loop = self._loop
+        catches_up = self.mode == TRAIN and loop.phase == AFTER and loop.loops.is_skipped
+        return self._context.job.replay is not None or loop.stop.has_saved or catches_up
 
     def settings(self, declared: type[T]) -> T:
         """An instance of a dataclass or pydantic model, filled from the config and checked against its types."""
@@ -99,7 +102,7 @@ class Run:
         With `closure`, the optimizer's `step` gets one. An optimizer whose `step` requires it gets one in any case.
         """
         self._require_set_up("run.learner")
-        if not self._state.learners:
+        if not self._state.learners and self._loop.phase == BEFORE:
             self._context.take_own_seed("run.learner")
         learner = Learner(self._context, name, model, optimizer, schedule, clip, closure, self._state.learners.values())
         self._state.add(name, learner)
@@ -182,7 +185,10 @@ class Run:
         self._context.plugins.tell("named_data", Path(path).absolute())
 
     def steps(self, total: int) -> Steps:
-        """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing."""
+        """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing.
+
+        Loops may follow one another. A resume skips those that are over, and runs the code between them again.
+        """
         self._context.require_all_ranks("run.steps")
         whole(0).check("steps", total)
         self._config.close()
@@ -197,8 +203,13 @@ class Run:
         is_plain = all(type(value) in (float, int) for value in named.values())
         named, pictures = (named, {}) if is_plain else self._picture_log.split(named)
         values = {name: self._loggable(name, value) for name, value in named.items()}
-        if values.pop("step", self.step) != self.step or "fingerprint" in values:
-            raise ToolkitError("'step' and 'fingerprint' are the record's own columns. Log yours under other names.")
+        loops = self._loop.loops
+        is_other_step = "step" in values and values.pop("step") not in (self.step, self.step - loops.start)
+        if is_other_step or "fingerprint" in values or (loops.ends and LOOP in values):
+            raise ToolkitError(
+                "'step', 'fingerprint' and, in a run of several loops, 'loop' are the record's own columns. Log yours "
+                "under other names."
+            )
         self._context.plugins.tell("logged", named, values)
         self._loop.log(values, pictures)
 
@@ -252,13 +263,15 @@ class Run:
             if self.is_main:
                 context.world.gather("run.main_first", None)
 
-    def _execute(self, main: Callable[["Run"], T]) -> T:
+    def _execute(self, main: Callable[["Run"], T]) -> T | None:
         """Run the experiment and complete its record."""
         self._config = RunConfig(self._context)
         self.config = self._context.config = self._config.values
         try:
             self._context.streams.seed(BEFORE)
-            result = main(self)
+            result = None
+            with suppress(BeyondTheCheckpoint):
+                result = main(self)
             self._config.close()
             self._loop.finish(result)
         except Exception:
@@ -277,8 +290,10 @@ class Run:
         return (*moment, self._calls[moment])
 
     def _require_set_up(self, call: str) -> None:
-        if self._loop.phase != BEFORE:
-            raise ToolkitError(f"{call} came after run.steps began, too late to be restored. Call it before the loop.")
+        if self._loop.phase == DURING:
+            raise ToolkitError(
+                f"{call} came inside a run.steps loop, too late to be restored. Call it before the loop."
+            )
 
     def _loggable(self, name: str, value: Any) -> Any:
         if hasattr(value, "shape") and all(size == 1 for size in value.shape):

@@ -13,7 +13,7 @@ class Steps:
         self._held: Iterator[int] | None = None
 
     def __iter__(self) -> Iterator[int]:
-        # A wrapper may make one and drop it unused. The clock refuses a second that really runs.
+        # A wrapper may make one and drop it unused. Once one has ended, the next is a new loop.
         iterator = (self._iterator and self._iterator()) or self._begin()
         self._iterator = weakref.ref(iterator)
         return iterator

@@ -76,6 +76,7 @@ class OpenLoop:
 
     def begin(self) -> None:
         """If the experiment holds an iterator, that may be the loop's own, which a `break` then leaves open."""
+        self._weights = None
         if self._state.variables.hold_an_iterator():
             for learner in self._state.learners.values():
                 learner.after_update = self.note_weights

@@ -124,6 +124,7 @@ class Console:
                 leave=is_in_kernel(),
                 file=place,
             )
+        self._bar.total = total  # a later loop raises it
         memory = f"peak memory {spell_bytes(so_far.peak_memory_bytes)}"
         self._bar.set_postfix_str(f"{format_metrics(row)}  {memory}".lstrip(), refresh=False)
         self._bar.update(row["step"] - self._bar.n)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from toolkit.config.keys import Config
 from toolkit.config.toolkit_keys import CheckpointKeys
-from toolkit.record.checkpoints import Checkpoint, cost
+from toolkit.record.checkpoints import Checkpoint, cost, of_the_latest_loop
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row, lowest_row
 from toolkit.record.values import as_number, spell_metric
@@ -65,9 +65,11 @@ def find_best(folder: RunFolder, settings: CheckpointKeys, newest_first: list[Ch
     if metric is None or metric not in latest:
         return _stand_in(latest)
     found = [best_so_far(settings, newest_first)]
-    saved = next((each.step for each in newest_first if each.index), -1)
+    newest = next((each for each in newest_first if each.index), None)
+    saved, earlier_loops = (newest.step, newest.earlier_loops) if newest else (-1, [])
     if latest["step"] > saved or not found[0]:
-        found.append(lowest_row(folder.metrics, metric, 1 if mode == "min" else -1, saved + 1 if found[0] else 0))
+        after = saved if found[0] else max(earlier_loops, default=-1)
+        found.append(lowest_row(folder.metrics, metric, 1 if mode == "min" else -1, after + 1))
     row = better(settings, *found)
     return Best(metric, row[metric], row["step"], mode) if row else None
 
@@ -75,7 +77,7 @@ def find_best(folder: RunFolder, settings: CheckpointKeys, newest_first: list[Ch
 def best_so_far(settings: CheckpointKeys, newest_first: list[Checkpoint]) -> Row:
     """The best step and its value, up to the newest of these checkpoints. Empty if there is none."""
     found = []
-    for checkpoint in newest_first:
+    for checkpoint in of_the_latest_loop(newest_first):
         found.append(checkpoint.own_row)
         note = checkpoint.index.get(EARLIER_BEST)
         if note and note == note_on_best(settings, note["row"]):  # a resume may choose another metric

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -31,6 +32,8 @@ TRAINING_STATE = "training-state"
 LOOP_VARIABLES = "loop-variables"
 # The stem of the file with the values of `run.keep`. It holds no tensor, so it is no part of the digest either.
 KEPT_VALUES = "kept-values"
+# In the index, from a run's second `run.steps` loop on.
+EARLIER_LOOPS = "earlier_loops"
 _FOLDER_NAME = re.compile(r"step-(\d+)")
 
 
@@ -58,6 +61,15 @@ class Checkpoint:
     def own_row(self) -> Row:
         """The metrics of these very weights. `row` may go on with those of the best ones, logged after the loop."""
         return dict(self.index.get("own_row", self.index.get("row", {})))
+
+    @property
+    def earlier_loops(self) -> list[int]:
+        """The last step of each `run.steps` loop before this checkpoint's."""
+        return list(self.index.get(EARLIER_LOOPS, []))
+
+    @property
+    def loop(self) -> int:
+        return len(self.earlier_loops) + 1
 
     @property
     def has_variables(self) -> bool:
@@ -110,10 +122,9 @@ class Checkpoints:
         found = [Checkpoint(self.path / name[0], int(name[1])) for name in names if name]
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
-    def best_first(self, settings: CheckpointKeys) -> list[Checkpoint]:
-        """Those whose step logged `checkpoint.best_metric`. The earlier step wins a tie."""
-        costs = [(cost(each.own_row, settings), each.step, each) for each in self.newest_first()]
-        return [each for _, _, each in sorted(entry for entry in costs if entry[0] is not None)]
+    def best_first(self, settings: CheckpointKeys, up_to: float = math.inf) -> list[Checkpoint]:
+        """Those of the latest loop up to that step, since the metric may mean something else in each."""
+        return _best_first(of_the_latest_loop([each for each in self.newest_first() if each.step <= up_to]), settings)
 
     def choose(self, which: str, settings: CheckpointKeys, notify: Callable[[str], None]) -> Checkpoint:
         """`which` is `best` (the last, if no step logged the metric), `last`, a step, or a checkpoint's folder."""
@@ -173,7 +184,9 @@ class Checkpoints:
     def prune(self, settings: CheckpointKeys) -> None:
         stored, every = self.newest_first(), settings.keep_every
         newest = stored if settings.keep == "all" else stored[: settings.keep]
-        kept = {each.step for each in newest + self.best_first(settings)[:1]}
+        kept = {each.step for each in newest}.union(*(each.earlier_loops for each in stored))
+        for loop in {each.loop for each in stored}:
+            kept |= {best.step for best in _best_first([each for each in stored if each.loop == loop], settings)[:1]}
         for checkpoint in stored:
             if checkpoint.step not in kept and not (every and checkpoint.step % every == 0):
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
@@ -186,6 +199,17 @@ class Checkpoints:
         for checkpoint in self.newest_first():
             if sound is None or checkpoint.step > sound.step:
                 checkpoint.path.rename(self.path / f"damaged-{checkpoint.path.name}-{time.time_ns()}")
+
+
+def of_the_latest_loop(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    latest = max((each.loop for each in checkpoints), default=1)
+    return [each for each in checkpoints if each.loop == latest]
+
+
+def _best_first(checkpoints: list[Checkpoint], settings: CheckpointKeys) -> list[Checkpoint]:
+    """Those whose step logged `checkpoint.best_metric`. The earlier step wins a tie."""
+    costs = [(cost(each.own_row, settings), each.step, each) for each in checkpoints]
+    return [each for _, _, each in sorted(entry for entry in costs if entry[0] is not None)]
 
 
 def first_sound(candidates: list[Checkpoint], notify: Callable[[str], None]) -> Checkpoint | None:

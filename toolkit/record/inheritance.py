@@ -17,6 +17,7 @@ from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.errors import ToolkitError
 from toolkit.record.anchor import Anchor
 from toolkit.record.checkpoints import LOOP_VARIABLES, OUTPUT_FILES, TRAINING_STATE, Checkpoint, Checkpoints
+from toolkit.record.earlier_loops import is_of_an_earlier_loop
 from toolkit.record.files import link_or_copy, read_json, sha256_of, sync
 from toolkit.record.folder import BRANCH, Manifest, RunFolder
 from toolkit.record.metrics import MetricsWriter, rows
@@ -133,7 +134,11 @@ def _files_of_weights(checkpoint: Checkpoint) -> list[str]:
     with suppress(ValueError, LookupError):  # its checksum will tell of the damage
         modules = json.dumps(json.loads((checkpoint.path / structure).read_bytes())["modules"])
     unneeded = (LOOP_VARIABLES, OUTPUT_FILES, *(() if '{"tensor":' in modules else [TRAINING_STATE]))
-    return [name for name in checkpoint.index["files"] if name == structure or not name.startswith(unneeded)]
+    return [
+        name
+        for name in checkpoint.index["files"]
+        if name == structure or not (name.startswith(unneeded) or is_of_an_earlier_loop(name))
+    ]
 
 
 def _sound(checkpoint: Checkpoint, digest: str) -> Checkpoint:

@@ -7,7 +7,7 @@ from typing import Any
 
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
-from toolkit.record.metrics import Row, rows_from
+from toolkit.record.metrics import LOOP, Row, rows_from
 from toolkit.record.values import shorten, spell
 
 RESULT = "result"
@@ -46,7 +46,7 @@ def telling_part(row: Row) -> Row:
     Any other value may be a timing, or be logged again after the loop, which a rank cannot tell.
     """
     names = ["fingerprint"] if "fingerprint" in row else [name for name in row if name.endswith("loss")]
-    return {"step": row["step"], **{name: row[name] for name in names}}
+    return {name: row[name] for name in ("step", LOOP, *names) if name in row}
 
 
 def replay_mismatch(recorded: Row, replayed: Row, is_bitwise: bool = True) -> str | None:

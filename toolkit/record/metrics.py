@@ -19,6 +19,8 @@ Row = dict[str, Any]
 # A row, and the offsets at which its line starts and ends.
 PlacedRow = tuple[Row, int, int]
 
+# From a run's second `run.steps` loop on, a row has the loop's number under this name.
+LOOP = "loop"
 _SMALLEST_BLOCK, _BLOCK = 2**10, 2**17
 _FINGERPRINT = b'"fingerprint": "'
 
@@ -58,6 +60,16 @@ def rows_backwards(path: Path) -> Iterator[PlacedRow]:
 
 def last_step(path: Path) -> int:
     return next((row["step"] for row, _, _ in rows_backwards(path)), 0)
+
+
+def is_followed_by_a_loop(path: Path, step: int) -> bool:
+    """Whether the step after this one is in a later `run.steps` loop."""
+    found = rows_from(path, step)
+    return begins_a_loop(next(found, {}), next(found, {}))
+
+
+def begins_a_loop(earlier: Row, row: Row) -> bool:
+    return LOOP in row and row[LOOP] != earlier.get(LOOP)
 
 
 def offset_before(path: Path, step: int) -> int:

@@ -6,13 +6,14 @@ from itertools import pairwise
 from toolkit.config.keys import Config
 from toolkit.record.folder import FINISHED, Attempt, Manifest, RunFolder
 from toolkit.record.inheritance import branch_step
-from toolkit.record.metrics import last_step
+from toolkit.record.metrics import LOOP, last_step, rows_from
 
 
 class History:
     def __init__(self, original: RunFolder, manifest: Manifest) -> None:
         attempts, config = manifest.attempts, original.read_config()
         self.last_step = last_step(original.metrics)
+        self.has_several_loops = any(LOOP in row for row in rows_from(original.metrics, self.last_step))
         # A branch's earlier steps are its parent's.
         self.first_step = branch_step(manifest) or 0
         self.finished = attempts[-1].status == FINISHED

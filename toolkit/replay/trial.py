@@ -93,8 +93,8 @@ def run_trial(
 def begin_after(replayer: Replayer, after: Checkpoint, folder: RunFolder, settings: Config, with_best: bool) -> None:
     """Give `folder` the outputs that the original had at `after`, and perhaps its best checkpoint up to there."""
     if with_best:
-        earlier = Checkpoints(after.path.parent).best_first(toolkit_keys(settings).checkpoint)
-        sound = (each for each in earlier if each.step <= after.step and not each.damage())
+        earlier = Checkpoints(after.path.parent).best_first(toolkit_keys(settings).checkpoint, up_to=after.step)
+        sound = (each for each in earlier if not each.damage())
         pass_on(islice(sound, 1), folder.checkpoints)
     (replayer.outputs_at.get(after.path) or likely_outputs(after)[0]).copy_to(folder.output)
 
@@ -118,9 +118,10 @@ def scratch_settings(replayer: Replayer, window: Window, save_at: int = 0) -> Co
 
 
 def _may_load_best(replayer: Replayer, window: Window) -> bool:
-    """A look at the code spares all other runs the saves. A library's call shows in the last checkpoint."""
-    leaves_the_loop = window.evaluates or any(map(window.crosses, replayer.history.earlier_ends))
+    """A look at the code spares all other runs the saves. A library's call shows in a loop's last checkpoint."""
+    history = replayer.history
+    leaves_the_loop = window.evaluates or history.has_several_loops or any(map(window.crosses, history.earlier_ends))
     recorded = (each.read_bytes() for each in replayer.original.source.rglob("*.py"))
     code = replayer.edits.contents.values() if replayer.edits else recorded
-    has_loaded = any("own_row" in each.index for each in replayer.original.checkpoints.newest_first()[:1])
+    has_loaded = any("own_row" in each.index for each in replayer.original.checkpoints.newest_first())
     return leaves_the_loop and (has_loaded or any(b"load_best" in each for each in code))

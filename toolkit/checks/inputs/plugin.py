@@ -32,6 +32,10 @@ class InputCheck(Plugin):
     def loop_began(self, loop: Loop) -> None:
         self._reads.take()
 
+    def next_loop_began(self, loop: Loop) -> None:
+        self._record()
+        self._reads.take()
+
     def loading(self, loader: Loader, loaded: list[Any]) -> Hook:
         self._reads.catch_up()
         yield None

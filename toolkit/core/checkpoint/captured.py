@@ -102,7 +102,7 @@ class Captured:
     list_outputs: Callable[[], OutputFiles]
     hide_secrets: Callable[[str], str]
 
-    def write(self, folder: Path) -> dict[str, Any]:
+    def write(self, folder: Path, earlier_loops: Callable[[], Receipt]) -> dict[str, Any]:
         """Returns `files`, the SHA-256 of those with tensors, and `digest`: one SHA-256 over every tensor's own."""
         receipts = self.share.write()
         for receipt in receipts:
@@ -110,7 +110,7 @@ class Captured:
                 raise receipt.error
         if self.earlier.damaged:
             self._mend({folder / name: sha256 for receipt in receipts for name, sha256 in receipt.files.items()})
-        receipts.append(self._take_over(folder))
+        receipts += [self._take_over(folder), earlier_loops()]
         (folder / OUTPUT_FILES).write_text(json.dumps(vars(self.list_outputs())))
         for stem, structure in self.structures.items():
             (folder / f"{stem}.json").write_text(json.dumps(map_text(self.hide_secrets, structure)))

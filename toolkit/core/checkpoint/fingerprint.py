@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection
-from functools import cached_property
 
 from torch import Tensor, nn
 
@@ -24,6 +23,7 @@ class Fingerprint:
         self._is_plain = context.job.format.has_plain_fingerprint
         # For a module, its frozen weights' checksum at the last fixed step, and whether it had changed by then.
         self.readings: dict[str, tuple[int, bool]] = {}
+        self._trained: dict[str, list[nn.Parameter]] = {}
 
     def take(self, shards: dict[int, Shard]) -> str | None:
         """Of the weights of the learners and the tracked modules; None if there are none."""
@@ -37,10 +37,10 @@ class Fingerprint:
             sums = self._checksums(models, shards)
         return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest()
 
-    @cached_property
-    def _trained(self) -> dict[str, list[nn.Parameter]]:
-        """Listed once, as the loop begins: a loop that replaces one is stopped before its next checkpoint."""
-        return {name: list(self._context.modules[name].parameters()) for name in self._learners}
+    def begin_loop(self) -> None:
+        """The weights are listed once: a loop that replaces one is stopped before its next checkpoint."""
+        self._trained = {name: list(self._context.modules[name].parameters()) for name in self._learners}
+        self.readings = {}
 
     def _checksums(self, models: dict[str, list[nn.Parameter]], shards: dict[int, Shard]) -> list[list[int]]:
         """For each model one, and a second for its frozen weights if they are large."""

@@ -34,6 +34,9 @@ def load_initial_weights(context: Context, name: str, module: nn.Module) -> None
         return
     with context.events.patient():
         weights = set(module.parameters())
+        if context.loops_begun:
+            _require_a_known_model(context, name, weights)
+            return
         sharing = {
             other: each
             for other, each in context.modules.items()
@@ -48,6 +51,16 @@ def load_initial_weights(context: Context, name: str, module: nn.Module) -> None
             load.refuse_stale_adapters()
         load.apply(saved[name]["extra"])
     _say(context, load.describe())
+
+
+def _require_a_known_model(context: Context, name: str, weights: set[nn.Parameter]) -> None:
+    """After a loop, that goes on as it is. Any other may be a new fold's, or a copy of one that has trained."""
+    if all(weights.isdisjoint(each.parameters()) for each in context.modules.values()):
+        raise ToolkitError(
+            f"init_from has weights for '{name}', which is made after a run.steps loop and may hold what that has "
+            f"learnt. To start it from those weights, call run.track({name}=base) before the first loop, and give each "
+            "loop's learner a copy of base and another name."
+        )
 
 
 def require_a_shared_name(context: Context) -> None:

@@ -17,11 +17,15 @@ class KeptValues:
         self._context = context
         # Rank 0's. As JSON, so that the experiment cannot change what later checkpoints get.
         self.texts: dict[str, str] = {}
+        # For each name, how many loops had begun when it was first asked for.
+        self._loops: dict[str, int] = {}
 
     def keep(self, name: str, make: Callable[[], Any], inherit: bool) -> Any:
         context, text = self._context, None
         if not isinstance(name, str) or not callable(make):
             raise ToolkitError('run.keep takes a name and a function, as in run.keep("words", lambda: sorted(words)).')
+        if self._loops.setdefault(name, context.loops_begun) != context.loops_begun:
+            raise ToolkitError(f"run.keep has kept '{name}' for an earlier loop. Give each loop's value its own name.")
         with context.apart("run.keep"), context.events.patient():
             if context.world.rank == 0:
                 if name not in self.texts:

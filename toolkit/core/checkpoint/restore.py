@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,14 +25,15 @@ from toolkit.record.checkpoints import LOOP_VARIABLES, TRAINING_STATE, Checkpoin
 
 
 class Restore:
-    def __init__(self, context: Context, state: RunState, folder: Path) -> None:
+    def __init__(self, context: Context, state: RunState, checkpoint: Checkpoint, prefix: str = "") -> None:
+        """With a `prefix`, it is the end of an earlier loop that is restored, or that loop's best."""
         job, device = context.job, context.world.device
         self._context, self._state, self._training = context, state, job.mode == TRAIN
-        self._checkpoint = checkpoint = Checkpoint.in_folder(folder)
-        structure, tensors = _read(checkpoint, TRAINING_STATE)
+        self._checkpoint, self._prefix = checkpoint, prefix
+        structure, tensors = _read(checkpoint, prefix + TRAINING_STATE)
         self.progress = Progress(**structure.pop("progress"))
         has_variables = checkpoint.has_variables and (not job.replay or job.replay.carries_variables)
-        found, self._tensors = _read(checkpoint, LOOP_VARIABLES) if has_variables else ({}, {})
+        found, self._tensors = _read(checkpoint, prefix + LOOP_VARIABLES) if has_variables else ({}, {})
         self._earlier = SetUp(**found.pop("set_up", {}))
         self._found = LoopChanges(**found)
         tensors |= {name: with_strides(tensors[name], strides) for name, strides in self._found.strides.items()}
@@ -41,15 +41,11 @@ class Restore:
             part: _learners(content, tensors, device) if part == "learners" else unpack(content, tensors, device)
             for part, content in structure.items()
         }
-        place = context.streams.place
-        if not job.changed:  # the set-up may have taken its seed from the clock
-            place.own_seed = self._found.own_seed or ""
-        same_seed = self._earlier.seed == job.keys.seed and self._found.own_seed in (None, place.own_seed)
-        is_changed = job.changed or (job.extended and job.format.extends_with_new_settings)
-        self._merge = Merge(same_seed, context.notify) if is_changed else None
+        self._merge: Merge | None = None
 
     def apply(self, total: int) -> Progress:
         state, saved = self._state, self._saved
+        self._heed_changes()
         if differing := {*saved["modules"], *saved["tracked"]} ^ {*state.modules, *state.tracked}:
             raise ToolkitError(
                 f"The checkpoint and the experiment differ in what they track: {abbreviate(sorted(differing))}. "
@@ -59,28 +55,41 @@ class Restore:
         put_variables_back = state.variables.find(*self._variables(), set_up_may_differ)
         shards = self._modules()
         if self._training:
-            state.frozen.look(shards)
+            if not self._prefix:
+                state.frozen.look(shards)
             state.fingerprints.readings = self._found.frozen_readings
             for name, learner in state.learners.items():
-                self._learner(name, learner, is_extended=total != self.progress.total)
+                self._learner(name, learner, is_extended=total != self.progress.total and not self._prefix)
             self._loaders()
         else:
             self._whatever_fits()
         for name, thing in state.tracked.items():
             self._tracked(name, thing)
-        carried = put_variables_back(self.progress.step)
-        if self._training:
+        carried = put_variables_back(self.progress.step - state.first_step)
+        if self._training and not self._prefix:
             state.prepare_to_save()
-        if carried:
+        if carried and not self._prefix:
             self._context.notify(f"Restored the loop's variables: {abbreviate(dict.fromkeys(carried), 8)}")
         return self.progress
 
-    def weights_alone(self) -> None:
-        """For the code after the loop, which may have put the models in eval mode."""
-        self._merge = None
+    def weights_alone(self) -> int:
+        """For the code after the loop, which may have put the models in eval mode. Returns their step."""
         for name, module in self._state.modules.items():
             self._saved["modules"][name] |= {"training": modes_of(module), "requires_grad": []}
         self._modules()
+        return self.progress.step
+
+    def _heed_changes(self) -> None:
+        """The end of an earlier loop goes by the latest settings and seed, so that every start comes to one state."""
+        job, place = self._context.job, self._context.streams.place
+        latest = _read(self._checkpoint, LOOP_VARIABLES)[0] if self._prefix else vars(self._found)
+        if not job.changed:  # the set-up may have taken its seed from the clock
+            place.own_seed = latest["own_seed"] or ""
+        same_seed = self._earlier.seed == job.keys.seed and self._found.own_seed in (None, place.own_seed)
+        is_changed = job.changed or (job.extended and job.format.extends_with_new_settings)
+        if self._prefix:
+            is_changed = self._state.has_changed_since_a_loop = is_changed or latest["has_changed_since_a_loop"]
+        self._merge = Merge(same_seed, self._context.notify) if is_changed else None
 
     def _variables(self) -> tuple[Carried | list[Any], dict[str, Tensor]]:
         if not (by_rank := self._found.carried):
@@ -98,7 +107,7 @@ class Restore:
         return shards
 
     def _module(self, name: str, module: nn.Module, shards: dict[int, Shard]) -> None:
-        weights, rest = read_tensors(self._checkpoint.tensor_files(name)), self._saved["modules"][name]
+        weights, rest = read_tensors(self._checkpoint.tensor_files(self._prefix + name)), self._saved["modules"][name]
         if self._merge:
             weights = self._merge(name, self._earlier.buffers.get(name), buffers_of(module), weights)
         make_room_for_buffers(module, weights, self._found.buffers.get(name, []), self._context.world.device)
@@ -126,6 +135,8 @@ class Restore:
                 f"The experiment makes {len(loaders)} loaders, and the checkpoint has {len(positions)}. Undo that."
             )
         for number, (loader, position) in enumerate(zip(loaders, positions, strict=True)):
+            if self._prefix and not loader.is_as_in(position):
+                continue  # the checkpoint's own loop has this loader too, and deals with that
             if context.job.branches and context.job.changed and not loader.is_as_in(position):
                 context.notify(
                     f"Loader {number + 1} has other data than in the parent, so it starts from its beginning."
@@ -164,8 +175,7 @@ def load_best(context: Context, state: RunState, best: Checkpoint | None) -> int
         raise ToolkitError(f"The best checkpoint, {best.path}, is damaged: {damage}. Restore it from a copy.")
     if (path := context.world.gather("run.load_best", best.path if best else None)[0]) is None:
         return None
-    Restore(context, state, path).weights_alone()
-    return Checkpoint.in_folder(path).step
+    return Restore(context, state, Checkpoint.in_folder(path)).weights_alone()
 
 
 def _read(checkpoint: Checkpoint, stem: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -74,6 +74,8 @@ class LoopChanges:
     frozen_readings: dict[str, Any] = field(default_factory=dict)
     # What the set-up's own seeds add to the streams. Before format 3 they added nothing.
     own_seed: str | None = None
+    # Whether the config or the source has changed since one of the earlier loops ended.
+    has_changed_since_a_loop: bool = False
     # Of the training state's tensors that are not contiguous, as they are in the files.
     strides: dict[str, list[int]] = field(default_factory=dict)
 
@@ -94,11 +96,17 @@ class RunState:
         self._architectures: list[Architecture] = []
         self._finite: set[tuple[str, str]] = set()
         self._set_up = SetUp()
+        # The step that the present loop follows, and the names that the loops so far have had.
+        self.first_step, self.has_changed_since_a_loop = 0, False
+        self._earlier_names: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self.modules or self.tracked)
 
     def add(self, name: str, thing: Any) -> None:
+        """It takes the place of what had this name in an earlier loop."""
+        if isinstance(name, str) and name in self._earlier_names:
+            self._drop(name)
         if not (isinstance(name, str) and name.isidentifier()) or name in self.modules or name in self.tracked:
             raise ToolkitError(
                 f"{name!r} cannot name a learner or tracked object. Give each its own name, of letters, digits and _."
@@ -120,16 +128,29 @@ class RunState:
                 "state_dict and load_state_dict."
             )
 
-    def end_set_up(self) -> None:
-        """Note how things stand before any step or restore."""
-        require_a_shared_name(self._context)
+    def _drop(self, name: str) -> None:
+        self._earlier_names.remove(name)
+        self.tracked.pop(name, None)
+        if learner := self.learners.pop(name, None):
+            learner.backend.drop_gradients()
+        if self.modules.pop(name, None) is not None:
+            self._context.buffers.watch_only(self.modules)
+
+    def end_set_up(self, first_step: int, is_restored: bool) -> None:
+        """Note how things stand before a loop's first step or its restore."""
+        if self._context.loops_begun == 1:
+            require_a_shared_name(self._context)
+        else:  # the code between two loops may have changed the models in any way
+            self._context.buffers.watch_only(self.modules)
+        self.first_step, self._earlier_names = first_step, {*self.modules, *self.tracked}
+        self.fingerprints.begin_loop()
         for loader in self.loaders:
             loader.end_set_up()
         self.variables = Variables(self._context, self._registered())
         job, shards = self._context.job, self.weight_shards()
         if job.mode == TRAIN:
             self._finite = self._finite_now(shards)
-            if job.checkpoint is None:
+            if not is_restored:
                 self.frozen.look(shards)
                 self.prepare_to_save()
         if self._context.world.rank:
@@ -275,6 +296,7 @@ class RunState:
             loader_sizes=[loader.resized() for loader in self.loaders],
             frozen_readings=dict(self.fingerprints.readings),
             own_seed=self._context.streams.place.own_seed if self._context.removes_hazards else None,
+            has_changed_since_a_loop=self.has_changed_since_a_loop,
             strides=unusual_strides(
                 {name: each.like if isinstance(each, Shard) else each for name, each in files[TRAINING_STATE].items()}
             ),

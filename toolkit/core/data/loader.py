@@ -97,6 +97,8 @@ class Loader(ABC):
 
     def end_set_up(self) -> None:
         self._set_up_with = self.sizes
+        if self._context.loops_begun > 1:  # this loop may have no use for its workers
+            self.close()
 
     def resized(self) -> list[list[int | None]] | None:
         """For a checkpoint, if the loop has changed the sizes: those that the set-up left, and the present ones."""

@@ -39,6 +39,12 @@ class Buffers:
             self._all |= _slots_of(module, path, is_registered=True)
         self.refresh()
 
+    def watch_only(self, models: dict[str, nn.Module]) -> None:
+        """Any others are adopted anew if a loss reaches them."""
+        self._all, self.slots = {}, []
+        for name, model in models.items():
+            self.watch(name, model)
+
     def adopt(self, reached: Snapshot, world: World) -> None:
         """Those of modules that the run was not given, and which a loss can reach on every rank."""
         modules = (each for each in reached.of_type(nn.Module) if buffer_table(each))

@@ -65,6 +65,8 @@ class Learner:
         self.outputs: list[Any] = []
         self.after_update: Callable[[], None] | None = None
         self._made_with = (model, self.optimizer)
+        # It keys the random streams, and a later loop's learner may take the name of an earlier one.
+        self._site = f"{name} {context.loops_begun + 1}" if context.loops_begun else name
 
     def update(
         self,
@@ -93,13 +95,15 @@ class Learner:
         micro_batches = self._line_up(functions, batch, weight)
         with context.apart(UPDATE):
             metrics = self._with_rate(self._compute_gradient(micro_batches, scale))
-            context.streams.seed("optimizer", self.name, self.updates)  # one that adds noise adds the same on all ranks
+            context.streams.seed(
+                "optimizer", self._site, self.updates
+            )  # one that adds noise adds the same on all ranks
             applied = self.backend.step(scale)
         return metrics | self._count_update(overflowed=applied is None) | (applied or {})
 
     def _line_up(self, functions: dict[str, Any], batch: Any, weight: WeightFunction | None) -> MicroBatches:
         kind = CombinedMicroBatches if functions["combine"] else MicroBatches
-        micro_batches = kind(self._context, self.name, self.updates, self.model, functions, batch)
+        micro_batches = kind(self._context, self._site, self.updates, self.model, functions, batch)
         micro_batches.agree_on_weights(weight)
         return micro_batches
 
@@ -119,7 +123,7 @@ class Learner:
 
         closure = Closure(self._context, self.optimizer, line_up, evaluate)
         metrics, outputs = self._with_rate(closure.metrics), self.outputs
-        closure.step("optimizer", self.name, self.updates)
+        closure.step("optimizer", self._site, self.updates)
         self.outputs = outputs
         return metrics | self._count_update(overflowed=False) | {"evaluations": closure.evaluations}
 
@@ -127,7 +131,12 @@ class Learner:
         if self._made_with != (self.model, self.optimizer):
             raise ToolkitError(
                 f"The learner '{self.name}' was given another model or optimizer, which it would never use. Make a "
-                f"learner for each before the loop, and choose by the step.{self._context.own_code.here()}"
+                f"learner for each, before its loop.{self._context.own_code.here()}"
+            )
+        if self not in self._learners:
+            raise ToolkitError(
+                f"A later learner has taken the name '{self.name}', so no checkpoint holds this one any more. Give "
+                f"the later one another name.{self._context.own_code.here()}"
             )
         if combine and weight:
             raise ToolkitError("update takes no weight= beside combine=. Weigh the samples in the combining function.")
@@ -191,12 +200,13 @@ class Learner:
         self, state: dict[str, Any], members: list[list[str]], new_schedule: bool = False, training: bool = True
     ) -> None:
         """A `new_schedule` has another length or other settings, so it is stepped to its place and not loaded."""
+        stepped = self.updates - self._overflows if self._context.loops_begun > 1 else 0
         self.updates, self._overflows = state["updates"], state["overflows"]
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale.load_state_dict(state["loss_scale"])
         if self.schedule is not None and new_schedule:
             with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that steps before its optimizer
-                for _ in range(self.updates - self._overflows):
+                for _ in range(stepped, self.updates - self._overflows):
                     self.schedule.step()
             for saved, present in zip(state["optimizer"]["param_groups"], self.settings()["groups"], strict=False):
                 saved.update(present)

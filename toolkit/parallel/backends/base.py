@@ -172,6 +172,9 @@ class Backend(ABC):
     def end_training(self) -> None:  # noqa: B027
         """The loop is over, so what only an update needs may go."""
 
+    def drop_gradients(self) -> None:
+        self._stepper.clear_gradients()
+
     def weight_shards(self) -> dict[int, Shard]:
         """This rank's part of each parameter that no rank holds whole, by its id. All ranks must call it."""
         return {}

@@ -48,7 +48,7 @@ class FsdpBackend(Backend):
             refuse_unknown_classes(self._resources.job.keys.fsdp_blocks or [], models)
         if any(id(each) not in self._shards for each in self._stepper.parameters()):
             raise ToolkitError(f"The optimizer of '{self._name}' has gained a parameter that its model did not have.")
-        self._drop_gradients()
+        self.drop_gradients()
         self._sharder.listen_for_gradients()
         self._rounds = Rounds(self._sharder, self._world, self._stepper.trainable(), micro_batches.count)
         self._rounds.run(loss_of)
@@ -75,7 +75,7 @@ class FsdpBackend(Backend):
         return metrics
 
     def end_training(self) -> None:
-        self._drop_gradients()
+        self.drop_gradients()
 
     def weight_shards(self) -> dict[int, Shard]:
         self._sharder.synchronize()
@@ -97,7 +97,7 @@ class FsdpBackend(Backend):
             holder.grad = gradient.values
         return holders
 
-    def _drop_gradients(self) -> None:
+    def drop_gradients(self) -> None:
         self._gradients = {}
         for block in self._blocks:
             self._sharder.gradients.drop(block)

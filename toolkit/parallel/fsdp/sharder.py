@@ -6,7 +6,7 @@ A rank asks the others for their parts of a block, as requests.py describes.
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, Protocol
 
 import torch
@@ -165,6 +165,17 @@ class Sharder:
         self.forget_casts()
         while self._discarded:
             self._discarded.pop()()
+
+    def resume_training(self) -> None:
+        """As a later loop begins. All ranks must call it."""
+        self.settle()
+        private = self._world.gather("the start of run.steps", [each.name for each in self.blocks if each.is_private])
+        if name := next(chain.from_iterable(private), None):
+            raise ToolkitError(
+                f"The ranks' weights differ in '{name}' as a later loop begins. Between two loops, make each edit on "
+                "all ranks, or in a copy of the model."
+            )
+        self.is_training = True
 
     def synchronize(self) -> None:
         """Afterwards every rank's shards are up to date, and no rank is still asking for any."""

@@ -7,7 +7,7 @@ from toolkit.core.loop import Loop
 from toolkit.core.plugins import Plugin
 from toolkit.protocol.job import Job, Replay
 from toolkit.record.logged import replay_mismatch
-from toolkit.record.metrics import Row, rows_from
+from toolkit.record.metrics import Row, is_followed_by_a_loop, rows_from
 from toolkit.replay.in_rank.synthetic_clock import show_synthetic_clock
 from toolkit.replay.in_rank.tracing import Tracer
 
@@ -27,8 +27,11 @@ class Replaying(Plugin):
         self._trace(None)
 
     def loop_began(self, loop: Loop) -> None:
-        self._stop = loop.stop
+        self._loop, self._stop = loop, loop.stop
         self._recorded = rows_from(Path(self._replay.rows), loop.step + 1)
+
+    def next_loop_began(self, loop: Loop) -> None:
+        self._stop.is_requested |= loop.step == self._replay.until_step
 
     def step_began(self, step: int) -> None:
         self._trace(f"step {step}" if step == self._replay.until_step else None)
@@ -36,8 +39,12 @@ class Replaying(Plugin):
     def step_ended(self, row: Row, left_early: bool) -> None:
         self._trace(None)
         departs = self._rank == 0 and replay_mismatch(next(self._recorded, {}), row, self._replay.is_bitwise)
-        if departs or row["step"] == self._replay.until_step:
+        if departs or (row["step"] == self._replay.until_step and not self._ends_a_loop(row["step"], left_early)):
             self._stop.is_requested = True
+
+    def _ends_a_loop(self, step: int, left_early: bool) -> bool:
+        """The code between two loops logs in that step's row too, so the replay stops only at the next loop."""
+        return (left_early or step == self._loop.total) and is_followed_by_a_loop(Path(self._replay.rows), step)
 
     def _trace(self, phase: str | None) -> None:
         if self._tracer:
