@@ -8,9 +8,10 @@ from importlib.machinery import SourceFileLoader
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from omegaconf import DictConfig
 
 from toolkit.errors import ToolkitError
-from toolkit.notebook.module import CellsModule
+from toolkit.notebook.experiment import notebook_experiment
 from toolkit.notebook.values import literal
 
 TOKEN = "hf_" + "Zq8xK2vB9wLm4RtY7nPc3JdF6sHg1UeA"
@@ -34,8 +35,8 @@ def shell(tmp_path, monkeypatch):
 def gathered(shell, cells):
     for cell in cells:
         assert shell.run_cell(cell, store_history=True).success or "1 / 0" in cell, cell
-    module = CellsModule(shell, "main")
-    return module.files(module.secrets, 1), module.secrets
+    experiment = notebook_experiment(shell, "main", DictConfig(shell.user_ns.get("config", {"source_limit_mb": 1})))
+    return experiment.cells, experiment.secrets
 
 
 def run_alone(files, folder):
@@ -111,6 +112,7 @@ CARRIED = {
         "class A:\n    b: B\n    def f(self) -> A: return 1\nclass B:\n    a: A",
         "def main(): return typing.get_type_hints(A)['b'] is B",
     ],
+    "placeholders": ["def main(password='none', token='something'): return password, token"],
     "builtins that IPython replaces": ["def main():\n    with open('/dev/null') as file: return file.read()"],
 }
 
@@ -166,6 +168,12 @@ def test_secrets_are_found_wherever_a_cell_has_them(shell, tmp_path):
     assert [each for each in (*typed, TOKEN) if each.encode() in stored] == []
     assert secrets.values["TOOLKIT_SECRET_API_KEY"] == typed[0]
     assert typed[3] not in secrets.values.values()
+
+
+def test_a_structured_config_brings_its_classes(shell):
+    cells = ["import dataclasses, enum\nclass Kind(enum.Enum):\n    A = 1", "def main(run): pass"]
+    files, _ = gathered(shell, [*cells, "@dataclasses.dataclass\nclass C:\n    kind: Kind = Kind.A\nconfig = C()"])
+    assert b"class Kind(" in files["toolkit_notebook.py"].partition(b"class C:")[0] != files["toolkit_notebook.py"]
 
 
 def test_equal_values_give_equal_files(shell):

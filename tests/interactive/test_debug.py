@@ -76,6 +76,7 @@ def test_a_breakpoint_that_was_added_to_the_loss_afterwards(finished):
         output = debug(project, typed="p ('at', x.shape)\nwhere\n" + "continue\n" * 24).output
     assert "/fit.py(16)loss_fn()" in output
     assert "('at', torch.Size([2, 4]))" in output
+    assert "/toolkit/core/" not in output
     assert "rank.py" not in output
     assert output.count("(Pdb)") == 2 + 4 * 6, "once for each micro-batch, since no check repeats one"
     assert "Steps 9 to 12 were as recorded." in output
@@ -89,6 +90,7 @@ def test_other_edits_run_only_on_request_and_are_compared(finished):
         working = debug(project, "--edited-source", typed="continue\n" * 24).output
     assert "Pass --edited-source" in recorded
     assert "(Pdb)" not in recorded
+    assert "pass --step N" in recorded
     assert "Steps 9 to 12 were as recorded." in recorded
     assert f"Step 9 differs from the record: loss was {loss_at(project, 9)}" in working
     assert working.count("differs") == 1

@@ -37,9 +37,6 @@ _EMAIL = re.compile(
     r"(?:com|org|net|edu|gov|mil|info|dev|example|[a-z]{2})(?![\w(\[]|\.\w)"
 )
 _LITERAL = re.compile(r"""(?<!\w)(\w+)["']?\]? *[:=] *["']([^"'\s]{8,})["']""")
-_MAY_HOLD_A_SECRET = re.compile(
-    r"key|token|pass|pw|secret|cred|auth|bearer|://|sk[-_]|gh\w_|_pat_|hf_|gsk_|glpat|xox|aiza|a[ks]ia|eyj"
-)
 _PROSE = re.compile(r'""".*?"""|# [^\n]*', re.DOTALL)
 _OF_TOOLKIT = re.compile(r"(^|/)toolkit/|^source/package/experiments/")
 _PRINTABLE = re.compile(rb"[ -~]{16,}")
@@ -177,7 +174,7 @@ def _secrets_by_their_look(text: str) -> Iterator[tuple[int, int]]:
     """A run hides only the secrets that it knows of, so its code may hold one that was typed in."""
     offset = 0
     for line in text.splitlines(keepends=True):
-        if len(line) < 10_000 and _MAY_HOLD_A_SECRET.search(line.lower()):
+        if len(line) < 10_000 and rules.may_hold_a_secret(line):
             literals = [each.span(2) for each in _LITERAL.finditer(line) if rules.is_secret((each[1],), each[2])]
             for start, end in (*rules.spans_within(line), *literals):
                 value = line[start:end]

@@ -24,17 +24,16 @@ from toolkit.config.entry_process import IMPORTING_ENTRY
 from toolkit.config.hydra_job import HydraJob
 from toolkit.config.keys import Config
 from toolkit.config.limits import Budget
-from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.validate import whole
 from toolkit.errors import ToolkitError
-from toolkit.launcher.kernel import notebook_name, running_shell, shown_briefly
+from toolkit.launcher.kernel import running_shell, shown_briefly
 from toolkit.launcher.plain_text import plain
 from toolkit.launcher.share import using
 from toolkit.launcher.stopping import stoppable
+from toolkit.notebook.experiment import is_from_a_notebook, notebook_experiment
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK
 from toolkit.record.files import read_json
 from toolkit.record.folder import FINISHED, INTERRUPTED
-from toolkit.record.provenance.source import CELLS_MODULE
 
 if TYPE_CHECKING:
     from toolkit.core.run import Run
@@ -86,17 +85,10 @@ def _launch(main: Any, config: Any, jobs: int) -> Any:
 
 
 def _experiment_of(main: Any, config: Any) -> Experiment:
-    shell, function = running_shell(), getattr(main, "__name__", "")
-    if not (shell and shell.user_global_ns.get(function) is main and main.__module__ == "__main__"):
-        entry, name = _entry_of(main)
-        return compose_mapping(name, _as_config(config), entry, _hydra_job(name))
-    from toolkit.notebook.module import CellsModule
-
-    module, name = CellsModule(shell, function), notebook_name()
-    experiment = compose_mapping(name, _as_config(config), f"{CELLS_MODULE}.{function}", HydraJob(name), module.secrets)
-    secrets = Secrets(module.secrets.values | experiment.secrets.values)
-    cells = module.files(secrets, experiment.keys.source_limit_mb)
-    return dataclasses.replace(experiment, secrets=secrets, cells=cells, notices=experiment.notices + module.notices())
+    if (shell := running_shell()) and is_from_a_notebook(main, shell):
+        return notebook_experiment(shell, main.__name__, _as_config(config))
+    entry, name = _entry_of(main)
+    return compose_mapping(name, _as_config(config), entry, _hydra_job(name))
 
 
 @contextmanager

@@ -1,8 +1,6 @@
 """What is different when the launcher is a notebook's kernel."""
 
-import os
 import sys
-from pathlib import Path
 from typing import Any, TypeVar
 
 from toolkit.launcher.plain_text import plain
@@ -17,12 +15,6 @@ def running_shell() -> Any:
 
 def is_in_kernel() -> bool:
     return hasattr(running_shell(), "kernel")
-
-
-def notebook_name() -> str:
-    """Jupyter and VS Code each tell the kernel in a way of their own, and other clients do not."""
-    path = running_shell().user_global_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME", "")
-    return Path(path).stem if str(path).endswith(".ipynb") else "notebook"
 
 
 def shown_briefly(error: E) -> E:

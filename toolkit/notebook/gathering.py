@@ -4,7 +4,6 @@ It goes by what the variables hold now, and never by the order of the cells, whi
 """
 
 import ast
-import builtins
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,13 +35,13 @@ class Item:
 
 
 class Gathering:
-    def __init__(self, shell: Any, entry: str) -> None:
+    def __init__(self, shell: Any, wanted: list[str]) -> None:
         self.namespace: dict[str, Any] = shell.user_global_ns
         self.flags: int = shell.compile.flags & LAZY_ANNOTATIONS
         self.items: dict[str, Item] = {}
         # By name: why it cannot be carried, and what uses it.
         self.refusals: dict[str, str] = {}
-        self.users: dict[str, str] = {entry: ""}
+        self.users: dict[str, str] = dict.fromkeys(wanted, "")
         self.submodules: set[str] = set()
         self._cells, self._of_ipython = Cells(shell), shell.user_ns_hidden
         self._definitions: dict[str, Piece | None] = {}
@@ -50,7 +49,7 @@ class Gathering:
         self._names: dict[int, list[str]] = {}
         for name, value in self.namespace.items():
             self._names.setdefault(id(value), []).append(name)
-        waiting = [entry]
+        waiting = list(self.users)
         for name in waiting:
             try:
                 item = self._item(name)
@@ -102,12 +101,13 @@ class Gathering:
         value = self.namespace.get(name, _MISSING)
         if name == "get_ipython":
             raise NotCarried("stands for a magic or a shell command, which only a kernel can run. Use plain Python")
-        if value is _MISSING or value is self._of_ipython.get(name, _MISSING):
-            if name == "display":
-                return Item(IMPORT, None, "from IPython.display import display")
-            if value is _MISSING or hasattr(builtins, name):  # a rank will fare as the kernel would
+        if value is _MISSING:  # a builtin, or else a rank will fare as the kernel would
+            return Item(IMPORT, None, "from IPython.display import display") if name == "display" else None
+        if value is self._of_ipython.get(name, _MISSING):
+            if name in ("open", "exit", "quit"):  # its own versions of builtins
                 return None
-            raise NotCarried("belongs to the kernel. Give the value a name of its own")
+            if name in ("In", "Out") or name.startswith("_"):
+                raise NotCarried("is the kernel's history. Give the value a name of its own")
         if piece := self._definition(name):
             item = Item(DEFINITION, value, without_secret_comments(piece.source + "\n").rstrip(), place=piece.place)
             item.needs = self._needs(piece.source)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.secrets.hiding import SHORTEST_IN_TEXT, Secrets
-from toolkit.config.secrets.rules import is_plain
+from toolkit.config.secrets.rules import Place, is_plain, may_hold_a_secret
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.notebook.gathering import DEFINITION, IMPORT, Gathering
 from toolkit.notebook.secrets import named_texts, secrets_in
@@ -20,6 +20,7 @@ from toolkit.notebook.values import ValuePickler, literal
 from toolkit.record.provenance.libraries import is_in_environment
 from toolkit.record.provenance.source import CELLS_MODULE, MEGABYTE
 
+_LONGEST_SETTING = 500
 _HEADING = '"""What toolkit.launch took from the cells of a notebook."""'
 # A reference in the pickle is an expression, such as the name of one of this module's classes.
 _READER = """\
@@ -37,8 +38,8 @@ _values = _Values(_io.BytesIO(__loader__.get_data(__file__.removesuffix("py") + 
 class CellsModule:
     """Raises a ToolkitError that names all that cannot be carried."""
 
-    def __init__(self, shell: Any, entry: str) -> None:
-        self._gathering = gathering = Gathering(shell, entry)
+    def __init__(self, shell: Any, wanted: list[str], known: Secrets) -> None:
+        self._gathering = gathering = Gathering(shell, wanted)
         self._items, self._search_path = gathering.items, _added_to_search_path(shell)
         # Where two variables share a list, only the pickle can keep it so.
         shared = sum((each.survey.mutables for each in self._items.values() if each.survey), Counter[int]())
@@ -49,7 +50,7 @@ class CellsModule:
                 and (text := literal(item.value))
             ):
                 item.source, item.survey = f"{name} = {text}", None
-        self.secrets = self._find_secrets()
+        self.secrets = known.with_values(self._typed_secrets())
         self._order = self._in_order()
         self._refuse()
 
@@ -63,8 +64,9 @@ class CellsModule:
         )
         return [f"From the notebook: {abbreviate(taken, 20)}", *[copies] * bool(models)]
 
-    def files(self, secrets: Secrets, limit_mb: float) -> dict[str, bytes]:
-        """By their names. `secrets` are all of the run's. The pickle gets none, since only source can hide them."""
+    def files(self, limit_mb: float) -> dict[str, bytes]:
+        """By their names. The pickle gets no secret, since the record can hide one only in source."""
+        secrets = self.secrets
         sizes = Counter({name: item.survey.size for name, item in self._items.items() if item.survey})
         for name, size in sizes.most_common(1) if sizes.total() > limit_mb * MEGABYTE else ():
             self._gathering.refusals[name] = (
@@ -113,26 +115,18 @@ class CellsModule:
             f"__import__({each!r})" for each in sorted(modules) if not any(o.startswith(f"{each}.") for o in modules)
         ]
 
-    def _find_secrets(self) -> Secrets:
-        """Also those of variables that are not carried, since the config or a value may hold them too."""
-        variables = [(name, text) for name, text in self._gathering.namespace.items() if type(text) is str]
-        found = [
-            (name, secret)
-            for name, text in variables
-            if not name.startswith("_") and not is_plain(text) and len(text) >= SHORTEST_IN_TEXT
-            for secret in secrets_in(name, text)
-        ]
+    def _typed_secrets(self) -> list[tuple[Place, str]]:
+        """Those with a name come first, since a secret's variable is called after the first."""
+        found: list[tuple[str, str]] = []
         for name, item in self._items.items():
-            for label, text in item.survey.texts if item.survey else named_texts(item.source or ""):
-                own = [(label, secret) for secret in secrets_in(label, text)]
-                if any(len(secret) < SHORTEST_IN_TEXT for _, secret in own):
-                    self._gathering.refusals[name] = (
-                        f"has a {label or 'secret'} too short to hide. Put it in the config"
-                    )
-                found += own
-        # Those with a name come first, since a secret's variable is called after the first.
-        named = sorted(found, key=lambda pair: not pair[0])
-        return Secrets.find({}).with_values([((name or "text",), secret) for name, secret in named])
+            in_data = (pair for pair in item.survey.texts if _is_a_setting(*pair)) if item.survey else ()
+            for label, text in named_texts(item.source) if item.source else in_data:
+                secrets = secrets_in(label, text)
+                found += [(label, each) for each in secrets if len(each) >= SHORTEST_IN_TEXT]
+                if secrets == [text] and len(text) < SHORTEST_IN_TEXT:
+                    why = f"has a {label} too short to hide. Put it in the config"
+                    self._gathering.refusals[name] = why
+        return [((label or "text",), secret) for label, secret in sorted(found, key=lambda pair: not pair[0])]
 
     def _in_order(self) -> list[str]:
         """Imports, values and definitions, each as early as what it needs allows."""
@@ -170,6 +164,11 @@ class CellsModule:
             raise ToolkitError(
                 self.secrets.hide(f"toolkit.launch cannot take these from the notebook:{''.join(lines)}")
             )
+
+
+def _is_a_setting(label: str, text: str) -> bool:
+    """Other text in a copied value is data, which may well quote a URL. It is searched only for the known secrets."""
+    return len(text) <= _LONGEST_SETTING and may_hold_a_secret(f"{label} {text}")
 
 
 def _has_weights(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import dis
 import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
@@ -91,7 +92,7 @@ def _loads(code: CodeType, is_at_once: bool = True) -> Iterator[tuple[str, bool]
     for each in dis.get_instructions(code):
         if each.opname == "STORE_NAME":
             own.add(each.argval)
-        elif each.opname in _LOADS and each.argval not in own and not each.argval.startswith("__"):
+        elif each.opname in _LOADS and each.argval not in own and not re.fullmatch("__.*__", each.argval):
             yield each.argval, is_at_once
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

@@ -4,21 +4,39 @@ import ast
 import io
 import tokenize
 from collections.abc import Iterator
+from typing import Any
 
 from toolkit.config.secrets import rules
 from toolkit.config.secrets.files import secrets_in_file
+from toolkit.config.secrets.hiding import SHORTEST_IN_TEXT, Secrets
 from toolkit.notebook.cells import parse
 
-# Longer text is data, which may well quote a URL or a command. It is searched only for the secrets that are known.
-_LONGEST_SETTING = 500
+_LONGEST_KEY = 10_000
+
+
+def secrets_of_variables(namespace: dict[str, Any]) -> Secrets:
+    """With the environment's. A variable counts even if no function uses it, since the config may have its value."""
+    texts = [(name, text) for name, text in namespace.items() if type(text) is str and not name.startswith("_")]
+    return Secrets.find({}).with_values(
+        ((name,), secret)
+        for name, text in texts
+        if len(text) <= _LONGEST_KEY
+        for secret in secrets_in(name, text)
+        if len(secret) >= SHORTEST_IN_TEXT and not rules.is_plain(secret)  # a word would be hidden in all of the source
+    )
 
 
 def secrets_in(name: str, text: str) -> list[str]:
     """`name` is that of the variable, argument or key that holds `text`, or empty."""
-    if name and not (name.lower() == "token" and rules.is_plain(text)) and rules.is_secret((name,), text):
+    is_word = rules.is_plain(text)
+    if (
+        name
+        and not (is_word and name.lower() == "token")
+        and not rules.stands_in(text)
+        and rules.is_secret((name,), text)
+    ):
         return [text]
-    is_searched = len(text) <= _LONGEST_SETTING and not rules.is_plain(text)
-    return [text[start:end] for start, end in rules.spans_within(text)] if is_searched else []
+    return [] if is_word else [text[start:end] for start, end in rules.spans_within(text)]
 
 
 def named_texts(source: str) -> Iterator[tuple[str, str]]:

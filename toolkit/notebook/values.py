@@ -58,7 +58,8 @@ class ValuePickler(pickle.Pickler):
                 f"has a tensor on {value.device}. Keep it on the CPU, and move it to run.device in the run"
             )
         try:
-            is_plain = type(value) is torch.Tensor and not vars(value)
+            is_channels_last = not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
+            is_plain = type(value) is torch.Tensor and not vars(value) and not is_channels_last
             return (torch.tensor, (value.numpy(),)) if is_plain else NotImplemented
         except (TypeError, RuntimeError):  # numpy lacks its type or its layout, or it needs a gradient
             return NotImplemented

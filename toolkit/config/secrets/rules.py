@@ -70,6 +70,9 @@ _NAMED_IN_TEXT = re.compile(
     r"(?<![\w.-])(?=(?:(?P<name>[\w.-]+)=|--(?P<option>[\w.-]+) +(?!-)|(?P<header>[Xx]-[\w-]+): *)"
     r"""(?:"(?P<double>[^"\n]+)"|'(?P<single>[^'\n]+)'|(?P<bare>[^\s"'&;]+)))"""
 )
+_MAY_HOLD_A_SECRET = re.compile(
+    r"key|token|pass|pw|secret|cred|auth|bearer|://|sk[-_]|gh\w_|_pat_|hf_|gsk_|glpat|xox|aiza|a[ks]ia|eyj"
+)
 _SHELL_VARIABLE = re.compile(r"([^:]*:)?\$[A-Z_]+")
 _STAND_IN = re.compile(
     r"<secret:|\$\{[\w.]+(:[\w.?-]*)?(,\s*(null|''|\"\"|\$\{.*))?\}|\$\(\w+\)|\{\{.*\}\}|^(\$?\{\{|\$\(\w+|\{\w*\})$|"
@@ -80,6 +83,11 @@ _STAND_IN = re.compile(
 def is_plain(value: str) -> bool:
     """A word or a field's name, such as `category` or `val/top_1`, which any text may hold by chance."""
     return bool(_PLAIN.fullmatch(value))
+
+
+def may_hold_a_secret(text: str) -> bool:
+    """A quick look, for those who search much text."""
+    return bool(_MAY_HOLD_A_SECRET.search(text.lower()))
 
 
 def is_number(value: str) -> bool:

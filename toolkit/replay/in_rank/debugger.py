@@ -2,11 +2,14 @@
 
 import pdb
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from toolkit.core.context import Context
+from toolkit.core.own_code import is_toolkits
+from toolkit.launcher.stopping import in_main_thread
 
 
 class Debugger(pdb.Pdb):
@@ -15,6 +18,7 @@ class Debugger(pdb.Pdb):
         self._streams, self._own_code, self._leave = context.streams, context.own_code, leave
         # It stops at the next line of the user's own code, and nowhere before.
         self.is_seeking = False
+        self.has_opened = False
 
     def stop_in_own_code(self, frame: FrameType | None) -> None:
         """`frame` is running now, or has called what is."""
@@ -39,24 +43,26 @@ class Debugger(pdb.Pdb):
         super().user_line(frame)
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
-        """Without the frames that led to the experiment. After an exception, the user's innermost is selected."""
+        """Without toolkit's frames and those that led to it. After an exception, the user's innermost is selected."""
         stack, index = super().get_stack(f, t)
         frames = [frame for frame, _ in stack]
         running = self._own_code.frames() if f else list(filter(self._is_own, frames))
         own = [place for place, frame in enumerate(frames) if frame in running]
         index = own[-1] if own and f is None else index
         first = min(own[0], index) if own else 0
-        return stack[first:], index - first
+        shown = [
+            place
+            for place in range(first, len(stack))
+            if place == index or not is_toolkits(frames[place].f_globals.get("__name__"))
+        ]
+        return [stack[place] for place in shown], shown.index(index)
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         if self.is_seeking:
             return
-        outside = signal.signal(signal.SIGINT, signal.default_int_handler)  # at the prompt, Ctrl-C clears the line
-        try:
-            with self._streams.aside():
-                super().interaction(frame, traceback)
-        finally:
-            signal.signal(signal.SIGINT, outside)
+        self.has_opened = True
+        with self._streams.aside(), _ctrl_c_clears_the_line():
+            super().interaction(frame, traceback)
 
     def do_quit(self, arg: str) -> NoReturn:
         """q(uit)
@@ -75,3 +81,16 @@ class Debugger(pdb.Pdb):
 
     def _is_own(self, frame: FrameType) -> bool:
         return self._own_code.has_namespace(frame.f_globals)
+
+
+@contextmanager
+def _ctrl_c_clears_the_line() -> Iterator[None]:
+    """Only the main thread can change a handler. A hook of the backward pass may run in another."""
+    if not in_main_thread():
+        yield
+        return
+    outside = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, outside)

@@ -62,6 +62,8 @@ class Debugging(Plugin):
                 f"--step is {self._wanted}, but the run ends at step {self._step}. Choose an earlier one."
             )
         _say(f"The experiment has returned. {self._agreement()}")
+        if not self._debugger.has_opened:
+            _say("It met no breakpoint() and no exception. To stop at a step, also an earlier one, pass --step N.")
 
     def loop_began(self, loop: Loop) -> None:
         self._step = loop.step
