@@ -80,6 +80,8 @@ CARRIED = {
         "def main(): return p.basename('a/b'), xml.dom.minidom.Node.TEXT_NODE, floor(pi), C('aa')['a']",
     ],
     "a block": ["if True:\n    def f():\n        return '''a\n        b'''\n    def main():\n        return f()"],
+    "empty lines in a text": ["def main(): return '''a" + "\n" * 6 + "b'''"],
+    "large values that are one": ["a = bytes(700_000); b = [a, 1j]", "def main(): return b[0] is a"],
     "decorators": [
         "import functools\nK = 3\ndef times(f):\n    k = K\n    def inner(): return k * f()\n    return inner",
         "@times\ndef f(): return 2\n@functools.cache\ndef g(): return 5",
@@ -155,12 +157,13 @@ def test_what_cannot_be_carried_is_refused_by_name(shell, message, cells):
 
 
 def test_secrets_are_found_wherever_a_cell_has_them(shell, tmp_path):
-    typed = [f"s3cr3t-{number}-xyzzy" for number in range(5)]
+    typed = [f"s3cr3t-{number}-xyzzy" for number in range(6)]
     cells = [
         f"import types\nAPI_KEY = '{typed[0]}'",
         f"client = types.SimpleNamespace(password='{typed[1]}', url='?' + API_KEY)",
         f"def f(*, api_key='{typed[2]}'):  # password: {typed[3]}\n    return dict(secret='{typed[4]}', a='{TOKEN}')",
-        "def main(): return f(), vars(client)",
+        f"hooks = [lambda: dict(password='{typed[5]}')]",
+        "def main(): return f(), vars(client), hooks[0]()",
     ]
     files, secrets = gathered(shell, cells)
     assert run_alone(files, tmp_path) == shell.user_ns["main"]()

@@ -12,6 +12,7 @@ import termios
 from pathlib import Path
 
 import pytest
+from commands.test_sandbox import as_on_a_kernel_with
 
 from toolkit.replay.breakpoint_edits import same_program
 
@@ -189,3 +190,14 @@ def test_on_a_terminal_with_ctrl_c(finished):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 75
     os.close(terminal.ours), os.close(terminal.theirs)
+
+
+@pytest.mark.long
+def test_without_an_overlay_and_without_any_sandbox(finished):
+    project, _ = finished
+    with edited(project / "fit.py", "    return error", "    breakpoint()\n    return error"):
+        before, typed = files_of(project), "continue\n" * 24
+        assert "Steps 9 to 12 were as" in debug(project, typed=typed, **as_on_a_kernel_with("landlock")).output
+        assert "--unprotected" in debug(project, code=2, **as_on_a_kernel_with("unprotected")).stderr
+        assert "(Pdb)" in debug(project, "--unprotected", typed=typed, **as_on_a_kernel_with("unprotected")).output
+        assert files_of(project) == before

@@ -113,7 +113,9 @@ def test_an_interrupted_kernel_stops_the_run_which_goes_on_anywhere(tmp_path):
         assert not any(map(is_alive, family))
         assert (show(run)["status"], show(run)["checkpoints"]) == ("interrupted", [show(run)["step"]])
 
-        assert "600" in cells.text(f"del os.environ['SLOW']\n{launch % 'straight'}")
+        cells.text(WAITING.replace("0.1 *", "1 / (step - 2) ** 2 *") + "del os.environ['SLOW']")
+        assert "time.sleep(1 / (step - 2)" in cells.text(launch % "straight", error="ToolkitError")
+        assert "Finished at step 600" in cells.text(WAITING + launch % "straight")
         assert "finished already" in cells.text(launch % "straight")
         edit = "dataset.tensors[1].mul_(2)\n"
         assert "toolkit_notebook.pickle" in cells.text(edit + launch % "straight", error="ToolkitError")

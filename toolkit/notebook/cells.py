@@ -91,12 +91,9 @@ class Cells:
         own = [each for each in self.functions_in(value) if each.__code__.co_qualname.partition(".")[0] == name]
         if isinstance(value, type | TypeVar):
             kinds: Any = ast.ClassDef if own else (ast.ClassDef, ast.Assign)  # as a namedtuple is made
-            is_defined_here = is_from_a_cell(value) and value.__name__ == name
-            return (
-                self._find(own, lambda node: isinstance(node, kinds) and name in _bound_by(node))
-                if is_defined_here
-                else None
-            )
+            if not is_from_a_cell(value) or value.__name__ != name:
+                return None
+            return self._find(own, lambda node: isinstance(node, kinds) and name in _bound_by(node))
         if not own:
             return None
         is_bare = own[0] is value

@@ -30,7 +30,9 @@ class Item:
     source: str | None = None
     needs: Needs = field(default_factory=Needs)
     survey: Survey | None = None
-    # The cell and the line of a definition.
+    # The expressions in a value's pickle, one on each line.
+    references: str = ""
+    # The cell and the line of a definition or an import.
     place: tuple[int, int] = (0, 0)
 
 
@@ -109,11 +111,11 @@ class Gathering:
             if name in ("In", "Out") or name.startswith("_"):
                 raise NotCarried("is the kernel's history. Give the value a name of its own")
         if piece := self._definition(name):
-            item = Item(DEFINITION, value, without_secret_comments(piece.source + "\n").rstrip(), place=piece.place)
+            item = Item(DEFINITION, value, without_secret_comments(piece.source), place=piece.place)
             item.needs = self._needs(piece.source)
             self._require_current(piece, value, set(self._set_later(name, value)))
-        elif literal(value) is None and (source := self._import(name, value)):
-            item = Item(IMPORT, value, source)
+        elif literal(value) is None and (imported := self._import(name, value)):
+            item = imported
         else:
             return self._value(name, value)
         item.needs.names += [f"{name}.{each}" for each in self._set_later(name, value)]
@@ -130,7 +132,8 @@ class Gathering:
         if expression := refer(value):
             return Item(DEFINITION, value, f"{name} = {expression}", self._needs(expression))
         survey = Survey(value, refer)
-        return Item(VALUE, value, None, self._needs("\n".join(expressions)), survey)
+        references = "\n".join(expressions)
+        return Item(VALUE, value, None, self._needs(references), survey, references)
 
     def _definition(self, name: str) -> Piece | None:
         if name not in self._definitions:
@@ -156,16 +159,18 @@ class Gathering:
         }
         return sorted(held.keys() & named | added)
 
-    def _import(self, name: str, value: Any) -> str | None:
+    def _import(self, name: str, value: Any) -> Item | None:
         """The user's own statement, if it gives this value. After a reload, an older class or function counts too."""
-        for node in (each.node for each in self._cells.imports_of(name)):
+        for piece in self._cells.imports_of(name):
+            node = piece.node
             alias = next(each for each in node.names if name_given_by(each) == name)
             if isinstance(node, ast.Import):
                 found = sys.modules.get(alias.name if alias.asname else name, _MISSING)
             else:
                 found = _follow(sys.modules.get(node.module), [alias.name])
             if found is value or (_home(found) and _home(found) == _home(value)):
-                return ast.unparse(type(node)(**vars(node) | {"names": [alias]}))
+                source = ast.unparse(type(node)(**vars(node) | {"names": [alias]}))
+                return Item(IMPORT, value, source, place=piece.place)
         return None
 
     def _needs(self, source: str) -> Needs:

@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from toolkit.config.secrets.hiding import SHORTEST_IN_TEXT, Secrets
 from toolkit.config.secrets.rules import Place, is_plain, may_hold_a_secret
@@ -52,7 +53,10 @@ class CellsModule:
                 item.source, item.survey = f"{name} = {text}", None
         self.secrets = known.with_values(self._typed_secrets())
         self._order = self._in_order()
-        self._refuse()
+        # The module's variable for each text that stays out of the pickle.
+        self._texts: dict[str, str] = {}
+        for refusal in gathering.refusals.items():
+            self._refuse(*refusal)
 
     def notices(self) -> list[str]:
         taken = [name for name in self._order if self._items[name].kind != IMPORT]
@@ -65,44 +69,44 @@ class CellsModule:
         return [f"From the notebook: {abbreviate(taken, 20)}", *[copies] * bool(models)]
 
     def files(self, limit_mb: float) -> dict[str, bytes]:
-        """By their names. The pickle gets no secret, since the record can hide one only in source."""
-        secrets = self.secrets
+        """By their names."""
         sizes = Counter({name: item.survey.size for name, item in self._items.items() if item.survey})
-        for name, size in sizes.most_common(1) if sizes.total() > limit_mb * MEGABYTE else ():
-            self._gathering.refusals[name] = (
-                f"has {size / MEGABYTE:.1f} MB, and the values exceed source_limit_mb={limit_mb}. Save it to a file "
-                "and load that inside your function, or raise the limit"
-            )
-            self._refuse()
-        texts: dict[str, str] = {}
-
-        def refer(value: Any) -> str | None:
-            if type(value) is str:
-                return texts.setdefault(value, f"_text_{len(texts)}") if secrets.hide(value) != value else None
-            expression = self._gathering.expression_for(value)
-            if expression and secrets.hide(expression) != expression:
-                return f"_builtins.eval({refer(expression)})"
-            return expression
-
-        pickler = ValuePickler(content := io.BytesIO(), refer)
-        statements = []
+        self._require_room(max(sizes.values(), default=0), sizes, limit_mb)
+        pickler = ValuePickler(content := io.BytesIO(), self._refer)
+        imports, others = list[str](), list[str]()
         for name in self._order:
             item, start = self._items[name], content.tell()
             if item.source is None:
                 pickler.dump(item.value)
+                self._require_room(content.tell(), sizes, limit_mb)  # what values share is there only once
             statement = item.source or f"{name} = _values.load()  # {type(item.value).__name__}"
-            statements.append(f"\n\n{statement}\n\n" if item.kind == DEFINITION else statement)
-            if _shows_a_secret(statement, content.getbuffer()[start:].tobytes(), secrets):
-                self._gathering.refusals[name] = (
-                    "holds a secret in a form that cannot be hidden. Read it from os.environ"
-                )
-        self._refuse()
-        imports = sum(item.kind == IMPORT for item in self._items.values())
-        head = [_HEADING, "", *self._preamble(), *statements[:imports], *self._submodule_imports(), ""]
-        head += [f"{name} = {text!r}" for text, name in texts.items()] + [_READER] * bool(sizes)
-        source = "\n".join([*head, *statements[imports:], *["del _values"] * bool(sizes)]).rstrip() + "\n"
+            (imports if item.kind == IMPORT else others).append(statement)
+            if _shows_a_secret(statement, content.getbuffer()[start:].tobytes(), self.secrets):
+                self._refuse(name, "holds a secret in a form that cannot be hidden. Read it from os.environ")
+        if sizes:
+            others = [_READER, *(f"{name} = {text!r}" for text, name in self._texts.items()), *others, "del _values"]
+        source = "\n".join([_HEADING, "", *self._preamble(), *imports, *self._submodule_imports()])
+        for before, statement in pairwise(["\n", *others]):
+            source += ("\n\n\n" if "\n" in before + statement else "\n") + statement
         pickled = {f"{CELLS_MODULE}.pickle": content.getvalue()} if sizes else {}
-        return {f"{CELLS_MODULE}.py": source.replace("\n" * 5, "\n" * 3).encode()} | pickled
+        return {f"{CELLS_MODULE}.py": f"{source}\n".encode()} | pickled
+
+    def _refer(self, value: Any) -> str | None:
+        """Text with a secret moves from the pickle to the module, where the record can hide it."""
+        if type(value) is str:
+            is_secret = self.secrets.hide(value) != value
+            return self._texts.setdefault(value, f"_text_{len(self._texts)}") if is_secret else None
+        expression = self._gathering.expression_for(value)
+        return f"_builtins.eval({text})" if expression and (text := self._refer(expression)) else expression
+
+    def _require_room(self, needed: int, sizes: Counter[str], limit_mb: float) -> None:
+        if needed > limit_mb * MEGABYTE:
+            ((largest, size),) = sizes.most_common(1)
+            self._refuse(
+                largest,
+                f"has {size / MEGABYTE:.1f} MB, and the values exceed source_limit_mb={limit_mb}. Save it to a file "
+                "and load that inside your function, or raise the limit",
+            )
 
     def _preamble(self) -> Iterator[str]:
         if self._gathering.flags:
@@ -120,7 +124,7 @@ class CellsModule:
         found: list[tuple[str, str]] = []
         for name, item in self._items.items():
             in_data = (pair for pair in item.survey.texts if _is_a_setting(*pair)) if item.survey else ()
-            for label, text in named_texts(item.source) if item.source else in_data:
+            for label, text in (*named_texts(item.source or item.references), *in_data):
                 secrets = secrets_in(label, text)
                 found += [(label, each) for each in secrets if len(each) >= SHORTEST_IN_TEXT]
                 if secrets == [text] and len(text) < SHORTEST_IN_TEXT:
@@ -136,10 +140,7 @@ class CellsModule:
             sorter.prepare()
         except CycleError as cycle:
             first, *others, _ = cycle.args[1]
-            self._gathering.refusals[first] = (
-                f"and {abbreviate(others)} each need the other first. Put them in a .py file"
-            )
-            return []
+            self._refuse(first, f"and {abbreviate(others)} each need the other first. Put them in a .py file")
         ready: list[str] = []
         while sorter.is_active():
             ready = sorted([*ready, *sorter.get_ready()], key=lambda name: (items[name].kind, items[name].place, name))
@@ -156,14 +157,12 @@ class CellsModule:
         attributes = [each for each in items if is_statement and each.partition(".")[0] in set(needs.at_once) - {name}]
         return [each for each in (*needs.at_once, *reached, *attributes) if each in items and each != name]
 
-    def _refuse(self) -> None:
-        users, lines = self._gathering.users, []
-        for name, why in self._gathering.refusals.items():
-            lines.append(f"\n  - {name}{f', which {users[name]} uses,' if users[name] else ''} {why}.")
-        if lines:
-            raise ToolkitError(
-                self.secrets.hide(f"toolkit.launch cannot take these from the notebook:{''.join(lines)}")
-            )
+    def _refuse(self, name: str, why: str) -> NoReturn:
+        """And all else that is known to be refused."""
+        users, refusals = self._gathering.users, self._gathering.refusals | {name: why}
+        subjects = {each: f"{each}, which {users[each]} uses," if users[each] else each for each in refusals}
+        lines = "".join(f"\n  - {subjects[each]} {reason}." for each, reason in refusals.items())
+        raise ToolkitError(self.secrets.hide(f"toolkit.launch cannot take these from the notebook:{lines}"))
 
 
 def _is_a_setting(label: str, text: str) -> bool:

@@ -63,10 +63,12 @@ def named_texts(source: str) -> Iterator[tuple[str, str]]:
 
 def without_secret_comments(source: str) -> str:
     """A comment does not run, so nobody should have to export its secret to verify the run."""
-    for token in list(tokenize.generate_tokens(io.StringIO(source).readline)):
+    lines = source.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
         if token.type == tokenize.COMMENT and secrets_in_file(token.string):
-            source = source.replace(token.line, f"{token.line[: token.start[1]]}# (a secret was here)\n")
-    return source
+            number, column = token.start
+            lines[number - 1] = f"{lines[number - 1][:column]}# (a secret was here)"
+    return "\n".join(lines)
 
 
 def _name_of(holder: object) -> str:
