@@ -16,7 +16,7 @@ from commands.test_sandbox import as_on_a_kernel_with
 
 from toolkit.replay.breakpoint_edits import same_program
 
-from harness import files_of, long, refused, rows, show, started, toolkit
+from harness import code_block, files_of, long, refused, rows, show, started, toolkit
 
 PROJECT = Path(__file__).with_name("project")
 
@@ -201,3 +201,46 @@ def test_without_an_overlay_and_without_any_sandbox(finished):
         assert "--unprotected" in debug(project, code=2, **as_on_a_kernel_with("unprotected")).stderr
         assert "(Pdb)" in debug(project, "--unprotected", typed=typed, **as_on_a_kernel_with("unprotected")).output
         assert files_of(project) == before
+
+
+@pytest.mark.long
+def test_a_step_of_a_later_loop(tmp_path):
+    (tmp_path / "folds.py").write_text(code_block("docs/loops.md", "for fold in range(3)"))
+    (tmp_path / "folds.yaml").write_text("entry: folds.main")
+    toolkit("train", "folds.yaml", "run_dir=run", "nproc=2", cwd=tmp_path)
+    output = debug(tmp_path, "--step", 9, typed="p ('at', fold, step, len(scores))\ncontinue\n").output
+    assert "('at', 1, 3, 1)" in output
+    assert "Steps 7 to 18 were as recorded." in output
+
+
+LIGHTNING = """\
+import lightning, torch, toolkit.lightning
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch, index):
+        return self.layer(batch).square().mean()
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.randn(32, 2), 4)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+def main(run):
+    module = Module()
+    toolkit.lightning.fit(run, module, max_steps=6)
+"""
+
+
+@pytest.mark.long
+def test_a_step_of_an_adapters_loop(tmp_path):
+    pytest.importorskip("lightning")
+    (tmp_path / "lit.py").write_text(LIGHTNING)
+    (tmp_path / "lit.yaml").write_text("entry: lit.main")
+    toolkit("train", "lit.yaml", "run_dir=run", "nproc=1", cwd=tmp_path)
+    typed = "p ('at', run.step)\ntbreak Module.training_step\ncontinue\np ('in', index)\ncontinue\n"
+    output = debug(tmp_path, "--step", 4, typed=typed).output
+    assert "-> toolkit.lightning.fit(run, module, max_steps=6)\n(Pdb) ('at', 4)" in output
+    assert "('in', 3)" in output
+    assert "Steps 1 to 6 were as recorded." in output

@@ -19,10 +19,12 @@ class Debugger(pdb.Pdb):
         # It stops at the next line of the user's own code, and nowhere before.
         self.is_seeking = False
         self.has_opened = False
+        # A frame of toolkit's that runs the loop for the user, who may have no code in a step.
+        self._stand_in: FrameType | None = None
 
-    def stop_in_own_code(self, frame: FrameType | None) -> None:
+    def stop_in_own_code(self, frame: FrameType | None, or_in: FrameType | None = None) -> None:
         """`frame` is running now, or has called what is."""
-        self.is_seeking = True
+        self.is_seeking, self._stand_in = True, or_in
         self.set_trace(frame)
         self.set_step()  # since Python 3.13, set_trace stops within the line
 
@@ -32,7 +34,7 @@ class Debugger(pdb.Pdb):
         self.interaction(None, error.__traceback__)
 
     def stop_here(self, frame: FrameType) -> bool:
-        return self._is_own(frame) if self.is_seeking else super().stop_here(frame)
+        return frame is self._stand_in or self._is_own(frame) if self.is_seeking else super().stop_here(frame)
 
     def user_call(self, frame: FrameType, argument_list: None) -> None:
         if not self.is_seeking:
@@ -48,7 +50,7 @@ class Debugger(pdb.Pdb):
         frames = [frame for frame, _ in stack]
         running = self._own_code.frames() if f else list(filter(self._is_own, frames))
         own = [place for place, frame in enumerate(frames) if frame in running]
-        index = own[-1] if own and f is None else index
+        index = own[-1] if own and f in (None, self._stand_in) else index
         first = min(own[0], index) if own else 0
         shown = [
             place

@@ -75,7 +75,7 @@ class Debugging(Plugin):
             self._wanted = None
             self._heed_breakpoints()
             _say(f"Step {step} begins. {self._agreement()}")
-            self._debugger.stop_in_own_code(caller())
+            self._debugger.stop_in_own_code(caller(), or_in=_adapter_above(caller()))
         elif self._wanted and monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = monotonic()
             _say(f"step {step}/{self._wanted}")
@@ -115,6 +115,13 @@ class Debugging(Plugin):
         if self._failure:
             self._context.events.error(self._failure, self._failure)
         os._exit(bool(self._failure))
+
+
+def _adapter_above(frame: FrameType) -> FrameType | None:
+    """The frame that takes the steps from the core, if that is one such as `toolkit.lightning.fit`."""
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("toolkit.core."):
+        frame = frame.f_back
+    return frame if frame.f_globals.get("__name__", "").startswith("toolkit.") else None
 
 
 def _say(text: str) -> None:
