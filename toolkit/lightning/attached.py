@@ -76,9 +76,6 @@ class Attached:
                 "train_dataloaders= or val_dataloaders=."
             )
         self.datamodule = self.datamodule if datamodule is None else datamodule
-        for part in module.modules():  # an earlier trainer's
-            if getattr(vars(part).get("log"), "func", None) is log_through_trainer:
-                del part.log
         objections = allowed.objections_to_hooks(library, module, self.datamodule)
         if self.lightning_module is None:
             self.lightning_module, module.trainer = module, self
@@ -115,6 +112,9 @@ class Attached:
     def _tear_down(self) -> None:
         self._call_all("teardown", self.state.fn)
         self.state.stage = None
+        for part in self.lightning_module.modules():
+            if isinstance(part, self._library.LightningModule):
+                vars(part).pop("log", None)
 
     def _call_all(self, hook: str, function: str) -> None:
         if self.datamodule is not None:
@@ -148,7 +148,10 @@ class Attached:
 
     def _loaders(self, stage: str, given: Any) -> Any:
         owner = self._owner_of(_LOADERS[stage])
-        return given if given is not None or owner is None else getattr(owner, _LOADERS[stage])()
+        loaders = given if given is not None or owner is None else getattr(owner, _LOADERS[stage])()
+        if isinstance(loaders, self._library.utilities.CombinedLoader):
+            refuse("toolkit.lightning", [f"{_LOADERS[stage]} gives a CombinedLoader. Give plain dataloaders."])
+        return loaders
 
     def _owner_of(self, hook: str) -> Any:
         if hook in self._data_hooks:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -147,7 +148,7 @@ class Logs:
                 value = math.nan if entry.value is None else float(entry.value)
                 if entry.on_step and entry.value is not None:
                     last[entry.names("_step")] = entry, value
-                if entry.on_epoch:
+                if entry.on_epoch or entry.metric is not None:  # the epoch's end resets any metric that was logged
                     key = hook, entry.name + entry.suffix
                     totals[key] = _added(totals.get(key), entry, value)
             for names, pair in last.items():
@@ -164,6 +165,8 @@ class Logs:
     def reduce_epoch(self, is_training: bool) -> dict[str, float]:
         found = {}
         for entry, total, weights in self._totals[is_training].values():
+            if not entry.on_epoch:
+                continue
             if entry.metric is not None:
                 total = self._computed(entry.name, entry.metric)
             elif entry.reduction == "mean":
@@ -214,7 +217,8 @@ def _lists_in(containers: list[tuple[_Path, Any]]) -> Iterator[tuple[_Path, list
 
 def log_through_trainer(module: Any, *arguments: Any, **options: Any) -> None:
     """It stands in for a module's `log`, and holds nothing but the module, so that one can still be copied."""
-    module.trainer.logs.log(*arguments, **options)
+    logs = getattr(module._trainer, "logs", None)  # a copy has no trainer
+    (logs.log if logs else partial(type(module).log, module))(*arguments, **options)
 
 
 def _added(so_far: tuple[Entry, float, float] | None, entry: Entry, value: float) -> tuple[Entry, float, float]:

@@ -58,7 +58,7 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 3))
         self.frozen = nn.Dropout(0.5).eval()  # no validation may wake it
-        self.accuracy, self.best = MulticlassAccuracy(3), MaxMetric()
+        self.accuracy, self.f1, self.best = MulticlassAccuracy(3), MulticlassF1Score(3), MaxMetric()
         self.scores = MetricCollection({"f1": MulticlassF1Score(3), "precision": MulticlassPrecision(3)}, prefix="val/")
         self.margins, self.by_name, self.hooks = [], defaultdict(list), []
 
@@ -71,6 +71,8 @@ class Classifier(lightning.LightningModule):
         self.log("train/accuracy", self.accuracy, on_epoch=True)
         self.log_dict({"train/seen": float(len(logits))}, on_step=False, on_epoch=True, reduce_fx="sum")
         self.log("train/worst", loss, on_step=False, on_epoch=True, reduce_fx=torch.max)
+        self.f1(logits, batch[1])
+        self.log("train/f1", self.f1)
         self.by_name["losses"].append(loss.detach())
         return {"loss": loss}
 
@@ -79,6 +81,7 @@ class Classifier(lightning.LightningModule):
 
     def on_train_epoch_end(self):
         self.log("train/median", torch.stack(self.by_name.pop("losses")).median())
+        self.log("train/epochs_f1", self.f1.compute())  # it is logged only by step, and still reset
         self.hooks.append(("epoch's end", sorted(self.trainer.callback_metrics)))
 
     def validation_step(self, batch, batch_idx):
