@@ -75,7 +75,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     sys.argv = [os.fsdecode(reveal(os.fsencode(word))) for word in job.argv] or ["toolkit"]
     os.environ[IN_RANK] = "1"
     if context.removes_hazards:
-        remove_hazards(context.unseeded, context.own_seed)
+        remove_hazards(context.unseeded, context.own_seed, world.device)
     events.alive()
     with _arithmetic(keys.arithmetic, world.device), replaying():
         context.streams.seed("import")

@@ -4,15 +4,14 @@ Such a data set cannot be entered in the middle, so every rank reads all of it a
 """
 
 import copy
-import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from toolkit.core.context import Context
 from toolkit.core.data.loader import Collate, Loader, Sizes, one_thread
+from toolkit.core.hazards.alone import with_variables
 from toolkit.core.tensors import value_digest
 from toolkit.errors import ToolkitError
 from toolkit.protocol.job import TRAIN
@@ -20,6 +19,7 @@ from toolkit.protocol.job import TRAIN
 _END = object()
 _BATCHES_BETWEEN_ANCHORS = 16
 _SAMPLES_COMPARED = 8
+# A library such as WebDataset reads these variables, and would split the stream or refuse to read it.
 _ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
 
 
@@ -141,7 +141,7 @@ class StreamLoader(Loader):
         """The samples of each micro-batch."""
         if self._is_stateful and self._since == _BATCHES_BETWEEN_ANCHORS:
             self._anchor, self._since = self.state_dict(), 0
-        with one_thread(), _as_the_only_rank():
+        with one_thread(), with_variables(_ALONE):
             for _ in range(self._to_skip):
                 self._next_sample()
                 self._context.events.alive()
@@ -170,14 +170,3 @@ class StreamLoader(Loader):
                     f"The stream gave no sample in its epoch {self._epoch + 1}. Check its path and filters."
                 )
             self._epoch, self._offset, self._samples = self._epoch + 1, 0, None
-
-
-@contextmanager
-def _as_the_only_rank() -> Iterator[None]:
-    """A library such as WebDataset reads these variables, and would split the stream or refuse to read it."""
-    usual = {name: os.environ[name] for name in _ALONE if name in os.environ}
-    os.environ.update({name: _ALONE[name] for name in usual})
-    try:
-        yield
-    finally:
-        os.environ.update(usual)
