@@ -9,6 +9,7 @@ from pathlib import Path
 
 from toolkit.record.provenance import hardware
 
+import adapted
 import checks_cost
 import costs
 import memory
@@ -18,18 +19,18 @@ from starting import OURS, PEERS, TOOLS, train
 MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
 TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
-PARTS = ("steps", "sharded", "memory", "bits", "costs", "checks")
+PARTS = ("steps", "sharded", "adapters", "memory", "bits", "costs", "checks")
 SECONDS_A_TURN = 0.2
 # Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
 OUR_FIRST_STEPS = 24
 
 
-def step_times(model, ranks, options, scratch, ours="toolkit", peers=None):
+def step_times(model, ranks, options, scratch, ours="toolkit", peers=None, **task):
     """The contenders take turns, in rotating order, so that a change in the machine's speed meets them all."""
     unsuited = {"over_gloo"} if ranks == 1 else {"one_piece", "over_gloo"} if options.size == "gpu" else {"one_piece"}
     peers = [peer for peer in peers or options.peers if peer not in unsuited]
     tools = [ours, *peers]
-    with starting.players(tools, model, ranks, scratch, size=options.size, clock=options.clock) as players:
+    with starting.players(tools, model, ranks, scratch, size=options.size, clock=options.clock, **task) as players:
         for tool in set(OURS).intersection(tools):
             players[tool].seconds_a_step(OUR_FIRST_STEPS)
         warm = [(each.seconds_a_step(2), each.seconds_a_step(1))[1] for each in players.values()]
@@ -86,6 +87,8 @@ def main():
             print_step_times(options, [ranks for ranks in options.ranks if ranks <= most_ranks], scratch)
         if "sharded" in options.parts and most_ranks > 1:
             print_sharded_step_times(options, min(max(2, *options.ranks), most_ranks), scratch)
+        if "adapters" in options.parts:
+            print_adapters_step_times(options, scratch)
         if "memory" in options.parts:
             print(f"\n{table_row('Backend', 'Rank 0, MB', 'The highest other rank, MB')}\n|---|---|---|")
             for name, first, others in memory.measure(scratch):
@@ -135,6 +138,13 @@ def print_sharded_step_times(options, ranks, scratch):
     for model in (each for each in models if each.removeprefix("deep_") in options.models):
         for row in step_times(model, ranks, options, scratch, "our_fsdp", ["fsdp2"]):
             print(table_row(f"`{model}`", ranks, f"{row['our_ms']:.3g}", ratio_of(row)), flush=True)
+
+
+def print_adapters_step_times(options, scratch):
+    print(f"\n{table_row('Tool and model', 'The adapter, ms', 'The tool, ms', 'Ratio')}\n|---|---|---|---|")
+    for name in adapted.CASES:
+        for row in step_times(name, 1, options, scratch, peers=["its own"], program="adapted.py"):
+            print(table_row(name, f"{row['our_ms']:.3g}", f"{row['their_ms']:.3g}", ratio_of(row)), flush=True)
 
 
 def ratio_of(row):

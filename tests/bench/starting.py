@@ -19,7 +19,7 @@ TOOLS = ("ddp", "accelerate", "lightning")
 # exchange; and toolkit with the exchange that GPUs use, in place of shared memory.
 PEERS = (*TOOLS, "one_piece", "floor", "over_gloo")
 OURS = ("toolkit", "over_gloo", "our_fsdp")
-_DEFAULTS = {"workers": 0, "address": None, "scale": 1, "size": "cpu", "clock": "wall"}
+_DEFAULTS = {"workers": 0, "address": None, "scale": 1, "size": "cpu", "clock": "wall", "program": "contenders.py"}
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, **option
     }
     world = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     seats = [{}] if tool in OURS else [world | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
-    command = [sys.executable, "contenders.py", json.dumps(task)]
+    command = [sys.executable, task["program"], json.dumps(task)]
     environment = rank_environment(ToolkitKeys()) | ({} if tool in OURS else {"MALLOC_MMAP_MAX_": "0"})
     with (own / "log").open("w") as log:
         processes = [
