@@ -42,7 +42,7 @@ _HOMES = {
     "patch_deepspeed_config": "toolkit.config.deepspeed.patch",
     "seed_everything": "toolkit.arithmetic.determinism",
 }
-_ADAPTERS = ("lightning",)
+_ADAPTERS = ("lightning", "transformers")
 
 
 def __getattr__(name: str) -> Any:

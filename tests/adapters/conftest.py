@@ -7,6 +7,14 @@ from harness import toolkit
 _NUMBERS = itertools.count()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def without_telemetry():
+    """Outside CI, TRL reports each trainer to the hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CI", "1")
+        yield
+
+
 @pytest.fixture(scope="module")
 def train(programs, request):
     """Returns the run's folder. With `fault`, the run is struck by that, and resumed with the overrides `resume`."""

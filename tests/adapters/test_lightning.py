@@ -1,29 +1,23 @@
 """`toolkit.lightning`, against Lightning's own Trainer and against itself on other ranks."""
 
-import json
 import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
+from adapters.results import assert_same_weights, refusal, result
 
 from harness import assert_same_run, code_block, long, rows, show, toolkit
 
 PRELOAD = ("lightning", "torchmetrics.classification")
 
 
-def result(run):
-    return json.loads((run / "result.json").read_text())
-
-
 @pytest.mark.parametrize("case", ["plain", "ragged", long("limits"), long("batch_hooks"), long("stream")])
 def test_weights_metrics_and_hooks_are_lightnings(train, case):
     found = result(train("lit.beside_lightning", f"case={case}"))
     ours, theirs = found["ours"], found["theirs"]
-    assert theirs["moved"] > 0.05
-    assert np.abs(np.subtract(ours["weights"], theirs["weights"])).max() < 1e-6
+    assert_same_weights(ours, theirs)
     assert ours["metrics"] == pytest.approx(theirs["metrics"], abs=1e-5)
     assert ours["hooks"] == theirs["hooks"]
 
@@ -79,20 +73,13 @@ def test_a_run_that_ends_on_its_best_weights_verifies(programs, straight):
 
 
 def test_all_that_cannot_be_honoured_is_named_before_the_first_step(programs):
-    message = refused_by(programs, "lit.refused")
+    message = refusal(programs, "lit.refused", PRELOAD)
     for part in (
         *("Meddling.on_before_optimizer_step", "Peeking.on_after_backward", "StochasticWeightAveraging"),
         *("checkpoint.best_metric=val/f1 checkpoint.best_mode=min", "needs precision=bf16", "devices=-1"),
         *("max_epoch is no option", "overfit_batches=2", "max_steps='9'"),
     ):
         assert part in message
-
-
-def refused_by(programs, entry):
-    done = toolkit("train", "base.yaml", f"entry={entry}", "run_dir=refused", cwd=programs, preload=PRELOAD, code=2)
-    assert "Traceback" not in done.output
-    assert not rows(programs / "refused")
-    return done.output
 
 
 @pytest.mark.long
