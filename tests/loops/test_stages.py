@@ -118,3 +118,15 @@ def test_mistakes_are_named(loops):
         assert "The ranks' weights differ" in loops.refused("staged.edited_alone", "nproc=2", f"backend={backend}")
     parent = loops.train("staged.single_steps")
     assert "which is made after a run.steps loop" in loops.refused("staged.replaced", f"init_from={parent}")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_resumes_into_a_later_loop(loops, stage):
+    pytest.importorskip("deepspeed")
+    settings = (loops.recipe("def train(model"), "nproc=2", "backend=deepspeed", f"deepspeed.stage={stage}")
+    straight = loops.train(*settings, into="straight")
+    run = loops.train(*settings, env={"KILL_AT": "15"}, code=1)
+    loops.toolkit("resume", run)
+    assert (rows(run), show(run)["digest"]) == (rows(straight), show(straight)["digest"])
+    assert rows(run)[-1]["loss"] < 0.5 * rows(run)[10]["loss"]

@@ -41,8 +41,9 @@ def test_a_tracked_metric_counts_each_step_once_through_a_resume_and_on_two_rank
     assert programs.result()[1] == 12
 
 
-def test_a_changed_architecture_stops_the_run_in_that_step(programs):
-    assert "By step 3 the loop had added, removed or replaced parameters" in programs.stop_message("forgetful.pruned")
+def test_a_changed_architecture_stops_a_sharded_run_in_that_step(programs):
+    message = programs.stop_message("forgetful.pruned", "backend=fsdp", "nproc=1")
+    assert "By step 3 the loop had added, removed, replaced or resized parameters" in message
 
 
 def test_an_iterator_stops_the_run_with_its_line(programs):

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
+from operator import is_not
 from typing import Any
 
 from torch import nn
@@ -24,7 +26,7 @@ from toolkit.parallel.resources import Resources
 from toolkit.parallel.world import World
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import Job
-from toolkit.system.pytorch import buffer_table
+from toolkit.system.pytorch import buffer_table, tables_of_parts
 
 
 class Context:
@@ -37,6 +39,10 @@ class Context:
         self.buffers = Buffers()
         # The learners' models and the tracked modules.
         self.modules: dict[str, nn.Module] = {}
+        # Their parameters by the same names, the tables in which they keep those and their layers, and what those held.
+        self._weights: dict[str, list[nn.Parameter]] = {}
+        self._tables: list[dict[str, Any]] = []
+        self._parts: list[Any] = []
         self.own_code = OwnCode(self.keys.entry)
         self.unseeded = Unseeded(self.streams, self.own_code, world.size)
         self.own_seed = OwnSeed(self.streams, self.own_code)
@@ -76,6 +82,19 @@ class Context:
             batch_sizes=lambda: self.batch_sizes,
             is_checked=lambda count: is_watched(count) or self.is_last_step,
         )
+
+    def follow_weights(self) -> dict[str, list[nn.Parameter]]:
+        """Each module's parameters. They are listed anew if a parameter or a layer has come or gone."""
+        parts = list(chain.from_iterable(map(dict.values, self._tables)))
+        if len(parts) != len(self._parts) or any(map(is_not, parts, self._parts)):
+            self.list_weights()
+        return self._weights
+
+    def list_weights(self) -> None:
+        self._weights = {name: list(each.parameters()) for name, each in self.modules.items()}
+        self._tables = [table for each in self.modules.values() for table in tables_of_parts(each)]
+        self._parts = list(chain.from_iterable(map(dict.values, self._tables)))
+        self.buffers.watch(self.modules)
 
     def model_tensors(self) -> dict[int, Any]:
         """The weights and persistent buffers of `modules`, by id."""

@@ -233,6 +233,12 @@ def _buffers() -> bool:
     return list(buffer_table(module)) == ["saved", "unsaved"] and unsaved_buffers(module) == {"unsaved"}
 
 
+def tables_of_parts(model: nn.Module) -> list[dict[str, Any]]:
+    """Those of its parameters and layers, at any depth. TorchScript's are no dicts, and cannot change."""
+    tables = (vars(each).get(name) for each in model.modules() for name in (PARAMETERS, SUBMODULES))
+    return [each for each in tables if isinstance(each, dict)]
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own table. The public methods skip a buffer that is None."""
     try:

@@ -23,24 +23,18 @@ class Fingerprint:
         self._is_plain = context.job.format.has_plain_fingerprint
         # For a module, its frozen weights' checksum at the last fixed step, and whether it had changed by then.
         self.readings: dict[str, tuple[int, bool]] = {}
-        self._trained: dict[str, list[nn.Parameter]] = {}
 
     def take(self, shards: dict[int, Shard]) -> str | None:
         """Of the weights of the learners and the tracked modules; None if there are none."""
         context = self._context
-        tracked = {name: list(each.parameters()) for name, each in context.modules.items() if name not in self._trained}
-        if not (models := self._trained | tracked):
+        weights = context.follow_weights()
+        if not (models := {name: weights[name] for name in self._learners} | weights):  # the learners' come first
             return None
         if self._is_plain:
             sums = [plain_sums(context.world, _sources(each, shards)) for each in models.values()]
         else:
             sums = self._checksums(models, shards)
         return hashlib.blake2b(repr(sums).encode(), digest_size=8).hexdigest()
-
-    def begin_loop(self) -> None:
-        """The weights are listed once: a loop that replaces one is stopped before its next checkpoint."""
-        self._trained = {name: list(self._context.modules[name].parameters()) for name in self._learners}
-        self.readings = {}
 
     def _checksums(self, models: dict[str, list[nn.Parameter]], shards: dict[int, Shard]) -> list[list[int]]:
         """For each model one, and a second for its frozen weights if they are large."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.config.secrets.hiding import reveal
+from toolkit.core.checkpoint.architecture import resize
 from toolkit.core.checkpoint.changed_settings import Merge, outline
 from toolkit.core.checkpoint.packing import map_text, refill, unpack
 from toolkit.core.checkpoint.saved_module import buffers_of, make_room_for_buffers, modes_of, restore_module
@@ -18,6 +19,7 @@ from toolkit.core.context import Context
 from toolkit.core.tensors import with_strides
 from toolkit.core.update.learner import Learner
 from toolkit.core.variables.carried import Carried
+from toolkit.core.variables.weights import layout_of
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.parallel.shards import Shard
 from toolkit.protocol.job import TRAIN
@@ -53,6 +55,10 @@ class Restore:
             )
         set_up_may_differ = self._merge is not None or not self._training
         put_variables_back = state.variables.find(*self._variables(), set_up_may_differ)
+        if self._found.reshaped:  # they tell which layer has which parameter
+            put_variables_back(0)
+        for name, layouts in self._found.reshaped.items():
+            resize(state.modules[name], layouts)
         shards = self._modules()
         if self._training:
             if not self._prefix:
@@ -76,8 +82,25 @@ class Restore:
         """For the code after the loop, which may have put the models in eval mode. Returns their step."""
         for name, module in self._state.modules.items():
             self._saved["modules"][name] |= {"training": modes_of(module), "requires_grad": []}
-        self._modules()
+            self._resize_to_the_file(name, module)
+        try:
+            self._modules()
+        except ToolkitError as error:
+            raise ToolkitError(
+                f"run.load_best cannot load step {self.progress.step}, since the loop has added or removed parameters "
+                "since then. To evaluate that step, use toolkit eval."
+            ) from error
         return self.progress.step
+
+    def _resize_to_the_file(self, name: str, module: nn.Module) -> None:
+        """Without the loop's variables, the model keeps the layers that it has."""
+        if self._context.sharder and name in self._state.learners:
+            return
+        stored, layouts = read_tensors(self._checkpoint.tensor_files(self._prefix + name)), {}
+        for key, each in module.named_parameters():
+            if key in stored and stored[key].shape != each.shape:
+                layouts[key] = self._found.reshaped.get(name, {}).get(key) or layout_of(stored[key])
+        resize(module, layouts)
 
     def _heed_changes(self) -> None:
         """The end of an earlier loop goes by the latest settings and seed, so that every start comes to one state."""
@@ -111,7 +134,7 @@ class Restore:
         if self._merge:
             weights = self._merge(name, self._earlier.buffers.get(name), buffers_of(module), weights)
         make_room_for_buffers(module, weights, self._found.buffers.get(name, []), self._context.world.device)
-        if not self._training:
+        if not self._training and name not in self._found.reshaped:
             # A set-up that calls model.eval() for an evaluation alone has its way. Modules begin in training mode.
             first = self._earlier.modes.get(name) or [True] * len(rest["training"])
             modes = zip(first, modes_of(module), rest["training"], strict=False)

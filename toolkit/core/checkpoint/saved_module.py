@@ -12,7 +12,7 @@ from toolkit.core.checkpoint.layout import Source
 from toolkit.core.checkpoint.tensor_files import is_storable
 from toolkit.core.tensors import inner_tensors
 from toolkit.core.update.buffers import persistent_buffers
-from toolkit.errors import ToolkitError, abbreviate
+from toolkit.errors import ToolkitError
 from toolkit.parallel.shards import Shard
 from toolkit.system.pytorch import buffer_table
 
@@ -137,28 +137,3 @@ def _copying_into_shards(module: nn.Module, shards: dict[int, Shard], rank: int)
     finally:
         for parameter in sharded:
             del vars(parameter)["copy_"]
-
-
-class Architecture:
-    """A resume builds the model anew, so the loop must leave its parameters as the set-up made them."""
-
-    def __init__(self, name: str, module: nn.Module, is_trained: bool) -> None:
-        self._name, self._module = name, module
-        # An optimizer goes on holding a parameter that was replaced.
-        self._held = list(module.parameters()) if is_trained else []
-        self._first = self._describe()
-
-    def check(self, step: int) -> None:
-        if differing := sorted({name for name, *_ in self._first ^ self._describe()}):
-            raise ToolkitError(
-                f"By step {step} the loop had added, removed or replaced parameters of '{self._name}' "
-                f"({abbreviate(differing, 3)}), so no checkpoint would fit the model that the set-up makes. Give the "
-                "model its final form before the loop, and change only values there. To prune, call "
-                "prune.identity before the loop."
-            )
-
-    def _describe(self) -> set[tuple[Any, ...]]:
-        return {
-            (name, each.shape, each.dtype, id(each) if self._held else None)
-            for name, each in self._module.named_parameters()
-        }

@@ -6,6 +6,7 @@ from typing import Any
 from omegaconf import Node
 from torch import Tensor, nn
 
+from toolkit.core.checkpoint.architecture import Architecture
 from toolkit.core.checkpoint.captured import Captured, is_finite
 from toolkit.core.checkpoint.changed_settings import outline
 from toolkit.core.checkpoint.fingerprint import Fingerprint
@@ -15,7 +16,6 @@ from toolkit.core.checkpoint.kept import KeptValues
 from toolkit.core.checkpoint.layout import Source
 from toolkit.core.checkpoint.packing import objects_in, pack
 from toolkit.core.checkpoint.saved_module import (
-    Architecture,
     buffers_of,
     modes_of,
     split_state,
@@ -69,6 +69,8 @@ class LoopChanges:
     # For each learner, the names of its groups' parameters; for each module, those of its buffers.
     groups: dict[str, Any] = field(default_factory=dict)
     buffers: dict[str, list[str]] = field(default_factory=dict)
+    # For each module whose parameters the loop has changed, the layouts of those that it has added or resized.
+    reshaped: dict[str, Any] = field(default_factory=dict)
     loaders: list[Any] = field(default_factory=list)
     loader_sizes: list[Any] = field(default_factory=list)
     frozen_readings: dict[str, Any] = field(default_factory=dict)
@@ -118,7 +120,7 @@ class RunState:
             self.modules[name] = uncompiled(thing)
             if name not in self.learners:
                 load_initial_weights(self._context, name, thing)
-            self._context.buffers.watch(name, self.modules[name])
+            self._context.list_weights()
         elif isinstance(thing, dict) or (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
             pack(state_of(thing), name, {})  # what cannot be saved should fail now, not at the first checkpoint
             self.tracked[name] = thing
@@ -133,17 +135,18 @@ class RunState:
         self.tracked.pop(name, None)
         if learner := self.learners.pop(name, None):
             learner.backend.drop_gradients()
-        if self.modules.pop(name, None) is not None:
-            self._context.buffers.watch_only(self.modules)
+        self.modules.pop(name, None)
+        self._context.list_weights()
 
     def end_set_up(self, first_step: int, is_restored: bool) -> None:
         """Note how things stand before a loop's first step or its restore."""
         if self._context.loops_begun == 1:
             require_a_shared_name(self._context)
         else:  # the code between two loops may have changed the models in any way
-            self._context.buffers.watch_only(self.modules)
+            self._context.buffers.forget()
         self.first_step, self._earlier_names = first_step, {*self.modules, *self.tracked}
-        self.fingerprints.begin_loop()
+        self._context.list_weights()
+        self.fingerprints.readings = {}
         for loader in self.loaders:
             loader.end_set_up()
         self.variables = Variables(self._context, self._registered())
@@ -155,7 +158,11 @@ class RunState:
                 self.prepare_to_save()
         if self._context.world.rank:
             return
-        self._architectures = [Architecture(name, each, name in self.learners) for name, each in self.modules.items()]
+        sharded_by = job.keys.backend if job.keys.backend in ("fsdp", "deepspeed") else None
+        self._architectures = [
+            Architecture(name, each, sharded_by if name in self.learners else None)
+            for name, each in self.modules.items()
+        ]
         self._set_up = SetUp(
             seed=self._context.keys.seed,
             learners={name: outline(learner.settings()) for name, learner in self.learners.items()},
@@ -180,8 +187,7 @@ class RunState:
 
     def refuse_what_cannot_be_saved(self, step: int) -> None:
         """Now, and not only at a checkpoint that may be hours away."""
-        for architecture in self._architectures:
-            architecture.check(step)
+        self._changed_architectures(step)
         self.variables.check()
 
     def fingerprint(self) -> str | None:
@@ -189,8 +195,7 @@ class RunState:
 
     def capture(self, progress: Progress) -> Captured | None:
         """Every rank must call this. Only rank 0 gets the copy."""
-        for architecture in self._architectures:
-            architecture.check(progress.step)
+        reshaped = {each.name: each.layouts() for each in self._changed_architectures(progress.step)}
         tensors: dict[str, Source] = {}
         learners = pack({name: learner.state_dict() for name, learner in self.learners.items()}, "learners", tensors)
         equal = [each for each in tensors.values() if isinstance(each, Tensor) and each.dim()]
@@ -206,7 +211,9 @@ class RunState:
         carried = self._carried()
         if self._context.world.rank == 0:
             contents.tensors.update({TRAINING_STATE: tensors} | {name: own for name, (own, _) in modules.items()})
-            self._complete(contents, progress, learners, {name: rest for name, (_, rest) in modules.items()}, carried)
+            self._complete(
+                contents, progress, learners, {name: rest for name, (_, rest) in modules.items()}, carried, reshaped
+            )
         return self._saver.capture(progress.step, sharded, equal, contents)
 
     def wait_for_rank_zero(self) -> None:
@@ -215,6 +222,12 @@ class RunState:
     def weight_shards(self) -> dict[int, Shard]:
         """By a parameter's id. All ranks must call it."""
         return {key: shard for each in self.learners.values() for key, shard in each.backend.weight_shards().items()}
+
+    def _changed_architectures(self, step: int) -> list[Architecture]:
+        changed = [each for each in self._architectures if each.check(step)]
+        for name in self.learners.keys() & {each.name for each in changed}:
+            self.learners[name].refuse_stale_parameters()
+        return changed
 
     def _carried(self) -> list[_Captured]:
         if self._context.keys.per_rank:
@@ -275,7 +288,13 @@ class RunState:
         return set(finite).difference(*others)
 
     def _complete(
-        self, contents: Contents, progress: Progress, learners: Any, modules: dict[str, Any], carried: list[_Captured]
+        self,
+        contents: Contents,
+        progress: Progress,
+        learners: Any,
+        modules: dict[str, Any],
+        carried: list[_Captured],
+        reshaped: dict[str, Any],
     ) -> None:
         """Add what rank 0 alone has a say in."""
         files = contents.tensors
@@ -292,6 +311,7 @@ class RunState:
             [vars(each) for each, _ in carried],
             groups={name: learner.group_members() for name, learner in self.learners.items()},
             buffers={name: list(buffers_of(module)) for name, module in self.modules.items()},
+            reshaped=reshaped,
             loaders=pack([loader.notes() for loader in self.loaders], "loaders", files[LOOP_VARIABLES]),
             loader_sizes=[loader.resized() for loader in self.loaders],
             frozen_readings=dict(self.fingerprints.readings),

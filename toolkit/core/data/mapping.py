@@ -29,6 +29,7 @@ class Mapped(Work):
         batch_size: int | None,
         collate: Collate | None,
     ) -> None:
+        context.follow_weights()
         count, self._item_at = _numbered(items, batch_size, collate)
         super().__init__(context, MAP, site, {"self": function}, count)
         self._key, self._function, self._items = key, function, items

@@ -1,7 +1,7 @@
 """Keep buffers (BatchNorm's statistics, spectral norm's vectors) free of how the work is spread over ranks."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,16 +34,16 @@ class Buffers:
     def __bool__(self) -> bool:
         return bool(self.slots)
 
-    def watch(self, name: str, model: nn.Module) -> None:
-        for path, module in model.named_modules(prefix=name):
-            self._all |= _slots_of(module, path, is_registered=True)
+    def watch(self, models: dict[str, nn.Module]) -> None:
+        """A layer that has left them may still be run, so it counts as adopted."""
+        self._all = {key: replace(slot, is_registered=False) for key, slot in self._all.items()}
+        for name, model in models.items():
+            for path, module in model.named_modules(prefix=name):
+                self._all |= _slots_of(module, path, is_registered=True)
         self.refresh()
 
-    def watch_only(self, models: dict[str, nn.Module]) -> None:
-        """Any others are adopted anew if a loss reaches them."""
+    def forget(self) -> None:
         self._all, self.slots = {}, []
-        for name, model in models.items():
-            self.watch(name, model)
 
     def adopt(self, reached: Snapshot, world: World) -> None:
         """Those of modules that the run was not given, and which a loss can reach on every rank."""

@@ -65,6 +65,7 @@ class Learner:
         self.outputs: list[Any] = []
         self.after_update: Callable[[], None] | None = None
         self._made_with = (model, self.optimizer)
+        self._weights: list[nn.Parameter] = []
         # It keys the random streams, and a later loop's learner may take the name of an earlier one.
         self._site = f"{name} {context.loops_begun + 1}" if context.loops_begun else name
 
@@ -89,7 +90,7 @@ class Learner:
         self._refuse_misuse(weight, combine)
         context, scale = self._context, self._loss_scale.value if self._loss_scale else None
         functions = {"self": loss_fn, "combine": combine}
-        self.backend.line_up_groups()
+        self._follow_parameters()
         if self._takes_a_closure:
             return self._update_with_closure(partial(self._line_up, functions, batch, weight))
         micro_batches = self._line_up(functions, batch, weight)
@@ -100,6 +101,27 @@ class Learner:
             )  # one that adds noise adds the same on all ranks
             applied = self.backend.step(scale)
         return metrics | self._count_update(overflowed=applied is None) | (applied or {})
+
+    def _follow_parameters(self) -> None:
+        """The loop may have given the model or the optimizer other ones."""
+        earlier, self._weights = self._weights, self._context.follow_weights()[self.name]
+        if has_others := self._weights is not earlier and list(map(id, self._weights)) != list(map(id, earlier)):
+            self.refuse_stale_parameters()
+        self.backend.line_up_groups(anew=has_others)
+
+    def refuse_stale_parameters(self) -> None:
+        own, held = (
+            set(map(id, self.model.parameters())),
+            {id(each) for group in self.backend.groups() for each in group},
+        )
+        # DeepSpeed keeps state for flat tensors of its own.
+        with_state = () if self._context.keys.backend == "deepspeed" else self.optimizer.state
+        if not (held <= own and held.issuperset(id(each) for each in with_state if isinstance(each, torch.Tensor))):
+            raise ToolkitError(
+                f"The optimizer of '{self.name}' holds a parameter, or state for one, that its model no longer has. "
+                "Put the new parameter in the old one's place in optimizer.param_groups, and move or delete the old "
+                f"one's entry in optimizer.state.{self._context.own_code.here()}"
+            )
 
     def _line_up(self, functions: dict[str, Any], batch: Any, weight: WeightFunction | None) -> MicroBatches:
         kind = CombinedMicroBatches if functions["combine"] else MicroBatches

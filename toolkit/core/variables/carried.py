@@ -35,6 +35,7 @@ from toolkit.core.variables.parts import (
     put,
 )
 from toolkit.core.variables.snapshot import Change, Snapshot
+from toolkit.core.variables.weights import Either, Layout, Weights, empty, layout_of
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.protocol.job import TRAIN
 from toolkit.system.bytecode import needed_variables, variables_set_in_loop
@@ -70,6 +71,8 @@ class Carried:
     # What changed and could not be saved, each with the type that stood in the way.
     unsaved: dict[str, str] = field(default_factory=dict)
     first_uses: list[dict[str, Any]] = field(default_factory=list)
+    # Those that the loop has made. The graph refers to them by name, and their models' files have the values.
+    weights: dict[str, Layout] = field(default_factory=dict)
 
 
 class Variables:
@@ -84,6 +87,7 @@ class Variables:
         self._hide = Secrets.named_by(context.job.config).hide_in_bytes
         self._named: set[str] = set()
         self._first_uses: list[FirstUse] = []
+        self._weights = Weights(context.modules)
         is_watched = context.world.rank == 0 or context.keys.per_rank
         self.snapshot = Snapshot(self._own, self._roots if is_watched else {}, registered.saved_objects)
 
@@ -120,10 +124,12 @@ class Variables:
         others = [type(each).__name__ for each in self._wrappers if not _counts_steps(each)]
         unsaved = {"the for line": others[0]} if others else {}
         changes = self._without_handles(self.changes(quickly=False))
+        changes += [Change(each, CONTENTS, WHOLE, None, None) for each in self._weights.departed()]
+        new = self._weights.new(self.snapshot)
         while True:
             spell = self.snapshot.spell if len(changes) <= _MOST_SPELLED else self._variable_of
             roots: list[Any] = [each for change in changes for each in (spell(change), self._entry(change).stored())]
-            encoder = Encoder(roots, self.snapshot, self._loops, self._hide)
+            encoder = Encoder(roots, self.snapshot, self._loops, self._hide, new)
             if not encoder.refused:
                 break
             for place, cause in encoder.refused.items():
@@ -142,7 +148,8 @@ class Variables:
         for use in self._first_uses:
             use.variables = dict(use.variables.items() & now.items())
         self._first_uses = [each for each in self._first_uses if each.variables]
-        return Carried(graph, unsaved, list(map(vars, self._first_uses))), tensors
+        layouts = {name: layout_of(each) for name, each in new.items()}
+        return Carried(graph, unsaved, list(map(vars, self._first_uses)), layouts), tensors
 
     def find(
         self, stored: Carried | list[Any], tensors: dict[str, Tensor], may_differ: bool
@@ -158,7 +165,7 @@ class Variables:
             if entry is ABSENT or type(entry.holder).__name__ != entry.kind:
                 lost.append(name)
             # The checkpoint has the weights themselves. Sharding may have cut the saved view off from them.
-            elif entry.side == CONTENTS and any(lies_within(entry.holder, each) for each in weights):
+            elif entry.side == CONTENTS and _is_a_view_of_any(entry.holder, weights):
                 continue
             elif not ((entry.is_cache and job.has_other_inputs) or (may_differ and self._is_outdated(name, entry))):
                 found.append((name, entry))
@@ -196,11 +203,14 @@ class Variables:
     def digest(self, change: Change, without: tuple[type, ...]) -> int:
         is_in_place = change.side == CONTENTS and not has_advanced(change)
         value = contents_of(change.holder) if is_in_place else change.new
-        return digest(value, self._own, without, self.snapshot, anywhere=self._context.keys.is_portable)
+        # A step's fingerprint covers new weights, and their gradients do not come through a resume.
+        known = Either(self.snapshot, {id(each) for own in self._context.follow_weights().values() for each in own})
+        return digest(value, self._own, without, known, anywhere=self._context.keys.is_portable)
 
     def _read(self, stored: Carried | list[Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, Any]]:
-        children: dict[int, dict[Any, Any]] = {id(None): self._roots}
-        device = self._context.world.device
+        device, layouts = self._context.world.device, stored.weights if isinstance(stored, Carried) else {}
+        new = {name: nn.Parameter(empty(each, device), requires_grad=False) for name, each in layouts.items()}
+        children: dict[int, dict[Any, Any]] = {id(None): self._roots | new}
 
         def child_of(holder: Any, step: Any) -> Any:
             if id(holder) not in children:
@@ -297,6 +307,11 @@ class Variables:
 
 def _describe(unsaved: dict[str, str]) -> str:
     return abbreviate(f"'{name}' ({kind})" for name, kind in unsaved.items())
+
+
+def _is_a_view_of_any(tensor: Any, weights: list[nn.Parameter]) -> bool:
+    """A weight itself is saved as a variable only if it has left its model."""
+    return not any(tensor is each for each in weights) and any(lies_within(tensor, each) for each in weights)
 
 
 def _is_plain(tensor: Any) -> bool:

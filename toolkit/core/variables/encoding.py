@@ -9,7 +9,7 @@ import weakref
 import zlib
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from itertools import chain
 from types import CellType, CodeType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType, NoneType
@@ -63,7 +63,15 @@ class ByValue(NamedTuple):
 class Encoder:
     """Packs `roots`. If some hold an object that cannot be made again, `refused` has it under the root's number."""
 
-    def __init__(self, roots: list[Any], known: Snapshot, loops: dict[FrameType, int], hide: Callable[[bytes], bytes]):
+    def __init__(
+        self,
+        roots: list[Any],
+        known: Snapshot,
+        loops: dict[FrameType, int],
+        hide: Callable[[bytes], bytes],
+        given: Mapping[str, Any] = MappingProxyType({}),
+    ):
+        """The decoder will be `given` these objects by name, beside the roots of `known`."""
         self._known, self._own, self._loops, self._hide = known, known.own, loops, hide
         self.tensors: dict[str, Tensor] = {}
         self._things: list[Any] = [roots]
@@ -71,8 +79,9 @@ class Encoder:
         self._forms: dict[Form, int] = {}
         self._json: dict[tuple[type, Any], int] = {}
         self._singletons: dict[str, dict[int, str]] = {}
+        self._given = {id(each): number for number, each in enumerate(given.values())}
         self._paths: dict[int, int] = {}
-        self._steps: list[tuple[int, str | int]] = []
+        self._steps: list[tuple[int, str | int]] = [(-1, name) for name in given]
         self._bytes, self._floats = bytearray(), array("d")
         self._form_numbers, self._lengths, self._parts = array("q"), array("q"), array("q")
         self._unsavable: list[int] = []
@@ -121,6 +130,8 @@ class Encoder:
         kind: Any = type(thing)
         if id(thing) in _SINGLETONS:
             return ("global", _SINGLETONS[id(thing)]), ()
+        if id(thing) in self._given:
+            return ("known",), [self._given[id(thing)]]
         if thing in self._known and (path := self._path_to(thing)) is not None:
             return ("known",), [path]
         if kind is np.ndarray or issubclass(kind, np.generic):

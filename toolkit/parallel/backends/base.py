@@ -185,10 +185,10 @@ class Backend(ABC):
     def groups(self) -> list[list[nn.Parameter]]:
         return self._stepper.groups()
 
-    def line_up_groups(self) -> None:
+    def line_up_groups(self, anew: bool) -> None:
         """Before each update, since the loop may add parameters. Ranks pair gradients and state by their order."""
         sizes = list(map(len, self.groups()))
-        if sizes == self._group_sizes or not self._resources.sorts_groups:
+        if (sizes == self._group_sizes and not anew) or not self._resources.sorts_groups:
             return
         self._resources.require_all_ranks(UPDATE)
         self._group_sizes = sizes

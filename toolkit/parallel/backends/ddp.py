@@ -24,7 +24,7 @@ class DdpReducer:
         self._model, self._world = parts.model, parts.resources.world
         self._parameters: list[nn.Parameter] = []
         self._wrapper: DistributedDataParallel | None = None
-        self._wrapped: tuple[bool, ...] = ()
+        self._wrapped: object = None
 
     def backward(self, micro_batches: MicroBatches, scale: float, parameters: list[nn.Parameter]) -> None:
         self._parameters = parameters
@@ -47,9 +47,10 @@ class DdpReducer:
         return self._world.gather("an update's metrics", own), measured
 
     def _wrap(self) -> DistributedDataParallel:
-        trainable = tuple(each.requires_grad for each in self._model.parameters())
-        if self._wrapper is None or trainable != self._wrapped:
-            self._wrapper, self._wrapped = None, trainable  # the old one's hooks must go first
+        # The wrapper holds the parameters, so their ids stay theirs.
+        layout = [(id(each), each.shape, each.requires_grad) for each in self._model.parameters()]
+        if self._wrapper is None or layout != self._wrapped:
+            self._wrapper, self._wrapped = None, layout  # the old one's hooks must go first
             # Its successor, forward_sync_buffers, is not in torch 2.11.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             self._wrapper = DistributedDataParallel(

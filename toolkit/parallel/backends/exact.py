@@ -30,6 +30,7 @@ class TreeReducer:
     def __init__(self, parts: Parts) -> None:
         self._model, self._world = parts.model, parts.resources.world
         self._sum: TreeSum | None = None
+        self._layout: object = None
 
     def backward(self, micro_batches: MicroBatches, scale: float, parameters: list[nn.Parameter]) -> None:
         def backward(index: int) -> None:
@@ -37,8 +38,9 @@ class TreeReducer:
             if loss is not None and loss.requires_grad:
                 loss.backward()
 
-        layout = (micro_batches.count, [id(each) for each in parameters])
-        if self._sum is None or layout != (self._sum.count, [id(each) for each in self._sum.parameters]):
+        layout = micro_batches.count, list(map(id, parameters)), list(map(Tensor.size, parameters))
+        if self._sum is None or layout != self._layout:
+            self._layout = layout
             self._sum = TreeSum(parameters, micro_batches.count, self._world)
         self._sum.add_own(backward)
 

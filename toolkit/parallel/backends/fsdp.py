@@ -47,7 +47,10 @@ class FsdpBackend(Backend):
             models = list(self._resources.modules.values())
             refuse_unknown_classes(self._resources.job.keys.fsdp_blocks or [], models)
         if any(id(each) not in self._shards for each in self._stepper.parameters()):
-            raise ToolkitError(f"The optimizer of '{self._name}' has gained a parameter that its model did not have.")
+            raise ToolkitError(
+                f"The optimizer of '{self._name}' has gained a parameter that its model did not have, which "
+                "backend=fsdp cannot follow. Use backend=exact, or make a new learner between two run.steps loops."
+            )
         self.drop_gradients()
         self._sharder.listen_for_gradients()
         self._rounds = Rounds(self._sharder, self._world, self._stepper.trainable(), micro_batches.count)
