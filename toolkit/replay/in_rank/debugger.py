@@ -26,7 +26,9 @@ class Debugger(pdb.Pdb):
         """`frame` is running now, or has called what is."""
         self.is_seeking, self._stand_in = True, or_in
         self.set_trace(frame)
-        self.set_step()  # since Python 3.13, set_trace stops within the line
+        self.set_step()
+        while frame:  # since Python 3.13, set_trace also stops within a line
+            frame.f_trace_opcodes, frame = False, frame.f_back
 
     def examine(self, error: BaseException) -> None:
         self.is_seeking = False
