@@ -46,7 +46,7 @@ _MODULES = [
     *("toolkit.replay.image", "toolkit.script.replaying", "toolkit.config.secrets.files", "toolkit.trackers.feed"),
     *("numpy.ctypeslib", "pydantic.dataclasses"),
 ]
-_READ_AT_THE_START = re.compile(r"(PYTHON|MKL|OMP|TORCH_(?!EXTENSIONS_DIR)|DS_|LC_|LANG|HOME|XDG|CUDA|LD_).*")
+_READ_AT_THE_START = re.compile(r"(PYTHON|ATEN|MKL|OMP|TORCH_(?!EXTENSIONS_DIR)|DS_|LC_|LANG|HOME|XDG|CUDA|LD_).*")
 _CHOOSES_KERNELS = re.compile(rf"{AFFECTS_BITS.pattern}|\w+_NUM_THREADS")
 _USUAL_ENVIRONMENT = dict(os.environ)
 _SERVERS_ENVIRONMENT = rank_environment(ToolkitKeys()) | {"DS_ACCELERATOR": "cpu"}

@@ -4,6 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from toolkit.arithmetic.portable.install import portable_arithmetic
 from toolkit.experiments.ppo_sentiment.prompts import BUILT_IN
 
 
@@ -13,7 +14,12 @@ def save_tiny_models(folder):
     bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     bpe.train_from_iterator(BUILT_IN, trainers.BpeTrainer(vocab_size=70, special_tokens=["?"], show_progress=False))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, pad_token="?")
-    torch.manual_seed(0)
+    with portable_arithmetic(torch.device("cpu")), torch.random.fork_rng([]):  # the same weights on any machine
+        torch.default_generator.manual_seed(0)
+        _save_networks(folder, tokenizer)
+
+
+def _save_networks(folder, tokenizer):
     shape = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
     policy = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, **shape))
     with torch.no_grad():

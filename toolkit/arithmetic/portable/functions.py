@@ -1,18 +1,19 @@
 """Functions such as exp, correctly rounded. There is one such value, so every processor must give it.
 
 A float64 library is a few units of its last place off, which decides the float32 for all but about one input in
-ten million. mpmath decides those, and every value of a float64 function.
+ten million. mpmath decides those, and the values of float64 functions that have no series here.
 """
 
 import logging
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.arithmetic.portable.series import SERIES
 from toolkit.arithmetic.portable.table import Takes, kernel, natively
 
 # It takes mpmath's context, and the arguments.
@@ -70,9 +71,17 @@ def _context() -> Any:
 @cache
 def _say_the_cost() -> None:
     logging.getLogger("toolkit").warning(
-        "With arithmetic=portable, functions such as exp of a float64 tensor, and lgamma, digamma and erfinv of any, "
-        "are worked out one value at a time. That is slow for a large tensor, so use float32 where you can."
+        "With arithmetic=portable, lgamma, digamma and erfinv are worked out one value at a time, and so are a float64 "
+        "tensor's functions other than exp, log, sin, cos and sqrt. That is slow for a large tensor."
     )
+
+
+def _with_series(name: str, rounded: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    if values.dtype != torch.float64:
+        return rounded(values)
+    series, low, high = SERIES[name]
+    is_beyond = ~((values > low) & (values < high))
+    return series(values.masked_fill(is_beyond, 1)).masked_scatter_(is_beyond, rounded(values[is_beyond]))
 
 
 def _named(name: str) -> Slow:
@@ -89,7 +98,7 @@ _FUNCTIONS = {name: correctly_rounded(getattr(Tensor, f"{name}_"), _named(name))
     "erfinv": correctly_rounded(Tensor.erfinv_, _named("erfinv"), is_accurate=False),
 }
 for _name, _function in _FUNCTIONS.items():
-    kernel(_name, Takes.NUMBERS)(_function)
+    kernel(_name, Takes.NUMBERS)(partial(_with_series, _name, _function) if _name in SERIES else _function)
 
 softplus = correctly_rounded(lambda x: x.exp_().log1p_(), lambda context, x: context.log1p(context.exp(x)))
 _power = correctly_rounded(torch.pow, _named("power"))

@@ -114,7 +114,7 @@ def fold(columns: Tensor, sides: list[int], *window: list[int]) -> Tensor:
     places = aten.im2col(numbers, *window).long()
     terms = columns.unflatten(-2, (-1, len(places))).flatten(-2)
     sums = terms.new_zeros(*terms.shape[:-1], math.prod(sides) + 1).index_add_(-1, places.flatten(), terms)
-    return sums[..., 1:].contiguous().view(*sums.shape[:-1], *sides)
+    return torch.unflatten(sums[..., 1:], -1, sides).contiguous()
 
 
 kernel("put")(indexing.put)

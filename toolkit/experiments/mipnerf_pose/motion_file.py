@@ -58,7 +58,7 @@ def read_motion(path: Path) -> Motion:
     rest_matrices, matrices = arrays["rest_matrixs"][kept], arrays["pose_matrixs"][:, kept]
     for key, stack in (("rest_matrixs", rest_matrices), ("pose_matrixs", matrices)):
         is_affine = stack[..., 3, :].allclose(stack.new_tensor([0, 0, 0, 1]), atol=TOLERANCE)
-        if not is_affine or (torch.linalg.matrix_rank(stack) < 4).any():
+        if not is_affine or (np.linalg.matrix_rank(stack.numpy()) < 4).any():
             raise ToolkitError(
                 f"{path}: each matrix of '{key}' must be invertible and have the last row [0, 0, 0, 1]. "
                 "Export bone-to-world matrices, and transpose them if the translation is in the last row."

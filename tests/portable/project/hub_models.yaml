@@ -1,0 +1,2 @@
+entry: hub_models.main
+steps: 5

@@ -1,0 +1,2 @@
+entry: zoo.main
+steps: 5
