@@ -89,13 +89,6 @@ def binary_cross_entropy_of_logits(
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
-@kernel("kl_div", Takes.GRAPH)
-def divergence(log_probs: Tensor, target: Tensor, reduction: int = MEAN, *, log_target: bool = False) -> Tensor:
-    if log_target:
-        return _reduced(target.exp() * (target - log_probs), reduction)
-    return _reduced(target * (target.masked_fill(target == 0, 1).log() - log_probs), reduction)
-
-
 @kernel("nll_loss_forward nll_loss2d_forward")
 def negative_log_likelihood(
     log_probs: Tensor, targets: Tensor, weight: Tensor | None, reduction: int, ignored: int

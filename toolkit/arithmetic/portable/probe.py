@@ -37,10 +37,11 @@ def results_of(sample: Sample, t: Inputs) -> list[Tensor]:
     """Its outputs, and then the gradients of its inputs."""
     with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         outputs, inputs = _tensors(sample(t)), list(t.made)
-        tracked = [each for each in outputs if each.requires_grad]
+        # With a term of its own, an input's gradient shows in which order torch adds the others.
+        tracked = [each for each in outputs + inputs if each.requires_grad]
         pulls = [t(*each.shape).detach().to(each.dtype) for each in tracked]
-        gradients = torch.autograd.grad(tracked, inputs, pulls, allow_unused=True) if tracked else ()
-    return [each.detach().cpu() for each in (*outputs, *gradients) if each is not None]
+        gradients = torch.autograd.grad(tracked, inputs, pulls) if inputs else ()
+    return [each.detach().cpu() for each in (*outputs, *gradients)]
 
 
 def hashes(device: torch.device) -> dict[str, str]:
