@@ -19,7 +19,7 @@ from starting import OURS, PEERS, TOOLS, train
 MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
 TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
-PARTS = ("steps", "sharded", "adapters", "memory", "bits", "costs", "checks")
+PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks")
 SECONDS_A_TURN = 0.2
 # Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
 OUR_FIRST_STEPS = 24
@@ -27,6 +27,10 @@ OUR_FIRST_STEPS = 24
 
 def step_times(model, ranks, options, scratch, ours="toolkit", peers=None, **task):
     """The contenders take turns, in rotating order, so that a change in the machine's speed meets them all."""
+    if model == "mipnerf_dyn":
+        from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
+
+        ensure_scene(Path(scratch, "scene"))
     unsuited = {"over_gloo"} if ranks == 1 else {"one_piece", "over_gloo"} if options.size == "gpu" else {"one_piece"}
     peers = [peer for peer in peers or options.peers if peer not in unsuited]
     tools = [ours, *peers]
@@ -89,6 +93,8 @@ def main():
             print_sharded_step_times(options, min(max(2, *options.ranks), most_ranks), scratch)
         if "adapters" in options.parts:
             print_adapters_step_times(options, scratch)
+        if "portable" in options.parts:
+            print_portable_step_times(options, scratch)
         if "memory" in options.parts:
             print(f"\n{table_row('Backend', 'Rank 0, MB', 'The highest other rank, MB')}\n|---|---|---|")
             for name, first, others in memory.measure(scratch):
@@ -113,10 +119,6 @@ def main():
 
 
 def print_step_times(options, rank_counts, scratch):
-    from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
-
-    if "mipnerf_dyn" in options.models:
-        ensure_scene(Path(scratch, "scene"))
     print("\nOur time over each peer's, with its quartiles\n")
     print(table_row("Model", "Ranks", "Ours, ms", *(TITLES[peer] for peer in options.peers), "Peak MB: ours, DDP"))
     print("|---" * (4 + len(options.peers)) + "|")
@@ -145,6 +147,13 @@ def print_adapters_step_times(options, scratch):
     for name in adapted.CASES:
         for row in step_times(name, 1, options, scratch, peers=["its own"], program="adapted.py"):
             print(table_row(name, f"{row['our_ms']:.3g}", f"{row['their_ms']:.3g}", ratio_of(row)), flush=True)
+
+
+def print_portable_step_times(options, scratch):
+    print(f"\n{table_row('Model', 'Native, ms', 'Portable, ms', 'Ratio')}\n|---|---|---|---|")
+    for model in options.models:
+        for row in step_times(model, 1, options, scratch, "portable", ["native"]):
+            print(table_row(f"`{model}`", f"{row['their_ms']:.3g}", f"{row['our_ms']:.3g}", ratio_of(row)), flush=True)
 
 
 def ratio_of(row):

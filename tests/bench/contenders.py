@@ -258,7 +258,11 @@ def main():
         os.environ["BENCH_TASK"] = sys.argv[1]
         config = {"nproc": task.ranks, "workers": task.workers, "steps": task.steps, "run_dir": task.folder}
         config |= {"backend": "fsdp" if task.tool == "our_fsdp" else "exact"}
-        toolkit.launch(with_toolkit, config | {"precision": "bf16" if task.size == "gpu" else "fp32"})
+        if task.tool in ("portable", "native"):
+            config |= {"arithmetic": task.tool}
+        elif task.size == "gpu":
+            config |= {"precision": "bf16"}
+        toolkit.launch(with_toolkit, config)
         return
     rank, on_gpu = int(os.environ["RANK"]), torch.cuda.is_available()
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")

@@ -1,42 +1,18 @@
-"""On a real other architecture, with another torch and numpy: an emulated 64-bit Arm."""
+"""Runs that move to an emulated Arm."""
 
-import compileall
-import os
-import shutil
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 
-from toolkit.record.provenance.toolkit_code import installed_files
+import arm
+from harness import assert_same_run, show, toolkit
 
-from harness import SHARED, assert_same_run, show, toolkit
-
-ARM_PYTHON = SHARED / "tools" / "arm-python"
-pytestmark = [pytest.mark.long, pytest.mark.skipif(not ARM_PYTHON.exists(), reason="needs ../shared/tools/arm-python")]
+pytestmark = [pytest.mark.long, arm.needed]
 
 
-@pytest.fixture(scope="module")
-def on_arm(tmp_path_factory, programs):
-    site = tmp_path_factory.mktemp("arm")
-    for name, path in installed_files().items():
-        (site / "toolkit" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, site / "toolkit" / name)
-    compileall.compile_dir(site, quiet=2)
-    if subprocess.run([ARM_PYTHON, "-c", "import xxhash"], capture_output=True).returncode:
-        wheel = ["--only-binary=:all:", "--python-version=3.11", "--platform=manylinux2014_aarch64", "xxhash"]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, *wheel], check=True
-        )
-
-    def command(*arguments):
-        words = [ARM_PYTHON, "-P", "-m", "toolkit", *arguments]
-        env = os.environ | {"PYTHONPATH": str(site)}
-        done = subprocess.run(words, cwd=programs, env=env, capture_output=True, text=True, timeout=1800)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    return command
+@pytest.fixture
+def on_arm(once, programs):
+    return partial(arm.toolkit, once, cwd=programs)
 
 
 def test_a_run_that_is_killed_here_is_resumed_on_arm_and_verified_here_again(copy_of, trained, programs, on_arm):

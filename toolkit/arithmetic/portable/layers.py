@@ -1,4 +1,7 @@
-"""Layers that torch puts together in one way for each device. Autograd follows these, so they need no gradients."""
+"""Layers that torch puts together in one way for each device, or in an order that it leaves to its compiler.
+
+Autograd follows these, so they need no gradients of their own.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from toolkit.arithmetic.portable.table import Takes, kernel
+from toolkit.arithmetic.portable.table import Takes, kernel, refuse
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -78,6 +81,32 @@ def distances(first: Tensor, second: Tensor, order: float = 2.0, mode: int | Non
 def distances_within(rows: Tensor, order: float = 2.0) -> Any:
     first, second = torch.triu_indices(len(rows), len(rows), 1, device=rows.device)
     return torch.linalg.vector_norm(rows[first] - rows[second], order, -1)
+
+
+@kernel("diff", Takes.GRAPH)
+def differences(x: Tensor, times: int = 1, axis: int = -1, *ends: Tensor | None) -> Tensor:
+    before, after = (*ends, None, None)[:2]
+    x = torch.cat([each for each in (before, x, after) if each is not None], axis) if times else x.clone()
+    for length in range(x.shape[axis] - 1, -1, -1)[:times]:
+        earlier, later = x.narrow(axis, 0, length), x.narrow(axis, 1, length)
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
+
+
+@kernel("cov", Takes.GRAPH)
+def covariance(rows: Tensor, *, correction: int = 1, **weights: Tensor | None) -> Tensor:
+    if any(each is not None for each in weights.values()):
+        refuse("A covariance with weights")
+    rows = torch.atleast_2d(rows)
+    apart = rows - rows.sum(1, keepdim=True) / rows.shape[1]
+    return (apart @ apart.T / max(rows.shape[1] - correction, 0)).squeeze()
+
+
+@kernel("corrcoef", Takes.GRAPH)
+def correlation(rows: Tensor) -> Tensor:
+    joint = torch.atleast_2d(covariance(rows))
+    spreads = joint.diagonal().sqrt()
+    return (joint / spreads[:, None] / spreads).clamp(-1, 1).squeeze()
 
 
 @kernel("embedding_bag", Takes.GRAPH)

@@ -39,6 +39,15 @@ def divergence(x: Tensor, target: Tensor, reduction: int = MEAN, *, log_target: 
     return _reduced(torch.xlogy(target, target) - cross, reduction)
 
 
+@kernel("poisson_nll_loss", Takes.GRAPH)
+def poisson(x: Tensor, target: Tensor, is_log: bool, is_full: bool, eps: float, reduction: int) -> Tensor:
+    losses = x.exp() - target * x if is_log else x - target * (x + eps).log()
+    if is_full:  # Stirling's approximation
+        large = target.clamp(min=1)
+        losses = losses + (large * large.log() - large + 0.5 * (math.tau * large).log()) * (target > 1)
+    return _reduced(losses, reduction)
+
+
 @kernel("huber_loss")
 def huber(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Tensor:
     size = (x - target).abs()
