@@ -36,4 +36,4 @@ def toolkit(once, *arguments, cwd):
     words, env = [PYTHON, "-P", "-m", "toolkit", *arguments], os.environ | {"PYTHONPATH": str(once("arm", _install))}
     done = subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True, timeout=3600)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr

@@ -27,7 +27,13 @@ def test_a_run_that_is_killed_here_is_resumed_on_arm_and_verified_here_again(cop
 
 def test_a_native_run_comes_close_on_arm(copy_of, on_arm):
     run = copy_of()
-    on_arm("verify", run, "--tolerance", "1e-4")
+    on_arm("verify", run, "--tolerance", "1e-4", "--unprotected")  # the emulator has no sandbox
     (finding,) = show(run)["verified"]
     assert (finding["outcome"], finding["not_as_recorded"]) == ("within_tolerance", ["machine"])
     assert finding["relative_difference"] > 0
+
+
+def test_a_move_to_arm_without_a_later_step_is_checked_by_a_replay(copy_of, trained, on_arm):
+    run = copy_of("arithmetic=portable", KILL_AT="9")
+    assert "Checking that this machine gives the recorded bits" in on_arm("resume", run, "--unprotected")
+    assert_same_run(run, trained("arithmetic=portable"))

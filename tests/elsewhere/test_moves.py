@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import simulated
 from harness import assert_same_run, edit_json, files_of, long, refused, show, toolkit
 from machines import OLD_PROCESSOR, made_elsewhere
 
@@ -78,7 +79,9 @@ def test_an_extension_elsewhere_is_checked_and_so_is_data_that_the_set_up_comput
 @pytest.mark.long
 def test_a_move_that_cannot_be_checked_is_refused(copy_of, programs):
     run = made_elsewhere(copy_of(PORTABLE, **KILLED_AT_ONCE))
-    assert "could not be compared" in refused("resume", run, cwd=programs, env={"DRIFT": "formula", "BY": "nan"})
+    env = {"DRIFT": "formula", "BY": "nan"}
+    for options in ([], ["--edited-source"]):  # nothing was edited
+        assert "could not be compared" in refused("resume", run, *options, cwd=programs, env=env)
 
 
 def test_a_native_run_may_not_move_and_no_run_may_change_its_numerics(copy_of, trained, programs, tmp_path):
@@ -164,3 +167,13 @@ def test_a_run_moves_to_other_kernels_and_threads_and_is_verified_on_both(copy_o
     toolkit("verify", run, "threads=1", cwd=programs)
     toolkit("reproduce", run, "--run-dir", run.with_name("again"), cwd=programs, env=OLD_PROCESSOR)
     assert [each["outcome"] for each in show(run)["verified"]] == ["equal", "equal"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ending", [STOPPED, KILLED_AT_ONCE])
+def test_a_run_moves_to_the_simulated_gpu_and_is_verified_without_it(copy_of, trained, programs, ending):
+    run = copy_of(PORTABLE, **ending)
+    said = toolkit("resume", run, "device=cuda", cwd=programs, env=simulated.environment()).stdout
+    assert "device: was cpu, is" in said
+    assert_same_run(run, trained(PORTABLE))
+    toolkit("verify", run, "nproc=1", cwd=programs)

@@ -148,7 +148,7 @@ def test_steps_that_one_process_would_take_otherwise_are_replayed_as_they_ran(tm
 def test_bad_requests_are_refused(finished):
     project, _ = finished
     for arguments, message in {
-        "--step 3": "go with --debug",
+        "--step 3": "goes with --debug",
         "--debug --step 0": "count from 1",
         "--debug --step 13": "finished at step 12",
         "--debug nproc=2": "one process",

@@ -37,7 +37,7 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument("--step", type=int, metavar="N", help="with --debug: open the debugger as step N begins")
     parser.add_argument(
-        "--unprotected", action="store_true", help="with --debug: even where the kernel cannot protect your files"
+        "--unprotected", action="store_true", help="replay steps even where the kernel cannot protect your files"
     )
 
     parser = add_command(commands, "branch", _branch, "start a new run from a run's checkpoint, with other settings")
@@ -122,12 +122,12 @@ def _resume(options: argparse.Namespace) -> int:
 
     if options.debug:
         return _debug(options)
-    if options.step is not None or options.unprotected:
+    if options.step is not None:
         raise ToolkitError(
-            "--step and --unprotected go with --debug. To train on from an earlier checkpoint: "
-            "toolkit branch RUN --step N"
+            "--step goes with --debug. To train on from an earlier checkpoint: toolkit branch RUN --step N"
         )
-    ended = resume(find_run(options.run), options.overrides, options.allow_changes, options.edited_source)
+    folder = find_run(options.run)
+    ended = resume(folder, options.overrides, options.allow_changes, options.edited_source, options.unprotected)
     return exit_code(ended.outcome)
 
 

@@ -39,12 +39,20 @@ from toolkit.replay.restore_check import check_restore, needs_check
 from toolkit.trackers.mirrors import require_trackers
 
 
-def resume(folder: RunFolder, overrides: list[str], allow_changes: bool = False, edited_source: bool = False) -> Ended:
+def resume(
+    folder: RunFolder,
+    overrides: list[str],
+    allow_changes: bool = False,
+    edited_source: bool = False,
+    unprotected: bool = False,
+) -> Ended:
     experiment = recorded_experiment(folder, overrides)
 
     def go_on() -> Ended:
         with folder.owned() as lock:
-            ended = resume_owned(folder, experiment, lock, allow_changes, edited_source, as_recorded=True)
+            ended = resume_owned(
+                folder, experiment, lock, allow_changes, edited_source, as_recorded=True, unprotected=unprotected
+            )
             return restart_after_failures(ended, experiment, lock)
 
     return on_rank_zero(experiment, None, go_on)
@@ -67,8 +75,12 @@ def resume_owned(
     allow_changes: bool = False,
     edited_source: bool = False,
     as_recorded: bool = False,
+    unprotected: bool = False,
 ) -> Ended:
-    """`as_recorded`: the user asked for this run, and not for the result of today's code and data."""
+    """`as_recorded`: the user asked for this run, and not for the result of today's code and data.
+
+    `unprotected`: a replay that checks the restore may run without a sandbox.
+    """
     manifest, config = folder.read_manifest(), experiment.config
     if manifest.debug:
         raise ToolkitError(f"{folder.path} is a debug run, which cannot be resumed. Train again without --debug.")
@@ -116,19 +128,21 @@ def resume_owned(
     other_ranks = [f"nproc: was {bound_nproc}, is {nproc}"] if bound_nproc not in (None, nproc) else []
     if experiment.keys.nproc != nproc:
         changes, other_ranks = changes + other_ranks, []
-    is_as_before = not (changes or other_ranks or edited_source) and guarantee != RECORDED
+    edits = _edits(folder, experiment, project) if edited_source else None
+    is_as_before = not (changes or other_ranks or edits) and guarantee != RECORDED
     has_own_steps = checkpoint and checkpoint.step != branch_step(manifest)
     if checkpoint and has_own_steps and is_as_before and needs_check(folder, checkpoint, bool(extended), bool(moved)):
-        changes += filter(None, [check_restore(folder, checkpoint, config | {"device": device}, notify, moved)])
+        placed = config | {"device": device}
+        changes += filter(None, [check_restore(folder, checkpoint, placed, notify, moved, unprotected)])
     if changes and not allow_changes:
         raise ToolkitError(
             f"Resuming {folder.path} would void its guarantee ({guarantee}):\n"
             + "".join(f"  - {change}\n" for change in changes)
             + f"Undo that, or go on without the guarantee: toolkit resume --allow-changes {folder.path}"
         )
-    if edited_source:
-        changes += _adopt_edits(folder, experiment, project, len(manifest.attempts))
-    else:
+    if edits:
+        changes.append(_adopt_edits(folder, edits, len(manifest.attempts)))
+    elif not edited_source:
         way = "another run_dir" if experiment.cells else "resume --edited-source"
         mention_edits(folder, experiment, project, f"The recorded copy runs; {way} runs the edits.")
     if other_ranks and manifest.guarantee == EXACT:  # only a doubt binds it, so this may prove to be no change
@@ -227,17 +241,20 @@ def _working_source(experiment: Experiment, project: Path) -> source.Snapshot | 
         return None
 
 
-def _adopt_edits(folder: RunFolder, experiment: Experiment, project: Path, attempts: int) -> list[str]:
-    """Make the working files the record's source, and keep the copy that the earlier attempts ran."""
+def _edits(folder: RunFolder, experiment: Experiment, project: Path) -> source.Snapshot | None:
+    """The working files, if they differ from the record's copy."""
     snapshot = source.take_snapshot(experiment.config, project, experiment.secrets, experiment.cells)
+    return snapshot if source.differing(source.hashes_of_copy(folder), snapshot.hashes()) else None
+
+
+def _adopt_edits(folder: RunFolder, snapshot: source.Snapshot, attempts: int) -> str:
+    """Make the working files the record's source, and keep the copy that the earlier attempts ran."""
     edited = source.differing(source.hashes_of_copy(folder), snapshot.hashes())
-    if not edited:
-        return []
     earlier = folder.provenance(attempts).with_name(f"source-until-attempt-{attempts}")
     if not earlier.exists():
         folder.source.rename(earlier)
     snapshot.store(folder)
-    return [f"source: edited {abbreviate(edited)}"]
+    return f"source: edited {abbreviate(edited)}"
 
 
 def notify(text: str) -> None:

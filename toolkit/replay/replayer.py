@@ -93,11 +93,10 @@ class Replayer:
         changed = differences(original.read_config(), self.experiment.config, self.manifest.format_version)
         free = (DATA_ROOT, _THREADS) if self._is_for_any_machine else (DATA_ROOT,)
         if changed := {key: pair for key, pair in changed.items() if key not in free}:
+            hint = f" {point_to_tolerance(original)}" if changed.keys() == {_THREADS} else ""
             raise ToolkitError(
                 f"A replay runs the recorded config, but {'; '.join(describe_differences(changed))}. Override only "
-                "what cannot change a result, such as nproc, device or the place of data.root."
-                + f" {point_to_tolerance(original)}"
-                * (changed.keys() == {_THREADS})
+                f"what cannot change a result, such as nproc, device or the place of data.root.{hint}"
             )
         config, hidden = self.experiment.config, self.experiment.secrets
         # The working files, where they run in place of the recorded source.

@@ -45,7 +45,12 @@ def needs_check(folder: RunFolder, checkpoint: Checkpoint, is_extended: bool, ha
 
 
 def check_restore(
-    original: RunFolder, checkpoint: Checkpoint, config: Config, say: Say, moved: Sequence[str] = ()
+    original: RunFolder,
+    checkpoint: Checkpoint,
+    config: Config,
+    say: Say,
+    moved: Sequence[str] = (),
+    unprotected: bool = False,
 ) -> str | None:
     """How a replay across a restore differs from the record; None if it does not.
 
@@ -57,7 +62,7 @@ def check_restore(
     overrides = [f"{key}={json.dumps(now[key], ensure_ascii=False)}" for key in keys if now.get(key) != before.get(key)]
     move = f"the run has moved ({'; '.join(moved)})"
     try:
-        with replaying(original, overrides) as replayer:
+        with replaying(original, overrides, unprotected=unprotected) as replayer:
             replayer.carries_variables = checkpoint.has_variables
             if (window := _window_for_a_move(replayer) if moved else _window(replayer)) is None:
                 return f"{move}, and it has no weights or loss by which to compare this machine" if moved else None

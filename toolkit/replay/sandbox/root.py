@@ -121,7 +121,7 @@ def _best_method(sandbox_base: SandboxRoot, project: Path, unprotected: bool) ->
         raise ToolkitError(
             "Neither an overlay nor Landlock works here, so nothing could keep a replay from changing your files. "
             "Use Linux 5.13 or later with Landlock turned on. If the program may write again whatever it wrote, as "
-            "in a container that you throw away, pass --unprotected to toolkit verify, reproduce or resume --debug."
+            "in a container that you throw away, pass --unprotected to toolkit verify, reproduce or resume."
         )
     print("Neither an overlay nor Landlock works here, so the replay may change your files.", flush=True)
     return UNPROTECTED
