@@ -33,6 +33,7 @@ _ONE_STEP = """
 """
 # They only call other operations, in the same way on every device.
 _COMPOSED = """
+    _has_compatible_shallow_copy_type
     _euclidean_dist _trilinear _unsafe_index_put affine_grid_generator allclose bartlett_window blackman_window celu
     deg2rad dist hamming_window hann_window index_put mv normal_functional rad2deg rand rand_like randint randint_like
     randn randn_like soft_margin_loss soft_margin_loss_backward

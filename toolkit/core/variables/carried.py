@@ -73,6 +73,8 @@ class Carried:
     first_uses: list[dict[str, Any]] = field(default_factory=list)
     # Those that the loop has made. The graph refers to them by name, and their models' files have the values.
     weights: dict[str, Layout] = field(default_factory=dict)
+    # Then its tensors do not tell which of them belong on a GPU.
+    ran_on_cpu: bool = False
 
 
 class Variables:
@@ -149,7 +151,8 @@ class Variables:
             use.variables = dict(use.variables.items() & now.items())
         self._first_uses = [each for each in self._first_uses if each.variables]
         layouts = {name: layout_of(each) for name, each in new.items()}
-        return Carried(graph, unsaved, list(map(vars, self._first_uses)), layouts), tensors
+        ran_on_cpu = self._context.world.device.type == "cpu"
+        return Carried(graph, unsaved, list(map(vars, self._first_uses)), layouts, ran_on_cpu), tensors
 
     def find(
         self, stored: Carried | list[Any], tensors: dict[str, Tensor], may_differ: bool
@@ -170,6 +173,8 @@ class Variables:
             elif not ((entry.is_cache and job.has_other_inputs) or (may_differ and self._is_outdated(name, entry))):
                 found.append((name, entry))
         if isinstance(stored, Carried):
+            if stored.ran_on_cpu and context.world.device.type != "cpu":
+                found = [(name, self._placed_as_set_up(entry)) for name, entry in found]
             self._first_uses = [FirstUse(**each) for each in stored.first_uses]
             objections = (each.objection(job.config) for each in self._first_uses if job.has_other_inputs)
             if objection := next(filter(None, objections), None):
@@ -232,11 +237,22 @@ class Variables:
             return saved is not None and str(tuple(entry.holder.shape)) != str(saved if entry.was else tuple(saved))
         if entry.was is None:
             return False
-        kind = kind_of(type(entry.holder), self._own)
-        view: Any = kind.names if entry.side == NAMES else kind.items
-        if (now := repr(view(entry.holder).get(entry.key))) != entry.was:
+        if (now := repr(self._set_up_value(entry))) != entry.was:
             self._context.notify(f"'{name}' starts again from its new setting, {now}.")
         return now != entry.was
+
+    def _placed_as_set_up(self, entry: Entry) -> Entry:
+        """A tensor goes to the device of the one that it replaces."""
+        if entry.side == CONTENTS or type(entry.value) is not Tensor:
+            return entry
+        if not isinstance(first := self._set_up_value(entry), Tensor) or first.is_cpu:
+            return entry
+        return entry._replace(value=entry.value.detach().to(first.device).requires_grad_(entry.value.requires_grad))
+
+    def _set_up_value(self, entry: Entry) -> Any:
+        kind = kind_of(type(entry.holder), self._own)
+        view: Any = kind.names if entry.side == NAMES else kind.items
+        return view(entry.holder).get(entry.key)
 
     def changes(self, quickly: bool) -> list[Change]:
         saved_now, snapshot = self._registered.saved_now(), self.snapshot
