@@ -25,7 +25,6 @@ READY := .venv/.ready
 UV := build/uv/bin/uv
 # By default xdist would leave the files with the fewest tests for last, and those are the slowest.
 WORKERS := -n auto --maxprocesses 8 --no-loadscope-reorder
-GPU_TESTS := tests/gpu --device=cuda --basetemp=build/gpu-records
 
 quote = '$(subst ','\'',$(1))'
 COMPOSE_RUN = PWD=$(call quote,$(CURDIR)) FLAVOR=$(FLAVOR) IMAGE=$(IMAGE) \
@@ -41,7 +40,16 @@ WHY := $(if $(filter docker,$(WHERE)),a,no) Docker engine with NVIDIA support an
 endif
 endif
 
-.PHONY: help setup train test test-all test-gpu chaos bench lint build image shell lock
+# test-gpu takes a Python that has torch as it is, if that was named or if .venv is not set up. It needs no network then.
+ifneq ($(filter test-gpu,$(MAKECMDGOALS)),)
+ifneq ($(RUNTIME),docker)
+ifneq ($(filter command line environment,$(origin PYTHON))$(if $(wildcard $(READY)),,absent),)
+OWN_PYTHON := $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" * bool(u.find_spec("torch")))')
+endif
+endif
+endif
+
+.PHONY: help setup train test test-all test-gpu wheels chaos bench lint build image shell lock
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
@@ -61,26 +69,34 @@ $(READY): $(LAUNCHER) requirements/cuda.txt
 	@touch $@
 
 train: ## Train: make train EXP=name ARGS="key=value ..." [RUNTIME=docker|local]
-test-gpu: ## Check the promise on CUDA; fails without a GPU
 ifeq ($(WHERE),docker)
 train: image $(LAUNCHER)
 	@echo "Training in the container $(IMAGE) ($(WHY))."
 	@exec $(BIN)/toolkit train --image $(IMAGE) $(call quote,$(value EXP)) $(value ARGS)
-
-test-gpu: image
-	@echo "Testing in the container $(IMAGE) ($(WHY))."
-	@mkdir -p build
-	@$(COMPOSE_RUN) tests pytest $(GPU_TESTS) $(value ARGS)
 else
 train: $(READY)
 	@echo "Training in .venv ($(WHY))."
 	@exec $(BIN)/toolkit train $(call quote,$(value EXP)) $(value ARGS)
+endif
 
+test-gpu: ## Check the promise on this machine's GPUs, and report: make test-gpu [PYTHON=...] [ARGS=--device=sim]
+ifeq ($(OWN_PYTHON),yes)
+test-gpu:
+	@echo "Testing with $(PYTHON) and its own torch."
+	@$(PYTHON) tests/gpu/start.py $(value ARGS)
+else ifeq ($(WHERE),docker)
+test-gpu: image
+	@echo "Testing in the container $(IMAGE) ($(WHY))."
+	@mkdir -p build
+	@$(COMPOSE_RUN) tests python tests/gpu/start.py $(value ARGS)
+else
 test-gpu: $(READY)
 	@echo "Testing in .venv ($(WHY))."
-	@mkdir -p build
-	$(BIN)/pytest $(GPU_TESTS) $(value ARGS)
+	@$(BIN)/python tests/gpu/start.py $(value ARGS)
 endif
+
+wheels: ## Fetch what test-gpu needs on a machine without a network: make wheels FOR=3.12, its Python's version
+	@$(PYTHON) tests/gpu/wheels.py $(FOR) $(value ARGS)
 
 test: ## Run the tests, except the long ones; ARGS goes to pytest, and RUNTIME=docker runs them in the image
 test-all: ## Run the tests, with the long ones

@@ -22,14 +22,18 @@ jobs:
         with:
           persist-credentials: false
       - run: make build
-      - run: make test-gpu RUNTIME=docker
-      - name: Keep the records
+      - run: make test-gpu RUNTIME=docker ARGS=--wide
+      - name: Show the report
+        if: ${{ !cancelled() }}
+        run: sed 's/^/    /' build/gpu-report.txt >> "$GITHUB_STEP_SUMMARY"
+      - name: Keep the report and the records
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v7
         with:
           name: gpu-records
           # pytest links each test's newest folder as "current".
           path: |
+            build/gpu-report.txt
             build/gpu-records
-            !build/gpu-records/*current
+            !build/gpu-records/**/*current
           retention-days: 30

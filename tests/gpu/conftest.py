@@ -1,35 +1,47 @@
-import pytest
+"""Each test here is a claim of `make test-gpu`, and its docstring is the claim's line in the report.
 
-from toolkit.record.provenance import hardware
+Without `--device`, as in `make test`, they run on three simulated cards.
+"""
+
+import fcntl
+import shutil
+from pathlib import Path
+
+import pytest
+from gpu.machine import Machine
+from gpu.report import Report
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cuda", "cpu"], help="run tests/gpu there; cpu checks only their logic")
+    parser.addoption("--device", choices=["cuda", "sim", "cpu"], help="run tests/gpu there")
+    parser.addoption("--cards", type=int, help="how many cards --device=sim has (default: 3)")
+    parser.addoption("--wide", action="store_true", help="add each backend in each precision")
+    parser.addoption("--report", type=Path, help="print a report of the claims, and save it here")
 
 
-@pytest.fixture(scope="session")
-def device(request):
-    chosen = request.config.getoption("--device", None)
-    if chosen is None:
-        pytest.skip("needs a GPU: run make test-gpu")
-    if chosen == "cuda" and not (hardware.gpus() and hardware.torch_build()["cuda"]):
-        pytest.exit("torch can use no GPU here. To learn why, run: toolkit doctor --require-gpu", returncode=1)
-    return chosen
+def pytest_configure(config):
+    machine = Machine.of(config)
+    if config.getoption("--report", None) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Report(machine, config.getoption("--report")))
 
 
-@pytest.fixture(scope="session")
-def one_rank(device):
-    return [f"device={device}", "nproc=1"]
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--wide", False):
+        items[:] = [item for item in items if not item.get_closest_marker("wide")]
 
 
-@pytest.fixture(scope="session")
-def many_ranks(device):
-    """A rank on each card over NCCL; or, since NCCL refuses two ranks on one card, three that share it over gloo."""
-    cards = len(hardware.gpus()) if device == "cuda" else 1
-    return [f"device={device}", *([f"nproc={cards}"] if cards > 1 else ["nproc=3", "share_gpus=true"])]
-
-
-@pytest.fixture(scope="session")
-def every_card(device):
-    """Always NCCL, for the backends that promise their bits at one rank count only."""
-    return [f"device={device}", f"nproc={len(hardware.gpus()) if device == 'cuda' else 2}"]
+@pytest.fixture(autouse=True)
+def machine(request, record_property, tmp_path):
+    """It runs commands in a copy of both test projects."""
+    machine, case = Machine.of(request.config), getattr(request.node, "callspec", None)
+    record_property("claim", request.function.__doc__.format(**case.params if case else {}))
+    if request.node.get_closest_marker("gpu") and machine.kind == "sim":
+        pytest.skip("the simulated device cannot run it")
+    machine.folder = tmp_path
+    for project in (Path(__file__).parents[1] / "project", Path(__file__).with_name("project")):
+        shutil.copytree(project, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    # Claims run side by side, but for one that measures time.
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield machine
+    record_property("commands", machine.commands)

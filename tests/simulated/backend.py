@@ -66,6 +66,12 @@ class _Module(ModuleType):
     def memory_allocated(self, device=None):
         return self._allocator(device).allocated
 
+    def memory_reserved(self, device=None):
+        return self._allocator(device).reserved
+
+    def set_per_process_memory_fraction(self, fraction, device=None):
+        self._allocator(device).fraction = fraction
+
     def max_memory_allocated(self, device=None):
         return self._allocator(device).peak
 

@@ -176,7 +176,9 @@ def _to_copy(source, *, device=None, non_blocking=False, pin_memory=None, **opti
     if device.type == "meta":
         return like.to(device)
     if device.type == "sim":
-        return _copy(on_card(like, streams.index_of(device)), source, non_blocking)
+        # torch has put 0 for a missing index, since it takes that for a Python backend's current card.
+        index = device.index if device == source.device else streams.index_of(device.index or None)
+        return _copy(on_card(like, index), source, non_blocking)
     return _copy(memory.pinned(like) if non_blocking else like, source, non_blocking)
 
 

@@ -36,14 +36,14 @@ class Allocator:
     """One card's. As CUDA's caching allocator does, it keeps from the driver all that it has ever needed."""
 
     def __init__(self):
-        self.capacity = int(os.environ.get(MEMORY, 2**30))
+        self.capacity, self.fraction = int(os.environ.get(MEMORY, 2**30)), 1.0
         self.allocated = self.peak = self.reserved = self.failures = self.taken_by_others = 0
 
     def free_in_driver(self):
         return self.capacity - self.reserved - self.taken_by_others
 
     def take(self, size):
-        if self.allocated + size + self.taken_by_others > self.capacity:
+        if self.allocated + size > min(self.capacity - self.taken_by_others, self.capacity * self.fraction):
             self.failures += 1
             raise torch.OutOfMemoryError(f"sim out of memory. Tried to allocate {size} bytes.")
         self.allocated += size

@@ -34,7 +34,7 @@ def loss_fn(model, batch):
 def main(run: toolkit.Run):
     cfg = run.config
     samples = torch.utils.data.TensorDataset(
-        torch.randn(200, 3, 9, 9), torch.randint(7, (200, 12)), torch.randint(CLASSES, (200,))
+        torch.randn(36, 3, 9, 9), torch.randint(7, (36, 12)), torch.randint(CLASSES, (36,))
     )
     learner = run.learner("model", Net(), lambda params: torch.optim.AdamW(params, 1e-2), clip=1.0)
     data = run.loader(samples, cfg.batch_size, cfg.micro_batch_size)

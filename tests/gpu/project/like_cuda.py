@@ -19,16 +19,16 @@ _on_the_host = []
 
 
 @contextlib.contextmanager
-def refusing(note=lambda name: None):
-    """In strict mode, every operation in the catalogue for CUDA is refused on the CPU, and has its stand-in."""
+def refusing(note=lambda name: None, key="CPU"):
+    """In strict mode, every operation in the catalogue for CUDA is refused on `key`, and has its stand-in."""
     stand_ins = catalogue.refused_on_cuda() | catalogue.unchecked_on_cuda()
     del stand_ins["cudnn_grid_sampler_backward"]
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for name in stand_ins:
             op = dispatch.operation(name)
-            library.impl(op, _refuser(name, torch.library.get_kernel(op, "CPU"), note), "CPU", with_keyset=True)
-    dispatch.install("CPU", {name: _as_host(each) if "scatter" in name else each for name, each in stand_ins.items()})
+            library.impl(op, _refuser(name, torch.library.get_kernel(op, key), note), key, with_keyset=True)
+    dispatch.install(key, {name: _as_host(each) if "scatter" in name else each for name, each in stand_ins.items()})
     installed = dispatch._libraries.pop()
     try:
         yield

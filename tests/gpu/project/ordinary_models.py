@@ -92,7 +92,8 @@ MODELS = {"unet": UNet, "flow": Flow, "speech": Speech, "lstm": Lstm, "critic": 
 
 
 def main(run: toolkit.Run):
-    with like_cuda.refusing() if run.device.type == "cpu" else contextlib.nullcontext():
+    key = {"cpu": "CPU", "sim": "PrivateUse1"}.get(run.device.type)
+    with like_cuda.refusing(key=key) if key else contextlib.nullcontext():
         train(run)
 
 

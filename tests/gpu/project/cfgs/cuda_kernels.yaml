@@ -1,5 +1,5 @@
 entry: cuda_kernels.main
-steps: 60
-# Twenty-four micro-batches, which 2, 3, 4, 6 or 8 ranks share evenly.
-batch_size: 96
+steps: 16
+# Nine micro-batches, so that each of eight ranks has one and the shares are uneven.
+batch_size: 36
 micro_batch_size: 4

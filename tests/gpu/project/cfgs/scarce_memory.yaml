@@ -1,0 +1,1 @@
+entry: scarce_memory.main

@@ -1,0 +1,3 @@
+entry: step_times.main
+tiny: false
+precision: bf16
