@@ -19,7 +19,11 @@ def comparable(log):
 
 @pytest.mark.parametrize(
     "case",
-    ["plain", "dpo_lora", *map(long, ["ragged", "one_batch", "stopping", "classifying", "sft", "sft_lora", "dpo"])],
+    [
+        "plain",
+        "dpo_lora",
+        *map(long, ["ragged", "one_batch", "stopping", "stream", "classifying", "sft", "sft_lora", "dpo"]),
+    ],
 )
 def test_weights_logs_and_events_are_the_trainers(train, case):
     found = result(train("hf.beside_the_trainer", f"case={case}"))

@@ -41,13 +41,13 @@ class Epochs:
             raise ToolkitError("The training dataloader gives no batch. Check its data, its limit and its drop_last.")
         self.steps = self.batches if self.batches == math.inf else math.ceil(self.batches / accumulate)
         self._is_stream, self._taken = isinstance(loader.dataset, IterableDataset), 0
-        size, count = loader.batch_size or 1, accumulate * devices
+        size, count = getattr(loader.batch_sampler, "batch_size", None), accumulate * devices
         options: dict[str, Any] = {"collate": _collate_of(loader), "workers": loader.num_workers or None}
         if self._is_stream:
-            self._loader = run.loader(loader.dataset, size * count, size, **options)
+            self._loader = run.loader(loader.dataset, (size or 1) * count, size or 1, **options)
         else:
             self._loader = run.loader(loader.dataset, batches=self._draw, micro_batches=count, **options)
-        sized = f"{size * count} samples: {size} in a batch" if loader.batch_size else f"{count} batches: 1"
+        sized = f"{size * count} samples: {size} in a batch" if size else f"{count} batches: 1"
         run.notify(
             f"A step takes {sized} x {accumulate} accumulated x {devices} declared "
             f"device{'s' * (devices > 1)}. nproc does not change that."

@@ -3,6 +3,7 @@
 import copy
 import random
 import tempfile
+from functools import partial
 
 import datasets
 import tokenizers
@@ -60,15 +61,16 @@ def accuracy(found):
     return {"accuracy": (found.predictions == found.label_ids).mean(), "eval_first": found.predictions.sum()}
 
 
-def language(model, size=48, kind=transformers.Trainer, callbacks=(), **options):
+def language(model, size=48, kind=transformers.Trainer, callbacks=(), streams=False, **options):
     words = tokenizer()
-    train, held_out = (datasets.Dataset.from_dict(words(each)) for each in (texts(size, 0), texts(10, 1)))
+    padded = partial(words, padding=streams)  # Accelerate joins a stream's batches
+    train, held_out = (datasets.Dataset.from_dict(padded(each)) for each in (texts(size, 0), texts(10, 1)))
     return kind(
         model,
         arguments(**options),
         transformers.DataCollatorForLanguageModeling(words, mlm=False),
-        train,
-        held_out,
+        train.to_iterable_dataset() if streams else train,
+        held_out.to_iterable_dataset() if streams else held_out,
         compute_metrics=accuracy,
         preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
         callbacks=[Watching(), *callbacks],
@@ -141,6 +143,7 @@ CASES = {
     "ragged": lambda model: language(model, 41, max_steps=-1, num_train_epochs=2.5, eval_on_start=True, **SHUFFLED),
     "one_batch": lambda model: language(model, gradient_accumulation_steps=1, gradient_checkpointing=True, bf16=True),
     "stopping": stopping,
+    "stream": lambda model: language(model, 200, streams=True, eval_strategy="steps"),
     "classifying": classifying,
     "sft": sft,
     "sft_lora": lambda model: sft(model, lora()),
