@@ -130,3 +130,20 @@ def test_deepspeed_resumes_into_a_later_loop(loops, stage):
     loops.toolkit("resume", run)
     assert (rows(run), show(run)["digest"]) == (rows(straight), show(straight)["digest"])
     assert rows(run)[-1]["loss"] < 0.5 * rows(run)[10]["loss"]
+
+
+@pytest.mark.long
+def test_a_resume_is_refused_if_the_code_between_loops_reads_a_file_that_a_later_loop_rewrote(loops):
+    run = loops.train("staged.one_file_for_all", "+file=best.pt", env={"KILL_AT": "10"}, code=1)
+    assert "after loop 1 came to another result: fingerprint" in loops.toolkit("resume", run, code=2).output
+    straight = loops.train("staged.one_file_for_all", "+file=bestN.pt", into="straight")
+    run = loops.train("staged.one_file_for_all", "+file=bestN.pt", into="own", env={"KILL_AT": "10"}, code=1)
+    loops.toolkit("resume", run)
+    assert_same_run(run, straight)
+
+
+@pytest.mark.long
+def test_an_archive_of_the_last_checkpoint_evaluates_all_loops(loops):
+    run = loops.train("staged.awkward")
+    loops.toolkit("pack", run, "--checkpoint", "last", "-o", "run.zip")
+    assert "seen" in loops.toolkit("eval", "run.zip").output

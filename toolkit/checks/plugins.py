@@ -1,6 +1,7 @@
 """The checks that a run gets. To add one, subclass `Plugin` in a file of this folder, and list it here."""
 
 from toolkit.checks.batches import BatchLog
+from toolkit.checks.between_loops import BetweenLoopsCheck
 from toolkit.checks.broadcasts import BroadcastRecord
 from toolkit.checks.buffers import BufferCheck
 from toolkit.checks.clocks import Clocks
@@ -36,6 +37,7 @@ def checks_for(context: Context, state: RunState) -> list[Plugin]:
         checks.append(InputCheck(context, state))
     batches = BatchLog(context, state) if trains and job.keys.is_portable else None
     if trains and not (job.replay or job.debug) and guarantee_of(job.keys) != RECORDED:
+        checks.append(BetweenLoopsCheck(context, state, clocks))
         checks.append(SeamCheck(context, state, clocks, leftovers, batches))
     if batches:  # after the seam, which reads the rows that this drops
         checks.append(batches)

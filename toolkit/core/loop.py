@@ -186,6 +186,7 @@ class Loop:
                 + self._context.own_code.here()
             )
         self._wait_for_checkpoint("the start of run.steps")
+        self._context.plugins.tell("leaving_weights")
         self.loops.go_to_next(self.step, total)
         self._recorder.begin_loop(self.loops.ends)
         self._steps_taken, self._steps_before = 0, self._steps_before + self._steps_taken
@@ -226,6 +227,7 @@ class Loop:
         self.phase, self._context.step, self._context.is_last_step = AFTER, None, False
         self._open_loop.end()
         self._meter.pause()
+        self._context.plugins.tell("loop_ended")
         self._context.streams.seed(AFTER, *[self.loops.number] * bool(self.loops.ends))
 
     def _close_row(self) -> tuple[Row, dict[str, bytes]]:

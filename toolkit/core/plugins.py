@@ -61,6 +61,12 @@ class Plugin:
         """The run was asked to stop, and has saved. True lets it take further steps, of which it keeps nothing."""
         return False
 
+    def loop_ended(self) -> None:
+        """Also one that a resume skips. The other ranks may be elsewhere, if an exception has ended it."""
+
+    def leaving_weights(self) -> None:
+        """After a loop: before a module of it is replaced, and as the next loop begins."""
+
     def finished(self, result: object) -> None:
         """The experiment has returned, and its last checkpoint is on the disk."""
 

@@ -84,6 +84,17 @@ def edited_alone(run):
             nn.init.zeros_(learner.model[0].weight)
 
 
+def one_file_for_all(run):
+    learner = run.learner("model", small(), torch.optim.Adam)
+    for fold in range(2):
+        best = run.output_dir / run.config.file.replace("N", str(fold))
+        for step in run.steps(5):
+            run.log(learner.update(loss, [torch.randn(4, 3)]))
+            if step == 4:
+                torch.save(learner.model.state_dict(), best)
+        learner.model.load_state_dict(torch.load(best))
+
+
 def single_steps(run):
     learner = run.learner("model", small(), torch.optim.Adam)
     for _ in range(int(os.environ.get("LOOPS", 3))):

@@ -48,6 +48,7 @@ class Restore:
     def apply(self, total: int) -> Progress:
         state, saved = self._state, self._saved
         self._heed_changes()
+        state.restored_notes = self._found.notes
         if differing := {*saved["modules"], *saved["tracked"]} ^ {*state.modules, *state.tracked}:
             raise ToolkitError(
                 f"The checkpoint and the experiment differ in what they track: {abbreviate(sorted(differing))}. "

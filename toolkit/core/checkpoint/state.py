@@ -1,5 +1,6 @@
 """Everything that a checkpoint holds: note it, check it, and capture it."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,6 +79,7 @@ class LoopChanges:
     own_seed: str | None = None
     # Whether the config or the source has changed since one of the earlier loops ended.
     has_changed_since_a_loop: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)
     # Of the training state's tensors that are not contiguous, as they are in the files.
     strides: dict[str, list[int]] = field(default_factory=dict)
 
@@ -101,6 +103,9 @@ class RunState:
         # The step that the present loop follows, and the names that the loops so far have had.
         self.first_step, self.has_changed_since_a_loop = 0, False
         self._earlier_names: set[str] = set()
+        # JSON that plug-ins keep in each checkpoint, and what the restored one had.
+        self.notes: dict[str, Any] = {}
+        self.restored_notes: dict[str, Any] = {}
 
     def __bool__(self) -> bool:
         return bool(self.modules or self.tracked)
@@ -131,6 +136,7 @@ class RunState:
             )
 
     def _drop(self, name: str) -> None:
+        self._context.plugins.tell("leaving_weights")
         self._earlier_names.remove(name)
         self.tracked.pop(name, None)
         if learner := self.learners.pop(name, None):
@@ -317,6 +323,7 @@ class RunState:
             frozen_readings=dict(self.fingerprints.readings),
             own_seed=self._context.streams.place.own_seed if self._context.removes_hazards else None,
             has_changed_since_a_loop=self.has_changed_since_a_loop,
+            notes=copy.deepcopy(self.notes),
             strides=unusual_strides(
                 {name: each.like if isinstance(each, Shard) else each for name, each in files[TRAINING_STATE].items()}
             ),
