@@ -1,6 +1,7 @@
 """`toolkit doctor`: once for real, and its judgement of machines that this one is not."""
 
 import json
+import sys
 
 import pytest
 
@@ -70,6 +71,15 @@ def test_a_package_off_its_pin_is_named(tmp_path):
     assert finding.status == "note"
     assert "numpy is 1.0" in finding.text
     assert check_pins(tmp_path, {}).status == "note"
+
+
+def test_a_pin_is_the_one_for_this_python(tmp_path):
+    own, later = (f"'3.{sys.version_info.minor + more}'" for more in (0, 1))
+    markers = [f"< {own}", f">= {own} and python_full_version < {later}", f">= {later}"]
+    lines = [f"a=={version} ; python_full_version {marker} \\\n" for version, marker in enumerate(markers)]
+    for name in ("common.txt", "cuda.txt"):
+        (tmp_path / name).write_text("".join(lines))
+    assert [check_pins(tmp_path, {"a": version}).status for version in "012"] == ["note", "ok", "note"]
 
 
 def test_versions_match_by_whole_numbers():

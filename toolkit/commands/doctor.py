@@ -186,13 +186,14 @@ def _check_interfaces() -> Iterator[Finding]:
 
 def _check_training(gpus: int) -> Iterator[Finding]:
     """Through the launcher itself, so that what passes here is what a run does."""
-    ranks, device = max(2, gpus), "cuda" if gpus else "cpu"
-    config = {"entry": "toolkit.commands.doctor_probe.main", "device": device, "nproc": ranks, "share_gpus": True}
+    # Never two ranks on one card: a run needs no such thing, and a card in exclusive mode refuses it.
+    ranks, device, exchange = (gpus, "cuda", "NCCL") if gpus else (2, "cpu", "gloo")
+    config = {"entry": "toolkit.commands.doctor_probe.main", "device": device, "nproc": ranks}
     with tempfile.TemporaryDirectory(prefix="toolkit-doctor-") as folder:
         Path(folder, "doctor.json").write_text(json.dumps(config | {"timeout": _PATIENCE_SECONDS / 2}))
         done = _run_python(["-m", "toolkit", "train", "doctor.json", "run_dir=run"], "a short run", folder)
         result = None if done.returncode else json.loads(Path(folder, "run", "result.json").read_text())
-    where = f"{ranks} ranks ({device}, {'NCCL' if gpus > 1 else 'gloo'})"
+    where = f"{ranks} rank{'s' * (ranks > 1)} ({device}, {exchange})"
     if result is None:
         yield Finding("collective", FAIL, f"A run on {where} failed. {_last_line(done.stderr)}.")
         return

@@ -16,7 +16,9 @@ from typing import Any
 
 
 def read_pins(path: Path) -> dict[str, str]:
-    return dict(re.findall(r"^([\w.-]+)==([^\s;]+)", path.read_text(), re.MULTILINE))
+    """A lock lists a package's versions from the oldest Python's up, so the last that admits this Python counts."""
+    lines = re.findall(r"^([\w.-]+)==([^\s;]+)(?:.*python_full_version >= '3\.(\d+))?", path.read_text(), re.MULTILINE)
+    return {name: version for name, version, minor in lines if int(minor or 0) <= sys.version_info.minor}
 
 
 def mismatches(pins: dict[str, str], found: dict[str, str]) -> list[str]:
