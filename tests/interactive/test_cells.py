@@ -173,6 +173,36 @@ def test_secrets_are_found_wherever_a_cell_has_them(shell, tmp_path):
     assert typed[3] not in secrets.values.values()
 
 
+def test_the_ranks_get_torchs_default_dtype(shell, tmp_path):
+    import torch
+
+    try:
+        files, _ = gathered(shell, ["import torch as t; t.set_default_dtype(t.double)", "def main(): return t.ones(1)"])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    try:
+        assert run_alone(files, tmp_path).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_statements_that_only_have_an_effect_are_named(shell):
+    def notices(*cells):
+        gathered(shell, cells)
+        return notebook_experiment(shell, "main", DictConfig({})).notices
+
+    harmless = "import os, random, torch\nn = []; n.append(1); print(n); display(n); os.environ.get('A')\n%pwd"
+    usual = notices(harmless, "def main(): random.seed(1)")
+    assert not any("do not repeat" in each for each in usual)
+    *others, named = notices(
+        f"def prepare(key): pass\nif n:\n    prepare('{TOKEN}')",
+        "%%time\n_ = torch.manual_seed(0)\ntorch.backends.cudnn.benchmark = False",
+        "from random import seed\nseed(1); seed(2)",
+    )
+    assert others == list(usual)
+    assert "cells: prepare(...), torch.manual_seed(...), torch.backends.cudnn.benchmark = ..., seed(...). " in named
+
+
 def test_a_structured_config_brings_its_classes(shell):
     cells = ["import dataclasses, enum\nclass Kind(enum.Enum):\n    A = 1", "def main(run): pass"]
     files, _ = gathered(shell, [*cells, "@dataclasses.dataclass\nclass C:\n    kind: Kind = Kind.A\nconfig = C()"])

@@ -82,6 +82,10 @@ class Cells:
                     case ast.Attribute(value=ast.Name(id=name), attr=attribute, ctx=ast.Store()):
                         self.set_attributes.setdefault(name, set()).add(attribute)
 
+    def nodes(self) -> Iterator[ast.AST]:
+        """All that the cells have run outside functions and classes, from the first cell on."""
+        return (node for cell in reversed(self._newest_first) for node in cell.nodes)
+
     def imports_of(self, name: str) -> list[Piece]:
         return [each for each in self._bindings.get(name, []) if _is_import(each.node)]
 

@@ -45,7 +45,7 @@ class Gathering:
         self.refusals: dict[str, str] = {}
         self.users: dict[str, str] = dict.fromkeys(wanted, "")
         self.submodules: set[str] = set()
-        self._cells, self._of_ipython = Cells(shell), shell.user_ns_hidden
+        self.cells, self._of_ipython = Cells(shell), shell.user_ns_hidden
         self._definitions: dict[str, Piece | None] = {}
         self._expressions: dict[int, tuple[Any, str | None]] = {}
         self._names: dict[int, list[str]] = {}
@@ -84,7 +84,7 @@ class Gathering:
         outer, *inner = (name := getattr(value, "__qualname__", "a function")).split(".")
         if inner and self._definition(outer) and _follow(self.namespace[outer], inner) is value:
             return name
-        if isinstance(value, FunctionType) and name == "<lambda>" and (piece := self._cells.lambda_of(value)):
+        if isinstance(value, FunctionType) and name == "<lambda>" and (piece := self.cells.lambda_of(value)):
             self._require_current(piece, value, set())
             return piece.source
         if "<locals>" in name or is_wrapper:
@@ -137,7 +137,7 @@ class Gathering:
 
     def _definition(self, name: str) -> Piece | None:
         if name not in self._definitions:
-            self._definitions[name] = self._cells.definition(name, self.namespace.get(name))
+            self._definitions[name] = self.cells.definition(name, self.namespace.get(name))
         return self._definitions[name]
 
     def _require_current(self, piece: Piece, value: Any, set_later: set[str]) -> None:
@@ -151,7 +151,7 @@ class Gathering:
         """As by `Config.lr = 0.1`, or by a decorator that adds a method to a class."""
         if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in sys.stdlib_module_names:
             return []
-        held, named = getattr(value, "__dict__", {}), self._cells.set_attributes.get(name, set())
+        held, named = getattr(value, "__dict__", {}), self.cells.set_attributes.get(name, set())
         added = {
             key
             for key, each in (held.items() if isinstance(value, type) else ())
@@ -161,7 +161,7 @@ class Gathering:
 
     def _import(self, name: str, value: Any) -> Item | None:
         """The user's own statement, if it gives this value. After a reload, an older class or function counts too."""
-        for piece in self._cells.imports_of(name):
+        for piece in self.cells.imports_of(name):
             node = piece.node
             alias = next(each for each in node.names if name_given_by(each) == name)
             if isinstance(node, ast.Import):

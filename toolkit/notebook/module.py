@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from toolkit.config.secrets.hiding import SHORTEST_IN_TEXT, Secrets
 from toolkit.config.secrets.rules import Place, is_plain, may_hold_a_secret
 from toolkit.errors import ToolkitError, abbreviate
+from toolkit.notebook.effects import notices_of_effects, settings_of_torch
 from toolkit.notebook.gathering import DEFINITION, IMPORT, Gathering
 from toolkit.notebook.secrets import named_texts, secrets_in
 from toolkit.notebook.values import ValuePickler, literal
@@ -66,7 +67,8 @@ class CellsModule:
             f"The ranks get copies, so {abbreviate(models)} will not change in the notebook. For the trained weights: "
             'toolkit.open_run("latest").weights()'
         )
-        return [f"From the notebook: {abbreviate(taken, 20)}", *[copies] * bool(models)]
+        effects = notices_of_effects(self._gathering.cells, self._gathering.namespace)
+        return [f"From the notebook: {abbreviate(taken, 20)}", *[copies] * bool(models), *effects]
 
     def files(self, limit_mb: float) -> dict[str, bytes]:
         """By their names."""
@@ -112,6 +114,7 @@ class CellsModule:
         if self._gathering.flags:
             yield "from __future__ import annotations"
         yield from self._search_path
+        yield from settings_of_torch()
 
     def _submodule_imports(self) -> list[str]:
         modules = self._gathering.submodules
