@@ -33,7 +33,7 @@ _WORDS = {
     UPDATE: (
         "The loss function",
         "micro-batch",
-        "Return the value in the loss's dict or from run.map, and change the variable in the loop.",
+        "Have the loss return (loss, value), and change the variable in the loop, from learner.outputs.",
     ),
     MAP: ("run.map's function", "item", "Return the value, and use the list that run.map gives."),
 }

@@ -159,7 +159,7 @@ class Variables:
     ) -> Callable[[int], list[str]]:
         """Find each variable's place while all is as the set-up left it, which `may_differ` from the earlier one.
 
-        Returns what puts the values there, and gives the names of all but the one that counts the steps.
+        Returns what puts the values there, and gives their names.
         """
         context, job = self._context, self._context.job
         weights = [each for module in context.modules.values() for each in module.parameters()]
@@ -197,7 +197,7 @@ class Variables:
                 put(entry.holder, entry.side, entry.key, entry.value)
             for wrapper in filter(_counts_steps, self._wrappers):
                 advance_enumerate(wrapper, step)
-            return [name for name, entry in found if not (type(entry.value) is int and entry.value == step)]
+            return [name for name, _ in found]
 
         return put_back
 
