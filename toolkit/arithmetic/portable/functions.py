@@ -5,6 +5,7 @@ ten million. mpmath decides those, and the values of float64 functions that have
 """
 
 import logging
+import math
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from toolkit.arithmetic.portable.series import SERIES
-from toolkit.arithmetic.portable.table import Takes, kernel, natively
+from toolkit.arithmetic.portable.table import Takes, kernel, natively, refuse
 
 # It takes mpmath's context, and the arguments.
 Slow = Callable[..., Any]
@@ -104,6 +105,7 @@ softplus = correctly_rounded(lambda x: x.exp_().log1p_(), lambda context, x: con
 _power = correctly_rounded(torch.pow, _named("power"))
 # mpmath has no -0, by which the result's sign goes.
 _angle = correctly_rounded(lambda y, x: torch.atan2(y.abs_(), x), lambda context, y, x: context.atan2(abs(y), x))
+_trigamma = correctly_rounded(partial(torch.polygamma, 1), lambda context, x: context.psi(1, x), is_accurate=False)
 _hypotenuse = correctly_rounded(torch.hypot, _named("hypot"))
 
 
@@ -155,6 +157,31 @@ def log_of_summed_exps(first: Tensor, second: Tensor) -> Tensor:
 def times_log(factor: Tensor, values: Tensor) -> Tensor:
     factor, values = _alike(factor, values)
     return (factor * values.log()).masked_fill_((factor == 0) & ~values.isnan(), 0)
+
+
+@kernel("special_xlog1py", Takes.NUMBERS)
+def times_log1p(factor: Tensor, values: Tensor) -> Tensor:
+    factor, values = _alike(factor, values)
+    return (factor * values.log1p()).masked_fill_((factor == 0) & ~values.isnan(), 0)
+
+
+@kernel("special_entr", Takes.NUMBERS)
+def entropy(values: Tensor) -> Tensor:
+    return times_log(-values, values).masked_fill_(values < 0, -math.inf)
+
+
+@kernel("sinc", Takes.NUMBERS)
+def sine_over_angle(values: Tensor) -> Tensor:
+    angles = values * math.pi
+    return angles.sin().div_(angles).masked_fill_(values == 0, 1)
+
+
+@kernel("polygamma", Takes.ANYTHING)
+def derivative_of_digamma(order: int, values: Tensor) -> Tensor:
+    """The gradient of a Beta or Dirichlet distribution's entropy needs the first."""
+    if order != 1 or values.dtype not in (torch.float32, torch.float64) or (values <= 0).any():
+        refuse("A polygamma other than the first of positive float32 or float64 numbers")
+    return _trigamma(values)
 
 
 @kernel("logit", Takes.NUMBERS)

@@ -90,6 +90,12 @@ def cholesky(matrix: Tensor, *, upper: bool = False, check_errors: bool = False)
     return factor.tril().mT if upper else factor.tril(), info
 
 
+@kernel("cholesky_solve")
+def solve_with_factor(sides: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
+    lower = factor.mT if upper else factor
+    return substitute(lower.mT, substitute(lower, sides, upper=False), upper=True)
+
+
 @kernel("linalg_qr")
 def orthogonalize(matrix: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     """By Householder's reflections, with LAPACK's signs."""

@@ -85,6 +85,8 @@ _ELEMENTS: dict[str, Sample] = {
     **_each(torch, "log log2 log10 log1p sqrt rsqrt acosh", lambda op, t: op(t(9) + 3.1)),
     **_each(torch, "asin acos atanh", lambda op, t: op(t(9) * 0.45)),
     "gamma functions": lambda t: ((t(2) + 2.1).lgamma(), (t(2) * 0.45).erfinv()),
+    "special": lambda t: (t(9).sinc(), torch.special.entr(t(9) + 2.1), torch.special.xlog1py(t(9), t(9) + 2)),
+    "digamma": lambda t: (t(1) + 12).digamma(),
     "float64": lambda t: (t(2).double().tanh(), (t(9).double() + 2).sqrt(), t(3, 9).double() @ t(9, 2).double() / 3),
     "float64 series": lambda t: (t(9).double().exp().add(1).log() * 3).sin(),
     **_each(f, "relu relu6 leaky_relu elu celu selu gelu silu mish softplus logsigmoid", lambda op, t: op(t(9) * 2)),
@@ -116,6 +118,7 @@ _SUMS: dict[str, Sample] = {
     **_each(linalg, "inv det slogdet cholesky", lambda op, t: op(_positive_definite(t))),
     "solve": lambda t: linalg.solve(_positive_definite(t), t(2, 3, 2)),
     "triangular": lambda t: linalg.solve_triangular(_positive_definite(t).tril(), t(3, 2), upper=False),
+    "cholesky_solve": lambda t: t(2, 3, 2).cholesky_solve(linalg.cholesky(_positive_definite(t))),
     "qr": lambda t: linalg.qr(t(5, 3).detach()),
     "matrix_exp": lambda t: linalg.matrix_exp(t(3, 3).detach() / 8),
 }
