@@ -5,12 +5,12 @@ from portable.stored import DIGESTS, PLAIN_CPU, prepare
 
 import arm
 import simulated
-from harness import long, show, toolkit
+from harness import code_block, long, show, toolkit
 
 WAYS = {
     "as it is": ("nproc=1", {}),
     "sharded": ("nproc=2 backend=fsdp", {}),
-    "two threads": ("nproc=1 threads=2", {}),
+    "two threads": ("nproc=1 threads=2", {"OMP_WAIT_POLICY": "passive"}),  # spinning threads crawl beside other tests
     "no vector kernels": ("nproc=1", PLAIN_CPU),
     "simulated GPU": ("nproc=1 device=cuda", simulated.environment()),
 }
@@ -32,3 +32,12 @@ def test_a_run_has_its_stored_digest(once, tmp_path, name, way):
 def test_it_has_the_same_on_arm(once, tmp_path, name):
     arm.toolkit(once, *prepare(name, once, tmp_path).command("nproc=1"), cwd=tmp_path)
     assert show(tmp_path / "run")["digest"] == DIGESTS[name]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_on_arm", [False, pytest.param(True, marks=arm.needed)], ids=["here", "on arm"])
+def test_the_readmes_command_prints_the_readmes_digest(once, tmp_path, is_on_arm):
+    command, *_, digest = code_block("README.md", "arithmetic=portable", language="console").splitlines()
+    words = command.removeprefix("$ toolkit ").split()
+    said = arm.toolkit(once, *words, cwd=tmp_path) if is_on_arm else toolkit(*words, cwd=tmp_path).output
+    assert digest in said.splitlines()
