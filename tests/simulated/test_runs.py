@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from toolkit.core.device import start_upload, take_card
 from toolkit.parallel.tree_sum import in_own_memory
 
 import simulated
@@ -81,6 +82,13 @@ def test_the_doctor_trains_on_the_cards_and_misses_a_compiler(run):
     assert [check for check, each in findings.items() if each["status"] == "fail"] == ["triton"]
     assert "Python.h" in findings["triton"]["text"]
     assert "an update work on 2 ranks (cuda, NCCL)" in str(findings["collective"])
+
+
+@simulated.in_a_fork()
+def test_an_upload_is_waited_for_and_may_be_freed_while_a_kernel_reads_it():
+    total = start_upload(torch.ones(3), take_card(0))().sum()
+    torch.sim.synchronize()  # it raises what freeing the upload has found
+    assert total.item() == 3
 
 
 @simulated.in_a_fork()
