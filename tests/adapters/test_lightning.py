@@ -8,7 +8,7 @@ import pytest
 import torch
 from adapters.results import assert_same_weights, refusal, result
 
-from harness import assert_same_run, code_block, long, rows, show, toolkit
+from harness import assert_same_run, code_block, long, refused, rows, show, toolkit
 
 PRELOAD = ("lightning", "torchmetrics.classification")
 
@@ -27,6 +27,31 @@ def test_declared_devices_give_the_weights_of_lightnings_ddp(programs, train):
     subprocess.run([sys.executable, "lit.py"], cwd=programs, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     ours = torch.tensor(result(train("lit.on_two_devices", "nproc=3")))
     assert (ours - torch.load(programs / "ddp.pt")).abs().max() < 1e-6
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("case", "metric"), [("monitored", "forked"), ("plain", "val/loss")])
+def test_the_best_weights_predictions_and_saved_file_are_lightnings(train, case, metric):
+    found = result(train("lit.after_the_fit", f"case={case}", f"checkpoint.best_metric={metric}"))
+    assert found["ours"] == pytest.approx(found["theirs"], abs=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("case=option", "A hook has changed trainer.accumulate_grad_batches"),
+        ("case=monitor checkpoint.best_metric=lost", "monitors 'lost', which was not logged"),
+        ("case=interval", "has every_n_epochs"),
+        ("case=stream", "ExponentialLR goes by epochs, but the stream has no length"),
+        ("case=path", "best_model_path is no file"),
+        ("case=twice", "fit came a second time"),
+    ],
+)
+def test_what_would_give_another_result_than_lightning_is_named(programs, overrides, cause):
+    assert cause in refused(
+        "train", "base.yaml", "entry=lit.mistaken", *overrides.split(), cwd=programs, preload=PRELOAD
+    )
 
 
 @pytest.fixture(scope="module")

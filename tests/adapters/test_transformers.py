@@ -3,7 +3,7 @@
 import pytest
 from adapters.results import assert_same_weights, refusal, result
 
-from harness import assert_same_run, code_block, long, rows, show, toolkit
+from harness import assert_same_run, code_block, long, refused, rows, show, toolkit
 
 PRELOAD = (
     "transformers.trainer",
@@ -11,10 +11,11 @@ PRELOAD = (
     "trl.trainer.sft_trainer",
     "trl.trainer.dpo_trainer",
 )
+TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 
 
 def comparable(log):
-    return [{key: value for key, value in row.items() if not key.endswith(("_runtime", "_per_second"))} for row in log]
+    return [{key: value for key, value in row.items() if not key.endswith(TIMINGS)} for row in log]
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ def comparable(log):
     [
         "plain",
         "dpo_lora",
-        *map(long, ["ragged", "one_batch", "stopping", "stream", "classifying", "sft", "sft_lora", "dpo"]),
+        *map(long, ["ragged", "one_batch", "stopping", "stream", "classifying", "habits", "sft", "sft_lora", "dpo"]),
     ],
 )
 def test_weights_logs_and_events_are_the_trainers(train, case):
@@ -35,7 +36,7 @@ def test_weights_logs_and_events_are_the_trainers(train, case):
         assert own == pytest.approx(other, abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["plain", long("sft"), long("dpo")])
+@pytest.mark.parametrize("case", ["plain", long("habits"), long("sft"), long("dpo")])
 def test_one_digest_on_three_ranks_and_through_a_kill(train, case):
     straight = train("hf.noisy", f"case={case}", "nproc=1")
     last = show(straight)["step"]
@@ -65,6 +66,19 @@ def test_all_that_cannot_be_honoured_is_named_before_the_first_step(programs):
         "checkpoint.best_metric=val/accuracy checkpoint.best_mode=max",
     ):
         assert part in message
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("stream", "eval_strategy is 'epoch', but the stream has no length"),
+        ("optimizer", "does not hold model.embed_tokens.weight"),
+        ("twice", "has trained already"),
+    ],
+)
+def test_what_would_give_another_result_than_the_trainer_is_named(programs, case, cause):
+    assert cause in refused("train", "base.yaml", "entry=hf.mistaken", f"case={case}", cwd=programs, preload=PRELOAD)
 
 
 @pytest.mark.long

@@ -52,6 +52,8 @@ class Epochs:
             f"A step takes {sized} x {accumulate} accumulated x {devices} declared "
             f"device{'s' * (devices > 1)}. nproc does not change that."
         )
+        if self.batches == math.inf:
+            run.notify("The stream has no length, so all steps count as one epoch. If it ends, it starts again.")
 
     @property
     def place(self) -> int:

@@ -17,7 +17,7 @@ def fit(run: Run, module: Any, datamodule: Any = None, **options: Any) -> dict[s
     loaders = {name: options.pop(name, None) for name in ("train_dataloaders", "val_dataloaders")}
     trainer = Trainer(run, **options)
     trainer.fit(module, datamodule=datamodule, **loaders)
-    if getattr(trainer.checkpoint_callback, "monitor", None):
+    if trainer.logs.best_by:
         run.load_best()
     if run.mode != "predict" and trainer.can("test"):
         trainer.test()

@@ -22,6 +22,7 @@ OPTIONS: dict[str, Any] = {
     "limit_train_batches": 1.0,
     "limit_val_batches": 1.0,
     "limit_test_batches": 1.0,
+    "limit_predict_batches": 1.0,
     "val_check_interval": 1.0,
     "check_val_every_n_epoch": 1,
     "num_sanity_val_steps": 2,
@@ -50,12 +51,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 _LEAST = {"max_epochs": -1, "max_steps": -1, "num_sanity_val_steps": -1, "min_epochs": 0, "min_steps": 0}
 _LEAST |= {"num_nodes": 1, "accumulate_grad_batches": 1, "check_val_every_n_epoch": 1}
-_SHARES = ("limit_train_batches", "limit_val_batches", "limit_test_batches", "val_check_interval")
+_SHARES = (*(f"limit_{stage}_batches" for stage in ("train", "val", "test", "predict")), "val_check_interval")
 _REMEDIES = {
     "logger": "Remove it: the run logs to its record, to TensorBoard and, with wandb.mode=online, to W&B.",
     "strategy": "Remove it, and choose the run's backend, such as backend=fsdp.",
     "devices": "Give their number, since the size of the batch depends on it.",
     "fast_dev_run": "Remove it, and pass --debug to toolkit train.",
+    "max_time": "Remove it, and set the run's max_minutes.",
     "benchmark": "Remove it, and set determinism.cudnn_benchmark=true.",
     "accelerator": "The run's key device chooses that. Make the two agree, or remove it.",
 }
@@ -162,9 +164,19 @@ def is_replaced(library: Any, callback: Any) -> bool:
 def objections_to_callback(run: Run, library: Any, callback: Any) -> list[str]:
     name = type(callback).__name__
     if is_replaced(library, callback):
-        monitor = getattr(callback, "monitor", None)
-        return unless_best_by(run, f"{name}(monitor={monitor!r})", monitor, callback.mode) if monitor else []
+        return _objections_to_monitor(run, callback) if getattr(callback, "monitor", None) else []
     built_in = {kind for kind in type(callback).__mro__ if kind.__module__.startswith(f"{library.__name__}.")}
     if not built_in or not built_in <= {library.Callback, library.callbacks.EarlyStopping}:
         return [f"The callback {name} is not supported. Remove it."]
     return unknown_hooks(callback, overridden(callback, library.Callback), _EVENTS)
+
+
+def _objections_to_monitor(run: Run, keeper: Any) -> list[str]:
+    wish = f"ModelCheckpoint(monitor={keeper.monitor!r})"
+    found = unless_best_by(run, wish, keeper.monitor, keeper.mode)
+    if keeper.every_n_epochs != 1:
+        found.append(
+            f"{wish} has every_n_epochs, every_n_train_steps or train_time_interval, but the run rates each step that "
+            "logs the metric. Remove that argument."
+        )
+    return found

@@ -14,7 +14,7 @@ from toolkit.lightning import allowed
 from toolkit.lightning.logs import Left, Logs, log_through_trainer
 
 _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-_LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "test": "test_dataloader"}
+_LOADERS = {"validation": "val_dataloader"} | {each: f"{each}_dataloader" for each in ("train", "test", "predict")}
 
 
 class Attached:
@@ -50,10 +50,11 @@ class Attached:
     validating = property(lambda self: self.state.stage == "validate")
     sanity_checking = property(lambda self: self.state.stage == "sanity_check")
     testing = property(lambda self: self.state.stage == "test")
-    predicting = property(lambda self: False)
+    predicting = property(lambda self: self.state.stage == "predict")
     evaluating = property(lambda self: self.validating or self.testing)
-    checkpoint_callback = property(lambda self: self._first_callback("ModelCheckpoint"))
-    early_stopping_callback = property(lambda self: self._first_callback("EarlyStopping"))
+    checkpoint_callbacks = property(lambda self: self._callbacks_of("ModelCheckpoint"))
+    checkpoint_callback = property(lambda self: next(iter(self.checkpoint_callbacks), None))
+    early_stopping_callback = property(lambda self: next(iter(self._callbacks_of("EarlyStopping")), None))
     strategy = property(lambda self: _Strategy(self))
 
     @property
@@ -62,9 +63,10 @@ class Attached:
 
     logged_metrics = callback_metrics
 
-    def can(self, stage: str) -> bool:
-        """Whether there is a step and data for `validation` or `test`."""
-        return f"{stage}_step" in self._module_hooks and self._owner_of(_LOADERS[stage]) is not None
+    def can(self, stage: str, given: Any = None) -> bool:
+        """Whether there is a step and data for `validation`, `test` or `predict`, whose default step is `forward`."""
+        has_a_step = stage == "predict" or f"{stage}_step" in self._module_hooks
+        return has_a_step and (given is not None or self._owner_of(_LOADERS[stage]) is not None)
 
     def _attach(self, module: Any, datamodule: Any) -> None:
         library = self._library = allowed.library_of(module)
@@ -86,7 +88,8 @@ class Attached:
                 why for each in self.callbacks for why in allowed.objections_to_callback(self._run, library, each)
             ]
             self._called = [each for each in self.callbacks if not allowed.is_replaced(library, each)]
-            self.logs = Logs(module, [module, *self._called], library.utilities.data.extract_batch_size)
+            best_by = next((each.monitor for each in self.checkpoint_callbacks if each.monitor), None)
+            self.logs = Logs(module, [module, *self._called], library.utilities.data.extract_batch_size, best_by)
         refuse("toolkit.lightning", objections)
         self._module_hooks = overridden(module, library.LightningModule)
         self._data_hooks = (
@@ -158,8 +161,8 @@ class Attached:
             return self.datamodule
         return self.lightning_module if hook in self._module_hooks else None
 
-    def _first_callback(self, kind: str) -> Any:
-        return next((each for each in self.callbacks if type(each).__name__ == kind), None)
+    def _callbacks_of(self, kind: str) -> list[Any]:
+        return [each for each in self.callbacks if type(each).__name__ == kind]
 
 
 class _Missing(ToolkitError, AttributeError):

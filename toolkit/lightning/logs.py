@@ -50,6 +50,7 @@ class Left:
     appended: dict[_Path, list[Any]] = field(default_factory=dict)
     # The arguments of on_train_batch_end, where that needs them.
     ending: tuple[Any, ...] = ()
+    prediction: Any = None
 
 
 class _Scope(NamedTuple):
@@ -62,7 +63,10 @@ class _Scope(NamedTuple):
 
 
 class Logs:
-    def __init__(self, module: Any, holders: list[Any], batch_size_of: Callable[[Any], int]) -> None:
+    def __init__(
+        self, module: Any, holders: list[Any], batch_size_of: Callable[[Any], int], best_by: str | None
+    ) -> None:
+        self.best_by = best_by
         self._module, self._holders, self._batch_size_of = module, holders, batch_size_of
         self._metrics: dict[str, Any] = {}
         self._scope: _Scope | None = None
@@ -186,6 +190,9 @@ class Logs:
             self.latest |= dict.fromkeys(names, value)
         if entry.is_recorded:
             self.row[names[1]] = value
+        # The run chooses its best checkpoint by the record, where the name may have a suffix or be left out.
+        if self.best_by in names and (names[1] == self.best_by or not names[1].startswith(f"{entry.name}_step")):
+            self.row[self.best_by] = value
 
     def _computed(self, name: str, metric: str) -> float:
         value = self._module.get_submodule(metric).compute()

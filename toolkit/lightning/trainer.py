@@ -4,7 +4,8 @@ import inspect
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +13,30 @@ from torch import Tensor
 from toolkit import Learner, ToolkitError
 from toolkit.adapters.batches import Epochs, Item, Step, limited, one_pass
 from toolkit.adapters.refusing import refuse
-from toolkit.lightning.allowed import REPLACED_OPTIONS
+from toolkit.lightning.allowed import OPTIONS, REPLACED_OPTIONS
 from toolkit.lightning.attached import Attached, as_list
+from toolkit.lightning.checkpoints import InTheRecord, note_score, save_weights
 from toolkit.lightning.logs import Left
 from toolkit.lightning.optimizers import read_optimizers
 
 _DEFAULT_EPOCHS = 1000
 
 
+class _Found(NamedTuple):
+    metrics: dict[str, float]
+    # For each dataloader, what predict_step gave for each batch.
+    outputs: list[list[Any]]
+
+    def by_dataloader(self) -> list[dict[str, float]]:
+        numbers = {name: name.partition("/dataloader_idx_")[2] for name in self.metrics}
+        return [
+            {name: value for name, value in self.metrics.items() if numbers[name] in ("", str(number))}
+            for number in range(len(self.outputs))
+        ]
+
+
 class Trainer(Attached):
-    """Stands in for Lightning's, for a script that calls `fit`, `validate` and `test` itself."""
+    """Stands in for Lightning's, for a script that calls `fit`, `validate`, `test` and `predict` itself."""
 
     def fit(
         self,
@@ -34,6 +49,8 @@ class Trainer(Attached):
         """Under `toolkit eval` it restores the checkpoint and validates, and under `predict` it only restores."""
         if ckpt_path is not None:
             refuse("toolkit.lightning", [f"ckpt_path={ckpt_path} is not supported. Use toolkit resume, or init_from."])
+        if "_epochs" in vars(self):
+            refuse("toolkit.lightning", ["fit came a second time. Make another trainer for each stage."])
         if hasattr(train_dataloaders, "train_dataloader"):
             train_dataloaders, datamodule = None, train_dataloaders
         self._attach(model, datamodule)
@@ -42,11 +59,13 @@ class Trainer(Attached):
         self._plan(train_dataloaders, val_dataloaders)
         by_norm = self.gradient_clip_algorithm == "norm"
         learner = self._run.learner("model", model, self._optimizer, clip=(by_norm and self.gradient_clip_val) or None)
+        self._refuse_epochs_of_a_stream()
+        self._planned = {name: getattr(self, name) for name in OPTIONS}
         self._start()
         steps = self._run.steps(self.estimated_stepping_batches)
         for step in steps:
             self._step(learner)
-            self._record()
+            self._record(is_rated=True)
             if self._may_stop() and step < len(steps):
                 break
         self._end()
@@ -59,7 +78,7 @@ class Trainer(Attached):
         verbose: bool = True,
         datamodule: Any = None,
     ) -> list[dict[str, float]]:
-        return self._evaluate_alone("validation", model, dataloaders, ckpt_path, datamodule)
+        return self._evaluate_alone("validation", model, dataloaders, ckpt_path, datamodule).by_dataloader()
 
     def test(
         self,
@@ -69,7 +88,39 @@ class Trainer(Attached):
         verbose: bool = True,
         datamodule: Any = None,
     ) -> list[dict[str, float]]:
-        return self._evaluate_alone("test", model, dataloaders, ckpt_path, datamodule)
+        return self._evaluate_alone("test", model, dataloaders, ckpt_path, datamodule).by_dataloader()
+
+    def predict(
+        self,
+        model: Any = None,
+        dataloaders: Any = None,
+        datamodule: Any = None,
+        return_predictions: bool | None = None,
+        ckpt_path: Any = None,
+    ) -> list[Any] | None:
+        """Every rank gets the outputs of all batches. With several dataloaders, there is a list for each."""
+        outputs = self._evaluate_alone("predict", model, dataloaders, ckpt_path, datamodule).outputs
+        return None if return_predictions is False else outputs[0] if len(outputs) == 1 else outputs
+
+    def save_checkpoint(self, filepath: str | Path, weights_only: bool | None = None) -> None:
+        """The weights and hyperparameters, for `load_from_checkpoint`. To resume, the run has its own checkpoints."""
+        save_weights(self._run, self, self._library.__version__, Path(filepath))
+
+    def _refuse_epochs_of_a_stream(self) -> None:
+        """The run reads a stream without a gap, so only its length can tell where an epoch ends."""
+        if self.num_training_batches < math.inf:
+            return
+        wishes = [type(each.scheduler).__name__ for each in self.lr_scheduler_configs if each.interval == "epoch"]
+        wishes += [name for name in ("max_epochs", "min_epochs") if (getattr(self, name) or 0) > 0]
+        remedy = "Give the stream a __len__, or set limit_train_batches"
+        refuse(
+            "toolkit.lightning", [f"{each} goes by epochs, but the stream has no length. {remedy}." for each in wishes]
+        )
+
+    def _refuse_changed_options(self) -> None:
+        if changed := [name for name, value in self._planned.items() if getattr(self, name) != value]:
+            remedy = "Use a trainer for each stage, and should_stop to end one"
+            refuse("toolkit.lightning", [f"A hook has changed trainer.{name}. {remedy}." for name in changed])
 
     def _refuse_batch_hooks(self) -> None:
         """They run on all ranks, before and after the update, so they cannot come between its batches."""
@@ -101,6 +152,7 @@ class Trainer(Attached):
             raise ToolkitError("The training has no end, with max_epochs=-1 or a stream of no length. Set max_steps.")
         self.estimated_stepping_batches = int(total)
         self._plan_validation(validation)
+        self._has_validated = False
         self._takes_number = _takes(self.lightning_module.training_step, 2)
         replaced = [type(each).__name__ for each in self.callbacks if each not in self._called]
         if replaced := replaced + [name for name in REPLACED_OPTIONS if self._options.get(name)]:
@@ -144,6 +196,7 @@ class Trainer(Attached):
     def _step(self, learner: Learner) -> None:
         if not self._epochs.place:
             self._call_everywhere("on_train_epoch_start")
+        self._refuse_changed_options()
         step = self._epochs.take()
         self.is_last_batch = not self._epochs.place
         self._update(learner, step)
@@ -218,8 +271,18 @@ class Trainer(Attached):
             stopper.on_train_epoch_end(self, self.lightning_module)
         if self.is_last_batch:
             self._step_schedules("epoch", self.current_epoch + 1, on_plateau=True)
+        self._require_the_monitored_metric()
         self.logs.reset_epoch(True)
         self.current_epoch += 1
+
+    def _require_the_monitored_metric(self) -> None:
+        """Or the last weights would pass for the best."""
+        monitor, is_due = self.logs.best_by, self.val_dataloaders is None or self._has_validated
+        if monitor and is_due and monitor not in self.logs.latest:
+            raise ToolkitError(
+                f"ModelCheckpoint monitors '{monitor}', which was not logged. Choose one of: "
+                f"{', '.join(self.logs.latest)}."
+            )
 
     def _may_stop(self) -> bool:
         return (
@@ -235,46 +298,42 @@ class Trainer(Attached):
             self._call_everywhere("on_train_end")
         elif self._run.mode == "eval" and self.val_dataloaders is not None:
             self._validate()
-        self._record()
-        if keeper := self.checkpoint_callback:
-            keeper.best_model_path = "best" if keeper.monitor else "last"
+        self._record(is_rated=True)
+        for keeper in self.checkpoint_callbacks:
+            keeper.best_model_path = InTheRecord("best" if keeper.monitor else "last")
         self._call_everywhere("on_fit_end")
         self._tear_down()
 
     def _validate(self) -> None:
         self.state.stage = "validate"
         self._evaluate("validation", self.val_dataloaders, self.limit_val_batches)
-        self.state.stage = "train"
+        self.state.stage, self._has_validated = "train", True
 
-    def _evaluate_alone(
-        self, stage: str, model: Any, given: Any, ckpt_path: Any, datamodule: Any
-    ) -> list[dict[str, float]]:
-        if ckpt_path not in (None, "best", "last"):
+    def _evaluate_alone(self, stage: str, model: Any, given: Any, ckpt_path: Any, datamodule: Any) -> _Found:
+        if ckpt_path not in (None, "best", "last") and not isinstance(ckpt_path, InTheRecord):
             refuse("toolkit.lightning", [f"ckpt_path={ckpt_path} is not supported. Use toolkit eval, or pass 'best'."])
         if hasattr(given, "test_dataloader"):
             given, datamodule = None, given
         self._attach(self.lightning_module if model is None else model, datamodule)
-        if f"{stage}_step" not in self._module_hooks or not (given is not None or self.can(stage)):
+        if not self.can(stage, given):
             raise ToolkitError(f"There is no {stage}_step, or no data for it.")
-        monitors = getattr(self.checkpoint_callback, "monitor", None)
-        if ckpt_path == "best" or (ckpt_path is None and model is None and monitors):
+        # Lightning's "best" is that of the first ModelCheckpoint, which without a monitor is the last.
+        means_best = ckpt_path == "best" or (ckpt_path is None and model is None)
+        if ckpt_path == InTheRecord("best") or (means_best and getattr(self.checkpoint_callback, "monitor", None)):
             self._run.load_best()
-        self.state.stage = "test" if stage == "test" else "validate"
+        self.state.stage = "validate" if stage == "validation" else stage
         self._set_up(self.state.stage)
         if "optimizers" not in vars(self):
             self.lightning_module.to(self._run.device)
-        loaders = self._loaders(stage, given)
-        setattr(self, "test_dataloaders" if stage == "test" else "val_dataloaders", loaders)
-        found = self._evaluate(stage, loaders, self.limit_test_batches if stage == "test" else self.limit_val_batches)
+        loaders, short = self._loaders(stage, given), "val" if stage == "validation" else stage
+        setattr(self, f"{short}_dataloaders", loaders)
+        found = self._evaluate(stage, loaders, getattr(self, f"limit_{short}_batches"))
         self._record()
         self._tear_down()
-        return [
-            {name: value for name, value in found.items() if name.partition("/dataloader_idx_")[2] in ("", str(number))}
-            for number in range(len(as_list(loaders)))
-        ]
+        return found
 
-    def _evaluate(self, stage: str, loaders: Any, limit: float, most: int | None = None) -> dict[str, float]:
-        module, loaders = self.lightning_module, as_list(loaders)
+    def _evaluate(self, stage: str, loaders: Any, limit: float, most: int | None = None) -> _Found:
+        module, loaders, outputs = self.lightning_module, as_list(loaders), []
         modes = [(part, part.training) for part in module.modules()]
         with torch.no_grad():
             getattr(module, f"on_{stage}_model_eval")()
@@ -282,8 +341,10 @@ class Trainer(Attached):
             self._call_everywhere(f"on_{stage}_epoch_start")
             for number, loader in enumerate(loaders):
                 evaluate = partial(self._evaluation_step, stage, number if len(loaders) > 1 else None)
-                for left in self._run.map(evaluate, one_pass(loader, limit, most)):
+                lefts = self._run.map(evaluate, one_pass(loader, limit, most))
+                for left in lefts:
                     self.logs.apply(f"{stage}_step", False, [left])
+                outputs.append([left.prediction for left in lefts])
             self.logs.reduce_epoch(False)
             self._call_everywhere(f"on_{stage}_epoch_end")
             found = self.logs.reduce_epoch(False)
@@ -294,7 +355,7 @@ class Trainer(Attached):
         else:
             for part, mode in modes:
                 part.training = mode
-        return found
+        return _Found(found, outputs)
 
     def _evaluation_step(self, stage: str, dataloader: int | None, item: Item) -> Left:
         data, step = self._transferred(item.data, dataloader or 0), getattr(self.lightning_module, f"{stage}_step")
@@ -303,10 +364,14 @@ class Trainer(Attached):
             self._call(f"on_{stage}_batch_start", data, item.number, *which)
             output = step(data, item.number, *which) if _takes(step, 2 + len(which)) else step(data, *which)
             self._call(f"on_{stage}_batch_end", output, data, item.number, *which)
+        if stage == "predict":
+            left.prediction = self._library.utilities.move_data_to_device(output, "cpu")
         return left
 
-    def _record(self) -> None:
+    def _record(self, is_rated: bool = False) -> None:
         row, self.logs.row = self.logs.row, {}
+        for keeper in self.checkpoint_callbacks if is_rated and self.logs.best_by in row else ():
+            note_score(keeper, row)
         self._run.log(row)
 
 

@@ -68,6 +68,8 @@ def objections_to(run: Run, trainer: Any) -> list[str]:
         raise ToolkitError(f"toolkit.transformers.fit takes a Trainer, but got {type(trainer).__name__}.")
     if strangers := _from_the_libraries(trainer, Trainer) - _TRAINERS:
         return [f"{min(strangers)} is not supported. Of TRL's trainers, SFTTrainer and DPOTrainer are."]
+    if trainer.state.global_step:
+        return ["This trainer has trained already. Make another for each stage."]
     found = unknown_hooks(trainer, overridden(trainer, Trainer, lambda kind: _title(kind) in _TRAINERS), _METHODS)
     found += _objections_to_arguments(run, trainer.args)
     for callback in filter(lambda each: not is_display(each), trainer.callback_handler.callbacks):

@@ -19,7 +19,7 @@ class _Prediction(NamedTuple):
     samples: int
     # In the order of `EvalPrediction`'s arguments: logits, labels, inputs, and the loss once for each sample.
     parts: tuple[Any, Any, Any, Any]
-    tally: Tally | None
+    tally: Tally
 
 
 def evaluation_loop(

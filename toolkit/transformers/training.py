@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -66,8 +67,8 @@ class Training:
         handler.callbacks[:] = [each for each in handler.callbacks if not allowed.is_display(each)]
         handler.add_callback(_ToTheRecord(run))
         trainer.evaluation_loop = partial(evaluation_loop, run, trainer)
-        if replaced := [name for name in allowed.REPLACED if name in allowed.changed_arguments(self._args)]:
-            run.notify(f"The run's own checkpoints take the place of {', '.join(replaced)}.")
+        replaced = [name for name in allowed.REPLACED if name in allowed.changed_arguments(self._args)]
+        run.notify(f"The run's own checkpoints take the place of {', '.join(replaced) or 'the saves of the trainer'}.")
 
     def _plan(self) -> None:
         trainer, args, state = self._trainer, self._args, self._trainer.state
@@ -75,11 +76,15 @@ class Training:
         if getattr(getattr(loader, "worker_init_fn", None), "func", None) is seed_worker:
             loader.worker_init_fn = None
         self._epochs = Epochs(self._run, loader, args.gradient_accumulation_steps)
+        if self._epochs.batches == math.inf:
+            by_epoch = [name for name in ("eval_strategy", "logging_strategy") if getattr(args, name) == "epoch"]
+            why = "but the stream has no length to tell where one ends. Use 'steps'"
+            refuse("toolkit.transformers", [f"{name} is 'epoch', {why}." for name in by_epoch])
         state.max_steps = (
             args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self._epochs.steps)
         )
         state.num_train_epochs = math.ceil(state.max_steps / self._epochs.steps) or 1
-        state.train_batch_size, state.epoch = args.train_batch_size, 0
+        state.train_batch_size, state.epoch, state.log_history = args.train_batch_size, 0, []
         state.compute_steps(args, state.max_steps)
 
     def _optimizer(self, _: Any) -> Any:
@@ -88,6 +93,13 @@ class Training:
         if hasattr(trainer.optimizer, "train"):
             name = type(trainer.optimizer).__name__
             refuse("toolkit.transformers", [f"{name} has other weights for evaluation. Choose another optimizer."])
+        held = {id(each) for group in trainer.optimizer.param_groups for each in group["params"]}
+        others = [
+            name for name, each in trainer.model.named_parameters() if each.requires_grad and id(each) not in held
+        ]
+        if others and (self._args.max_grad_norm or 0) > 0:
+            why = "but the trainer would count its gradient in max_grad_norm. Freeze all that the optimizer lacks"
+            refuse("toolkit.transformers", [f"The optimizer does not hold {others[0]}, {why}."])
         trainer.callback_handler.model, trainer.callback_handler.optimizer = trainer.model, trainer.optimizer
         return trainer.optimizer
 
@@ -120,7 +132,7 @@ class Training:
         self._log_and_evaluate()
         if not epochs.place:
             self._end_epoch()
-        elif trainer.control.should_epoch_stop:
+        elif trainer.control.should_epoch_stop and not trainer.control.should_training_stop:
             raise ToolkitError(
                 "A callback set should_epoch_stop, but toolkit.transformers cannot skip an epoch's rest."
             )
@@ -135,7 +147,7 @@ class Training:
         finally:
             del trainer.accelerator.backward
         loss = losses[0] * count  # the trainer adds them up, and the run takes their mean
-        return loss if tally is None else (loss, tally)
+        return (loss, tally) if tally else loss
 
     def _end_epoch(self) -> None:
         self._tell("on_epoch_end")
@@ -200,7 +212,7 @@ class _ToTheRecord(TrainerCallback):
 
 def _is_recordable(value: Any) -> bool:
     """`compute_metrics` may also give tables, which stay in the trainer's own log."""
-    return isinstance(value, int | float | str)
+    return isinstance(value, Real | str) or getattr(value, "shape", None) == ()
 
 
 def _labels_in(trainer: Any, item: Item) -> Any:

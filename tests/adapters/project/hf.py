@@ -95,6 +95,24 @@ def classifying(model):
     return Weighted(model, args, None, samples, sets, words, callbacks=[Watching()])
 
 
+class Logging(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        self.log({"largest": outputs.logits.max().item()})
+        return (loss, outputs) if return_outputs else loss
+
+
+class Halting(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = control.should_epoch_stop = state.global_step == 10
+
+
+def with_habits(model):
+    """It is evaluated before it trains, logs inside its loss, and is stopped within an epoch."""
+    (trainer := language(model, kind=Logging, callbacks=[Halting()])).evaluate()
+    return trainer
+
+
 def lora(dropout=0.0):
     import peft
 
@@ -145,6 +163,7 @@ CASES = {
     "stopping": stopping,
     "stream": lambda model: language(model, 200, streams=True, eval_strategy="steps"),
     "classifying": classifying,
+    "habits": with_habits,
     "sft": sft,
     "sft_lora": lambda model: sft(model, lora()),
     "dpo": lambda model: dpo(model, sync_ref_model=True, ref_model_sync_steps=4),
@@ -153,6 +172,7 @@ CASES = {
 NOISY = {"optim": "adamw_torch_fused", "learning_rate": 0.02, "max_steps": 10} | SHUFFLED
 NOISY_CASES = {
     "plain": lambda model: stopping(model, **NOISY | {"max_steps": 40, "neftune_noise_alpha": 1}),
+    "habits": with_habits,
     "sft": lambda model: sft(model, lora(0.1), **NOISY),
     "dpo": lambda model: dpo(model, sync_ref_model=True, ref_model_sync_steps=4, disable_dropout=False, **NOISY),
 }
@@ -195,3 +215,11 @@ def refused(run):
     options |= {"load_best_model_at_end": True, "save_strategy": "epoch", "metric_for_best_model": "accuracy"}
     trainer = language(model_of(), kind=Meddling, callbacks=[Peeking()], report_to="tensorboard", **options)
     toolkit.transformers.fit(run, trainer)
+
+
+def mistaken(run):
+    trainer = language(model := model_of(), streams=run.config.case == "stream", max_steps=1)
+    if run.config.case == "optimizer":
+        trainer.optimizer = torch.optim.SGD(model.lm_head.parameters(), 0.1)
+    for _ in range(2):
+        toolkit.transformers.fit(run, trainer)

@@ -152,7 +152,7 @@ def cases():
 
 def own_trainer(**options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(accelerator="cpu", enable_model_summary=False, **quiet, **options)
+    return lightning.Trainer(accelerator="cpu", enable_model_summary=False, **quiet | options)
 
 
 def beside_lightning(run):
@@ -176,6 +176,63 @@ def noisy(run):
     watching = [*stopping(), callbacks.ModelCheckpoint(monitor="val/loss"), callbacks.LearningRateMonitor()]
     order = "shuffled" if run.config.case == "plain" else run.config.case
     return toolkit.lightning.fit(run, Classifier(0.2), Data(53, order), callbacks=watching, **options)
+
+
+class Forked(Classifier):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.log("forked", float(abs(self.current_epoch - 1)), on_step=True, on_epoch=True)
+
+    def forward(self, batch):
+        return self.net(batch[0])
+
+
+def after_the_fit(run):
+    """What a script does with its checkpoints. The best by val/loss is the third epoch, and by forked the second."""
+    module, found = Forked(), {}
+    for name, model in {"ours": module, "theirs": copy.deepcopy(module)}.items():
+        folder = run.output_dir / name
+        keepers = [callbacks.ModelCheckpoint(folder), callbacks.ModelCheckpoint(folder / "best", monitor="forked")]
+        options = {"max_epochs": 4, "callbacks": keepers[: 2 if run.config.case == "monitored" else 1]}
+        if name == "ours":
+            trainer = toolkit.lightning.Trainer(run, **options)
+        else:
+            trainer = own_trainer(enable_checkpointing=True, **options)
+        trainer.fit(model, datamodule=Data())
+        keeper, held_out = options["callbacks"][-1], DataLoader(samples(5, 4), 4)
+        paths = "best", keeper.best_model_path
+        predictions = [each for path in paths for each in trainer.predict(model, held_out, ckpt_path=path)]
+        trainer.save_checkpoint(folder / "saved.ckpt")
+        saved = Forked.load_from_checkpoint(folder / "saved.ckpt").net[0].bias
+        found[name] = [*torch.cat(predictions).flatten().tolist(), *saved.tolist(), keeper.best_model_score]
+    return found
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return iter(samples(8, 0))
+
+
+class Shrinking(lightning.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        trainer.accumulate_grad_batches += 1
+
+
+def mistaken(run):
+    case = run.config.case
+    watching = {
+        "option": [Shrinking()],
+        "monitor": [callbacks.ModelCheckpoint(monitor="lost")],
+        "interval": [callbacks.ModelCheckpoint(monitor="val/loss", every_n_epochs=2)],
+        "path": [callbacks.ModelCheckpoint(monitor="val/loss")],
+    }
+    trainer = toolkit.lightning.Trainer(run, max_epochs=1, max_steps=99, callbacks=watching.get(case))
+    if case == "stream":
+        trainer.fit(Classifier(), DataLoader(Endless(), 4))
+    trainer.fit(module := Classifier(), Data(8))
+    if case == "path":
+        Classifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    trainer.fit(module, Data(8))
 
 
 ON_TWO_DEVICES = {"max_epochs": 4, "devices": 2, "accumulate_grad_batches": 2, "limit_val_batches": 0}
