@@ -32,7 +32,7 @@ source_limit_mb: 50
 
 checkpoint:
   every: 1000
-  minutes: 15
+  minutes: auto
   keep: 3
   keep_every: null
   best_metric: val/loss

@@ -94,7 +94,7 @@ class DeepSpeedKeys:
 @dataclass(frozen=True)
 class CheckpointKeys:
     every: Whole | None = 1000
-    minutes: Positive | None = 15
+    minutes: Positive | Literal["auto"] | None = "auto"
     keep: Count | Literal["all"] = 3
     keep_every: Annotated[Count | None, Since(2)] = None
     best_metric: Text | None = "val/loss"

@@ -85,7 +85,7 @@ class Loop:
         so_far = self._meter.so_far(self._steps_before + self._steps_taken, usages)
         self._recorder.end_step(row, pictures, self.total, so_far)
         if any(saves) or any(stops) or is_last:
-            self._save(left_early)
+            self._save(any(stops) or is_last, left_early)
         if any(stops) and not left_early:
             self._wait_for_checkpoint("the save before a stop")
             self.stop.has_saved = True
@@ -125,7 +125,7 @@ class Loop:
         elif self._trains and self._state and not self._has_checkpoint:
             self._logged.setdefault("fingerprint", self._state.fingerprint())
             self._write_logged()
-            self._save()
+            self._save(is_end=True)
         self._recorder.wait()
         context.plugins.tell("finished", result)
         self._recorder.finish(result)
@@ -173,7 +173,7 @@ class Loop:
         context, self._has_begun = self._context, True
         context.plugins.tell("loop_began", self)
         if context.world.rank == 0:
-            self._recorder = Recorder(context.job, context.events)
+            self._recorder = Recorder(context.job, context.events, context.world)
         self._write_logged()
 
     def _leave_the_last_loop(self, total: int) -> None:
@@ -237,8 +237,8 @@ class Loop:
         pictures, self._logged, self._pictures, self._step_is_open = self._pictures, {}, {}, False
         return row, pictures
 
-    def _save(self, left_early: bool = False) -> None:
-        self._recorder.wait()  # so that only one copy of the state is held at a time
+    def _save(self, is_end: bool, left_early: bool = False) -> None:
+        self._recorder.begin_save(is_end)
         self._context.plugins.tell("saving")
         self._has_checkpoint = True
         if captured := self._state.capture(Progress(self.step, self.total, left_early)):

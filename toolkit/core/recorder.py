@@ -1,27 +1,29 @@
 """Rank 0's writing of the record: a row for each step, what the steps took, and checkpoints in the background."""
 
 import json
-import math
 import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from time import monotonic, perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
 
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.core.checkpoint.captured import Captured, Receipt
+from toolkit.core.checkpoint.pace import Pace
 from toolkit.core.data.loader import Loader
 from toolkit.core.device import peak_memory
 from toolkit.errors import ToolkitError
+from toolkit.launcher.cores import has_spare_cores
 from toolkit.launcher.folder_watch import FolderWatch
+from toolkit.parallel.world import World
 from toolkit.protocol.events import Events
 from toolkit.protocol.job import TRAIN, Job
 from toolkit.record.best import EARLIER_BEST, best_so_far, better, note_on_best
-from toolkit.record.checkpoints import EARLIER_LOOPS, Checkpoint, Checkpoints, cost
+from toolkit.record.checkpoints import EARLIER_LOOPS, INTERIM, Checkpoint, Checkpoints, cost
 from toolkit.record.earlier_loops import take_over
 from toolkit.record.files import sync, write_json
 from toolkit.record.folder import FolderLost, RunFolder
@@ -38,7 +40,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class Recorder:
-    def __init__(self, job: Job, events: Events) -> None:
+    def __init__(self, job: Job, events: Events, world: World) -> None:
         self._training, self._events, self._run_dir = job.mode == TRAIN, events, job.run_dir
         self._watch = FolderWatch.in_rank(job)
         self._folder = RunFolder.pinned(self._watch.anchor) if self._training else RunFolder(Path(job.run_dir))
@@ -64,7 +66,8 @@ class Recorder:
         # The newest checkpoint, the ends of the loops before the present one, and what `run.load_best` has chosen.
         self._previous, self._earlier_loops = checkpoint, checkpoint.earlier_loops if checkpoint else []
         self._loaded_best: Checkpoint | None = None
-        self._last_save = monotonic()
+        self._pace, self._is_interim = Pace(self._settings.minutes), False
+        self._writing_slows_the_loop = not has_spare_cores(job.keys, world.uses_nccl, len(world.machines[0]))
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -96,21 +99,23 @@ class Recorder:
             self.wait()
 
     def checkpoint_is_due(self, row: Row) -> bool:
-        periods, minutes = (self._settings.every, self._settings.keep_every), self._settings.minutes
-        by_step = any(every and row["step"] % every == 0 for every in periods)
-        by_clock = monotonic() - self._last_save > 60 * (minutes or math.inf)
-        return by_step or by_clock or self._is_best(row)
+        return self._regular_is_due(row) or self._pace.interim_is_due()
+
+    def begin_save(self, is_end: bool) -> None:
+        """The loop pauses from here until `save`. `is_end`: of the loop, or of this attempt."""
+        self.wait()  # so that only one copy of the state is held at a time
+        self._is_interim = not (is_end or self._regular_is_due(self._row))
+        self._pace.save_began(self._is_interim)
 
     def save(self, captured: Captured) -> None:
         """Write `captured` as the checkpoint of the last row's step, while training goes on."""
-        self.wait()
         self._write_performance()  # a resume goes on from this step's totals
         if self._is_best(self._row):
             self._best_cost = cost(self._row, self._settings)
-        self._last_save = monotonic()
         imported = sorted({name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names)
         index: dict[str, Any] = {"row": dict(self._row), "latest": dict(self._latest)}
         index |= {EARLIER_LOOPS: self._earlier_loops} if self._earlier_loops else {}
+        index |= {INTERIM: True} if self._is_interim else {}
         index[EARLIER_BEST] = note_on_best(self._settings, self._best)
         self._best = better(self._settings, self._best, self._row)
         self._pending = self._writer.submit(self._write, captured, index, self._pictures.take_unsynced(), imported)
@@ -189,11 +194,18 @@ class Recorder:
         if self._watch.anchor.has_left() and (loss := self._watch.loss()):
             raise FolderLost(loss)
 
+    def _regular_is_due(self, row: Row) -> bool:
+        by_step = any(every and row["step"] % every == 0 for every in (self._settings.every, self._settings.keep_every))
+        return by_step or self._pace.regular_is_due() or self._is_best(row)
+
     def _is_best(self, row: Row) -> bool:
         candidate = cost(row, self._settings)
         return candidate is not None and (self._best_cost is None or candidate < self._best_cost)
 
     def _write(self, captured: Captured, index: dict[str, Any], pictures: list[Path], imported: list[str]) -> None:
+        captured.share.staging.wait()  # a GPU takes no step until it has made its copies
+        self._pace.loop_went_on()
+        began = thread_time()
         with self._folder.checkpoints.writing(index["row"]["step"], index) as partial:
             index |= captured.write(partial, lambda: self._take_over_earlier_loops(partial))
             # A checkpoint vouches for the rows before it, so they must reach the disk first.
@@ -203,6 +215,7 @@ class Recorder:
             write_json(self._folder.imports, imported)
         self._previous, self._loaded_best = self._folder.checkpoints.at(index["row"]["step"]), None
         self._folder.checkpoints.prune(self._settings)
+        self._pace.write_ended(thread_time() - began if self._writing_slows_the_loop else 0)
 
     def _take_over_earlier_loops(self, folder: Path) -> Receipt:
         if not (self._earlier_loops and (previous := self._previous)):
@@ -224,6 +237,8 @@ class NoRecorder(Recorder):
 
     def checkpoint_is_due(self, row: Row) -> bool:
         return False
+
+    def begin_save(self, is_end: bool) -> None: ...
 
     def finish(self, result: object) -> None: ...
 

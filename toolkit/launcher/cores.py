@@ -12,6 +12,11 @@ def cores_needed(keys: ToolkitKeys, uses_nccl: bool) -> int:
     return keys.threads + keys.workers + uses_nccl
 
 
+def has_spare_cores(keys: ToolkitKeys, uses_nccl: bool, ranks: int) -> bool:
+    """Whether each of this machine's `ranks` has one more than it needs."""
+    return hardware.usable_cores() >= ranks * (cores_needed(keys, uses_nccl) + 1)
+
+
 class Allowance(NamedTuple):
     """The cores on which a rank may run, and how many of them it may keep busy."""
 

@@ -1,5 +1,6 @@
 """Checkpoints as files: commit one atomically, check it, choose one, and prune the rest."""
 
+import fcntl
 import hashlib
 import json
 import math
@@ -7,13 +8,14 @@ import os
 import re
 import shutil
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from toolkit.config.toolkit_keys import CheckpointKeys
 from toolkit.errors import ToolkitError
@@ -34,6 +36,8 @@ LOOP_VARIABLES = "loop-variables"
 KEPT_VALUES = "kept-values"
 # In the index, from a run's second `run.steps` loop on.
 EARLIER_LOOPS = "earlier_loops"
+# In the index of one that only `checkpoint.minutes=auto` asked for. The next checkpoint replaces it.
+INTERIM = "interim"
 _FOLDER_NAME = re.compile(r"step-(\d+)")
 
 
@@ -75,6 +79,26 @@ class Checkpoint:
     def has_variables(self) -> bool:
         """One that the first release wrote has none."""
         return (self.path / f"{LOOP_VARIABLES}.json").exists()
+
+    @property
+    def is_interim(self) -> bool:
+        return INTERIM in self.index
+
+    def reserve(self) -> Self:
+        """A live run would remove an interim checkpoint within a minute. It does not while this object lives."""
+        if self.is_interim:
+            with suppress(OSError):  # it is gone already, or the file system has no locks
+                weakref.finalize(self, os.close, descriptor := os.open(self.path / INDEX, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return self
+
+    def is_reserved(self) -> bool:
+        try:
+            with (self.path / INDEX).open("r+b") as index:  # NFS gives this lock only to a writer
+                fcntl.flock(index, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def tensor_files(self, stem: str) -> list[Path]:
         """The one file of a stem, or its several."""
@@ -134,7 +158,7 @@ class Checkpoints:
         else:
             name = Path(which).name
             candidates = [each for each in stored if name in (each.path.name, str(each.step))]
-        if chosen := first_sound(candidates, notify):
+        if chosen := first_sound([each.reserve() for each in candidates], notify):
             return chosen
         steps = ", ".join(str(each.step) for each in reversed(stored))
         advice = f"Choose best, last, or one of the steps {steps}." if stored else "Train or resume the run first."
@@ -147,10 +171,10 @@ class Checkpoints:
             raise ToolkitError(f"{run} has no checkpoint. Wait for its first, or resume the run if it has stopped.")
         if which == "best":
             unreadable = [each for each in stored if not each.index]  # any of these may be the best
-            return (unreadable or self.best_first(settings) or stored)[0]
+            return (unreadable or self.best_first(settings) or stored)[0].reserve()
         for each in stored:
             if which in ("last", each.path.name) or (which.isdecimal() and int(which) == each.step):
-                return each
+                return each.reserve()
         steps = ", ".join(str(each.step) for each in reversed(stored))
         raise ToolkitError(
             f"{run} has no checkpoint '{which}'. Choose best, last, or one of the steps {steps}. To have more to "
@@ -183,7 +207,9 @@ class Checkpoints:
 
     def prune(self, settings: CheckpointKeys) -> None:
         stored, every = self.newest_first(), settings.keep_every
-        newest = stored if settings.keep == "all" else stored[: settings.keep]
+        regular = [each for each in stored if not each.is_interim]
+        newest = stored[:1] + (regular if settings.keep == "all" else regular[: settings.keep])
+        newest += [each for each in stored if each.is_interim and each.is_reserved()]
         kept = {each.step for each in newest}.union(*(each.earlier_loops for each in stored))
         for loop in {each.loop for each in stored}:
             kept |= {best.step for best in _best_first([each for each in stored if each.loop == loop], settings)[:1]}

@@ -96,7 +96,7 @@ def sound_starts(replayer: Replayer, before: int) -> Iterable[Checkpoint | None]
     """Where a replay can begin and then agree with the record, the latest first."""
     earliest, first = replayer.history.changed_at, replayer.history.first_step
     for each in replayer.original.checkpoints.newest_first():
-        if max(first + 1, earliest) <= each.step < before and not each.damage():
+        if max(first + 1, earliest) <= each.step < before and not each.reserve().damage():
             yield each
     if earliest <= first:
         yield replayer.origin
