@@ -15,6 +15,7 @@ from toolkit.launcher.cluster.rendezvous import Rendezvous
 from toolkit.launcher.placement import choose_device
 from toolkit.launcher.stopping import stoppable
 from toolkit.launcher.supervisor import Outcome
+from toolkit.launcher.warm import keeping_warm
 from toolkit.record.folder import FAILED, RunFolder
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.drift import machine_changes
@@ -30,7 +31,7 @@ def on_rank_zero(experiment: Experiment, snapshot: Snapshot | None, action: Call
     """
     rendezvous = joined.join()
     if rendezvous is None:
-        with stoppable():
+        with stoppable(), keeping_warm():
             return action()
     # The ranks match their launches by their order, which threads would not keep.
     if not _in_joined_launch.acquire(blocking=False):
@@ -39,7 +40,7 @@ def on_rank_zero(experiment: Experiment, snapshot: Snapshot | None, action: Call
             "Launch them one after another, or start this script without torchrun or srun."
         )
     try:
-        with stoppable():
+        with stoppable(), keeping_warm():
             return _in_joined_world(rendezvous, experiment, snapshot, action)
     finally:
         _in_joined_launch.release()

@@ -1,7 +1,8 @@
 """The process between a launcher and its ranks: `python -m toolkit.launcher.parent PLAN`.
 
 It imports torch once and forks the ranks, so that four ranks start as quickly as one. It leads their process
-group, which the kernel kills the moment that the launcher is gone.
+group, which the kernel kills the moment that the launcher is gone. Under `max_restarts` it is itself a fork, of the
+process that `python -m toolkit.launcher.parent --warm LINK LIFELINE MODULE...` starts.
 """
 
 import contextlib
@@ -10,15 +11,18 @@ import os
 import pkgutil
 import select
 import signal
+import socket
 import sys
 from importlib import import_module
 from pathlib import Path
 
-from toolkit.launcher.plan import Plan, RankPlan
+from toolkit.launcher.plan import WARM, Plan, RankPlan, parent_command
+from toolkit.launcher.warm_parent import fork_parents
 from toolkit.protocol.events import STACK_SIGNAL, STOP_SIGNALS, Events, Exit
 from toolkit.record.lock import beating
 from toolkit.replay.sandbox import confinement
 from toolkit.system.cpython import never_collected
+from toolkit.system.linux import gpu_driver_has_started
 
 
 def main(plan: Plan) -> None:
@@ -27,19 +31,26 @@ def main(plan: Plan) -> None:
         confinement.enter(**plan.sandbox)
         sys.path[:] = [plan.moved_imports.get(entry, entry) for entry in sys.path]
     if plan.fork:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.signal(STACK_SIGNAL, signal.SIG_IGN)
         preload(plan.preload)
     rank = fork_ranks(plan) if plan.fork else plan.ranks[0]
     os.environ.update(rank.environment)
-    if rank.stdout is not None and rank.stderr is not None:
-        os.dup2(rank.stdout, 1)
-        os.dup2(rank.stderr, 2)
+    rank.take_output()
     pkgutil.resolve_name(plan.entry)(plan.scratch, Events(rank.events))
 
 
+def stay_warm(link: str, lifeline: str, *modules: str) -> Plan:
+    """Returns in each attempt's parent."""
+    die_with_launcher(int(lifeline), os.getpid())
+    preload(list(modules))
+    if modules and gpu_driver_has_started():  # an import did that, and no fork could use a GPU
+        os.execv(sys.executable, parent_command([WARM, link, lifeline]))
+    plan = fork_parents(socket.socket(fileno=int(link)))
+    os.close(int(lifeline))
+    return plan
+
+
 def die_with_launcher(lifeline: int, owner: int) -> None:
-    """When the pipe's writer closes, the kernel itself sends `owner` SIGKILL: no thread or handler has to run."""
+    """When the pipe's writer writes or closes, the kernel itself sends `owner` SIGKILL: no handler has to run."""
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, owner)
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -50,6 +61,8 @@ def die_with_launcher(lifeline: int, owner: int) -> None:
 
 
 def preload(modules: list[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)
     # Imports make no garbage worth finding, and a collection after the fork would copy every page that it reads.
     with never_collected():
         for module in modules:
@@ -84,4 +97,4 @@ def fork_ranks(plan: Plan) -> RankPlan:
 
 
 if __name__ == "__main__":
-    main(Plan.read(Path(sys.argv[1])))
+    main(stay_warm(*sys.argv[2:]) if sys.argv[1] == WARM else Plan.read(Path(sys.argv[1])))

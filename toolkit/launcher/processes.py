@@ -4,14 +4,13 @@ import contextlib
 import os
 import selectors
 import signal
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.launcher.cluster.environment import RankInfo
-from toolkit.launcher.plan import Plan, RankPlan, entry_of, modules_to_preload
+from toolkit.launcher.plan import Interpreter, Plan, RankPlan, entry_of, modules_to_keep_warm, modules_to_preload
+from toolkit.launcher.warm import ForkedParent, warm_parent_for
 from toolkit.protocol.job import JOB_FILE, SCRIPT, Job
 from toolkit.replay.sandbox.root import SandboxRoot
 from toolkit.replay.sandbox.sandbox import Sandbox
@@ -27,6 +26,27 @@ class _Pipe:
     unfinished: bytes = b""
 
 
+class _NewParent:
+    def __init__(self, interpreter: Interpreter, plan: Plan, path: Path) -> None:
+        self._process, self._leads_a_group = interpreter.start([str(path)], plan, plan.descriptors), plan.fork
+
+    def exit_code(self) -> int | None:
+        """It is not reaped, so that its id stays ours to signal."""
+        ended = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+
+    def signal(self, number: int) -> None:
+        os.kill(self._process.pid, number)
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            (os.killpg if self._leads_a_group else os.kill)(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+
+
 class RankProcesses:
     """Starts all of the job's ranks or, in a joined world, the one that `joined` describes.
 
@@ -40,7 +60,6 @@ class RankProcesses:
         if sandbox:
             job, environment = sandbox.job(), sandbox.environment()
         self._selector = selectors.DefaultSelector()
-        self._debug = job.keeps_terminal
         lifeline, self._lifeline = os.pipe()
         self._theirs = [lifeline]
         numbers = [(joined.rank, joined.local_rank)] if joined else [(rank, rank) for rank in range(job.world_size)]
@@ -57,20 +76,12 @@ class RankProcesses:
             ranks=[self._plan_rank(*pair, job, is_joined=joined is not None) for pair in numbers],
         )
         job.write(scratch / JOB_FILE)
-        plan.write(scratch / "plan.json")
+        plan.write(path := scratch / "plan.json")
         # We read an experiment's output as UTF-8, whatever the locale.
         encoding = {} if job.keeps_terminal or job.mode == SCRIPT else {"PYTHONIOENCODING": "utf-8:surrogateescape"}
-        self._parent = subprocess.Popen(
-            # -P: a project's own `random.py` or `toolkit/` must not be what the parent imports.
-            [sys.executable, "-P", "-m", "toolkit.launcher.parent", str(scratch / "plan.json")],
-            cwd=job.project,
-            env=environment | encoding | {"DS_ACCELERATOR": job.device},
-            stdin=None if job.keeps_terminal else subprocess.DEVNULL,
-            stdout=plan.ranks[0].stdout,
-            stderr=plan.ranks[0].stderr,
-            pass_fds=self._theirs + ([] if lock is None else [lock]),
-            process_group=None if job.keeps_terminal else 0,
-        )
+        interpreter = Interpreter(job.project, environment | encoding | {"DS_ACCELERATOR": job.device})
+        warm = warm_parent_for(job, interpreter, modules_to_keep_warm(job), plan)
+        self._parent = ForkedParent(warm, plan, path, self._lifeline) if warm else _NewParent(interpreter, plan, path)
         for descriptor in self._theirs:
             os.close(descriptor)
 
@@ -97,21 +108,18 @@ class RankProcesses:
         return bool(self._selector.get_map())
 
     def exit_code(self) -> int | None:
-        """The parent's, or None while it lives. It is not reaped, so that its id stays ours to signal."""
-        ended = os.waitid(os.P_PID, self._parent.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+        """The parent's, or None while it lives."""
+        return self._parent.exit_code()
 
     def signal(self, number: int) -> None:
-        os.kill(self._parent.pid, number)
+        self._parent.signal(number)
 
     def kill(self) -> None:
         """End every rank, and whatever the ranks started."""
-        with contextlib.suppress(ProcessLookupError):
-            (os.kill if self._debug else os.killpg)(self._parent.pid, signal.SIGKILL)
+        self._parent.kill()
 
     def close(self) -> None:
-        self.kill()
-        self._parent.wait()
+        self._parent.close()
         for descriptor in [self._lifeline, *(key.fd for key in self._selector.get_map().values())]:
             os.close(descriptor)
         self._selector.close()

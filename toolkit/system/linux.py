@@ -20,6 +20,7 @@ M_MMAP_THRESHOLD, M_MMAP_MAX = -3, -4
 MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MFD_CLOEXEC, _PR_SET_NO_NEW_PRIVS, _AT_RECURSIVE, _CAPABILITY_VERSION_3 = 1, 38, 0x8000, 0x20080522
+_PR_SET_CHILD_SUBREAPER = 36
 # Calls as recent as these have one number on every architecture.
 _MOUNT_SETATTR, _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 442, 444, 445, 446
 # Writing, removing and making files; from version 2 also moving them, and from version 3 cutting them short.
@@ -44,6 +45,19 @@ def memory_file(name: str) -> int:
         _memory_files.do_without(error)
     with tempfile.TemporaryFile(prefix=name, dir="/dev/shm") as file:
         return os.dup(file.fileno())
+
+
+@interface(LINUX, "PR_SET_CHILD_SUBREAPER", "max_restarts", "New ranks may start while the old ones still hold memory.")
+def _subreapers() -> bool:
+    return _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
+def adopt_orphans() -> None:
+    """Each descendant whose parent ends becomes a child of this process, which can then wait for it."""
+    try:
+        _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    except OSError as error:
+        _subreapers.do_without(error)
 
 
 @interface(LINUX, "madvise", "keeping a checkpoint's memory at hand", "Saves are slower.")
@@ -206,6 +220,12 @@ def gpu_names() -> list[str]:
         driver.cuDeviceGetName(name, len(name), device)
         names.append(name.value.decode())
     return names
+
+
+def gpu_driver_has_started() -> bool:
+    """Until a process has called `cuInit`, the driver answers its calls with an error."""
+    driver = shared_library("libcuda.so.1")
+    return bool(driver) and not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
 
 
 def driver_cuda_version() -> tuple[int, int] | None:

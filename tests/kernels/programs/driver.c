@@ -10,7 +10,12 @@ static int note(void) {
     return fclose(log);
 }
 
-int cuInit(unsigned flags) { return note(); }
+static int has_started;
+
+int cuInit(unsigned flags) {
+    has_started = 1;
+    return note();
+}
 
 /* CUDA's runtime asks this as it starts, and gives up on so old a driver. */
 int cuDriverGetVersion(int *version) {
@@ -20,7 +25,7 @@ int cuDriverGetVersion(int *version) {
 
 int cuDeviceGetCount(int *count) {
     *count = 2;
-    return 0;
+    return has_started ? 0 : 3; /* CUDA_ERROR_NOT_INITIALIZED */
 }
 
 int cuDeviceGet(int *device, int index) {
