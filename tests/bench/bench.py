@@ -13,13 +13,14 @@ import adapted
 import checks_cost
 import costs
 import memory
+import recovery
 import starting
 from starting import OURS, PEERS, TOOLS, train
 
 MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
 TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
-PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks")
+PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks", "recovery")
 SECONDS_A_TURN = 0.2
 # Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
 OUR_FIRST_STEPS = 24
@@ -79,6 +80,7 @@ def main():
         "--ranks", nargs="+", type=int, choices=range(1, 257), metavar="N", default=sorted({1, 2, gpus or 1})
     )
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--kills", type=int, default=5, help="for recovery, each of which takes a minute and a half")
     parser.add_argument("--size", choices=["cpu", "gpu"], default="gpu" if gpus else "cpu", help="of the models")
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="cpu suits a busy machine")
     options = parser.parse_args()
@@ -116,6 +118,8 @@ def main():
             print(f"\nThe checks' share of mipnerf_dyn's steps with nproc={ranks}")
             for name, share in checks_cost.measure(scratch, ranks).items():
                 print(f"{share:8.2%}  {name}", flush=True)
+        if "recovery" in options.parts:
+            print_recovery(options, min(2, most_ranks), scratch)
 
 
 def print_step_times(options, rank_counts, scratch):
@@ -154,6 +158,18 @@ def print_portable_step_times(options, scratch):
     for model in options.models:
         for row in step_times(model, 1, options, scratch, "portable", ["native"]):
             print(table_row(f"`{model}`", f"{row['their_ms']:.3g}", f"{row['our_ms']:.3g}", ratio_of(row)), flush=True)
+
+
+def print_recovery(options, ranks, scratch):
+    from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
+
+    ensure_scene(Path(scratch, "scene"))
+    print(f"\n{table_row('Model', 'Useful time', 'From a kill to the next step', 'Lightning', 'Ratio')}")
+    print("|---" * 5 + "|")
+    for model in (each for each in ("mipnerf_dyn", "transformer") if each in options.models):
+        useful, ours, theirs = recovery.measure(model, ranks, scratch, options.size, options.kills)
+        cells = f"{useful:.0%}", f"{ours:.1f} s", f"{theirs:.1f} s", f"{ours / theirs:.2f}"
+        print(table_row(f"`{model}`", *cells), flush=True)
 
 
 def ratio_of(row):

@@ -10,6 +10,8 @@ import time
 from multiprocessing.connection import Listener
 from pathlib import Path
 
+import psutil
+
 from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.launcher.placement import rank_environment
 
@@ -35,6 +37,11 @@ def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, **option
     world = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     seats = [{}] if tool in OURS else [world | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)]
     command = [sys.executable, task["program"], json.dumps(task)]
+    if tool not in OURS and task.get("restarts"):
+        torchrun = ["--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={task['restarts']}"]
+        # With torchrun's own store, restarted ranks would look for each other at their old addresses.
+        seats = [{"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}]
+        command[1:1] = ["-m", "torch.distributed.run", *torchrun]
     environment = rank_environment(ToolkitKeys()) | ({} if tool in OURS else {"MALLOC_MMAP_MAX_": "0"})
     with (own / "log").open("w") as log:
         processes = [
@@ -47,7 +54,11 @@ def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, **option
         raise
     finally:
         for process in processes:
+            children = psutil.Process(process.pid).children() if process.poll() is None else []
             process.kill()
+            for child in children:  # torchrun's ranks would outlive it
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
             process.wait()
 
 
