@@ -1,5 +1,6 @@
 """One attempt at a run: launch its ranks on the record, and say how that went."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,6 +75,8 @@ def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, s
             on_event = mirrors.watching(record.on_event)
             outcome = launch_job(job, start.environment, experiment.secrets, console, on_event, lock)
             record.end(outcome)
+            if job.keys.max_restarts and outcome.calls_for_a_restart:
+                mirrors.abandon()
     except FolderLost as loss:
         outcome = Outcome(FAILED, str(loss), str(loss), stop_requested=True)
     if outcome.report:
@@ -81,6 +84,13 @@ def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, s
     elif not start.replay:
         _conclude(folder, outcome, console)
     return Ended(folder, outcome)
+
+
+def complete_mirrors(folder: RunFolder, experiment: Experiment) -> None:
+    """Under `max_restarts` a failed attempt leaves its trackers to the next. This is for when none follows."""
+    console = Console(experiment.keys.console, folder.logs / "launcher.log")
+    with suppress(FolderLost), Mirrors(folder, experiment.keys, experiment.secrets, console):
+        pass
 
 
 def _introduce(folder: RunFolder, manifest: Manifest, job: Job, start: Start, console: Console) -> None:

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from toolkit.attempts.attempt import Ended, run_attempt
+from toolkit.attempts.attempt import Ended, complete_mirrors, run_attempt
 from toolkit.attempts.attempt_record import Start
 from toolkit.attempts.recorded import (
     Differences,
@@ -61,10 +61,16 @@ def resume(
 def restart_after_failures(ended: Ended, experiment: Experiment, lock: int) -> Ended:
     most = experiment.keys.max_restarts
     for number in range(1, most + 1):
-        if ended.outcome.status != FAILED or ended.outcome.bad_input or ended.outcome.stop_requested:
+        if not ended.outcome.calls_for_a_restart:
             break
         notify(f"{ended.outcome.report}\nRestart {number} of {most}.")
-        ended = resume_owned(ended.folder, experiment, lock)
+        try:
+            ended = resume_owned(ended.folder, experiment, lock)
+        except ToolkitError:
+            complete_mirrors(ended.folder, experiment)
+            raise
+    if most and ended.outcome.calls_for_a_restart:
+        complete_mirrors(ended.folder, experiment)
     return ended
 
 

@@ -55,6 +55,10 @@ class Outcome:
     # Whatever became of the job, nothing else is to be started after it.
     stop_requested: bool = False
 
+    @property
+    def calls_for_a_restart(self) -> bool:
+        return self.status == FAILED and not (self.bad_input or self.stop_requested)
+
 
 def supervise(
     job: Job,

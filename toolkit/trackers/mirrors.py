@@ -52,7 +52,7 @@ class Mirrors:
             WANDB: keys.wandb.mode != "disabled" and not folder.read_manifest().debug,
         }
         self._workers = [_Worker(name, folder, keys, secrets, console) for name in wanted if wanted[name]]
-        self._started = False
+        self._started = self._is_abandoned = False
 
     def watching(self, listener: Listener) -> Listener:
         """Wrap a supervisor's `on_event`, so that the trackers start with the first step.
@@ -67,6 +67,10 @@ class Mirrors:
 
         return on_event
 
+    def abandon(self) -> None:
+        """Leaving the block then waits for no tracker. Whoever comes next catches up, as after a kill."""
+        self._is_abandoned = True
+
     def are_complete(self) -> bool:
         return all(worker.complete for worker in self._workers)
 
@@ -75,14 +79,14 @@ class Mirrors:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
-            if error is None and self._folder.metrics.exists():
+            if error is None and not self._is_abandoned and self._folder.metrics.exists():
                 with contextlib.suppress(KeyboardInterrupt):  # it gives up the wait, not the run's result
                     self._finish()
         finally:
             for worker in self._workers:
                 worker.kill()
         behind = [TITLES[worker.name] for worker in self._workers if not worker.complete]
-        if self._started and behind:
+        if self._started and behind and not self._is_abandoned:
             self._console.say(
                 f"The mirror in {' and '.join(behind)} is incomplete; metrics.jsonl is whole. "
                 f"To catch up: toolkit mirror {self._folder.path}"
