@@ -14,6 +14,18 @@ x-environment: &environment
   WANDB_BASE_URL:
   WANDB_ENTITY:
   WANDB_PROJECT:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+  AWS_REGION:
+  AWS_DEFAULT_REGION:
+  AWS_ENDPOINT_URL:
+  AWS_PROFILE:
+  AWS_EC2_METADATA_DISABLED:
+  GOOGLE_APPLICATION_CREDENTIALS:
+  AZURE_STORAGE_ACCOUNT_NAME:
+  AZURE_STORAGE_ACCOUNT_KEY:
+  AZURE_STORAGE_SAS_KEY:
 
 x-container: &container
   extends:
@@ -44,6 +56,11 @@ x-container: &container
     - type: bind
       source: ${OUTPUTS:-/dev/null}
       target: ${OUTPUTS:-/run/no-outputs}
+      bind: {create_host_path: false}
+    - type: bind
+      source: ${CREDENTIALS:-/dev/null}
+      target: ${CREDENTIALS:-/run/no-credentials}
+      read_only: true
       bind: {create_host_path: false}
     - cache:/cache
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from toolkit.config.compose import compose
 from toolkit.config.keys import data_root
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import typed_place
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
 
@@ -25,7 +25,8 @@ def arguments() -> list[str]:
 def check_paths(experiment: str, overrides: list[str]) -> None:
     """A run outside the mounted folders would be lost with the container."""
     config = compose(experiment, overrides).config
-    run_dir = typed_path(config["run_dir"] or str(RUNS)).resolve()
+    place = typed_place(config["run_dir"] or str(RUNS))
+    run_dir = place.resolve() if isinstance(place, Path) else RUNS.absolute()
     if not any(run_dir.is_relative_to(kept) for kept in (Path.cwd(), os.environ.get("OUTPUTS")) if kept):
         raise ToolkitError(
             f"{run_dir} lies outside the project, so the host would not keep it. "

@@ -16,6 +16,7 @@ from harness import ROOT, copy_project, toolkit  # noqa: E402
 
 
 def pytest_sessionstart():
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no test may use the role of the machine that it runs on
     # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile toolkit again.
     compileall.compile_dir(ROOT / "toolkit", quiet=2)
 

@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class ToolkitError(Exception):
     """Bad input or a refused request. The message gives the value, the rule and the next step."""
 
+    exit_code = 2
+    # The same request may well succeed later.
+    may_pass = False
+
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence (with a leading space) that names the nearest known word, or "" if none is near."""

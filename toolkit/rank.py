@@ -59,6 +59,7 @@ def _run(job: Job, scratch: Path, events: Events) -> None:
     set_switches(keys.determinism.kernels, keys.determinism.tf32, keys.determinism.cudnn_benchmark)
     world = join_world(job, scratch, backend_of(job).world_type)
     context = Context(job, world, events)
+    context.disks.begin()
     if world.rank == 0:
         events.versions(library_versions(world.device))
     if notice := slow_exchange(world):

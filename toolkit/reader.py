@@ -3,9 +3,10 @@
 import os
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import typed_place
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS, find_run, folder_at, known_as, runs_at_or_under
 from toolkit.record.folder import RunFolder
@@ -23,18 +24,19 @@ class RunRecord(Summary):
         """
         from toolkit.core.stored_weights import read_weights  # it imports torch
 
+        self.folder.refresh()
         return read_weights(self.folder, name, str(checkpoint))
 
 
 def open_run(run: str | os.PathLike[str]) -> RunRecord:
-    """`run` is a run folder, an archive, the start of the id of a run under ./runs, or "latest"."""
+    """`run` is a run folder, an archive, a URL, the start of the id of a run under ./runs, or "latest"."""
     return _open(find_run(_as_text(run, "open_run", "a run folder, the start of a run's id, or 'latest'")))
 
 
 def find_runs(folder: str | os.PathLike[str] = "runs") -> list[RunRecord]:
     """The runs in `folder`, at any depth, oldest first. One that cannot be read is left out with a warning."""
-    root = typed_path(_as_text(folder, "find_runs", "a folder that holds runs"))
-    if not root.exists() and root != RUNS:
+    root = typed_place(_as_text(folder, "find_runs", "a folder that holds runs"))
+    if isinstance(root, Path) and not root.exists() and root != RUNS:
         raise ToolkitError(f"'{root}' is not a folder. Give a folder that holds runs.")
     found = []
     for each in runs_at_or_under([root]):
@@ -47,7 +49,8 @@ def find_runs(folder: str | os.PathLike[str] = "runs") -> list[RunRecord]:
 
 def _open(folder: RunFolder) -> RunRecord:
     """By its absolute path, since a notebook may change its working folder later."""
-    return RunRecord.read(folder_at(known_as(folder).absolute()))
+    place = known_as(folder)
+    return RunRecord.read(folder_at(place.absolute() if isinstance(place, Path) else place))
 
 
 def _as_text(value: object, function: str, wanted: str) -> str:

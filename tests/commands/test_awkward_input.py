@@ -92,20 +92,20 @@ def test_escape_codes_reach_the_terminal_as_text(project, run, exported, tmp_pat
 @pytest.mark.parametrize(
     "words",
     [
-        ["train", NAME, "run_dir=s3://bucket/a"],
-        ["train", NAME, "-m", "seed=1,2", "run_dir=gs://bucket/a"],
-        ["train", NAME, "init_from=s3://bucket/a@2"],
-        ["branch", "latest", "run_dir=s3://bucket/a"],
-        ["reproduce", "latest", "--run-dir", "s3://bucket/a"],
+        ["train", NAME, "run_dir=ftp://bucket/a"],
+        ["train", NAME, "-m", "seed=1,2", "run_dir=gcs://bucket/a"],
+        ["train", NAME, "init_from=ftp://bucket/a@2"],
+        ["branch", "latest", "run_dir=ftp://bucket/a"],
+        ["reproduce", "latest", "--run-dir", "ftp://bucket/a"],
         ["pack", "latest", "-o", "az://bucket/a.zip"],
         ["unpack", "a.zip", "s3://bucket/a"],
-        ["resume", "s3://bucket/a"],
+        ["resume", "ftp://bucket/a"],
         ["ls", "simplecache::s3://bucket"],
     ],
 )
-def test_a_url_is_refused_and_makes_no_folder(project, exported, words, capsys):
+def test_a_url_that_is_no_stored_run_is_refused_and_makes_no_folder(project, exported, words, capsys):
     assert main(words) == 2
-    assert "is a URL" in capsys.readouterr().err
+    assert " a URL, but" in capsys.readouterr().err
     assert not list(project.glob("*:"))
 
 

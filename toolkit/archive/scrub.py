@@ -11,6 +11,7 @@ from toolkit.archive.placeholders import NOBODY, PROJECT, PYTHON, for_reading, r
 from toolkit.archive.private import Private, is_text
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.record.checkpoints import KEPT_VALUES, TENSOR_DIGESTS
+from toolkit.record.fetching import fetch, is_tensors
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import MANIFEST, RunFolder
 from toolkit.record.provenance.machine import AFFECTS_BITS
@@ -32,6 +33,7 @@ def link_parts(folder: RunFolder, steps: Collection[int], copy: RunFolder) -> li
     Returns the run's own symbolic links, which are left out since they may lead to anything.
     """
     chosen, links = {each.path for each in folder.checkpoints.newest_first() if each.step in steps}, []
+    fetch(folder.path, lambda name: not is_tensors(name) or (folder.path / name).parent in chosen)
 
     def is_packed(path: Path) -> bool:
         is_other_checkpoint = path.parent == folder.checkpoints.path and path not in chosen

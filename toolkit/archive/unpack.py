@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from toolkit.archive.formats import UNREADABLE, Member, read_archive
 from toolkit.archive.index import ARCHIVE_FORMAT, INDEX, File, Index
 from toolkit.archive.placeholders import fill_in
+from toolkit.config.paths import Place, Url
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.files import link_or_copy
 from toolkit.record.folder import RunFolder
@@ -23,7 +24,7 @@ _LARGEST_INDEX, _MOST_FILES = 2**25, 50_000
 _FREE_BYTES, _MOST_GROWTH = 2**28, 100
 
 
-def unpack(archive: Path, target: Path) -> None:
+def unpack(archive: Place, target: Path) -> None:
     """`target` appears only once all of it is written and checked."""
     if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
         raise ToolkitError(f"{target} exists and is no empty folder. Give a new one.")
@@ -31,16 +32,26 @@ def unpack(archive: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".toolkit-unpack-", dir=target.parent) as scratch:
         folder = RunFolder(Path(scratch, "run"))
-        try:
-            index = _extract(archive, folder.path)
-            fill_in(folder, index.scrubbed)
-        except (*UNREADABLE, LookupError, TypeError, FileExistsError, NotADirectoryError) as error:
-            raise _damaged(archive, str(error).splitlines()[0].rstrip(":") if str(error) else repr(error)) from None
-        if not folder.holds_a_run():
-            raise _damaged(archive, "it holds no run")
+        _fetch_all(archive, folder) if isinstance(archive, Url) else _read_all(archive, folder)
         # Last, so that verify takes the outputs for deleted, and makes them again where a replay needs them.
         folder.make_subfolders()
         folder.path.replace(target)
+
+
+def _read_all(archive: Path, folder: RunFolder) -> None:
+    try:
+        index = _extract(archive, folder.path)
+        fill_in(folder, index.scrubbed)
+    except (*UNREADABLE, LookupError, TypeError, FileExistsError, NotADirectoryError) as error:
+        raise _damaged(archive, str(error).splitlines()[0].rstrip(":") if str(error) else repr(error)) from None
+    if not folder.holds_a_run():
+        raise _damaged(archive, "it holds no run")
+
+
+def _fetch_all(url: Url, folder: RunFolder) -> None:
+    from toolkit.store.run import StoredRun
+
+    StoredRun(url).copy_to(folder.path)
 
 
 def index_in(content: bytes, origin: Path) -> Index:

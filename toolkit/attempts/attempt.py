@@ -1,5 +1,6 @@
 """One attempt at a run: launch its ranks on the record, and say how that went."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from toolkit.launcher.cluster.joined import launch_job
 from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.supervisor import Outcome
 from toolkit.protocol.job import TRAIN, Job
+from toolkit.record.fetching import fetch
+from toolkit.record.find import known_as
 from toolkit.record.folder import FAILED, FINISHED, FolderLost, Manifest, RunFolder
 from toolkit.record.inheritance import branch_step, initial_weights
 from toolkit.record.provenance.source import copies_by_base
@@ -62,10 +65,13 @@ def make_job(
         branches=origin is not None,
         deadline=experiment.composed_at + 60 * keys.max_minutes if keys.max_minutes and not start.replay else None,
         moved=start.moved,
+        url=folder.url,
     )
 
 
 def run_attempt(folder: RunFolder, manifest: Manifest, experiment: Experiment, start: Start, lock: int) -> Ended:
+    for best in folder.checkpoints.best_first(experiment.keys.checkpoint)[:1]:
+        fetch(best.path)  # for run.load_best
     job = make_job(TRAIN, folder, manifest, experiment, start)
     console = Console(experiment.keys.console, folder.logs / "launcher.log")
     record = AttemptRecord(folder, manifest, experiment, start, console.log if start.replay else console.say)
@@ -97,7 +103,7 @@ def _introduce(folder: RunFolder, manifest: Manifest, job: Job, start: Start, co
     parent = manifest.parent if job.branches or not start.checkpoint else None
     verb = f"Resuming from step {start.checkpoint.step}:" if start.checkpoint and not parent else "Training"
     ranks = "1 rank" if start.nproc == 1 else f"{start.nproc} ranks"
-    console.say(f"{verb} {manifest.name} on {ranks} ({job.device}) in {folder.path}")
+    console.say(f"{verb} {manifest.name} on {ranks} ({job.device}) in {known_as(folder)}")
     if parent:
         how = "It goes on from" if job.branches else "It starts from the weights of"
         changes = "".join(f"\n  - {change}" for change in parent.changes)
@@ -118,6 +124,6 @@ def _conclude(folder: RunFolder, outcome: Outcome, console: Console) -> None:
         console.say(f"Finished at step {summary.step}  {format_metrics(summary.latest_as_stored)}".rstrip())
         if summary.digest:
             console.say(f"Digest {summary.digest} ({summary.guarantee})")
-        console.say(f"Run folder: {folder.path}")
+        console.say(f"Run folder: {known_as(folder)}")
     else:
-        console.say(f"Interrupted at step {summary.step}. To go on: toolkit resume {folder.path}")
+        console.say(f"Interrupted at step {summary.step}. To go on: toolkit resume {shlex.quote(str(known_as(folder)))}")

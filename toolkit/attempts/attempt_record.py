@@ -17,6 +17,7 @@ from toolkit.protocol.events import Change, Doubt, Event, FollowsTheClock, Needs
 from toolkit.protocol.job import Replay
 from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.files import now, write_json
+from toolkit.record.find import known_as
 from toolkit.record.findings import standing_of
 from toolkit.record.folder import FINISHED, INTERRUPTED, RUNNING, Attempt, Manifest, RunFolder
 from toolkit.record.provenance.machine import user_name
@@ -91,7 +92,7 @@ class AttemptRecord:
                 self._say(
                     f"{text}\nSo the run's guarantee is '{standing_of(self._folder, self._manifest).guarantee}'. If "
                     "the result does not depend on the number of ranks, a replay on other ranks shows that and makes "
-                    f"the run 'exact' again: toolkit reproduce {shlex.quote(str(self._folder.path))}"
+                    f"the run 'exact' again: toolkit reproduce {shlex.quote(str(known_as(self._folder)))}"
                 )
         elif isinstance(event, NeedsOneRank) and (text := self._keep(event.text, self._manifest.needs_one_rank)):
             self._say(f"{text}\nThat is right on one rank, so resume, verify and reproduce will use one rank too.")

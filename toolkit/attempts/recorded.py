@@ -8,7 +8,9 @@ from toolkit.config.compose import Experiment, compose
 from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY, Config, data_root
 from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
+from toolkit.record.fetching import fetch
 from toolkit.record.files import read_json
+from toolkit.record.find import known_as
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.provenance.data import DataHashes
 from toolkit.record.provenance.drift import machine_changes
@@ -24,13 +26,15 @@ def recorded_experiment(folder: RunFolder, overrides: list[str], for_new_run: bo
     recorded = folder.read_config()
     if (before := toolkit_keys(recorded)).is_script:
         raise ToolkitError(
-            f"{folder.path} is a recorded script, which has no checkpoints of ours. Try toolkit reproduce."
+            f"{known_as(folder)} is a recorded script, which has no checkpoints of ours. Try toolkit reproduce."
         )
+    fetch(folder.cfgs)
     experiment = compose(str(folder.hparams), overrides, format_version=manifest.format_version)
     now = toolkit_keys(experiment.config)
     if not for_new_run:
         if now.run_dir is not None:
-            raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, copy {folder.path} there.")
+            way = f"use toolkit branch {folder.url} run_dir=..." if folder.url else f"copy {folder.path} there."
+            raise ToolkitError(f"run_dir cannot be changed here. To go on in another place, {way}")
         experiment.config["run_dir"] = before.run_dir
     # Where it has a value and no digest, `init_from` is the experiment's own key.
     is_ours = before.init_digest or (for_new_run and before.init_from is None)

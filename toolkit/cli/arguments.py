@@ -16,7 +16,7 @@ def add_command(
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder or archive, the start of a run's id, or 'latest'")
+    parser.add_argument("run", metavar="RUN", help="a run folder, archive or URL, the start of a run's id, or 'latest'")
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

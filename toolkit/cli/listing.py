@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from toolkit.cli.terminal import say, say_table
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import Place, typed_place
 from toolkit.config.toolkit_keys import OPERATIONAL
 from toolkit.errors import ToolkitError
 from toolkit.record.find import RUNS
@@ -58,10 +58,10 @@ def print_runs(options: argparse.Namespace) -> None:
             say(f"warning: {run.error}", sys.stderr)
 
 
-def _roots(names: list[str]) -> list[Path]:
-    roots = [typed_path(name) for name in names]
+def _roots(names: list[str]) -> list[Place]:
+    roots = [typed_place(name) for name in names]
     for root in roots:
-        if not root.exists():
+        if isinstance(root, Path) and not root.exists():
             advice = f"To filter, write --where '{root}'." if "=" in str(root) else "Give a folder that holds runs."
             raise ToolkitError(f"'{root}' is not a folder. {advice}")
     return roots or [RUNS]

@@ -11,8 +11,6 @@ from toolkit.cli import doctor, packing, proof, records, submit, tracking, train
 from toolkit.cli.terminal import plain_output
 from toolkit.errors import ToolkitError
 
-EXIT_BAD_INPUT = 2
-
 
 @plain_output()
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(options.handler(options))
     except ToolkitError as error:
         print(f"error: {error}", file=sys.stderr)
-        return EXIT_BAD_INPUT
+        return error.exit_code
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE

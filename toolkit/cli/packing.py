@@ -5,7 +5,7 @@ from pathlib import Path
 
 from toolkit.cli.arguments import Commands, add_command, add_run
 from toolkit.cli.terminal import say
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import Url, typed_path, typed_place
 from toolkit.errors import ToolkitError
 
 
@@ -22,7 +22,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--keep", action="append", default=[], metavar="TEXT", help="a name or address that may stay")
 
     parser = add_command(commands, "unpack", _unpack, "make a run folder of an archive")
-    parser.add_argument("archive", type=typed_path, metavar="FILE", help="a file that toolkit pack wrote")
+    parser.add_argument(
+        "archive", type=typed_place, metavar="FILE", help="a file that toolkit pack wrote, or the URL of a run"
+    )
     parser.add_argument("folder", type=typed_path, metavar="DIR", help="a new or empty folder")
 
 
@@ -40,7 +42,7 @@ def _unpack(options: argparse.Namespace) -> int:
     from toolkit.archive.unpack import unpack
 
     archive, folder = options.archive, options.folder
-    if not archive.is_file():
+    if not (isinstance(archive, Url) or archive.is_file()):
         raise ToolkitError(f"'{archive}' is not a file. Give one that toolkit pack wrote.")
     unpack(archive, folder)
     say(f"Unpacked the run into {folder}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from toolkit.cli.arguments import Commands, add_command, add_overrides, add_run
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import typed_place
 from toolkit.errors import ToolkitError
 
 # `git bisect run` skips a commit for this code, and would take any other failure for a bad commit.
@@ -56,13 +56,15 @@ def add_commands(commands: Commands) -> None:
         help="on another machine: pass if short windows stay within this relative difference, such as 1e-3",
     )
     reproduce.add_argument(
-        "--run-dir", type=typed_path, metavar="DIR", help="the new run's folder (default: under ./runs)"
+        "--run-dir", type=typed_place, metavar="DIR", help="the new run's folder (default: under ./runs)"
     )
     reproduce.add_argument("--rebuild", action="store_true", help="rerun in a new environment with the run's packages")
 
     parser = add_command(commands, "run", _run, "record and seed an unmodified script")
     parser.usage = "toolkit run [--run-dir DIR] [--seed N] [--nproc N] [--source-limit-mb MB] -- COMMAND ..."
-    parser.add_argument("--run-dir", type=typed_path, metavar="DIR", help="the record's folder (default: under ./runs)")
+    parser.add_argument(
+        "--run-dir", type=typed_place, metavar="DIR", help="the record's folder (default: under ./runs)"
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="N")
     parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks, with torchrun's variables")
     parser.add_argument("--source-limit-mb", type=float, default=50, metavar="MB", help="the most source to copy")
@@ -145,6 +147,8 @@ def _reproduce_rebuilt(options: argparse.Namespace) -> NoReturn:
     from toolkit.record.find import delete_unpacked, find_run, known_as
 
     original = find_run(options.run)
+    if original.url:
+        raise ToolkitError(f"--rebuild needs a local run. Fetch it first: toolkit unpack {original.url} DIR")
     environment = rebuild(original, _say)
     words = [os.path.join(os.curdir, known_as(original)), *options.overrides, "--no-image"]  # noqa: PTH118 (a path must not begin with a dash)
     words += [f"--ignore={each}" for each in options.ignore] + [f"--run-dir={options.run_dir}"] * bool(options.run_dir)

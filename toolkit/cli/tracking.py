@@ -13,11 +13,11 @@ def add_commands(commands: Commands) -> None:
 
 def _mirror(options: argparse.Namespace) -> int:
     from toolkit.cli.terminal import say
-    from toolkit.record.find import find_run
+    from toolkit.record.find import find_run, known_as
     from toolkit.trackers.catch_up import catch_up
 
     folder = find_run(options.run)
     if not catch_up(folder, options.wandb):
         return 1
-    say(f"The mirrors of {folder.path} are up to date.")
+    say(f"The mirrors of {known_as(folder)} are up to date.")
     return 0

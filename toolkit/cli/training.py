@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from toolkit.cli.arguments import Commands, add_command, add_experiment, add_overrides, add_run
+from toolkit.config.paths import names_a_store
 from toolkit.errors import ToolkitError
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def _train(options: argparse.Namespace) -> int:
     if options.image is not None:
         from toolkit.launcher.container.run import train_in_image
 
-        if points and (run_dir := experiment.keys.run_dir):
+        if points and (run_dir := experiment.keys.run_dir) and not names_a_store(run_dir):
             experiment.config["run_dir"] = str(Path(run_dir).parent)  # all of the sweep's runs are to be written
         if isinstance(parent := experiment.keys.init_from, str):  # its folder is to be mounted
             experiment.config["init_from"] = [parent, parent.rpartition("@")[0]]

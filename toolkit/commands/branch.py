@@ -33,13 +33,13 @@ from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.guarantee import RECORDED, guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import BRANCH_DIGEST, differences, identity
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import typed_place
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.cluster.environment import launch_id
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.record.files import now, read_json
-from toolkit.record.find import new_run_path
+from toolkit.record.find import folder_for, known_as, lies_in, new_run_path
 from toolkit.record.findings import standing_of
 from toolkit.record.folder import BRANCH, Manifest, Parent, RunFolder
 from toolkit.record.inheritance import (
@@ -77,7 +77,9 @@ def branch(parent: RunFolder, which: str, overrides: list[str], edited_source: b
 def _experiment(parent: RunFolder, overrides: list[str]) -> Experiment:
     experiment, manifest = recorded_experiment(parent, overrides, for_new_run=True), parent.read_manifest()
     if manifest.debug:
-        raise ToolkitError(f"{parent.path} is a debug run, which cannot be continued. Train again without --debug.")
+        raise ToolkitError(
+            f"{known_as(parent)} is a debug run, which cannot be continued. Train again without --debug."
+        )
     if (parent.cfgs / HYDRA_JOB_FILE).exists():
         typed = read_json(parent.cfgs / HYDRA_JOB_FILE)["overrides"]
     else:
@@ -125,16 +127,16 @@ def _branch(parent: RunFolder, which: str, experiment: Experiment, edited_source
     if standing_of(parent, theirs).guarantee == RECORDED != theirs.guarantee:  # a replay has withdrawn it
         manifest.guarantee = RECORDED
 
-    run_dir = keys.run_dir and typed_path(keys.run_dir)
-    if run_dir and run_dir.resolve().is_relative_to(parent.path.resolve()):
+    run_dir = typed_place(keys.run_dir) if keys.run_dir else None
+    if run_dir and lies_in(run_dir, parent):
         raise ToolkitError(f"{run_dir} is the parent's folder, or lies in it. Give the branch another run_dir.")
-    folder = RunFolder(run_dir or new_run_path(f"{manifest.name}-branch", manifest.id))
+    folder = folder_for(run_dir or new_run_path(f"{manifest.name}-branch", manifest.id))
     with folder.owned() as lock:
         if folder.holds_a_run():
             if branch_step(folder.read_manifest()) != held.step or differences(folder.read_config(), config):
                 raise ToolkitError(
-                    f"{folder.path} holds another run than this branch. Choose another run_dir, or go on with that "
-                    f"one: toolkit resume {folder.path}"
+                    f"{known_as(folder)} holds another run than this branch. Choose another run_dir, or go on with "
+                    f"that one: toolkit resume {known_as(folder)}"
                 )
             return restart_after_failures(resume_owned(folder, experiment, lock), experiment, lock)
         _inherit(parent, folder, [held, *best])
@@ -178,7 +180,9 @@ def _edits(parent: RunFolder, experiment: Experiment, project: Path, snapshot: s
         edited = source.differing(source.recorded_hashes(parent), snapshot.hashes())
         return [f"source: edited {abbreviate(name.partition('/')[2] for name in edited)}"] if edited else []
     for change in changes_to_copy(parent):
-        raise ToolkitError(f"In {parent.path}, {change}. Undo that, or pass --edited-source to run your working files.")
+        raise ToolkitError(
+            f"In {known_as(parent)}, {change}. Undo that, or pass --edited-source to run your working files."
+        )
     mention_edits(parent, experiment, project, "The recorded copy runs; branch --edited-source runs the edits.")
     return []
 

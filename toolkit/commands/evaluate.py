@@ -18,6 +18,7 @@ from toolkit.launcher.cluster import joined
 from toolkit.launcher.console import Console, format_metrics
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
+from toolkit.record.fetching import fetch_for_ranks
 from toolkit.record.files import write_json
 from toolkit.record.find import known_as, lasting_output
 from toolkit.record.folder import FINISHED, RunFolder
@@ -42,6 +43,7 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
     if edited_source:
         require_working_files(experiment.keys.entry)
     checkpoint = folder.checkpoints.choose(which, experiment.keys.checkpoint, print)
+    fetch_for_ranks(folder.path)
     recorded = read_provenance(folder)
     device, nproc = place(on_allowed_ranks(config, manifest), joined_size=joined.joined_size())
     environment = rank_environment(experiment.keys, recorded["environment"])

@@ -8,9 +8,9 @@ from pathlib import Path
 from toolkit.config.compose import Experiment
 from toolkit.config.files import HPARAMS
 from toolkit.config.keys import BRANCH_DIGEST, INIT_DIGEST, INIT_KEY
-from toolkit.config.paths import typed_path, with_home
+from toolkit.config.paths import names_a_store, typed_place, with_home
 from toolkit.errors import ToolkitError
-from toolkit.record.find import RUNS, find_run, runs_at_or_under, runs_under
+from toolkit.record.find import RUNS, find_run, folder_for, runs_at_or_under, runs_under
 from toolkit.record.folder import INIT_FROM, Manifest, Parent, RunFolder
 from toolkit.record.inheritance import HeldCheckpoint, hold, weights_of
 from toolkit.record.provenance.source_names import unread_keys
@@ -66,6 +66,8 @@ def _find(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | 
     try:
         folder, refusal = find_run(name), None
     except ToolkitError as error:
+        if error.may_pass:  # so it says nothing about what the value means
+            raise
         folder, refusal = None, error
     if (folder is None or name == "latest") and (weights := _of_an_earlier_start(experiment, text, goes_on)):
         return weights
@@ -87,8 +89,8 @@ def _find(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | 
 
 def _of_an_earlier_start(experiment: Experiment, text: str, goes_on: bool) -> InitialWeights | None:
     """A second start must find its run, although the parent is pruned or gone by now, or the latest run is another."""
-    run_dir = typed_path(experiment.keys.run_dir or str(RUNS))
-    return _kept_by(runs_at_or_under([run_dir]) if goes_on else [RunFolder(run_dir)], text, experiment.name)
+    run_dir = typed_place(experiment.keys.run_dir or str(RUNS))
+    return _kept_by(runs_at_or_under([run_dir]) if goes_on else [folder_for(run_dir)], text, experiment.name)
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -103,6 +105,8 @@ def _is_the_experiments_own(experiment: Experiment, text: str, names_a_run: bool
     unread = unread_keys([INIT_KEY, text], experiment.config, Path.cwd(), experiment.given_class)
     if INIT_KEY in unread:
         return not names_a_run and bool(_NO_RUN.fullmatch(text))
+    if names_a_store(text):
+        return not names_a_run
     path = with_home(text)
     if names_a_run and not (RunFolder(path).holds_a_run() or (path.suffix and path.is_file())):
         # A checkpoint's folder is there to be loaded by the code, and a word that the code names is one of its choices.

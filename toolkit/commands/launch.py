@@ -33,6 +33,7 @@ from toolkit.launcher.stopping import stoppable
 from toolkit.notebook.experiment import is_from_a_notebook, notebook_experiment
 from toolkit.protocol.events import EXIT_INTERRUPTED, IN_RANK
 from toolkit.record.files import read_json
+from toolkit.record.find import known_as
 from toolkit.record.folder import FINISHED, INTERRUPTED
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ def _launch(main: Any, config: Any, jobs: int) -> Any:
         with _one_share_of(jobs, experiment.config) if jobs > 1 else nullcontext():
             ended = train(dataclasses.replace(experiment, secrets=secrets, given_class=given_class), argv=argv)
         if ended.outcome.status == INTERRUPTED and running_shell():  # it stops the cell, and those that wait for it
-            raise shown_briefly(KeyboardInterrupt(f"The run in {ended.folder.path} has stopped."))
+            raise shown_briefly(KeyboardInterrupt(f"The run in {known_as(ended.folder)} has stopped."))
         if ended.outcome.status == INTERRUPTED:
             raise SystemExit(EXIT_INTERRUPTED)
         if ended.outcome.status != FINISHED:

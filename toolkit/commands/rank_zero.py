@@ -9,6 +9,7 @@ from typing import Any
 
 from toolkit.attempts.attempt import Ended
 from toolkit.config.compose import Experiment
+from toolkit.config.paths import typed_place
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.cluster import joined
 from toolkit.launcher.cluster.rendezvous import Rendezvous
@@ -16,6 +17,7 @@ from toolkit.launcher.placement import choose_device
 from toolkit.launcher.stopping import stoppable
 from toolkit.launcher.supervisor import Outcome
 from toolkit.launcher.warm import keeping_warm
+from toolkit.record.find import folder_for, known_as
 from toolkit.record.folder import FAILED, RunFolder
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.drift import machine_changes
@@ -54,7 +56,7 @@ def _in_joined_world(
     if rendezvous.rank:
         last_word = joined.follow(rendezvous, experiment.secrets)
         # Rank 0 shows the report, once.
-        return Ended(RunFolder(Path(last_word["path"])), replace(Outcome(**last_word["outcome"]), report=None))
+        return Ended(folder_for(typed_place(last_word["path"])), replace(Outcome(**last_word["outcome"]), report=None))
     ended = Ended(RunFolder(Path()), Outcome(FAILED, "Rank 0 could not start the run.", bad_input=True))
     try:
         _refuse_disagreement(rendezvous.collect_all(topic))
@@ -62,7 +64,7 @@ def _in_joined_world(
             ended = action()
         return ended
     finally:
-        joined.dismiss(rendezvous, {"path": str(ended.folder.path), "outcome": asdict(ended.outcome)})
+        joined.dismiss(rendezvous, {"path": str(known_as(ended.folder)), "outcome": asdict(ended.outcome)})
 
 
 def is_rank_zero() -> bool:

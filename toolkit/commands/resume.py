@@ -25,6 +25,7 @@ from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.checkpoints import Checkpoint, first_sound
 from toolkit.record.files import read_json
+from toolkit.record.find import known_as
 from toolkit.record.findings import standing_of
 from toolkit.record.folder import FAILED, FINISHED, SECOND_LOOK, Manifest, RunFolder
 from toolkit.record.inheritance import branch_point, branch_step
@@ -89,7 +90,7 @@ def resume_owned(
     """
     manifest, config = folder.read_manifest(), experiment.config
     if manifest.debug:
-        raise ToolkitError(f"{folder.path} is a debug run, which cannot be resumed. Train again without --debug.")
+        raise ToolkitError(f"{known_as(folder)} is a debug run, which cannot be resumed. Train again without --debug.")
     project = working_folder(manifest)
     changed = differences(folder.read_config(), config, manifest.format_version)
     extended = {key: list(changed.pop(key)) for key in raised_lengths(changed)}
@@ -101,7 +102,7 @@ def resume_owned(
         stale = outdated(folder, experiment, _working_source(experiment, project if as_recorded else Path.cwd()))
         if stale and not as_recorded:
             raise ToolkitError(f"{describe_outdated(folder, stale)} Train into another folder, or undo that.")
-        notify(f"{folder.path} is finished already. To train it further, raise steps.")
+        notify(f"{known_as(folder)} is finished already. To train it further, raise steps.")
         if stale:
             notify(describe_outdated(folder, stale))
         return Ended(folder, Outcome(FINISHED))
@@ -142,9 +143,9 @@ def resume_owned(
         changes += filter(None, [check_restore(folder, checkpoint, placed, notify, moved, unprotected)])
     if changes and not allow_changes:
         raise ToolkitError(
-            f"Resuming {folder.path} would void its guarantee ({guarantee}):\n"
+            f"Resuming {known_as(folder)} would void its guarantee ({guarantee}):\n"
             + "".join(f"  - {change}\n" for change in changes)
-            + f"Undo that, or go on without the guarantee: toolkit resume --allow-changes {folder.path}"
+            + f"Undo that, or go on without the guarantee: toolkit resume --allow-changes {known_as(folder)}"
         )
     if edits:
         changes.append(_adopt_edits(folder, edits, len(manifest.attempts)))
@@ -214,7 +215,7 @@ def _may_have_run(folder: RunFolder, names: list[str]) -> list[str]:
 
 
 def describe_outdated(folder: RunFolder, changes: list[str]) -> str:
-    return f"{folder.path} was made from other data or code than today's ({'; '.join(changes)})."
+    return f"{known_as(folder)} was made from other data or code than today's ({'; '.join(changes)})."
 
 
 def mention_edits(folder: RunFolder, experiment: Experiment, project: Path, consequence: str) -> None:

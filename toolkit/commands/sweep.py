@@ -18,7 +18,7 @@ from toolkit.config.compose import Experiment, compose, group_options
 from toolkit.config.entry_process import end_entry_processes
 from toolkit.config.keys import identity
 from toolkit.config.loading import parse_override
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import Url, typed_place
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import RUN_LABEL
 from toolkit.launcher.supervisor import Outcome
@@ -162,5 +162,6 @@ def _give_each_a_folder(points: dict[str, Point]) -> None:
         if (run_dir := point.experiment.keys.run_dir) and not (
             distinct and "${" in point.experiment.spelling["run_dir"]
         ):
-            typed_path(run_dir)  # refuses a URL, which Path would respell as a folder
-            config["run_dir"] = str(Path(run_dir, f"{point.experiment.name}-{key[:10]}"))
+            parent = typed_place(run_dir)  # a path keeps its spelling, such as a tilde
+            name = f"{point.experiment.name}-{key[:10]}"
+            config["run_dir"] = str(parent / name if isinstance(parent, Url) else Path(run_dir, name))

@@ -24,7 +24,7 @@ from toolkit.config.files import HPARAMS
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import INIT_DIGEST, INIT_KEY, Config, differences, identity
-from toolkit.config.paths import typed_path
+from toolkit.config.paths import typed_place
 from toolkit.config.schema import near_misses
 from toolkit.config.toolkit_keys import left_to_the_experiment
 from toolkit.errors import ToolkitError
@@ -33,7 +33,7 @@ from toolkit.launcher.cluster.environment import launch_id
 from toolkit.launcher.placement import place, rank_environment
 from toolkit.launcher.supervisor import Outcome
 from toolkit.record.files import now, write_json
-from toolkit.record.find import new_run_path, readable_runs
+from toolkit.record.find import folder_for, known_as, new_run_path, readable_runs
 from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, Manifest, RunFolder
 from toolkit.record.inheritance import inherited, weights_of
 from toolkit.record.metrics import rows
@@ -128,7 +128,7 @@ def _train(
 def given_folder(experiment: Experiment, continue_twin: bool) -> RunFolder | None:
     """`run_dir`, or the run that this start should go on with: a requeued or restarted job finds its own."""
     if run_dir := experiment.keys.run_dir:
-        return RunFolder(typed_path(run_dir))
+        return folder_for(typed_place(run_dir))
     job, may_be_restart = launch_id(os.environ)
     if not (continue_twin or may_be_restart):
         return None
@@ -211,8 +211,8 @@ def _refuse_another_experiment(folder: RunFolder, experiment: Experiment, may_ex
         experiment.config[INIT_KEY] = folder.read_keys().init_from
     if changed:
         raise ToolkitError(
-            f"{folder.path} holds another experiment ({'; '.join(describe_differences(changed)[:8])}). "
-            f"Choose another run_dir, or go on with that one: toolkit resume {folder.path}"
+            f"{known_as(folder)} holds another experiment ({'; '.join(describe_differences(changed)[:8])}). "
+            f"Choose another run_dir, or go on with that one: toolkit resume {known_as(folder)}"
         )
 
 

@@ -20,6 +20,7 @@ from toolkit.core.update.buffers import Buffers
 from toolkit.core.update.precision import Precision
 from toolkit.core.variables.caches import Caches, Slots
 from toolkit.errors import ToolkitError
+from toolkit.parallel.disks import Disks
 from toolkit.parallel.fsdp.requests import ShardedWorld
 from toolkit.parallel.fsdp.sharder import Sharder
 from toolkit.parallel.resources import Resources
@@ -32,7 +33,7 @@ from toolkit.system.pytorch import buffer_table, tables_of_parts
 class Context:
     def __init__(self, job: Job, world: World, events: Events) -> None:
         self.job, self.world, self.events = job, world, events
-        self.keys = job.keys
+        self.keys, self.disks = job.keys, Disks(job, world, events)
         self.removes_hazards = job.format.removes_hazards
         self.streams = RandomStreams(self.keys.seed, world.device, fills_first_word=self.removes_hazards)
         self.precision = Precision(self.keys.precision, world.device)

@@ -128,6 +128,7 @@ class Loop:
             self._save(is_end=True)
         self._recorder.wait()
         context.plugins.tell("finished", result)
+        context.disks.collect()
         self._recorder.finish(result)
         context.world.gather("the end of the experiment", None)
 
@@ -222,6 +223,7 @@ class Loop:
             learner.backend.end_training()
         if self._context.sharder:
             self._context.sharder.is_training = False
+        self._context.disks.level()
 
     def _end(self) -> None:
         self.phase, self._context.step, self._context.is_last_step = AFTER, None, False
@@ -240,6 +242,7 @@ class Loop:
     def _save(self, is_end: bool, left_early: bool = False) -> None:
         self._recorder.begin_save(is_end)
         self._context.plugins.tell("saving")
+        self._context.disks.collect()
         self._has_checkpoint = True
         if captured := self._state.capture(Progress(self.step, self.total, left_early)):
             self._recorder.save(captured)

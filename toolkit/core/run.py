@@ -257,11 +257,8 @@ class Run:
         context, key = self._context, self._next_key("main_first")
         with context.apart("run.main_first"), context.events.patient():
             context.streams.seed(*key)
-            if not self.is_main:
-                context.world.gather("run.main_first", None)
-            yield
-            if self.is_main:
-                context.world.gather("run.main_first", None)
+            with context.disks.in_turn("run.main_first"):
+                yield
 
     def _execute(self, main: Callable[["Run"], T]) -> T | None:
         """Run the experiment and complete its record."""

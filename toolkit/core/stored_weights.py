@@ -12,6 +12,7 @@ from toolkit.core.checkpoint.tensor_files import read_tensors
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.checkpoints import INDEX, TRAINING_STATE, Checkpoint
 from toolkit.record.files import sha256_of
+from toolkit.record.find import known_as
 from toolkit.record.folder import RunFolder
 
 
@@ -30,7 +31,7 @@ def _choose(folder: RunFolder, which: str) -> Checkpoint:
     keys = folder.read_keys()
     if keys.is_script:
         raise ToolkitError(
-            f"{folder.path} records a script, so it has no checkpoints. Load the files that the script wrote; "
+            f"{known_as(folder)} records a script, so it has no checkpoints. Load the files that the script wrote; "
             "the record's `outputs` names them."
         )
     return folder.checkpoints.named(which, keys.checkpoint)
@@ -57,7 +58,7 @@ def _tensors(checkpoint: Checkpoint, stem: str) -> dict[str, torch.Tensor]:
 
 
 def _checked(checkpoint: Checkpoint, file: str) -> Path:
-    path = checkpoint.path / file
+    path = checkpoint.file(file)
     if not path.is_file():
         raise checkpoint.refusal(f"{file} is missing")
     if sha256_of(path) != checkpoint.index["files"].get(file):

@@ -85,6 +85,9 @@ class Job:
     deadline: float | None = None
     # How the machine of a portable run differs from the one that made the checkpoint.
     moved: list[str] = field(default_factory=list)
+    # Of a run that lives in an object store; and whether `run_dir` is this machine's own, and not rank 0's.
+    url: str | None = None
+    has_own_folder: bool = False
     replay: Replay | None = None
     store: Store | None = None
 

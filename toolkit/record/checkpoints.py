@@ -19,6 +19,7 @@ from typing import Any, Self
 
 from toolkit.config.toolkit_keys import CheckpointKeys
 from toolkit.errors import ToolkitError
+from toolkit.record.fetching import fetch
 from toolkit.record.files import sha256_of, sync, write_json
 from toolkit.record.metrics import Row
 
@@ -78,7 +79,10 @@ class Checkpoint:
     @property
     def has_variables(self) -> bool:
         """One that the first release wrote has none."""
-        return (self.path / f"{LOOP_VARIABLES}.json").exists()
+        return self.file(f"{LOOP_VARIABLES}.json").exists()
+
+    def file(self, name: str) -> Path:
+        return fetch(self.path / name)
 
     @property
     def is_interim(self) -> bool:
@@ -109,6 +113,7 @@ class Checkpoint:
         """What is wrong with this checkpoint's files, or None. They are read side by side."""
         if not self.index:
             return f"{INDEX} is missing or damaged"
+        fetch(self.path)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as readers:
             return next(filter(None, readers.map(self._damage_to, self.index["files"])), None)
 
@@ -206,15 +211,10 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
 
     def prune(self, settings: CheckpointKeys) -> None:
-        stored, every = self.newest_first(), settings.keep_every
-        regular = [each for each in stored if not each.is_interim]
-        newest = stored[:1] + (regular if settings.keep == "all" else regular[: settings.keep])
-        newest += [each for each in stored if each.is_interim and each.is_reserved()]
-        kept = {each.step for each in newest}.union(*(each.earlier_loops for each in stored))
-        for loop in {each.loop for each in stored}:
-            kept |= {best.step for best in _best_first([each for each in stored if each.loop == loop], settings)[:1]}
+        kept = worth_keeping(stored := self.newest_first(), settings)
+        kept |= {each.step for each in stored if each.is_interim and each.is_reserved()}
         for checkpoint in stored:
-            if checkpoint.step not in kept and not (every and checkpoint.step % every == 0):
+            if checkpoint.step not in kept:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
                 shutil.rmtree(checkpoint.path.rename(self.partial(checkpoint.step)))
 
@@ -225,6 +225,16 @@ class Checkpoints:
         for checkpoint in self.newest_first():
             if sound is None or checkpoint.step > sound.step:
                 checkpoint.path.rename(self.path / f"damaged-{checkpoint.path.name}-{time.time_ns()}")
+
+
+def worth_keeping(stored: list[Checkpoint], settings: CheckpointKeys) -> set[int]:
+    """The steps of the newest, of each loop's best and last, and of `keep_every`. `stored` has the newest first."""
+    regular, every = [each for each in stored if not each.is_interim], settings.keep_every
+    newest = stored[:1] + (regular if settings.keep == "all" else regular[: settings.keep])
+    kept = {each.step for each in newest}.union(*(each.earlier_loops for each in stored))
+    for loop in {each.loop for each in stored}:
+        kept |= {best.step for best in _best_first([each for each in stored if each.loop == loop], settings)[:1]}
+    return kept | {each.step for each in stored if every and each.step % every == 0}
 
 
 def of_the_latest_loop(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -53,10 +53,12 @@ class Finding:
 
 def append_finding(folder: RunFolder, finding: Finding) -> None:
     """One write to the file's end, which needs no lock. It also closes a line that was torn."""
-    descriptor = os.open(folder.findings, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    line, path = json.dumps(asdict(finding)).encode() + b"\n", folder.findings
+    folder.share_finding(line)
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     with os.fdopen(descriptor, "wb", buffering=0) as file:
         is_torn = os.pread(descriptor, 1, max(0, os.fstat(descriptor).st_size - 1)) not in (b"", b"\n")
-        file.write(b"\n" * is_torn + json.dumps(asdict(finding)).encode() + b"\n")
+        file.write(b"\n" * is_torn + line)
 
 
 def read_findings(folder: RunFolder) -> list[Finding]:

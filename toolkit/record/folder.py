@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.keys import Config
+from toolkit.config.paths import Url
 from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.record import lease, lock
@@ -19,6 +20,8 @@ from toolkit.record.formats import FORMAT_VERSION, Format
 
 MANIFEST = "manifest.json"
 LOCK = ".toolkit.lock"
+# Says why the lock's file was taken away, if a process on another machine has taken over a stored run.
+LOSS = ".toolkit.loss"
 # In a row of seam.jsonl, what a first resume made of variables that may be timings. A second one tells.
 SECOND_LOOK = "second_look"
 # In the run's cfgs/.
@@ -122,6 +125,8 @@ class FolderLost(ToolkitError):
 
 
 def describe_loss(path: Path, held_lock: Anchor | None = None) -> str:
+    with suppress(OSError):
+        return (path / LOSS).read_text(encoding="utf-8")
     if place := held_lock and _place_of(held_lock):
         return (
             f"{path} was moved to {place} while the run was writing to it, so the run was stopped. "
@@ -183,6 +188,8 @@ class RunFolder:
     logs = _Part("logs")
     output = _Part("output")
     summaries = _Part("summaries")
+    # Of a run that lives in an object store, for which the folder only stands.
+    url: Url | None = None
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -243,6 +250,12 @@ class RunFolder:
         place = _place_of(held)
         self._path = place or self._path
         return place is not None
+
+    def refresh(self) -> None:
+        """For a folder that is a copy: what is read from now on is as the run is now."""
+
+    def share_finding(self, line: bytes) -> None:
+        """For a folder that is a copy: add to the run itself what was added to `findings`."""
 
     def make_subfolders(self) -> None:
         for folder in (self.cfgs, self.logs, self.checkpoints.path, self.summaries, self.output):

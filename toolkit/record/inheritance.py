@@ -18,6 +18,7 @@ from toolkit.errors import ToolkitError
 from toolkit.record.anchor import Anchor
 from toolkit.record.checkpoints import LOOP_VARIABLES, OUTPUT_FILES, TRAINING_STATE, Checkpoint, Checkpoints
 from toolkit.record.earlier_loops import is_of_an_earlier_loop
+from toolkit.record.fetching import fetch
 from toolkit.record.files import link_or_copy, read_json, sha256_of, sync
 from toolkit.record.folder import BRANCH, Manifest, RunFolder
 from toolkit.record.metrics import MetricsWriter, rows
@@ -35,6 +36,7 @@ class HeldCheckpoint:
             raise checkpoint.refusal("its index is missing or damaged")
         try:
             names = _files_of_weights(checkpoint) if weights_only else self.index["files"]
+            fetch(checkpoint.path, lambda path: path.rpartition("/")[2] in names)
             self._files = {name: Anchor(checkpoint.path / name) for name in names}
         except FileNotFoundError as error:
             checkpoint.path.stat()
@@ -124,7 +126,7 @@ def pass_on(checkpoints: Iterable[Checkpoint], target: Checkpoints) -> None:
         target.path.mkdir(parents=True, exist_ok=True)
         with target.writing(each.step, each.index) as partial:
             for name in each.index["files"]:
-                link_or_copy(each.path / name, partial / name)
+                link_or_copy(each.file(name), partial / name)
 
 
 def _files_of_weights(checkpoint: Checkpoint) -> list[str]:
@@ -132,7 +134,7 @@ def _files_of_weights(checkpoint: Checkpoint) -> list[str]:
     structure = f"{TRAINING_STATE}.json"
     modules = ""
     with suppress(ValueError, LookupError):  # its checksum will tell of the damage
-        modules = json.dumps(json.loads((checkpoint.path / structure).read_bytes())["modules"])
+        modules = json.dumps(json.loads(checkpoint.file(structure).read_bytes())["modules"])
     unneeded = (LOOP_VARIABLES, OUTPUT_FILES, *(() if '{"tensor":' in modules else [TRAINING_STATE]))
     return [
         name

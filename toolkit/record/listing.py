@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any, Self
 
 from toolkit.config.keys import Config, flatten
+from toolkit.config.paths import Place
 from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.record.best import Best, main_metric
-from toolkit.record.find import runs_at_or_under
+from toolkit.record.find import known_as, runs_at_or_under
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import Row
 from toolkit.record.summary import Summary
@@ -36,7 +36,7 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
 class Listed:
     """A line of the list: a run's summary, or else the reason why it has none."""
 
-    path: Path
+    path: Place
     summary: Summary | None
     flat_config: Config
     best: Best | None = None
@@ -119,7 +119,7 @@ class Condition:
         return value == _parse_number(self.wanted) if is_number else spell(value) == self.wanted.lower()
 
 
-def list_runs(roots: Iterable[Path]) -> list[Listed]:
+def list_runs(roots: Iterable[Place]) -> list[Listed]:
     """Oldest first. A run that cannot be read is listed as damaged, with the reason."""
     return sorted(map(_read, runs_at_or_under(roots)), key=lambda run: run.summary.created if run.summary else "")
 
@@ -160,7 +160,7 @@ def _read(folder: RunFolder) -> Listed:
         summary = Summary.read(folder)
         return Listed(summary.path, summary, flatten(summary.config), summary.best)
     except (ToolkitError, OSError) as error:
-        return Listed(folder.path, None, {}, error=str(error))
+        return Listed(known_as(folder), None, {}, error=str(error))
 
 
 def _parse_number(text: str) -> float | None:

@@ -48,7 +48,7 @@ class OutputFiles:
     def at(cls, checkpoint: Checkpoint) -> "OutputFiles | None":
         """None if it has no sound list. Before format 3, checkpoints had none."""
         with suppress(OSError, LookupError):
-            content = (checkpoint.path / OUTPUT_FILES).read_bytes()
+            content = checkpoint.file(OUTPUT_FILES).read_bytes()
             if hashlib.sha256(content).hexdigest() == checkpoint.index["files"][OUTPUT_FILES]:
                 return cls(**json.loads(content))
         return None

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from toolkit.config.keys import Config
+from toolkit.config.paths import Place
 from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
 from toolkit.errors import ToolkitError
 from toolkit.record.best import Best, find_best
@@ -27,7 +27,8 @@ class Summary:
 
     id: str
     name: str
-    path: Path
+    # Of a run in an object store, its URL as text.
+    path: Place
     status: str
     step: int
     created: str = field(repr=False)
@@ -154,6 +155,7 @@ class Summary:
 
     def metrics(self) -> list[Row]:
         """A row for each step that is logged by now, with NaN and infinities as numbers."""
+        self.folder.refresh()
         self.folder.read_manifest()  # a folder that was moved away must not pass for a run without rows
         return [with_numbers(row) for row in rows(self.folder.metrics)]
 
@@ -202,7 +204,7 @@ def reading(*folders: RunFolder) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, AttributeError, ValueError) as error:
-        paths = " or ".join(str(folder.path) for folder in folders)
+        paths = " or ".join(str(known_as(folder)) for folder in folders)
         raise ToolkitError(f"The record in {paths} is damaged ({error!r}). Restore it from a copy.") from None
 
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from toolkit.errors import abbreviate
+from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.files import sha256_of
 from toolkit.record.find import PackedRun, known_as
 from toolkit.record.findings import DIFFERENT, Finding, append_finding, standing_of
@@ -55,6 +55,9 @@ def keep_finding(folder: RunFolder, finding: Finding, say: Callable[[str], None]
     before = standing_of(folder, manifest)
     try:
         append_finding(folder, finding)
+    except ToolkitError as error:  # such as a store that this user may only read
+        say(f"This finding is not kept. {error}")
+        return
     except OSError as error:
         say(f"This finding is not kept, since {folder.findings} cannot be written ({error.strerror}).")
         return
@@ -64,6 +67,6 @@ def keep_finding(folder: RunFolder, finding: Finding, say: Callable[[str], None]
     elif after.doubts and finding.outcome == DIFFERENT:
         say(
             "\n".join([f"The run stays '{after.guarantee}'. The number of ranks may be the cause:", *after.doubts])
-            + f"\nTo test it on its own: toolkit verify {shlex.quote(str(folder.path))} "
+            + f"\nTo test it on its own: toolkit verify {shlex.quote(str(known_as(folder)))} "
             f"nproc={manifest.attempts[-1].nproc}"
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from toolkit.config.compose import Experiment
 from toolkit.config.keys import data_root
+from toolkit.config.paths import Place
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.errors import ToolkitError
 from toolkit.launcher.container import engine as container_engine
@@ -16,7 +17,7 @@ from toolkit.record.provenance.schema import read_provenance
 
 
 def replay_in_image(
-    original: RunFolder, arguments: list[str], run_dir: Path | None, say: Callable[[str], None]
+    original: RunFolder, arguments: list[str], run_dir: Place | None, say: Callable[[str], None]
 ) -> int | None:
     """The exit code of the toolkit command `arguments` in the run's image; None if it is to run right here."""
     manifest, config = original.read_manifest(), original.read_config()

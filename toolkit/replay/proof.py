@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from toolkit.attempts.recorded import describe_need_of_one_rank
+from toolkit.config.paths import Place
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.launcher.placement import place
-from toolkit.record.find import RUNS, known_as, new_run_path
+from toolkit.record.find import RUNS, folder_for, known_as, lies_in, new_run_path
 from toolkit.record.findings import (
     BEYOND,
     DAMAGED,
@@ -88,7 +88,7 @@ def verify(
     return outcome
 
 
-def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Path | None) -> bool:
+def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Place | None) -> bool:
     """Run it all again, into a new run folder."""
     with replaying(original, request.overrides, unprotected=request.unprotected) as replayer:
         _say_what_is_known(replayer, say)
@@ -112,18 +112,16 @@ def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Path | N
         )
         append_finding(folder, mirrored)
     if verdict.equal:
-        say(f"Reproduced in {folder.path}")
+        say(f"Reproduced in {known_as(folder)}")
     else:
-        say(f"The replay is in {folder.path}. To compare: toolkit diff {known_as(original)} {folder.path}")
+        say(f"The replay is in {known_as(folder)}. To compare: toolkit diff {known_as(original)} {known_as(folder)}")
     return verdict.equal
 
 
-def new_folder_for_copy(original: RunFolder, run_dir: Path | None) -> RunFolder:
-    if (run_dir or RUNS).resolve().is_relative_to(original.path.resolve()) or (
-        run_dir and RunFolder(run_dir).holds_a_run()
-    ):
-        raise ToolkitError(f"{(run_dir or RUNS).absolute()} is a run, or lies in one. Give --run-dir a new folder.")
-    return RunFolder(run_dir or new_run_path(f"{original.read_manifest().name}-reproduced", secrets.token_hex(2)))
+def new_folder_for_copy(original: RunFolder, run_dir: Place | None) -> RunFolder:
+    if lies_in(run_dir or RUNS, original) or (run_dir and folder_for(run_dir).holds_a_run()):
+        raise ToolkitError(f"{run_dir or RUNS.absolute()} is a run, or lies in one. Give --run-dir a new folder.")
+    return folder_for(run_dir or new_run_path(f"{original.read_manifest().name}-reproduced", secrets.token_hex(2)))
 
 
 @contextmanager

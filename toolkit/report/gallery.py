@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from PIL import Image
 
 from toolkit.record.folder import RunFolder
-from toolkit.record.logged_pictures import LoggedPictures
+from toolkit.record.logged_pictures import PICTURES, LoggedPictures
 from toolkit.record.pictures import pictures_of
 
 _LONGEST_SIDE = 720
@@ -32,6 +32,7 @@ Key = tuple[str, int | None]
 def choose_pictures(folder: RunFolder, most: int) -> tuple[dict[Key, Picture], int]:
     """Up to `most` pictures, and how many the run has. Each logged name gets its turn, and each folder of output/."""
     series: dict[str | PurePath, list[tuple[Key, Path]]] = {}
+    folder.part(PICTURES)  # which fetches those of a stored run
     for step, name, path in LoggedPictures(folder.path).from_step(0):
         series.setdefault(name, []).append(((name, step), path))
     for name, path in pictures_of(folder):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.config.keys import Config
+from toolkit.config.paths import Place, Url
 from toolkit.record.find import RUNS
 from toolkit.record.values import shorten, spell
 
@@ -16,12 +17,12 @@ _LETTER = re.compile(r"[^\W\d_]")
 _ARCHIVE = re.compile(r"\.(zip|tar\.gz|tgz)$")
 
 
-def chosen_names(runs: Sequence[tuple[Path, str]]) -> list[str]:
+def chosen_names(runs: Sequence[tuple[Place, str]]) -> list[str]:
     """For each run's path and name, what its user called its folder. Empty where toolkit or Hydra chose.
 
     It has as many of the folders above as it takes to tell it from the others, as in `baseline/run`.
     """
-    paths = [Path(os.path.abspath(path)) for path, _ in runs]  # noqa: PTH100 (a link's name is chosen too)
+    paths = [Path(f"/{path}" if isinstance(path, Url) else os.path.abspath(path)) for path, _ in runs]  # noqa: PTH100 (a link's name is chosen too)
     depth = len(Path(os.path.commonpath([path.parent for path in paths])).parts)
     tails = [(*path.parts[depth:-1], _ARCHIVE.sub("", path.name)) for path in paths]
 

@@ -10,13 +10,14 @@ from toolkit.attempts.attempt import Ended
 from toolkit.config.compose import Experiment
 from toolkit.config.guarantee import RECORDED
 from toolkit.config.keys import identity
+from toolkit.config.paths import Place
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.toolkit_keys import MOST_RANKS, ScriptKeys
 from toolkit.config.validate import NULL, whole
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.record.diff.written import NO_RESULT, own_folders
 from toolkit.record.files import now, read_json
-from toolkit.record.find import new_run_path
+from toolkit.record.find import folder_for, known_as, new_run_path
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.provenance import hardware
 from toolkit.record.provenance.source import snapshot_of
@@ -27,7 +28,7 @@ from toolkit.script.execution import Execution, ScriptNotes
 
 
 def record_script(
-    command: list[str], seed: int, nproc: int | None, run_dir: Path | None, source_limit_mb: float
+    command: list[str], seed: int, nproc: int | None, run_dir: Place | None, source_limit_mb: float
 ) -> Ended:
     whole(0, 2**32 - 1).check("--seed", seed)
     (whole(1, MOST_RANKS) | NULL).check("--nproc", nproc)
@@ -43,11 +44,11 @@ def record_script(
     snapshot = snapshot_of([Tree("project", project)], None, source_limit_mb, hidden)
     name = next((Path(word).stem for word in argv if word.endswith((".py", ".sh"))), Path(argv[0]).name)
     run_id = secrets.token_hex(4)
-    folder = RunFolder(run_dir or new_run_path(name, run_id))
+    folder = folder_for(run_dir or new_run_path(name, run_id))
     with folder.owned() as lock:
         if folder.holds_a_run():
             raise ToolkitError(
-                f"{folder.path} holds a run already, and a script cannot be resumed. Choose another --run-dir."
+                f"{known_as(folder)} holds a run already, and a script cannot be resumed. Choose another --run-dir."
             )
         folder.make_subfolders()
         snapshot.store(folder)
@@ -61,7 +62,7 @@ def record_script(
         _count_untouched_as_read(execution.noted, began)
         ended = _end(execution, folder, watch, project, hidden)
     written = abbreviate(read_json(folder.outputs)) or "no file"
-    print(f"The script wrote {written}. To test whether it repeats: toolkit verify {folder.path}")
+    print(f"The script wrote {written}. To test whether it repeats: toolkit verify {known_as(folder)}")
     return ended
 
 

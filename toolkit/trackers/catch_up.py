@@ -18,7 +18,8 @@ def catch_up(folder: RunFolder, wandb_mode: WandbMode | None) -> bool:
     require_trackers(keys)
     if not folder.metrics.exists():
         raise ToolkitError(f"{folder.path} has no metrics.jsonl, so there is nothing to mirror. Train the run first.")
-    console = Console("plain", folder.logs / "launcher.log")
-    with folder.owned(), Mirrors(folder, keys, Secrets.find({}), console) as mirrors:
-        pass
+    with folder.owned():
+        console = Console("plain", folder.logs / "launcher.log")
+        with Mirrors(folder, keys, Secrets.find({}), console) as mirrors:
+            pass
     return mirrors.are_complete()

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from toolkit.core.checkpoint.staging import Staging
 from toolkit.core.checkpoint.tensor_files import is_storable, write_tensors
 from toolkit.core.tensors import tensor_digest
 from toolkit.errors import ToolkitError
+from toolkit.parallel.disks import receive_files, send_files
 from toolkit.record.checkpoints import FROZEN, LOOP_VARIABLES, OUTPUT_FILES, TENSOR_DIGESTS, TRAINING_STATE
 from toolkit.record.files import link_or_copy
 from toolkit.record.folder import RunFolder
@@ -47,27 +49,42 @@ class Share:
     folder: RunFolder
     # The ranks that write, in a group that the loop does not use. None if rank 0 writes alone.
     group: dist.ProcessGroup | None
+    # The ranks that do not see rank 0's folder, and so send it their files.
+    apart: list[int]
 
     def write(self) -> list[Receipt]:
         """Can be done once. On rank 0 it returns every rank's receipt, once all have written."""
-        receipt = Receipt()
-        try:
-            self._write(receipt)
-        except OSError as error:
-            receipt.error = type(error)(str(error).replace(f"{self.folder.path}/", ""))
-        except Exception as error:  # rank 0 is waiting, and stops the run
-            receipt.error = error
+        receipt, place = Receipt(), self.folder.checkpoints.partial(self.step)
+        if is_apart := self.group is not None and self.group.rank() in self.apart:
+            place = place.with_name(f"{place.name}-{dist.get_rank()}")
+        with self._noting_errors(receipt):
+            self._write(receipt, place)
         self.copies.clear()
         self.staging.release()
         if self.group is None:
             return [receipt]
+        if is_apart:
+            send_files(place, receipt.files, self.group)
+            shutil.rmtree(place, ignore_errors=True)
+        elif self.group.rank() == 0:
+            with self._noting_errors(receipt):
+                receive_files(place, self.apart, self.group)
         receipts: Any = None if self.group.rank() else [None] * self.group.size()
         dist.gather_object(receipt, receipts, dst=0, group=self.group)
         return receipts or []
 
-    def _write(self, receipt: Receipt) -> None:
+    @contextmanager
+    def _noting_errors(self, receipt: Receipt) -> Iterator[None]:
+        """Rank 0 is waiting for all receipts, and then stops the run."""
+        try:
+            yield
+        except OSError as error:
+            receipt.error = type(error)(str(error).replace(f"{self.folder.path}/", ""))
+        except Exception as error:
+            receipt.error = error
+
+    def _write(self, receipt: Receipt, partial: Path) -> None:
         self.staging.wait()
-        partial = self.folder.checkpoints.partial(self.step)
         partial.mkdir(exist_ok=True)
         digests: dict[int, str] = {}
         for file in self.files:

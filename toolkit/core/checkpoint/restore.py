@@ -199,7 +199,7 @@ def load_best(context: Context, state: RunState, best: Checkpoint | None) -> int
         raise ToolkitError(f"The best checkpoint, {best.path}, is damaged: {damage}. Restore it from a copy.")
     if (path := context.world.gather("run.load_best", best.path if best else None)[0]) is None:
         return None
-    return Restore(context, state, Checkpoint.in_folder(path)).weights_alone()
+    return Restore(context, state, Checkpoint.in_folder(context.disks.own_copy(path))).weights_alone()
 
 
 def _read(checkpoint: Checkpoint, stem: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -86,7 +86,9 @@ class Saver:
             return None
         files: list[File] = plan[0]
         own = [file for file in files if file.rank == world.rank and not file.earlier_name]
-        share = Share(step, own, self._copy(sources, files), self._staging, self._folder, group)
+        share = Share(
+            step, own, self._copy(sources, files), self._staging, self._folder, group, self._context.disks.apart
+        )
         if world.rank:
             self._pending = self._writer.submit(share.write)
             self._left = step, time.monotonic()
@@ -104,6 +106,9 @@ class Saver:
         # A folder that is lost must not hide the rank's own error.
         with self._context.events.patient(), suppress(OSError, ToolkitError):
             (step, since), checkpoints = self._left, self._folder.checkpoints
+            if self._pending and self._world.rank in self._context.disks.apart:  # it cannot see the folder
+                wait([self._pending])
+                since = time.monotonic()
             while not checkpoints.at(step).path.exists() and (
                 checkpoints.partial(step).exists() or time.monotonic() < since + _SECONDS_TO_BEGIN
             ):

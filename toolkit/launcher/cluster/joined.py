@@ -16,6 +16,7 @@ from toolkit.config.secrets.hiding import Secrets
 from toolkit.launcher import infiniband
 from toolkit.launcher.cluster.environment import find_rank
 from toolkit.launcher.cluster.heartbeat import Heartbeat
+from toolkit.launcher.cluster.own_folder import with_own_folder
 from toolkit.launcher.cluster.rendezvous import Rendezvous, RendezvousLost
 from toolkit.launcher.console import Console
 from toolkit.launcher.placement import rank_environment
@@ -98,8 +99,12 @@ def launch_job(
 def follow(rendezvous: Rendezvous, secrets: Secrets) -> Any:
     """Run this rank's part of each job that the leader launches. Returns the leader's last word."""
     while "job" in (message := rendezvous.wait_for(topic := rendezvous.next_topic())):
-        job = Job.from_json(message["job"])
-        if not _get_ready(rendezvous, topic, _why_not_shared(rendezvous, job, Path(message["token"]))):
+        job, token, refusal = Job.from_json(message["job"]), Path(message["token"]), None
+        if not job.url:
+            refusal = _why_not_shared(rendezvous, job, token)
+        elif not (token.exists() and Path(job.project).is_dir()):
+            job = with_own_folder(job, f"{rendezvous.prefix}{topic}".replace("/", "-"))
+        if not _get_ready(rendezvous, topic, refusal):
             environment = rank_environment(job.keys, message["environment"])
             _supervise_own_rank(rendezvous, topic, job, environment, secrets, Console("file", Path(os.devnull)))
     rendezvous.put(f"{topic}/heard/{rendezvous.rank}", True)
@@ -122,7 +127,8 @@ def _why_not_shared(rendezvous: Rendezvous, job: Job, token: Path) -> str | None
     unseen = job.run_dir if not token.exists() else None if Path(job.project).is_dir() else job.project
     return unseen and (
         f"Rank {rendezvous.rank}, on {socket.gethostname()}, does not see rank 0's folder {unseen}. The run and the "
-        "project must lie on a file system that all machines share, at the same path."
+        "project must lie on a file system that all machines share, at the same path, unless run_dir names an object "
+        "store."
     )
 
 

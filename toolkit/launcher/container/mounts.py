@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.config.compose import Experiment
-from toolkit.config.keys import data_root
-from toolkit.config.paths import typed_path, with_home
+from toolkit.config.keys import Config, data_root
+from toolkit.config.paths import names_a_store, typed_place, with_home
 from toolkit.config.secrets.rules import texts
 from toolkit.config.toolkit_keys import toolkit_keys
 from toolkit.errors import ToolkitError
@@ -38,12 +38,33 @@ def mounts_for(experiment: Experiment, project: Path) -> list[Mount]:
         mounts.append(_mount(root, project, read_only=True))
     elif root and not _mount(root, project, read_only=True).target.is_relative_to(project):
         raise ToolkitError(f"data.root={root} does not exist, so it cannot be mounted. Check the path.")
-    runs = _mount(str(typed_path(toolkit_keys(config).run_dir or str(RUNS))), project, read_only=False)
+    if uses_a_store(config):
+        mounts += [_mount(each, project, read_only=True) for each in _credential_files() if _exists(each, project)]
+    run_dir = typed_place(toolkit_keys(config).run_dir or str(RUNS))
+    runs = _mount(str(run_dir if isinstance(run_dir, Path) else RUNS), project, read_only=False)
     if not runs.target.is_relative_to(project) or any(runs.target.is_relative_to(each.target) for each in mounts):
         runs.source.mkdir(parents=True, exist_ok=True)
         mounts.append(runs)
     mounts.append(Mount(project, project, read_only=False))
     return list({each.target: each for each in mounts}.values())
+
+
+def uses_a_store(config: Config) -> bool:
+    return any(names_a_store(text) for _, text in texts(config))
+
+
+def _credential_files() -> list[str]:
+    named = (
+        "AWS_CONFIG_FILE",
+        "AWS_SHARED_CREDENTIALS_FILE",
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "GOOGLE_APPLICATION_CREDENTIALS",
+    )
+    return [
+        "~/.aws",
+        "~/.config/gcloud/application_default_credentials.json",
+        *filter(None, map(os.environ.get, named)),
+    ]
 
 
 def _mount(text: str, project: Path, read_only: bool) -> Mount:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from toolkit.config.compose import Experiment
 from toolkit.errors import ToolkitError
 from toolkit.launcher.container import engine
-from toolkit.launcher.container.mounts import mounts_for
+from toolkit.launcher.container.mounts import mounts_for, uses_a_store
 from toolkit.launcher.stopping import handling_stop_signals
 from toolkit.record.provenance.image import ID_VARIABLE, NAME_VARIABLE
 from toolkit.record.provenance.machine import AFFECTS_BITS, user_name
@@ -74,6 +74,8 @@ def _environment(experiment: Experiment, arguments: list[str]) -> dict[str, str]
     files = (path.read_text(encoding="utf-8") for path in experiment.files.values())
     texts = [*arguments, json.dumps(experiment.config), *files]
     read = set(_READ_BY_CONFIG.findall("\n".join(texts)))
+    if uses_a_store(experiment.config):
+        read |= {name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))}
     passed = (name for name in os.environ if name in read or _PASSED_ON.fullmatch(name) or AFFECTS_BITS.fullmatch(name))
     return {name: os.environ[name] for name in passed} | {"HOME": str(Path.home()), "USER": user_name()}
 

@@ -48,5 +48,5 @@ def differing_tensors(a: Checkpoint, b: Checkpoint) -> list[str]:
 
 
 def tensor_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    digests: dict[str, str] = read_json(checkpoint.path / TENSOR_DIGESTS)
+    digests: dict[str, str] = read_json(checkpoint.file(TENSOR_DIGESTS))
     return digests

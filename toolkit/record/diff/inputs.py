@@ -54,7 +54,7 @@ class _Inputs:
         } | _read_or(folder.script_notes, {}).get("overwritten", {})
         self.filled_in = flatten(_read_or(folder.cfgs / FILLED_IN_FILE, {}))
         newest = folder.checkpoints.newest_first()
-        self.kept: dict[str, str] = _read_or(newest[0].path / f"{KEPT_VALUES}.json", {}) if newest else {}
+        self.kept: dict[str, str] = _read_or(newest[0].file(f"{KEPT_VALUES}.json"), {}) if newest else {}
 
     def may_have_read(self, source_file: str) -> bool:
         path = PurePath(source_file)

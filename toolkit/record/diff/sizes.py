@@ -124,6 +124,7 @@ def _stored(checkpoint: Checkpoint) -> dict[str, _Stored]:
         stem = stem.rsplit("-", 3)[0] if "-of-" in stem else stem
         if path.suffix != ".safetensors" or stem == LOOP_VARIABLES:
             continue
+        checkpoint.file(file)
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as content:
             length = min(int.from_bytes(content.read(8), "little"), path.stat().st_size)
             header = json.loads(content.read(length))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.errors import ToolkitError
+from toolkit.record.fetching import fetch_for_ranks
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.originals import original
@@ -85,6 +86,7 @@ def sandbox_base_of(
     unprotected: bool = False,
 ) -> Iterator[SandboxRoot]:
     """For reading: recorded files are copies, what the run `made` is absent, and all else links to the real thing."""
+    fetch_for_ranks(folder.path)
     copies = {physical(real): copy for real, copy in (overwritten or {}).items()}
     absent = set(map(physical, made)) - copies.keys()
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch:
