@@ -26,6 +26,8 @@ UV := build/uv/bin/uv
 # By default xdist would leave the files with the fewest tests for last, and those are the slowest.
 WORKERS := -n auto --maxprocesses 8 --no-loadscope-reorder
 
+WITH_S3 := $(if $(S3_PID),,$(wildcard ../shared/tools/with-s3))
+
 quote = '$(subst ','\'',$(1))'
 COMPOSE_RUN = PWD=$(call quote,$(CURDIR)) FLAVOR=$(FLAVOR) IMAGE=$(IMAGE) \
 	TOOLKIT_IMAGE_ID=$$(docker image inspect --format '{{.Id}}' $(IMAGE)) docker compose run --rm
@@ -110,7 +112,7 @@ test test-all: $(READY)
 endif
 
 chaos: $(READY) ## Strike runs with 200 random faults: make chaos [ARGS="--faults N --seed N"]
-	$(BIN)/python tests/chaos/campaign.py $(value ARGS)
+	$(WITH_S3) $(BIN)/python tests/chaos/campaign.py $(value ARGS)
 
 bench: $(READY) ## Time toolkit beside DDP, Accelerate and Lightning: make bench [JSON=FILE] [ARGS=--help]
 	$(BIN)/python tests/bench/bench.py $(if $(JSON),--json $(call quote,$(JSON))) $(value ARGS)

@@ -6,6 +6,7 @@ import secrets
 import socket
 import threading
 import time
+from collections import Counter
 from urllib.parse import urlsplit
 
 import pytest
@@ -38,6 +39,8 @@ class Relay:
 
     def __init__(self):
         self.state, self.delay, self.sent, self.received = UP, 0.1, 0, 0
+        # The blocks that have met each state.
+        self.met = Counter()
         server = urlsplit(os.environ["AWS_ENDPOINT_URL"])
         self._server, self._listener = (server.hostname, server.port), socket.create_server(("127.0.0.1", 0))
         self.env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._listener.getsockname()[1]}"}
@@ -62,6 +65,7 @@ class Relay:
     def _pass_on(self, source, target, counter):
         with source, contextlib.suppress(OSError):
             while block := source.recv(2**20):
+                self.met[self.state] += 1
                 while self.state == HUNG:
                     time.sleep(0.02)
                 if self.state == DOWN or (self.state, counter) == (DEAF, "received"):

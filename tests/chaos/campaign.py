@@ -2,6 +2,7 @@
 
 Each run is struck again and again, and resumed on a random rank count and backend, until it finishes. It must end on
 the reference's digest and rows, and leave no process. The seed fixes the faults, and the clock where they land.
+Beside an S3 server, half of the faults go to runs that live in it, which `in_a_store.py` strikes.
 The campaign moves into a mount namespace of its own, where a small tmpfs is the disk that fills up.
 Its starts are forks of one process, unless --fresh-interpreters is given.
 """
@@ -27,7 +28,9 @@ from toolkit.record.metrics import last_step
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import preloaded
+from chaos.in_a_store import StoreCampaign
 from harness import FRESH, ROOT, assert_same_run, copy_project, is_alive, rows, show, started, toolkit, wait_until
+from stores import HAS_A_SERVER
 
 EXPERIMENT = ("train", "tricky", "checkpoint.every=4", "checkpoint.keep=2")
 EVIDENCE = ROOT / "build" / "chaos-failure"
@@ -167,19 +170,29 @@ def main():
     parser.add_argument("--steps", type=int, default=300, help="the length of each run")
     parser.add_argument("--strike-within", type=int, default=20, help="the most steps from a start to its strike")
     parser.add_argument("--fresh-interpreters", action="store_true", help="start Python anew each time, as users do")
+    parser.add_argument("--only", choices=["disk", "store"], help="where the runs live (default: both)")
     options = parser.parse_args()
     if "CHAOS_UNSHARED" not in os.environ:
         os.execvpe("unshare", ["unshare", "-rm", sys.executable, *sys.argv], os.environ | {"CHAOS_UNSHARED": "1"})
+    if not HAS_A_SERVER and options.only != "disk":
+        print("The store is not struck, since no S3 server is here. ../shared/tools/with-s3 starts one.")
+        if options.only:
+            sys.exit(2)
+        options.only = "disk"
     with tempfile.TemporaryDirectory(prefix="chaos-") as scratch:
         os.environ.update(FRESH if options.fresh_interpreters else {}, TMPDIR=scratch)
         project, disk = copy_project(Path(scratch)), Path(scratch, "disk")
         disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", disk], check=True)
         campaign, runs, starts = Campaign(options, project, disk), 0, 0
+        in_a_store, in_store = StoreCampaign(campaign, Path(scratch, "machines"), leftovers), 0
         try:
             toolkit(*campaign.experiment, "nproc=1", "run_dir=../reference", cwd=project)
             while campaign.faults.total() < options.faults:
-                run = campaign.train_through_faults(options.faults)
+                before = campaign.faults.total()
+                is_stored = options.only == "store" or (not options.only and 2 * in_store < before)
+                run = (in_a_store if is_stored else campaign).train_through_faults(options.faults)
+                in_store += (campaign.faults.total() - before) * is_stored
                 for ours, theirs in itertools.zip_longest(rows(run), rows(Path(scratch, "reference"))):
                     assert ours == theirs, f"{ours} is not {theirs}"
                 assert_same_run(run, Path(scratch, "reference"))

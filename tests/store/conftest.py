@@ -10,7 +10,9 @@ from stores import Relay, new_url
 
 def copy_projects(folder):
     ignored = shutil.ignore_patterns("__pycache__")
-    return shutil.copytree(Path(__file__).with_name("project"), copy_project(folder), dirs_exist_ok=True, ignore=ignored)
+    return shutil.copytree(
+        Path(__file__).with_name("project"), copy_project(folder), dirs_exist_ok=True, ignore=ignored
+    )
 
 
 @pytest.fixture
