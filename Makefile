@@ -115,7 +115,7 @@ chaos: $(READY) ## Strike runs with 200 random faults: make chaos [ARGS="--fault
 	$(WITH_S3) $(BIN)/python tests/chaos/campaign.py $(value ARGS)
 
 bench: $(READY) ## Time toolkit beside DDP, Accelerate and Lightning: make bench [JSON=FILE] [ARGS=--help]
-	$(BIN)/python tests/bench/bench.py $(if $(JSON),--json $(call quote,$(JSON))) $(value ARGS)
+	$(WITH_S3) $(BIN)/python tests/bench/bench.py $(if $(JSON),--json $(call quote,$(JSON))) $(value ARGS)
 
 lint: $(READY) ## Check style, types and the layers' imports
 	$(BIN)/ruff check .

@@ -15,12 +15,13 @@ import costs
 import memory
 import recovery
 import starting
+import storing
 from starting import OURS, PEERS, TOOLS, train
 
 MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
 TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
-PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks", "recovery")
+PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks", "store", "recovery")
 SECONDS_A_TURN = 0.2
 # Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
 OUR_FIRST_STEPS = 24
@@ -118,6 +119,8 @@ def main():
             print(f"\nThe checks' share of mipnerf_dyn's steps with nproc={ranks}")
             for name, share in checks_cost.measure(scratch, ranks).items():
                 print(f"{share:8.2%}  {name}", flush=True)
+        if "store" in options.parts:
+            print_store(options, scratch)
         if "recovery" in options.parts:
             print_recovery(options, min(2, most_ranks), scratch)
 
@@ -158,6 +161,19 @@ def print_portable_step_times(options, scratch):
     for model in options.models:
         for row in step_times(model, 1, options, scratch, "portable", ["native"]):
             print(table_row(f"`{model}`", f"{row['their_ms']:.3g}", f"{row['our_ms']:.3g}", ratio_of(row)), flush=True)
+
+
+def print_store(options, scratch):
+    from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
+
+    if not storing.has_a_server():
+        print("\nThe object store is not timed, since no test server runs.")
+        return
+    ensure_scene(Path(scratch, "scene"))
+    print(f"\n{table_row('Model', 'A step, over a local run', 'The uploads, in CPU time')}\n|---|---|---|")
+    for model in (each for each in ("mipnerf_dyn", "transformer") if each in options.models):
+        row = storing.measure(model, options, scratch)
+        print(table_row(f"`{model}`", ratio_of(row), f"{row['cpu_share']:.1%}"), flush=True)
 
 
 def print_recovery(options, ranks, scratch):

@@ -258,6 +258,10 @@ def main():
         os.environ["BENCH_TASK"] = sys.argv[1]
         config = {"nproc": task.ranks, "workers": task.workers, "steps": task.steps, "run_dir": task.folder}
         config |= {"backend": "fsdp" if task.tool == "our_fsdp" else "exact"}
+        if task.tool in ("saving", "stored"):
+            config |= {"checkpoint": {"minutes": task.save_seconds / 60}}
+            config |= {"run_dir": task.url} if task.tool == "stored" else {}
+            os.chdir(task.scratch)  # where the working copy goes
         if task.tool in ("portable", "native"):
             config |= {"arithmetic": task.tool}
         elif task.size == "gpu":

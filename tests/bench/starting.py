@@ -20,7 +20,7 @@ TOOLS = ("ddp", "accelerate", "lightning")
 # Beside those: a plain loop over the whole batch; the micro-batches and the optimizer with nothing else, not even an
 # exchange; and toolkit with the exchange that GPUs use, in place of shared memory.
 PEERS = (*TOOLS, "one_piece", "floor", "over_gloo")
-OURS = ("toolkit", "over_gloo", "our_fsdp", "portable", "native")
+OURS = ("toolkit", "over_gloo", "our_fsdp", "portable", "native", "saving", "stored")
 _DEFAULTS = {"workers": 0, "address": None, "scale": 1, "size": "cpu", "clock": "wall", "program": "contenders.py"}
 
 
