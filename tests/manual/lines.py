@@ -6,7 +6,7 @@ Each page with such lines has a file of its name in pages/, which lists every li
     'toolkit ls' = {}                                   # run it, and expect exit code 0
     'toolkit diff A B' = { code = 1, says = "differ" }  # expect this exit code, and this text in the output
     'toolkit show RUN' = { before = "toolkit train tricky", replace = { RUN = "latest" } }
-    'srun toolkit doctor' = { needs = "slurm" }         # or "docker"
+    'srun toolkit doctor' = { needs = "slurm" }         # or "docker", or "s3"
     'make lint' = { test = "tests/test_a.py::test_b" }  # another test runs it
     'nvidia-smi' = { why_not = "It needs a GPU." }
 

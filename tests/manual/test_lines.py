@@ -15,7 +15,7 @@ def test_each_line_of_a_page_has_an_entry_and_each_entry_a_line(name):
     assert not missing, f"Add under [lines] in {PLANS / name}.toml, as tests/manual/lines.py explains:{missing}"
     assert [line for line in listed if line not in shown] == []
     for entry in listed.values():
-        assert entry.needs in (None, "slurm", "docker")
+        assert entry.needs in (None, "slurm", "docker", "s3")
         if entry.test:
             file, _, function = entry.test.partition("::")
             assert f"def {function}(" in (ROOT / file).read_text()

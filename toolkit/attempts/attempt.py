@@ -126,4 +126,6 @@ def _conclude(folder: RunFolder, outcome: Outcome, console: Console) -> None:
             console.say(f"Digest {summary.digest} ({summary.guarantee})")
         console.say(f"Run folder: {known_as(folder)}")
     else:
-        console.say(f"Interrupted at step {summary.step}. To go on: toolkit resume {shlex.quote(str(known_as(folder)))}")
+        console.say(
+            f"Interrupted at step {summary.step}. To go on: toolkit resume {shlex.quote(str(known_as(folder)))}"
+        )
