@@ -111,7 +111,7 @@ class Lease:
                     continue
             self._head = replace(self._head, listing=head.listing)
             with suppress(Conflict):
-                self._swap(found and found.version)
+                self._swap(found.version if found else None)
                 return head
 
     def beat(self) -> None:
@@ -172,9 +172,9 @@ def _test_conditional_writes(client: Client) -> datetime:
 
     # What the object holds counts, since a write that is sent twice is refused although it has arrived.
     is_refused(b"first", None)
-    first = client.get(name)
-    is_refused(b"second", first and first.version)
-    refusals = side_by_side(lambda expected: is_refused(b"third", expected), [None, first and first.version])
+    version = first.version if (first := client.get(name)) else None
+    is_refused(b"second", version)
+    refusals = side_by_side(lambda expected: is_refused(b"third", expected), [None, version])
     last = client.get(name)
     client.delete([name])
     if not (all(refusals) and last and last.content == b"second"):

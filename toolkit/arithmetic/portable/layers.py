@@ -104,7 +104,7 @@ def covariance(rows: Tensor, *, correction: int = 1, **weights: Tensor | None) -
 
 @kernel("corrcoef", Takes.GRAPH)
 def correlation(rows: Tensor) -> Tensor:
-    joint = torch.atleast_2d(covariance(rows))
+    joint: Tensor = torch.atleast_2d(covariance(rows))
     spreads = joint.diagonal().sqrt()
     return (joint / spreads[:, None] / spreads).clamp(-1, 1).squeeze()
 
