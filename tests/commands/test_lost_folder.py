@@ -8,6 +8,8 @@ import sys
 import psutil
 import pytest
 
+from toolkit.launcher.plan import WARM
+
 from harness import assert_same_run, files_of, is_alive, long, rows, show, started, toolkit, wait_until
 
 PAUSING = """\
@@ -109,8 +111,8 @@ def test_a_rank_spares_the_next_run_while_its_launcher_is_suspended(pausing, pro
         wait_until((tmp_path / "paused").exists, process)
         if moment == "save":  # the loop runs on beside the save
             wait_until(lambda: (first / "output" / "note.txt").read_text().endswith("step 5"), process)
-        children = psutil.Process(process.pid).children()
-        (parent,) = [each for each in children if "toolkit.launcher.parent" in each.cmdline()]
+        (warm,) = [each for each in psutil.Process(process.pid).children() if WARM in each.cmdline()]
+        (parent,) = [each for each in warm.children() if each.cmdline() == warm.cmdline()]
         process.send_signal(signal.SIGSTOP)
         (project / "runs").rename(project / "kept")
         shutil.copytree(straight, first)

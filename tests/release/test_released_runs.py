@@ -108,7 +108,10 @@ def test_the_releases_ranks_import_the_released_code_and_configs(release, tmp_pa
 def test_they_are_shown_listed_compared_and_reported(release, project, finished, stopped, tmp_path):
     for run_dir in (finished, stopped):
         as_released = json.loads(toolkit("show", run_dir, "--json", cwd=project, env=release.env).stdout)
-        assert as_released.items() <= show(run_dir).items()
+        now = show(run_dir)
+        for then, attempt in zip(as_released.pop("attempts"), now["attempts"], strict=True):
+            assert then.items() <= attempt.items()
+        assert as_released.items() <= now.items()
     listed = json.loads(toolkit("ls", "--json", cwd=project).stdout)
     assert {(run["status"], run["step"]) for run in listed} == {("finished", 50), ("interrupted", 33)}
     assert "equal at every step up to 33" in toolkit("diff", finished, stopped, cwd=project, code=1).stdout

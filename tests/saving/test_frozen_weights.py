@@ -88,7 +88,8 @@ def test_fsdp_stores_them_once_and_gives_the_same_fingerprints(project, straight
 
 def test_steps_read_them_seldom_unless_they_change(monkeypatch):
     module, read = nn.Linear(WORTH_KEEPING // 4, 1, bias=False).requires_grad_(False), set()
-    context = SimpleNamespace(modules={"teacher": module}, job=SimpleNamespace(format=Format(2)), world=None)
+    context = SimpleNamespace(job=SimpleNamespace(format=Format(2)), world=None)
+    context.follow_weights = lambda: {"teacher": [module.weight]}
 
     def noting(parts, begin_checksum=fingerprint.begin_checksum):
         read.update(context.step for weights, _ in parts if weights)

@@ -14,6 +14,8 @@ EXCEPTIONS = {
     "config/": "It is built on the internals of Hydra and OmegaConf. The doctor probes it as a whole.",
     "arithmetic/kernels/": "A recorded script loads it by its path, in an interpreter that may lack toolkit.",
     "commands/doctor_versions.py": "The image's build runs it before toolkit is there.",
+    "lightning/": "The adapter uses toolkit's public names alone, and Lightning lets no other loop drive a module.",
+    "transformers/": "The same holds for a Trainer.",
     "experiments/compiling.py": "Experiments use toolkit's public names alone, as a user's would.",
 }
 IN_THE_ROOM = {*re.findall(r'[."](_[a-z]\w+)', (ROOT / "toolkit/system/pytorch.py").read_text())}

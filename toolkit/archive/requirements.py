@@ -11,7 +11,7 @@ from toolkit.record.provenance.schema import read_provenance
 
 # As in pyproject.toml. A rerun cannot start without them.
 OWN_NEEDS = (
-    *("hydra-core", "jinja2", "numpy", "omegaconf", "pathspec", "pillow", "pydantic", "safetensors"),
+    *("hydra-core", "jinja2", "mpmath", "numpy", "omegaconf", "pathspec", "pillow", "pydantic", "safetensors"),
     *("tensorboardx", "torch", "tqdm", "xxhash"),
 )
 # The package of that name on an index is not ours.

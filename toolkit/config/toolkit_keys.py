@@ -5,6 +5,7 @@ The defaults are those of cfgs/toolkit_defaults.yaml. Here they stand in for the
 """
 
 from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 T = TypeVar("T")
@@ -149,7 +150,7 @@ class ToolkitKeys:
         """Whether this is the record of an unmodified script, made by `toolkit run`."""
         return not self.entry
 
-    @property
+    @cached_property
     def is_portable(self) -> bool:
         """Whether the bits are the same on any processor, with any number of threads."""
         return self.arithmetic == "portable"

@@ -199,7 +199,7 @@ class Recorder:
         return by_step or self._pace.regular_is_due() or self._is_best(row)
 
     def _is_best(self, row: Row) -> bool:
-        candidate = cost(row, self._settings)
+        candidate = cost(row, self._settings) if self._settings.best_metric in row else None
         return candidate is not None and (self._best_cost is None or candidate < self._best_cost)
 
     def _write(self, captured: Captured, index: dict[str, Any], pictures: list[Path], imported: list[str]) -> None:

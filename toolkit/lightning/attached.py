@@ -59,7 +59,7 @@ class Attached:
 
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
-        return {name: torch.tensor(value) for name, value in self.logs.monitored().items()}
+        return {name: torch.tensor(value, device="cpu") for name, value in self.logs.monitored().items()}
 
     logged_metrics = callback_metrics
 

@@ -33,7 +33,7 @@ def note_score(keeper: Any, row: dict[str, float]) -> None:
     is_better = operator.gt if keeper.mode == "max" else operator.lt
     score, best = row.get(keeper.monitor), keeper.best_model_score
     if score is not None and (best is None or is_better(score, best)):
-        keeper.best_model_score = torch.tensor(score)
+        keeper.best_model_score = torch.tensor(score, device="cpu")
 
 
 def save_weights(run: Run, trainer: Any, version: str, path: Path) -> None:

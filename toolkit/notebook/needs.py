@@ -1,19 +1,15 @@
 """What a statement needs of the notebook's variables, and whether these still are what it was run with."""
 
 import ast
-import dis
 import inspect
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from toolkit.notebook.cells import compiled, outside_functions, parse
 from toolkit.notebook.values import literal
-
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+from toolkit.system.bytecode import globals_read
 
 
 @dataclass
@@ -27,8 +23,8 @@ class Needs:
 def needs_of(source: str, flags: int) -> Needs:
     tree = parse(source)
     # Annotations that are kept as text may still be looked up, as run.settings does.
-    names = [name for name, _ in _loads(compiled(tree, 0))]
-    at_once = [name for name, is_at_once in _loads(compiled(tree, flags)) if is_at_once]
+    names = [name for name, _ in globals_read(compiled(tree, 0))]
+    at_once = [name for name, is_at_once in globals_read(compiled(tree, flags)) if is_at_once]
     nodes = list(outside_functions(tree, enters_classes=True))
     callees = [each.func for each in nodes if isinstance(each, ast.Call)]
     callees += [decorator for each in nodes for decorator in getattr(each, "decorator_list", ())]
@@ -85,16 +81,3 @@ def _settled_at_definition(node: ast.AST, value: Any) -> Iterator[tuple[str, ast
 def _unwrapped(value: Any) -> Any:
     is_function: bool = isinstance(value, FunctionType | staticmethod | classmethod)
     return inspect.unwrap(value) if is_function else value
-
-
-def _loads(code: CodeType, is_at_once: bool = True) -> Iterator[tuple[str, bool]]:
-    own = set()  # a class's body reads its own names in the same way
-    for each in dis.get_instructions(code):
-        if each.opname == "STORE_NAME":
-            own.add(each.argval)
-        elif each.opname in _LOADS and each.argval not in own and not re.fullmatch("__.*__", each.argval):
-            yield each.argval, is_at_once
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            waits_for_a_call = inner.co_flags & inspect.CO_OPTIMIZED and inner.co_name not in _COMPREHENSIONS
-            yield from _loads(inner, is_at_once and not waits_for_a_call)

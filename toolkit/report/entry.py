@@ -25,6 +25,7 @@ _PERFORMANCE = {
 class Entry:
     about: Summary
     project: str
+    function: str
     last_step: int
     config: Config
     provenance: dict[str, str]
@@ -46,6 +47,7 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
         return Entry(
             about=about,
             project=folder.read_manifest().project,
+            function=folder.read_keys().entry,
             last_step=last_step(folder.metrics),
             config=flatten(about.config),
             provenance=_provenance(about, machine),

@@ -32,8 +32,8 @@ def _are_related(a: Entry, b: Entry) -> bool:
 
 def _function(run: Entry) -> str | None:
     """None for a recorded script, and for a notebook, whose cells all become the same module."""
-    entry = run.config.get("entry")
-    return entry.replace(".py:", ".") if isinstance(entry, str) and not entry.startswith(f"{CELLS_MODULE}.") else None
+    entry = run.function
+    return entry.replace(".py:", ".") if entry and not entry.startswith(f"{CELLS_MODULE}.") else None
 
 
 def _names(runs: list[Entry]) -> str:

@@ -1,7 +1,8 @@
-"""What a function does with its variables, read from CPython's bytecode, which changes with each version."""
+"""What code does with its variables, read from CPython's bytecode, which changes with each version."""
 
 import dis
 import inspect
+import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
@@ -13,6 +14,8 @@ from toolkit.system.interfaces import CHANGED, PYTHON, interface
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
 @interface(PYTHON, "the bytecode of a loop", "telling which variables a loop carries", "All of them count as carried.")
@@ -91,6 +94,31 @@ def is_leaving_in_order(frame: FrameType | None) -> bool:
     except CHANGED as error:
         _breaks.do_without(error)
         return False
+
+
+@interface(PYTHON, "the bytecode that reads a global variable", "toolkit.launch in a notebook")
+def _globals() -> bool:
+    code = compile("def later(): return a\nnow = [b for _ in later]", "<probe>", "exec")
+    return set(_globals_read(code, True)) == {("a", False), ("b", True)}
+
+
+@_globals.required
+def globals_read(code: CodeType) -> list[tuple[str, bool]]:
+    """Each name, and whether it is read as the code runs, and not only once one of its functions is called."""
+    return list(_globals_read(code, True))
+
+
+def _globals_read(code: CodeType, is_at_once: bool) -> Iterator[tuple[str, bool]]:
+    own = set()  # a class's body reads its own names in the same way
+    for each in dis.get_instructions(code):
+        if each.opname == "STORE_NAME":
+            own.add(each.argval)
+        elif each.opname in _GLOBAL_LOADS and each.argval not in own and not re.fullmatch("__.*__", each.argval):
+            yield each.argval, is_at_once
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            waits_for_a_call = inner.co_flags & inspect.CO_OPTIMIZED and inner.co_name not in _COMPREHENSIONS
+            yield from _globals_read(inner, is_at_once and not waits_for_a_call)
 
 
 def _variables(code: CodeType) -> frozenset[str]:

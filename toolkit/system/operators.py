@@ -1,9 +1,9 @@
 """torch's table of operators, and the places where its Python code chooses a formula by the device."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -12,6 +12,7 @@ from toolkit.system.interfaces import interface
 _FEATURE = "arithmetic=portable"
 # Kernels that serve every device, by calling other operators.
 FOR_ANY_DEVICE = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+InnerOperator = Literal["euclidean_dist", "safe_softmax", "unsafe_view", "weight_norm"]
 
 
 @interface("torch", "the dispatcher's table of kernels", _FEATURE)
@@ -79,6 +80,18 @@ def is_within_autocast() -> bool:
     """Below the dispatcher's autocast, `torch.is_autocast_enabled` is always false."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
+
+
+@interface("torch", "the operators within its layers", _FEATURE)
+def _inner() -> bool:
+    return all(hasattr(torch.ops.aten, f"_{name}") for name in get_args(InnerOperator))
+
+
+@cache
+@_inner.required
+def inner_operator(name: InnerOperator) -> Callable[..., torch.Tensor]:
+    operator: Callable[..., torch.Tensor] = getattr(torch.ops.aten, f"_{name}")
+    return operator
 
 
 @interface("torch", "the names behind its choices by device", _FEATURE)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from toolkit.arithmetic.portable.table import Takes, kernel, refuse
+from toolkit.system.operators import inner_operator
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -23,7 +24,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     result = rows.mm(weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
     # Unlike `view`, this lets a later operation change the result in place at no cost.
-    return result if x.dim() == 2 else torch.ops.aten._unsafe_view(result, [*x.shape[:-1], len(weight)])
+    return result if x.dim() == 2 else inner_operator("unsafe_view")(result, [*x.shape[:-1], len(weight)])
 
 
 @kernel("dropout", Takes.GRAPH)
@@ -54,7 +55,7 @@ def attention(
     if mask is not None and mask.dtype == torch.bool:
         mask = scores.new_zeros(mask.shape).masked_fill_(~mask, -math.inf)
     scores = scores if mask is None else scores + mask
-    return dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_chance, True) @ values
+    return dropout(inner_operator("safe_softmax")(scores, -1), dropout_chance, True) @ values
 
 
 @kernel("rms_norm", Takes.GRAPH)
@@ -73,7 +74,7 @@ def weight_norm(directions: Tensor, lengths: Tensor, axis: int = 0) -> Tensor:
 def distances(first: Tensor, second: Tensor, order: float = 2.0, mode: int | None = None) -> Any:
     # torch's rule for going through a product of matrices, which is quick and less accurate.
     if order == 2 and (mode == 1 or (not mode and max(first.shape[-2], second.shape[-2]) > 25)):
-        return torch.ops.aten._euclidean_dist(first, second)
+        return inner_operator("euclidean_dist")(first, second)
     return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), order, -1)
 
 

@@ -13,6 +13,8 @@ from torch import Tensor, linalg, nn, optim
 from torch.nn import functional as f
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from toolkit.system.operators import inner_operator
+
 Sample = Callable[[Any], Any]
 
 
@@ -144,7 +146,7 @@ _LAYERS: dict[str, Sample] = {
     "batch_norm": _batch_norm,
     "layer_norm": lambda t: (f.layer_norm(t(2, 3, 7), [7], t(7), t(7)), f.rms_norm(t(3, 7), [7], t(7), 1e-6)),
     "group_norm": lambda t: (f.group_norm(t(2, 4, 5), 2, t(4), t(4)), f.instance_norm(t(2, 3, 5))),
-    "weight_norm": lambda t: torch._weight_norm(t(3, 7), t(3, 1)),
+    "weight_norm": lambda t: inner_operator("weight_norm")(t(3, 7), t(3, 1)),
     "attention": lambda t: (
         f.scaled_dot_product_attention(t(1, 2, 5, 4), t(1, 2, 5, 4), t(1, 2, 5, 4), is_causal=True),
         f.scaled_dot_product_attention(t(1, 4, 3, 4), t(1, 2, 5, 4), t(1, 2, 5, 4), t(3, 5) > -1, enable_gqa=True),
@@ -183,7 +185,7 @@ _LAYERS: dict[str, Sample] = {
     "binary_cross_entropy": lambda t: f.binary_cross_entropy(t(9).sigmoid(), t(9).detach().sigmoid()),
     "of logits": lambda t: f.binary_cross_entropy_with_logits(t(9), (t(9) > 0) * 1.0, pos_weight=t(9).detach() + 3),
     "ctc_loss": lambda t: f.ctc_loss(
-        t(5, 2, 4).log_softmax(2), _picks(t, 3, 2, 2) + 1, torch.tensor([5, 4]), torch.tensor([2, 1])
+        t(5, 2, 4).log_softmax(2), _picks(t, 3, 2, 2) + 1, *torch.tensor([[5, 4], [2, 1]], device="cpu")
     ),
     "clip_grad_norm_": _clipped,
     **_each(optim, "SGD Adam AdamW RMSprop Adagrad Adamax NAdam RAdam", partial(_optimized, weight_decay=0.1)),

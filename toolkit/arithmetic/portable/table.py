@@ -4,7 +4,6 @@ A kernel is plain torch code, which is portable because each operation that it c
 kernels, where those are known to be exact, are marked `@natively`.
 """
 
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 from toolkit.arithmetic.kernels.refusals import users_line
 from toolkit.errors import ToolkitError
 from toolkit.record.provenance.libraries import is_users
+from toolkit.system.cpython import caller
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -76,7 +76,7 @@ def natively(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 
 
 def refuse(what: str, remedy: str = "Use another operation") -> NoReturn:
-    place = users_line(list(traceback.walk_stack(sys._getframe()))[::-1], is_users)
+    place = users_line(list(traceback.walk_stack(caller(0)))[::-1], is_users)
     raise ToolkitError(
         f"{what} has no portable form, so its bits would depend on the processor. {remedy}, or set "
         f"arithmetic=native.{place}"
