@@ -166,7 +166,7 @@ def print_portable_step_times(options, scratch):
 def print_store(options, scratch):
     from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
 
-    if not storing.has_a_server():
+    if not storing.can_run():
         print("\nThe object store is not timed, since no test server runs.")
         return
     ensure_scene(Path(scratch, "scene"))

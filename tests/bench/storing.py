@@ -1,25 +1,28 @@
 """What an object store adds to a step. Two runs save every few seconds, and one of them uploads."""
 
-import os
-import secrets
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import psutil
 
+sys.path.append(str(Path(__file__).parents[1]))
+
 import starting
+from stores import HAS_A_SERVER, new_url
 
 SECONDS_BETWEEN_SAVES = 5
 TOOLS = ("saving", "stored")
 
 
-def has_a_server():
-    return "S3_PID" in os.environ
+def can_run():
+    return HAS_A_SERVER
 
 
 def measure(model, options, scratch):
     """The ratios of the step times, and the launcher's further CPU time as a share of the steps' time."""
-    task = {"url": f"s3://runs/bench-{secrets.token_hex(4)}", "save_seconds": SECONDS_BETWEEN_SAVES}
+    task = {"url": str(new_url()), "save_seconds": SECONDS_BETWEEN_SAVES}
     with starting.players(TOOLS, model, 1, scratch, size=options.size, clock=options.clock, **task) as players:
         children = psutil.Process().children()
         launchers = {tool: next(each for each in children if f'"{tool}"' in each.cmdline()[-1]) for tool in TOOLS}

@@ -88,6 +88,11 @@ class Client:
                 each["path"].removeprefix(prefix) for page in bucket.list(prefix, chunk_size=1000) for each in page
             )
 
+    def holds_objects(self, folder: str) -> bool:
+        """Some stores go on listing a folder after its last object is deleted."""
+        with self._requesting() as bucket:
+            return bool(next(iter(bucket.list(f"{self._prefix}{folder}/", chunk_size=1)), None))
+
     def children(self) -> tuple[list[str], list[str]]:
         """The folders and the objects right below the URL."""
         with self._requesting() as bucket:

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 
 from toolkit.errors import ToolkitError, abbreviate
@@ -154,7 +155,11 @@ class Lease:
 
 def _require_no_files(client: Client) -> None:
     folders, objects = client.children()
-    if HEAD not in objects and (names := [name for name in folders + objects if not name.startswith(_PROBE)]):
+    names = [
+        *islice(filter(client.holds_objects, folders), 4),
+        *(each for each in objects if not each.startswith(_PROBE)),
+    ]
+    if names and HEAD not in objects:
         raise ToolkitError(
             f"{client.url} holds files that are not a run ({abbreviate(names, 3)}). Give run_dir a new or empty place."
         )
