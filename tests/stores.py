@@ -24,13 +24,16 @@ UP, DOWN, HUNG, SLOW, DEAF = "up", "down", "hung", "slow", "deaf"
 
 @functools.cache
 def wait_for_the_server():
-    """It answers for some seconds before it has room for objects."""
-    deadline = time.monotonic() + 120
-    while True:
+    """SeaweedFS takes a first write, and then none until it has elected itself its leader."""
+    client, deadline, in_a_row = Client(Url("s3://runs")), time.monotonic() + 120, 0
+    while in_a_row < 8:
         try:
-            return Client(Url("s3://runs")).put(f"ready-{secrets.token_hex(4)}", os.urandom(2**20))
+            client.put(f"ready-{secrets.token_hex(4)}", b"ready")
+            time.sleep(0.5)
+            in_a_row += 1
         except Unreachable:
             assert time.monotonic() < deadline
+            in_a_row = 0
 
 
 def new_url():
