@@ -49,6 +49,8 @@ def test_two_machines_train_and_one_resumes(url, new_machine, tuned, backend):
     assert codes == [75, 75], said
     listing = listing_of(url)
     assert {f"output/seen-by-{rank}.txt" for rank in range(3)} <= listing.keys()
+    assert not any("passing" in name for name in listing)
+    assert "Several machines wrote everyones.txt" in said
     assert any("-of-" in name and "training-state" in name for name in listing) == (backend == "fsdp")
     assert "Resuming from step 5" in toolkit(*words, cwd=new_machine()).output
     run = open_run(url)

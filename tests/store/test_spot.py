@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from toolkit import open_run
+from toolkit.record.find import find_run
+from toolkit.record.integrity import stored_problems
 from toolkit.store.client import Client
 from toolkit.store.pieces import PIECES, pieces_in
 
@@ -110,8 +112,7 @@ def test_training_goes_on_without_the_store_and_catches_up(url, relay, new_machi
     assert_same(url, reference)
 
 
-def test_what_could_not_be_uploaded_goes_with_the_next_start(url, relay, new_machine, reference):
-    project = new_machine()
+def finish_without_the_store(url, relay, project):
     marker = project.parent / "marker"
     with started(*tricky(url, "nproc=1"), cwd=project, env=relay.env | held_at(15, marker)) as process:
         wait_until(lambda: stored_step(url) == 10 and marker.exists(), process)
@@ -124,8 +125,56 @@ def test_what_could_not_be_uploaded_goes_with_the_next_start(url, relay, new_mac
     assert process.returncode == 75
     assert "is not complete" in output
     assert "the checkpoint of step 10" in output
+
+
+def test_what_could_not_be_uploaded_goes_with_the_next_start(url, relay, new_machine, reference):
+    finish_without_the_store(url, relay, project := new_machine())
+    refused(*tricky(url, "lr=0.5"), cwd=new_machine(loses_the_last=False))
     assert "finished already" in toolkit("resume", url, cwd=project).output
     assert_same(url, reference)
+
+
+@pytest.mark.long
+def test_it_is_kept_aside_if_the_run_has_gone_on_elsewhere(url, relay, new_machine, reference):
+    finish_without_the_store(url, relay, project := new_machine())
+    toolkit(*tricky(url), cwd=new_machine(loses_the_last=False), env={"FAULT": "SIGTERM 25 0"}, code=75)
+    assert "Resuming from step 25" in toolkit("resume", url, cwd=project).output
+    assert_same(url, reference)
+    assert show(next(project.glob("runs/*was-stored*")))["digest"] == show(reference)["digest"]
+
+
+def test_making_room_in_an_uploaded_working_copy_takes_nothing_from_the_store(url, new_machine):
+    toolkit(*tricky(url, "steps=30", "nproc=1"), cwd=(project := new_machine()))
+    before, copy = listing_of(url), working_copy(project)
+    for each in [*sorted(copy.glob("checkpoints/step-*"))[:-1], copy / "source"]:
+        shutil.rmtree(each)
+    (copy / "metrics.jsonl").unlink()
+    assert "finished already" in toolkit("resume", url, cwd=project).output
+    assert listing_of(url) == before
+
+
+@pytest.mark.long
+def test_a_stop_between_two_attempts_uploads_too(url, relay, project, tmp_path):
+    relay.state, fault = SLOW, {"FAULT": "SIGKILL 43 0", "FAULT_ONCE": str(tmp_path / "marker")}
+    with started(*tricky(url, "nproc=1", "max_restarts=2"), cwd=project, env=relay.env | fault) as process:
+        while "Restart 1" not in (line := process.stdout.readline()):
+            assert line
+        process.terminate()
+        assert process.wait(200) == 75
+    assert stored_step(url) >= 30
+
+
+def test_a_reader_keeps_the_checkpoint_that_it_has_and_finds_no_damage_in_a_pruned_one(url, project, tmp_path):
+    words = tricky(url, "nproc=1", "checkpoint={every:10,keep:2,best_metric:null}")
+    with started(*words, cwd=project, env=held_at(25, tmp_path / "marker")) as process:
+        wait_until(lambda: any(name.endswith("10") for name in listing_of(url)) and stored_step(url) == 20, process)
+        newest, _ = (folder := find_run(url)).checkpoints.newest_first()
+        assert not newest.damage()
+        (tmp_path / "marker").write_text("go")
+        assert process.wait(200) == 0
+    assert stored_problems(folder) == []
+    assert [each.step for each in folder.checkpoints.newest_first()] == [100, 90, 20]
+    assert not newest.damage()
 
 
 @pytest.mark.long
@@ -194,6 +243,8 @@ def test_a_run_that_was_deleted_in_the_store_begins_anew(url, new_machine):
         ("s3://runs/run", {"AWS_SECRET_ACCESS_KEY": "wrong-Secret-12345"}, "refuses the credentials (403"),
         ("s3://runs/run", {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "no credentials were found"),
         ("s3://runs/run", {"AWS_ACCESS_KEY_ID": "", "AWS_PROFILE": "absent"}, "ProfileNotFound"),
+        ("s3://runs/run", {"AWS_SESSION_TOKEN": "wrong-Secret-12345\n"}, "AWS_SESSION_TOKEN holds a line break"),
+        ("s3://runs/run", {"AWS_ENDPOINT_URL": "http://127.0.0.1:8333x"}, "no web address"),
         ("s3://tester:wrong-Secret-12345@runs/run", {}, "without a key"),
     ],
 )

@@ -42,8 +42,8 @@ def _evaluate(folder: RunFolder, mode: str, which: str, experiment: Experiment, 
     project = working_folder(manifest)
     if edited_source:
         require_working_files(experiment.keys.entry)
-    checkpoint = folder.checkpoints.choose(which, experiment.keys.checkpoint, print)
     fetch_for_ranks(folder.path)
+    checkpoint = folder.checkpoints.choose(which, experiment.keys.checkpoint, print)
     recorded = read_provenance(folder)
     device, nproc = place(on_allowed_ranks(config, manifest), joined_size=joined.joined_size())
     environment = rank_environment(experiment.keys, recorded["environment"])

@@ -54,8 +54,16 @@ class RankProcesses:
     """
 
     def __init__(
-        self, job: Job, environment: dict[str, str], scratch: Path, lock: int | None, joined: RankInfo | None
+        self,
+        job: Job,
+        environment: dict[str, str],
+        of_this_attempt: dict[str, str],
+        scratch: Path,
+        lock: int | None,
+        joined: RankInfo | None,
     ) -> None:
+        """Only the ranks get the variables `of_this_attempt`, so that a warm parent can serve the next one too."""
+        self._of_this_attempt = of_this_attempt
         sandbox = Sandbox(SandboxRoot(Path(job.replay.sandbox_base)), job, environment) if job.replay else None
         if sandbox:
             job, environment = sandbox.job(), sandbox.environment()
@@ -129,7 +137,7 @@ class RankProcesses:
         numbers |= {} if is_joined else {"LOCAL_WORLD_SIZE": job.world_size}
         return RankPlan(
             rank=rank,
-            environment={name: str(number) for name, number in numbers.items()},
+            environment={name: str(number) for name, number in numbers.items()} | self._of_this_attempt,
             events=self._pipe(rank, EVENTS),
             stdout=None if job.keeps_terminal else self._pipe(rank, STDOUT),
             stderr=None if job.keeps_terminal else self._pipe(rank, STDERR),

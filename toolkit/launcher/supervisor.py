@@ -72,10 +72,15 @@ def supervise(
     """`on_event` sees every event. The ranks inherit `lock`, so that it is held for as long as any of them lives."""
     # A script knows nothing of its record and cannot be resumed, so it goes on, and the record follows the folder.
     watch = None if job.mode == SCRIPT else FolderWatch(job, lock)
-    environment = environment | ({IDENTITY: watch.anchor.identity} if watch else {})
+    of_this_attempt = {IDENTITY: watch.anchor.identity} if watch else {}
     with tempfile.TemporaryDirectory(prefix="toolkit-") as scratch, stop_requests() as requests:
         processes = RankProcesses(
-            job, environment | secrets.values, Path(scratch), lock, heartbeat.info if heartbeat else None
+            job,
+            environment | secrets.values,
+            of_this_attempt,
+            Path(scratch),
+            lock,
+            heartbeat.info if heartbeat else None,
         )
         try:
             return _Supervisor(job, processes, secrets, console, on_event, heartbeat, watch).run(requests)

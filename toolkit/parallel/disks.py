@@ -22,6 +22,8 @@ _BYTES_AT_ONCE = 32 * 2**20
 _RECORD = ("manifest.json", "hparams.json", "data.json", "source.json", "source", "cfgs", "provenance")
 # A file's name, an offset, and the bytes from there. A folder has None.
 _Part = tuple[str, int, bytes | None]
+# In place of an offset.
+_DELETED = -1
 
 
 class Disks:
@@ -40,6 +42,7 @@ class Disks:
         self._keepers = [rank for rank in self.apart if disks.index(disks[rank]) == rank]
         self._group: Any = self.apart and dist.new_group([0, *self._keepers], COLLECTIVE_TIMEOUT, "gloo")
         self._record, self._outputs = _Folder(Path(job.run_dir)), _Folder(Path(job.output_dir))
+        self._reported: set[str] = set()
 
     def begin(self) -> None:
         job = self._job
@@ -59,6 +62,12 @@ class Disks:
                         folder.take(received(keeper, self._group), keeps_own=True)
                     elif self._world.rank == keeper:
                         send(folder.changes([name]), self._group)
+        for name in sorted(self._outputs.in_conflict - self._reported):
+            self._events.notice(
+                f"Several machines wrote {name} in run.output_dir, and only rank 0's version is kept. Give each rank "
+                "a file of its own."
+            )
+        self._reported |= self._outputs.in_conflict
 
     def level(self) -> None:
         """Give each machine the same `run.output_dir`."""
@@ -115,9 +124,16 @@ class _Folder:
         self.root = root
         self._exchanged: dict[str, tuple[int, ...] | None] = {}
         self._from_elsewhere: set[str] = set()
+        self.in_conflict: set[str] = set()
 
     def changes(self, names: list[str]) -> Iterator[_Part]:
         """What another machine has sent is passed on too. A link goes as the file that it leads to."""
+        for name in sorted(self._exchanged, reverse=True):  # a folder after its files
+            is_news = self._exchanged[name] is not None or name in self._from_elsewhere
+            if is_news and any(map(Path(name).is_relative_to, names)) and _stamp(self.root / name) is None:
+                self._exchanged[name] = None
+                self._from_elsewhere.discard(name)
+                yield name, _DELETED, None
         for path in (each for name in names for each in (self.root / name, *sorted((self.root / name).rglob("*")))):
             name, stamp = os.path.relpath(path, self.root), _stamp(path)
             if stamp != self._exchanged.get(name) or name in self._from_elsewhere:
@@ -130,12 +146,14 @@ class _Folder:
         is_wanted = True
         for name, offset, content in parts:
             path = self.root / name
-            if offset == 0:
+            if offset in (0, _DELETED):
                 is_wanted = not keeps_own or _stamp(path) in (None, self._exchanged.get(name))
             if is_wanted:
                 write_part(path, offset, content)
                 self._exchanged[name] = _stamp(path)
                 self._from_elsewhere |= {name} if keeps_own else set()
+            elif content is not None and not _holds(path, offset, content):
+                self.in_conflict.add(name)
 
 
 def send_files(folder: Path, names: Iterable[str], group: Any) -> None:
@@ -178,10 +196,20 @@ def parts_of(path: Path, name: str) -> Iterator[_Part]:
 
 
 def write_part(path: Path, offset: int, content: bytes | None) -> None:
+    if offset == _DELETED:
+        with suppress(OSError):  # a folder in which this machine has files of its own stays
+            path.rmdir() if path.is_dir() else path.unlink()
+        return
     (path if content is None else path.parent).mkdir(parents=True, exist_ok=True)
     if content is not None:
         with path.open("ab" if offset else "wb") as file:
             file.write(content)
+
+
+def _holds(path: Path, offset: int, content: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return os.pread(file.fileno(), len(content), offset) == content
+    return False
 
 
 def _parcels(parts: Iterable[_Part]) -> Iterator[list[_Part]]:

@@ -13,7 +13,10 @@ def stored_problems(folder: RunFolder) -> list[str]:
     if not has_identity(folder.read_config(), manifest.identity):
         problems.append("hparams.json is not the config that the run was made with")
     stored = {each.step: each for each in folder.checkpoints.newest_first()}
-    problems += [f"{each.path.name}: {damage}" for each in stored.values() if (damage := each.damage())]
+    damaged = [(each, damage) for each in stored.values() if (damage := each.damage())]
+    # A live run may prune one meanwhile.
+    problems += [f"{each.path.name}: {damage}" for each, damage in damaged if each.path.exists()]
+    stored = {each.step: each for each in folder.checkpoints.newest_first()}
     last = 0
     for row in rows(folder.metrics):
         step = row["step"]

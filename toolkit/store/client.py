@@ -122,6 +122,10 @@ class Client:
             if isinstance(error, FileNotFoundError) and not _lacks_the_bucket(str(error)):
                 raise FileNotFoundError from None
             raise _explained(self.url, str(error)) from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's, which no module exports
+                raise
+            raise _lacking_credentials(self.url, "its settings are incomplete or malformed") from None
 
 
 def _version(facts: Any) -> Version:
@@ -131,6 +135,9 @@ def _version(facts: Any) -> Version:
 @lru_cache
 def _connect(bucket: Url, settings: tuple[tuple[str, str], ...]) -> tuple[Any, Any]:
     """One client for small objects and one for large. Runs share them while the environment's `settings` stand."""
+    for name, value in settings:
+        if value.isascii() and not value.isprintable() and not value.lstrip().startswith("{"):  # JSON may have lines
+            raise StoreError(bucket, f"{name} holds a line break or a tab", "Export it without that.")
     try:
         from obstore.exceptions import BaseError
         from obstore.store import from_url
@@ -176,7 +183,7 @@ def _aws_options(bucket: Url) -> dict[str, Any]:
         options |= {"region": region} if region else {}
         endpoint = endpoint or profile.get("endpoint_url")
     if endpoint:
-        if not re.fullmatch(r"https?://[^\s/]+\S*", endpoint):
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?", endpoint):
             raise StoreError(bucket, "the endpoint is no web address", "Give AWS_ENDPOINT_URL as https://HOST:PORT.")
         options |= {"endpoint": endpoint, "client_options": {"allow_http": endpoint.startswith("http://")}}
     return options

@@ -33,6 +33,11 @@ class LocalCopy:
         self.listing, self.absent = listing, {name: entry for name, entry in listing.items() if name not in here}
         return [name for name in outdated if name in listing]
 
+    def whole_checkpoints(self) -> Listing:
+        lacking = {name.rpartition("/")[0] for name in self.absent}
+        places = {name for name in self.listing if name.rpartition("/")[0] == "checkpoints"} - lacking
+        return {name: entry for name, entry in self.listing.items() if {name, name.rpartition("/")[0]} & places}
+
     def fetch(self, wanted: Callable[[str], bool]) -> list[str]:
         """Returns the files that the store has lost, or no longer keeps."""
         files: dict[File, list[str]] = {}

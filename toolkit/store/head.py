@@ -36,6 +36,8 @@ class ListingLost(ToolkitError):
 class Head:
     # The pieces of the listing. There are none before the first commit.
     listing: tuple[str, ...] = ()
+    # The random name of the working copy that they were sent from.
+    sent_from: str = ""
     # The last writer's random name, and its process for as long as it writes.
     writer: str = ""
     holder: Holder | None = None
@@ -84,7 +86,7 @@ class Lease:
     def __init__(self, client: Client, folder: Path) -> None:
         self._client, self._folder = client, folder
         self._head = Head(writer=secrets.token_hex(16), holder=Holder.this_process(folder))
-        self.writer = self._head.writer
+        self.writer = self.working_copy = self._head.writer
         self._version: Version | None = None
         self._guard, self._last_write = threading.Lock(), 0.0
 
@@ -110,7 +112,7 @@ class Lease:
                         print(f"{wait} on {host} still runs {client.url}.", file=sys.stderr)
                     time.sleep(SECONDS_BETWEEN_BEATS / 8)
                     continue
-            self._head = replace(self._head, listing=head.listing)
+            self._head = replace(self._head, listing=head.listing, sent_from=head.sent_from)
             with suppress(Conflict):
                 self._swap(found.version if found else None)
                 return head
@@ -120,7 +122,7 @@ class Lease:
             self._write()
 
     def commit(self, listing: tuple[str, ...]) -> None:
-        self._write(listing=listing)
+        self._write(listing=listing, sent_from=self.working_copy)
 
     def give_back(self) -> None:
         self._write(holder=None)

@@ -1,6 +1,7 @@
 """A stored run as a `RunFolder`: a temporary copy for its readers, and a working copy under ./runs for its writer."""
 
 import hashlib
+import os
 import secrets
 import shutil
 import sys
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from toolkit.config.paths import Url
@@ -82,43 +84,61 @@ class StoredRun(RunFolder):
         (self._path / LOCK).touch()
         with super().owned() as lock:
             self.part(LOSS).unlink(missing_ok=True)
-            lease, last_here = Lease(self._client, self._path), self._last_writer_here()
-            head = lease.take(last_here)
-            is_ours = head.writer == last_here
-            self._note_writer(lease.writer if is_ours else None)
+            lease, note = Lease(self._client, self._path), self._read_note()
+            head = lease.take(note.writer)
+            self._write_note(note := replace(note, writer=lease.writer))
             writer = Writer(self._client, lease, self)
             with writer.holding_the_lease():
-                self._take_over(head.read_listing(self._client), writer, is_ours)
-                self._note_writer(lease.writer)
+                listing = head.read_listing(self._client)
+                is_ours = head.sent_from == note.name or list(head.listing) == note.filled_from
+                if not (is_ours and self._has_all_steps_of(listing)):
+                    self._write_note(_Note(lease.writer))
+                    self._clear(listing)
+                    note = _Note(lease.writer, lease.writer, list(head.listing), is_uploaded=True)
+                self._take_over(listing, writer, note.is_uploaded)
+                lease.working_copy = note.name or lease.writer
+                self._write_note(note := replace(note, is_uploaded=False))
                 try:
                     with writer.uploading():
                         yield lock
                 finally:
                     self.refresh()
+                    if writer.has_sent_all:
+                        self._write_note(replace(note, is_uploaded=True))
 
-    def _take_over(self, listing: Listing, writer: Writer, is_ours: bool) -> None:
-        """If this folder's writer was the last, it has all that the store has, and perhaps more."""
-        copy, stored_step = LocalCopy(self._client, self._path, is_durable=True), newest_step(listing)
-        copy.follow(listing)
-        newest = self.checkpoints.newest_first()[:1]
+    def _has_all_steps_of(self, listing: Listing) -> bool:
+        stored_step, newest = newest_step(listing), self.checkpoints.newest_first()[:1]
         is_behind = stored_step is not None and (not newest or newest[0].step < stored_step or newest[0].damage())
-        if is_ours and self.holds_a_run() and not is_behind:
-            known = [each for each in self.checkpoints.newest_first() if _is_listed(each, listing)]
-            places = {each.path for each in known}
-            paths = {name: self._path / name for name in listing if is_tensors(name)}
-            copy.absent = {name: listing[name] for name, at in paths.items() if at.parent in places and not at.exists()}
-        else:
-            self._note_writer(None)
-            for path in self._path.iterdir():
-                if not path.name.startswith(".toolkit."):
-                    remove(path)
-            _require_the_record(self._client, copy.fetch(lambda name: not is_tensors(name)))
-            known = self.checkpoints.newest_first()
+        return self.holds_a_run() and not is_behind
+
+    def _clear(self, listing: Listing) -> None:
+        """The run has gone on elsewhere. Steps that only this machine has trained are kept all the same."""
+        own = [path for path in self._path.iterdir() if not path.name.startswith(".toolkit.")]
+        if any(each.step > (newest_step(listing) or 0) for each in self.checkpoints.newest_first()):
+            (aside := self._place_aside()).mkdir()
+            for path in own:
+                path.rename(aside / path.name)
+            print(f"{self.url} has gone on without this machine's steps, which are now in {aside}.", file=sys.stderr)
+        for path in own:
+            remove(path)
+
+    def _take_over(self, listing: Listing, writer: Writer, has_nothing_newer: bool) -> None:
+        """Fetch what the folder lacks. If it is ahead of the store, the run itself may have deleted an output."""
+        copy, at = LocalCopy(self._client, self._path, is_durable=True), self._path.joinpath
+        copy.follow(listing)
+        others = [each.path for each in self.checkpoints.newest_first() if each.index and not _is_listed(each, listing)]
+        copy.absent = {
+            name: entry
+            for name, entry in listing.items()
+            if (has_nothing_newer or name.startswith("checkpoints/"))
+            and not (os.path.lexists(at(name)) or at(name).parent in others)
+        }
+        _require_the_record(self._client, copy.fetch(lambda name: not is_tensors(name)))
+        known = [each for each in self.checkpoints.newest_first() if _is_listed(each, listing)]
         writer.uploader.take_over(listing, known)
 
         def fetch(wanted: Callable[[str], bool]) -> None:
             # A checkpoint that the run has pruned or set aside stays gone, and one that it has made anew stays.
-            at = self._path.joinpath
             copy.fetch(lambda name: wanted(name) and at(name).parent.exists() and not at(name).exists())
             writer.uploader.lost_pieces |= copy.lost_pieces
 
@@ -126,18 +146,20 @@ class StoredRun(RunFolder):
         if self.holds_a_run():
             self._fetch_findings()
 
-    def _note_writer(self, writer: str | None) -> None:
-        write_json(self.part(STORE_NOTE), {"url": self.url, "writer": writer})
+    def _write_note(self, note: "_Note") -> None:
+        write_json(self.part(STORE_NOTE), {"url": self.url, **asdict(note)})
 
-    def _last_writer_here(self) -> str | None:
-        with suppress(ToolkitError):
-            writer: str | None = read_json(self.part(STORE_NOTE)).get("writer")
-            return writer
-        return None
+    def _read_note(self) -> "_Note":
+        with suppress(ToolkitError, TypeError):
+            return _Note(**{key: each for key, each in read_json(self.part(STORE_NOTE)).items() if key != "url"})
+        return _Note()
+
+    def _place_aside(self) -> Path:
+        return self._path.parents[1] / f"{self._path.name}-was-stored-{time.strftime('%Y%m%d-%H%M%S')}"
 
     def _set_aside(self) -> None:
         """The store decides whether a run exists, but this may be the last copy of one that was deleted there."""
-        aside = self._path.parents[1] / f"{self._path.name}-was-stored-{time.strftime('%Y%m%d-%H%M%S')}"
+        aside = self._place_aside()
         with RunFolder(self._path).owned():
             (self._path / STORE_NOTE).unlink(missing_ok=True)
         self._path.rename(aside)
@@ -152,6 +174,17 @@ class StoredRun(RunFolder):
         remove(self._path / _FINDINGS)
         if found:
             (self._path / _FINDINGS).write_bytes(b"".join(each.content for each in found if each))
+
+
+@dataclass(frozen=True)
+class _Note:
+    """What a working copy knows of itself. It is the run for as long as no other has made a commit."""
+
+    writer: str | None = None
+    name: str | None = None
+    # The pieces of the listing that it began with.
+    filled_from: list[str] | None = None
+    is_uploaded: bool = False
 
 
 class _Reading:
@@ -170,13 +203,13 @@ class _Reading:
     def current(self) -> LocalCopy:
         with self._guard:
             if not self.is_current:
-                self._follow()
+                self._follow(spares=False)
                 self._fetch(lambda name: False)
                 self.is_current, self.parts = True, {"checkpoints"}
         return self.copy
 
-    def _follow(self) -> bool:
-        """Returns whether there was a later commit."""
+    def _follow(self, spares: bool) -> bool:
+        """Returns whether there was a later commit. `spares` the whole checkpoints, which may be in use."""
         unreadable = None
         while True:
             head, found = Head.read(self._client) or (Head(), None)
@@ -184,7 +217,8 @@ class _Reading:
             if head.listing == self._head.listing:
                 return False
             try:
-                self._outdated.update(self.copy.follow(head.read_listing(self._client)))
+                spared = self.copy.whole_checkpoints() if spares else {}
+                self._outdated.update(self.copy.follow(spared | head.read_listing(self._client)))
             except ListingLost:
                 if head.listing == unreadable:
                     raise
@@ -199,7 +233,7 @@ class _Reading:
             return wanted(name) or is_index or name in (MANIFEST, "hparams.json") or name in self._outdated
 
         with self._guard:
-            while (lost := self.copy.fetch(is_needed)) and self._follow():
+            while (lost := self.copy.fetch(is_needed)) and self._follow(spares=True):
                 pass
             self._outdated.clear()
         _require_the_record(self._client, lost)

@@ -123,17 +123,17 @@ class Uploader:
         )
 
     def _send_checkpoints(self) -> tuple[Listing, set[str], bool]:
-        """While the store is behind, those that only give a choice wait, so that the newest arrives sooner."""
+        """While the store is behind, those that only give a choice go one by one, after the newest."""
         folder, outbox = self._folder, self._folder.part(_OUTBOX)
         stored = folder.checkpoints.newest_first()
         sound = [each for each in stored if each.index and _inode(each) not in self._damaged]
         if stored != folder.checkpoints.newest_first():
             raise Overtaken
         self._damaged &= set(map(_inode, stored))
-        settings = folder.read_keys().checkpoint
-        needed = worth_keeping(sound, settings if settings.keep == "all" else replace(settings, keep=1))
+        needed = worth_keeping(sound, replace(folder.read_keys().checkpoint, keep=1, keep_every=None))
         unsent = {each.step for each in sound if not self._by_sha256.keys() >= {*each.index["files"].values()}}
-        chosen = [each for each in sound if each.step in needed or each.step not in unsent or not unsent & needed]
+        waiting = unsent - (unsent & needed or {max(unsent, default=0)})
+        chosen = [each for each in sound if each.step not in waiting]
         shutil.rmtree(outbox, ignore_errors=True)
         outbox.mkdir()
         try:

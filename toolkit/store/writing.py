@@ -46,7 +46,7 @@ class Writer:
         # When the upload that is under way was first tried, what hinders it, and whether the user knows.
         self._behind_since: float | None = None
         self._cause: str | None = None
-        self._has_warned = False
+        self._has_warned = self._was_signalled = self.has_sent_all = False
 
     @contextmanager
     def holding_the_lease(self) -> Iterator[None]:
@@ -63,17 +63,24 @@ class Writer:
     def uploading(self) -> Iterator[None]:
         """Leaving the block waits until the store has all of the folder."""
         _start(self._upload_until_the_end)
-        try:
-            yield
-        finally:
-            was_lost = self._loss  # in which case the attempt has said so
-            self._ending.set()
-            was_signalled = self._wait_for_the_end()
+        with _handling_fatal_stops(self._on_stop):
+            try:
+                yield
+            finally:
+                self._ending.set()
+                was_lost = self._loss  # in which case the attempt has said so
+                self._wait_for_the_end()
         if self._loss and not was_lost:
             raise _LostAtTheEnd(self._loss)
         if self._failure and not self._loss:
             raise self._not_uploaded(self._failure)
-        if was_signalled:
+        if self._was_signalled:
+            raise SystemExit(_TRY_AGAIN_LATER)
+
+    def _on_stop(self, number: int, frame: object) -> None:
+        """While no rank runs, as between two attempts."""
+        self._was_signalled = True
+        if not self._ending.is_set():
             raise SystemExit(_TRY_AGAIN_LATER)
 
     def _beat(self) -> None:
@@ -125,6 +132,7 @@ class Writer:
                 with suppress(StoreError):  # the next commit or the next writer deletes them
                     self.uploader.delete_unused(at_once=is_last)
                 if is_last:
+                    self.has_sent_all = True
                     return
             self._ending.wait(_SECONDS_BETWEEN_LOOKS)
 
@@ -134,25 +142,23 @@ class Writer:
             return self._folder.part(MANIFEST).stat().st_mtime_ns, self._folder.checkpoints.newest_first()[:1]
         return ()
 
-    def _wait_for_the_end(self) -> bool:
-        """Returns whether a stop signal came meanwhile. Only Ctrl-C gives the upload up."""
+    def _wait_for_the_end(self) -> None:
+        """Only Ctrl-C gives the upload up."""
         patience, uploader = self._patience(), self.uploader
         began, has_spoken = time.monotonic(), False
-        with _deferring_stop_signals() as received:
-            try:
-                while not (self._ended.wait(0.1) or self._loss):
-                    if not has_spoken and time.monotonic() - began > 2:
-                        has_spoken = True
-                        self._say(f"Uploading the rest to {self._url}. Ctrl-C gives that up.")
-                    most = min(patience, SECONDS_AFTER_A_STOP) if received else patience
-                    if time.monotonic() - max(began, uploader.last_progress) > most:
-                        self._failure = f"{self._cause or 'the store does not answer'}, for {spell_seconds(most)}"
-                        break
-            except KeyboardInterrupt:
-                self._failure = "Ctrl-C was pressed"
-        if not self._behind_since and self._ended.is_set() and has_spoken:
+        try:
+            while not (self._ended.wait(0.1) or self._loss):
+                if not has_spoken and time.monotonic() - began > 2:
+                    has_spoken = True
+                    self._say(f"Uploading the rest to {self._url}. Ctrl-C gives that up.")
+                most = min(patience, SECONDS_AFTER_A_STOP) if self._was_signalled else patience
+                if time.monotonic() - max(began, uploader.last_progress) > most:
+                    self._failure = f"{self._cause or 'the store does not answer'}, for {spell_seconds(most)}"
+                    break
+        except KeyboardInterrupt:
+            self._failure = "Ctrl-C was pressed"
+        if self.has_sent_all and has_spoken:
             self._say(f"{self._url} has all of the run.")
-        return bool(received)
 
     def _patience(self) -> float:
         """A finished run may be worth more than its machine's time."""
@@ -222,16 +228,15 @@ def _start(work: Callable[[], None]) -> None:
 
 
 @contextmanager
-def _deferring_stop_signals() -> Iterator[list[int]]:
+def _handling_fatal_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
     """In any other thread than the main one, the launch is listening for them already."""
-    received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [each for each in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP) if is_main]
-    deferred = [each for each in numbers if signal.getsignal(each) == signal.SIG_DFL]
-    for number in deferred:
-        signal.signal(number, lambda number, frame: received.append(number))
+    fatal = [each for each in numbers if signal.getsignal(each) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, handler)
     try:
-        yield received
+        yield
     finally:
-        for number in deferred:
+        for number in fatal:
             signal.signal(number, signal.SIG_DFL)

@@ -28,6 +28,11 @@ def main(run):
         if step == 3:
             run.log(picture=torch.zeros(3, 8, 8))
             (run.output_dir / f"seen-by-{run.rank}.txt").write_text("step 3")
+        if step == 1:
+            (run.output_dir / f"passing-{run.rank}.txt").write_text("step 1")
+            (run.output_dir / "everyones.txt").write_text(f"rank {run.rank}")
+        if step == 4:
+            (run.output_dir / f"passing-{run.rank}.txt").unlink()
         if step == run.config.steps and run.is_main:
             (run.output_dir / "last.txt").write_text("from the loop")
     best = run.load_best()

@@ -16,7 +16,8 @@ def with_own_folder(job: Job, launch: str) -> Job:
     place = working_copy_of(job.url)
     folder = RunFolder(place.with_name(f"{place.name}-{job.mode}-on-{socket.gethostname()}") / launch)
     folder.path.mkdir(parents=True, exist_ok=True)
-    for earlier in set(folder.path.parent.iterdir()) - {folder.path}:
+    (logs := folder.path.with_name("logs")).mkdir(exist_ok=True)
+    for earlier in set(folder.path.parent.iterdir()) - {folder.path, logs}:
         shutil.rmtree(earlier, ignore_errors=True)
     folder.make_subfolders()
     (folder.path / LOCK).touch()
@@ -35,7 +36,7 @@ def with_own_folder(job: Job, launch: str) -> Job:
         config=job.config | ({"run_dir": str(folder.path)} if job.keys.run_dir else {}),
         run_dir=str(folder.path),
         output_dir=str(output),
-        log_dir=str(folder.logs),
+        log_dir=str(logs),
         project=str(project),
         source_copies={moved(base): moved(copy) for base, copy in job.source_copies.items()},
         checkpoint=job.checkpoint and moved(job.checkpoint),
