@@ -1,5 +1,6 @@
 """A rank's life: join the others, run the experiment, and tell the launcher how that ended."""
 
+import errno
 import faulthandler
 import os
 import signal
@@ -140,6 +141,9 @@ def _call(entry: Callable[[Run], Any], run: Run) -> Any:
 def _describe(error: BaseException) -> dict[str, str]:
     if isinstance(error, ToolkitError):
         return {"message": str(error), "traceback": ""}
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        advice = "The earlier checkpoints are untouched. Free some space, then resume the run."
+        return {"message": f"A file could not be written ({error}). {advice}", "traceback": ""}
     way_out = "set determinism.kernels=false, which lowers the guarantee to recorded"
     if refusal := explain_refusal(error, way_out, is_users):
         return {"message": refusal, "traceback": ""}

@@ -11,7 +11,6 @@ from toolkit.core.plugins import Hook, Plugin
 from toolkit.core.update.learner import Learner
 from toolkit.core.variables.digest import digest
 from toolkit.core.work import UPDATE, Work
-from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.record.batches import BATCHES, RATES
 from toolkit.record.folder import RunFolder
@@ -44,13 +43,7 @@ class BatchLog(Plugin):
 
     def step_ended(self, row: Row, left_early: bool) -> None:
         if self._writer and (hashes := self.of_this_step()):
-            try:
-                self._writer.write({"step": row["step"], **hashes})
-            except OSError as error:
-                raise ToolkitError(
-                    f"A step's hashes could not be written to {self._context.job.run_dir} ({error.strerror}). The "
-                    "earlier checkpoints are untouched. Free some space, then resume the run."
-                ) from None
+            self._writer.write({"step": row["step"], **hashes})
 
     def of_this_step(self) -> Row:
         """Empty if it has had no update. The next rates count too: a resume's first ones come from its checkpoint."""
