@@ -14,6 +14,7 @@ import psutil
 
 from toolkit.config.toolkit_keys import ToolkitKeys
 from toolkit.launcher.placement import rank_environment
+from toolkit.system.linux import adopt_orphans
 
 HERE = Path(__file__).parent
 TOOLS = ("ddp", "accelerate", "lightning")
@@ -60,6 +61,25 @@ def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, **option
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
             process.wait()
+
+
+def cpu_seconds(*command, cwd, python_path=""):
+    """Of the command and all that it starts, with the processes that outlive their parents."""
+    code = "import sys, starting; starting.wait_for_all(sys.argv[1:])"
+    env = os.environ | {"PYTHONPATH": str(HERE), "BENCH_PYTHONPATH": str(python_path)}
+    done = subprocess.run([sys.executable, "-c", code, *command], cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return float(done.stdout)
+
+
+def wait_for_all(command):
+    adopt_orphans()
+    env = os.environ | {"PYTHONPATH": os.environ["BENCH_PYTHONPATH"]}
+    subprocess.run(command, env=env, stdout=sys.stderr, check=True)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
+    print(os.times().children_user + os.times().children_system)
 
 
 def train(*arguments, **options):

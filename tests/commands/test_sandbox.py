@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -300,3 +301,29 @@ def test_a_user_who_is_not_root_keeps_their_ids_caches_and_devices(method):
         assert f"wrote: {far}/result.txt, out/result.txt" in done.stdout, done.stdout + done.stderr
         assert [each for each in NOTICES if NOTICES[each] in done.stdout] == [method] * (method in NOTICES)
         assert everything_in(top) == before
+
+
+READER = """\
+from pathlib import Path
+import torch
+
+def main(run):
+    run.track(model=torch.nn.Linear(1, 1))
+    samples = list(Path("samples").iterdir())
+    total = sum(len(path.read_bytes()) for path in samples)
+    assert all(path.stat().st_ctime_ns < run.config.written for path in samples), "these are copies"
+    for step in run.steps(2):
+        run.log({"total": total})
+"""
+
+
+@both_methods
+def test_new_data_that_the_run_only_read_is_not_copied(method, replay, project):
+    (project / "samples").mkdir()
+    for number in range(3):
+        with (project / "samples" / str(number)).open("wb") as sample:
+            sample.truncate(2**25)
+    (project / "reader.py").write_text(READER)
+    (project / "reader.yaml").write_text(f"entry: reader.main\nnproc: 1\nwritten: {time.time_ns()}\n")
+    toolkit("train", "reader.yaml", "run_dir=run", cwd=project)
+    replay("verify", "run")

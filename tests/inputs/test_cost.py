@@ -2,10 +2,10 @@ import os
 import sys
 
 from toolkit.checks.inputs.ledger import InputLedger
-from toolkit.checks.inputs.log import READ, OpenLog, stamp_of
+from toolkit.checks.inputs.log import READ, OpenLog
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DataHashes
-from toolkit.record.provenance.places import Places
+from toolkit.record.provenance.places import Places, stamp_of
 
 
 def calls_to_record(project, labels, files):

@@ -17,6 +17,7 @@ import pytest
 from toolkit.checks.inputs.ledger import InputLedger
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DataHashes
+from toolkit.record.provenance.data_file import additions_of
 
 from harness import is_alive, long, wait_until
 
@@ -441,3 +442,19 @@ def test_the_listener_outlasts_a_stop_signal_and_lives_as_long_as_its_rank(watch
         (process if victim == "rank" else listener).kill()
         assert process.wait(10) == -signal.SIGKILL
         wait_until(lambda: not is_alive(listener), seconds=10)
+
+
+def test_a_checkpoint_writes_only_the_hashes_that_are_new(watched):
+    for number in range(1300):
+        watched.write(f"images/{number}", "1")
+    read = "[Path(f'images/{{number}}').read_text() for number in range({}, {})]; record()\n".format
+    killed = read(0, 1100) + read(1100, 1200) + read(1200, 1300) + "os._exit(0)"
+    assert watched.attempt(killed) is None
+    folder = RunFolder(watched.path / "run")
+    assert [len(json.loads(each.read_text())["images/"]) for each in additions_of(folder)] == [100, 100]
+    assert len(watched.data().files) == 1300
+
+    watched.write("images/1250", "2"), (watched.path / "images/1150").unlink()
+    assert watched.resume("pass") == "data, changed: images/1250; data, missing: images/1150"
+    watched.data().accept()
+    assert (additions_of(folder), len(watched.data().files), watched.data().changes()) == ([], 1299, [])

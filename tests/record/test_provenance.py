@@ -85,3 +85,14 @@ def test_a_package_that_brings_gpu_kernels_counts_without_being_imported(folder,
     assert changes("cuda", {"helion": "1.2"}, {}) == ["helion: was 1.2, is not installed"]
     assert changes("cuda", {"helion": "1.2"}, {"helion": "1.3"}) == ["helion: was 1.2, is 1.3"]
     assert changes("cuda", more, more) == changes("cpu", {}, more) == []
+
+
+@pytest.mark.parametrize(
+    "pattern", ["labels/{}.json", "{}.json", "labels/{}/label.yaml", "tools/{}.json", "labels/train/{}.json"]
+)
+def test_a_label_for_each_sample_is_no_source(tmp_path, pattern):
+    source = ["cfgs/ds.json", "cfgs/net.yaml", "tools/convert.py", "tools/convert.yaml", "train.py"]
+    for name in (*source, *map(pattern.format, range(501)), *["labels/val/0.json"] * ("train" in pattern)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert source_files(tmp_path, None) == [tmp_path / name for name in source]

@@ -57,6 +57,7 @@ from toolkit.record.output_files import OutputFiles, begin_listing
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance import source
 from toolkit.record.provenance.data import DATA_ROOT, DataHashes, Notes
+from toolkit.record.provenance.data_file import additions_of
 from toolkit.record.provenance.journal import journal_of
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.replay.history import History
@@ -262,6 +263,7 @@ def _copy_outputs(parent: RunFolder, held: HeldCheckpoint, target: Path) -> None
 
 def _copy_record_of_inputs(parent: RunFolder, folder: RunFolder) -> None:
     notes = parent.provenance(1).parent
-    for file in (parent.data_hashes, notes / "inputs.json", *notes.glob(journal_of(parent, "*").name)):
+    journals = notes.glob(journal_of(parent, "*").name)
+    for file in (*additions_of(parent), parent.data_hashes, notes / "inputs.json", *journals):
         if file.exists():
             shutil.copyfile(file, folder.path / file.relative_to(parent.path))

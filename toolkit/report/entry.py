@@ -8,6 +8,7 @@ from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import last_step
 from toolkit.record.performance import performance_file
+from toolkit.record.provenance.data_file import read_hashes
 from toolkit.record.provenance.schema import Git, Provenance, read_provenance
 from toolkit.record.summary import Summary, reading
 from toolkit.report.curves import Curve, read_curves
@@ -66,7 +67,7 @@ def _provenance(about: Summary, machine: Provenance) -> dict[str, str]:
     folder = about.folder
     hardware, git, image = machine["hardware"], machine["git"], machine["image"]
     source = read_json(folder.source_index)["files"] if folder.source_index.exists() else {}
-    data = read_json(folder.data_hashes) if folder.data_hashes.exists() else {}
+    data = read_hashes(folder)
     gpus = [f"{hardware['gpus'].count(name)} x {name}" for name in dict.fromkeys(hardware["gpus"])]
     facts = {
         "Folder": str(about.path),

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from toolkit.checks.inputs.log import EDIT, IMPORT, LIST, READ, WRITE, stamp_of
+from toolkit.checks.inputs.log import EDIT, IMPORT, LIST, READ, WRITE
 from toolkit.config.secrets.credential_files import is_named_like_a_credential
 from toolkit.record.provenance.data import DataHashes, commit_in, data_among, describe, moved_branch
 from toolkit.record.provenance.file_hashes import FileHash
-from toolkit.record.provenance.places import HUB, HUB_REPO, HubFile
+from toolkit.record.provenance.places import HUB, HUB_REPO, HubFile, stamp_of
 
 # A file that a process still has open or mapped, and so may be reading.
 HELD = "held"

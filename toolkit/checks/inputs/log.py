@@ -10,7 +10,7 @@ import stat
 from importlib.util import source_from_cache
 from typing import Any
 
-from toolkit.record.provenance.places import Places
+from toolkit.record.provenance.places import Places, stamp_of
 
 # EDIT is an open for both reading and writing, which is how sqlite3 and np.memmap open a file that they only read.
 READ, EDIT, IMPORT, WRITE, LIST, PROCESS = "read", "edit", "import", "write", "list", "process"
@@ -95,10 +95,6 @@ class OpenLog:
 
     def _add(self, kind: str, path: str, detail: Any, thread: int = 0) -> None:
         os.write(self._lines, _line(kind, path, detail, thread))
-
-
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _names_in(folder: str) -> list[str]:

@@ -56,11 +56,11 @@ class InputCheck(Plugin):
         self._record()
 
     def finished(self, result: object) -> None:
-        self._record()
+        self._record(is_last=True)
 
-    def _record(self) -> None:
+    def _record(self, is_last: bool = False) -> None:
         with self._context.events.patient():
-            self._watch.record()
+            self._watch.record(is_last)
         self._reads.skip()
 
 

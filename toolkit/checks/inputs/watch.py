@@ -73,7 +73,7 @@ class DataWatch:
     def declare(self, path: Path) -> None:
         self._declared.append(path)
 
-    def record(self) -> None:
+    def record(self, is_last: bool = False) -> None:
         """All ranks call this together: at the loop's start, before each checkpoint, and at the experiment's end."""
         world, machine = self._context.world, socket.gethostname()
         if self._inotify:
@@ -101,8 +101,8 @@ class DataWatch:
                     mine += self._unwatched.submit(self._ledger.adopt, each.files).result()
             changes += world.gather("the inputs of other machines", mine)[0]
         self._report([notice for each in reports for notice in each.notices], changes)
-        if self._ledger and self._ledger.is_unsaved and world.rank == 0:
-            self._unwatched.submit(self._ledger.data.save).result()
+        if self._ledger and (self._ledger.is_unsaved or is_last) and world.rank == 0:
+            self._unwatched.submit(self._ledger.data.save, whole=is_last).result()
             self._ledger.is_unsaved = False
 
     def _fall_back(self, named: list[str]) -> InotifyWatch:

@@ -200,13 +200,13 @@ def _reader_of_items(kind: type, native: Any) -> Callable[[Any], Any] | None:
     if native is OrderedDict:
         return lambda each: dict(OrderedDict.items(each))
     if native in MAPPINGS:
-        return _itself if kind is dict else lambda each: dict(dict.items(each))
+        return itself if kind is dict else lambda each: dict(dict.items(each))
     if native in SEQUENCES + SETS:
-        return _itself if kind is native else lambda each: list(native.__iter__(each))
+        return itself if kind is native else lambda each: list(native.__iter__(each))
     return None
 
 
-def _itself(thing: Any) -> Any:
+def itself(thing: Any) -> Any:
     return thing
 
 

@@ -8,7 +8,7 @@ import operator
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain, compress, count, islice
@@ -32,6 +32,7 @@ from toolkit.core.variables.parts import (
     SETS,
     WHOLE,
     Kind,
+    itself,
     kind_of,
     put,
     step_to,
@@ -54,7 +55,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def read(cls, things: list[Any], view: Callable[[Any], Any], is_keyed: bool) -> "Rows":
-        views = list(map(view, things))
+        views = things if view is itself else list(map(view, things))
         items = list(chain.from_iterable(views))
         if not is_keyed:
             return cls(list(map(len, views)), [], items)
@@ -88,10 +89,11 @@ class Table:
         """Each object that is not as it was, with its former and its present side."""
         old, new = self.rows, Rows.read(self.things, self.view, self.is_keyed)
         rows: Iterable[int] = range(len(self.things))
-        new_starts = self.starts if old.lengths == new.lengths else [0, *accumulate(new.lengths)]
-        if new_starts is self.starts:
+        if old.lengths == new.lengths:
             places = chain(_places_that_differ(old.values, new.values), _places_that_differ(old.keys, new.keys))
-            rows = sorted({bisect_right(new_starts, place) - 1 for place in places})
+            if not (rows := sorted({bisect_right(self.starts, place) - 1 for place in places})):
+                return
+        new_starts = self.starts if old.lengths == new.lengths else [0, *accumulate(new.lengths)]
         for row in rows:
             thing, before, now = self.things[row], slice(*self.starts[row : row + 2]), slice(*new_starts[row : row + 2])
             sides = old.keys[before], old.values[before], new.keys[now], new.values[now]
@@ -138,11 +140,11 @@ class Snapshot:
         self,
         own: OwnCode,
         roots: dict[str, Any],
-        closed: Container[int] = (),
+        closed: Iterable[int] = (),
         glance: bool = False,
         narrow: bool = False,
     ) -> None:
-        self.own, self._closed, self._glance, self._narrow = own, closed, glance, narrow
+        self.own, self._closed, self._glance, self._narrow = own, set(closed), glance, narrow
         self._roots = dict(roots)
         # By id, the depth at which each object was met.
         self.depths: dict[int, int] = {}
@@ -260,20 +262,24 @@ class Snapshot:
             if not level:  # last, since an object is better known by a place that has a path
                 level, members = members, []
             self._levels.append(level)
-            values = (each.rows.values for each in level if not ATOMS.issuperset(map(type, each.rows.values)))
-            fresh = {id(each): each for each in chain.from_iterable(values) if type(each) not in ATOMS}
-            for key in fresh.keys() & self.depths.keys():
-                del fresh[key]
-            self.depths |= dict.fromkeys(fresh, len(self._levels) - 1)
-            by_type, level = defaultdict(list), []
-            for thing in fresh.values():
-                by_type[type(thing)].append(thing)
+            by_type, level = self._first_met_in(level), []
             for kind, things in by_type.items():
                 self.groups.append(things)
-                if things := [
-                    each for each in things[: MANY if self._glance else None] if id(each) not in self._closed
-                ]:
+                things = things[:MANY] if self._glance else things
+                if self._closed and not self._closed.isdisjoint(map(id, things)):
+                    things = [each for each in things if id(each) not in self._closed]
+                if things:
                     self._read(things, self._kind_of(kind), level, members)
+
+    def _first_met_in(self, level: list[Table]) -> dict[type, list[Any]]:
+        """By type. This is the one Python loop over all values."""
+        depths, depth, by_type = self.depths, len(self._levels) - 1, defaultdict(list)
+        for table in level:
+            for thing in table.rows.values:
+                if (kind := type(thing)) not in ATOMS and (key := id(thing)) not in depths:
+                    depths[key] = depth
+                    by_type[kind].append(thing)
+        return by_type
 
     def _read(self, things: list[Any], kind: Kind, level: list[Table], members: list[Table]) -> None:
         if kind.has_contents or kind.is_iterator:

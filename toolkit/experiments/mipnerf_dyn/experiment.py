@@ -31,10 +31,12 @@ def main(run: toolkit.Run) -> None:
         "model",
         model,
         lambda _: make_optimizer(model, settings.optimizer),
-        schedule=lambda optimizer: make_schedule(optimizer, settings.optimizer, settings.steps),
+        schedule=lambda optimizer: make_schedule(
+            optimizer, settings.optimizer, settings.steps, settings.optimizer.decay
+        ),
     )
     data = run.loader(
-        Pixels(splits["train"]),
+        Pixels(splits["train"], settings.data.object_repeats),
         batch_size=settings.batch_size,
         micro_batch_size=settings.micro_batch_size,
         collate=already_collated,

@@ -20,6 +20,7 @@ class ModelShape:
     field: FieldShape
     warp_net: WarpShape
     warp: bool
+    train_coarse: bool = True
 
 
 class DynamicMipNerf(nn.Module):
@@ -40,4 +41,5 @@ class DynamicMipNerf(nn.Module):
             radiance: Radiance = self.field(encodings.integrated(gaussians, self.shape.octaves), rays.directions)
             return radiance
 
-        return render(radiance_at, rays, background, self.shape.intervals, jitter=jitter)
+        shape = self.shape
+        return render(radiance_at, rays, background, shape.intervals, jitter=jitter, train_coarse=shape.train_coarse)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from toolkit.experiments.mipnerf_dyn.model import ModelShape
 from toolkit.experiments.mipnerf_dyn.scene import SplitName
-from toolkit.experiments.nerf.schedule import Rates
+from toolkit.experiments.nerf.schedule import Decay, Rates
 from toolkit.experiments.ranges import Count, Positive, Whole
 
 
@@ -14,11 +14,14 @@ from toolkit.experiments.ranges import Count, Positive, Whole
 class DataSettings:
     root: Path | None
     downscale: Count
+    object_repeats: Count = 1
 
 
 @dataclass(frozen=True)
 class OptimizerSettings(Rates):
     warp_lr_factor: Positive
+    name: Literal["adam", "soap"] = "adam"
+    decay: Decay = "exponential"
 
 
 @dataclass(frozen=True)

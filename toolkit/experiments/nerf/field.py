@@ -53,7 +53,7 @@ class Trunk(nn.Module):
         for index, layer in enumerate(self.layers):
             if index == SKIP_AFTER_LAYER:
                 hidden = torch.cat([hidden, rows.to(hidden.dtype)], dim=-1)
-            hidden = functional.relu(layer(hidden))
+            hidden = layer(hidden).relu_()
         return hidden.view(*features.shape[:-1], hidden.shape[-1])
 
 

@@ -1,6 +1,7 @@
 """Volume rendering in two passes: a coarse one finds the surfaces, and a fine one samples them closely."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -22,11 +23,18 @@ class Rendering(NamedTuple):
 
 
 def render(
-    radiance_at: Callable[[Gaussians], Radiance], rays: Rays, background: Tensor, intervals: int, *, jitter: bool
+    radiance_at: Callable[[Gaussians], Radiance],
+    rays: Rays,
+    background: Tensor,
+    intervals: int,
+    *,
+    jitter: bool,
+    train_coarse: bool = True,
 ) -> Rendering:
     """Render `rays` in front of `background`, one colour or one a ray. Without `jitter` nothing is random."""
     edges = even_edges(rays, intervals, jitter=jitter)
-    coarse, weights = composite(radiance_at(frustum_gaussians(rays, edges)), rays, edges, background)
+    with nullcontext() if train_coarse else torch.no_grad():
+        coarse, weights = composite(radiance_at(frustum_gaussians(rays, edges)), rays, edges, background)
     edges = resample_edges(edges, weights, jitter=jitter)
     fine, _ = composite(radiance_at(frustum_gaussians(rays, edges)), rays, edges, background)
     return Rendering(coarse, fine)

@@ -15,6 +15,7 @@ from toolkit.record.files import read_json
 from toolkit.record.findings import standing_of
 from toolkit.record.folder import FILLED_IN_FILE, RunFolder
 from toolkit.record.provenance.data import DATA_ROOT
+from toolkit.record.provenance.data_file import read_hashes
 from toolkit.record.provenance.drift import machine_changes
 from toolkit.record.provenance.machine import AFFECTS_BITS
 from toolkit.record.provenance.moves import HASH_SEED
@@ -49,7 +50,7 @@ class _Inputs:
         self.imports: list[str] | None = _read_or(folder.imports, None)
         self.data = {
             str(PurePath(label, name)): entry["sha256"]
-            for label, files in _read_or(folder.data_hashes, {}).items()
+            for label, files in read_hashes(folder).items()
             for name, entry in files.items()
         } | _read_or(folder.script_notes, {}).get("overwritten", {})
         self.filled_in = flatten(_read_or(folder.cfgs / FILLED_IN_FILE, {}))

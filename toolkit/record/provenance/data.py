@@ -14,8 +14,9 @@ from pathlib import Path
 
 from toolkit.config.keys import Config, data_root
 from toolkit.errors import abbreviate
-from toolkit.record.files import read_json, write_text
+from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder, is_run_folder
+from toolkit.record.provenance.data_file import HashesFile, read_hashes, write_lines
 from toolkit.record.provenance.file_hashes import FileHash, files_below, hash_all
 from toolkit.record.provenance.journal import (
     EXPECTED,
@@ -30,7 +31,6 @@ from toolkit.record.provenance.places import HUB, HubFile, normal
 
 # Recorded under its key and not its path, so that a data set may move.
 DATA_ROOT = "data.root"
-_MOST_LONE_FILES = 100
 # Such as the cache-HASH.arrow files of Hugging Face's datasets, which lie beside the data that they are made from.
 _CACHE_ENTRY = re.compile(r"cache[-_][0-9a-f]{16}")
 
@@ -72,13 +72,14 @@ class DataHashes:
         self._folder, self._root, self.project = folder, data_root(config), os.path.realpath(project)
         self.trees: dict[str, dict[str, FileHash]] = {}
         self.files: dict[str, FileHash] = {}
-        for label, files in (read_json(folder.data_hashes) if folder.data_hashes.exists() else {}).items():
+        for label, files in read_hashes(folder).items():
             if label.endswith("/"):
                 self.files |= {label + name: entry for name, entry in files.items()}
             elif _is_lone(label, files):
                 self.files[label] = files["."]
             else:
                 self.trees[label] = files
+        self._file = HashesFile(folder, self.trees, self.files)
         self.notes = Notes(**read_json(self._notes_path)) if self._notes_path.exists() else Notes()
         # The run's own files, and whether each was written after the set-up.
         self.written = written_by(folder)
@@ -157,6 +158,14 @@ class DataHashes:
             inputs |= theirs.files.keys()
         return describe({"changed": changed - (rewritten - inputs)})
 
+    def only_read(self) -> set[tuple[int, ...]]:
+        """The stamps of the inputs that the run is known not to have written."""
+        if not self.notes.complete:
+            return set()
+        trees = (_below(self.label(self.locate(label)), files, self.project) for label, files in self.trees.items())
+        inputs = (pair for files in (self.files, *trees) for pair in files.items())
+        return {tuple(entry["stamp"]) for label, entry in inputs if label not in self.written}
+
     def moved_branches(self) -> list[str]:
         moves = (moved_branch(label, commit, path) for label, (path, commit) in self.notes.branches.items())
         return list(filter(None, moves))
@@ -190,16 +199,10 @@ class DataHashes:
     def hash_files(self, known: Mapping[str, FileHash | None]) -> dict[str, FileHash]:
         return hash_all([(label, self.locate(label), entry) for label, entry in known.items()])
 
-    def save(self) -> None:
-        content = dict(self.trees)
-        for label, entry in sorted(self.files.items()):
-            folder, slash, name = label.rpartition("/")
-            if slash and (label.startswith(HUB) or len(self.files) > _MOST_LONE_FILES):
-                content.setdefault(folder + slash, {})[name] = entry
-            else:
-                content[label] = {".": entry}
-        _write_lines(self._notes_path, vars(self.notes))
-        _write_lines(self._folder.data_hashes, content)
+    def save(self, whole: bool = True) -> None:
+        """If not `whole`, new files may go into an addition to data.json."""
+        write_lines(self._notes_path, vars(self.notes))
+        self._file.write(self.trees, self.files, whole)
 
     def _forget_rewritten(self) -> None:
         rewritten, expected = set[str](), set[str]()
@@ -291,9 +294,3 @@ def _with_parents(labels: Iterable[str]) -> set[str]:
             found.add(label)
             label = label.rpartition("/")[0]
     return found
-
-
-def _write_lines(path: Path, content: Mapping[str, object]) -> None:
-    """JSON with a line for each key. Indenting all of it would take ten times as long."""
-    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")

@@ -45,8 +45,14 @@ HUB = "hub:"
 
 def normal(path: str) -> str:
     """Links keep their names, since one may be pointed elsewhere later. Only `..` has to follow them."""
+    if "/." not in path and "//" not in path and path.startswith("/") and not path.endswith("/"):
+        return path  # as nearly all are, and this runs for each open
     before, dots, after = path.rpartition("/../")
     return os.path.normpath(f"{os.path.realpath(before + dots)}/{after}" if dots else path).replace("//", "/")
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from itertools import islice
 from pathlib import Path
 
 from toolkit.record.folder import is_run_folder
+from toolkit.record.provenance.data import DataHashes
+from toolkit.record.provenance.places import stamp_of
 from toolkit.replay.sandbox.confinement import OVERLAY
 from toolkit.replay.sandbox.paths import KnownPaths
 from toolkit.replay.sandbox.reach import Listing, listings
@@ -42,6 +44,7 @@ class _Filler:
         self._began = datetime.fromisoformat(subject.original.read_manifest().created).timestamp()
         self._room = shutil.disk_usage(layer.root.parents[1]).free // 2
         self._cheap, self._for_overlay = _CHEAP, _MOST_FOR_OVERLAY
+        self._only_read = DataHashes(subject.original, subject.original.read_config(), subject.project).only_read()
 
     def fill(self, paths: KnownPaths) -> None:
         layer, subject, is_overlay = self._layer, self._subject, self._method == OVERLAY
@@ -75,7 +78,7 @@ class _Filler:
         return not is_ours and (folder == original.path or not is_run_folder(folder))
 
     def _is_new(self, info: os.stat_result) -> bool:
-        return info.st_ctime > self._began - _CLOCK_SKEW_SECONDS
+        return info.st_ctime > self._began - _CLOCK_SKEW_SECONDS and stamp_of(info) not in self._only_read
 
     def _make_way_to(self, path: Path) -> None:
         """Give the layer each folder and link on the way, so that the path leads into the layer."""
