@@ -12,6 +12,8 @@ from toolkit.record.provenance import hardware
 import adapted
 import checks_cost
 import costs
+import large_data
+import main_job
 import memory
 import recovery
 import starting
@@ -22,6 +24,7 @@ MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
 TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
 PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks", "store", "recovery")
+PARTS += ("data", "main_job")
 SECONDS_A_TURN = 0.2
 # Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
 OUR_FIRST_STEPS = 24
@@ -119,6 +122,12 @@ def main():
             print(f"\nThe checks' share of mipnerf_dyn's steps with nproc={ranks}")
             for name, share in checks_cost.measure(scratch, ranks).items():
                 print(f"{share:8.2%}  {name}", flush=True)
+        if "data" in options.parts:
+            print("\n    ours    other  ratio  (seconds)")
+            for name, ours, other in large_data.measure(scratch):
+                print(f"{ours:8.4g} {other:8.4g} {ours / other:6.2f}  {name}", flush=True)
+        if "main_job" in options.parts:
+            print_main_job(scratch)
         if "store" in options.parts:
             print_store(options, scratch)
         if "recovery" in options.parts:
@@ -161,6 +170,14 @@ def print_portable_step_times(options, scratch):
     for model in options.models:
         for row in step_times(model, 1, options, scratch, "portable", ["native"]):
             print(table_row(f"`{model}`", f"{row['their_ms']:.3g}", f"{row['our_ms']:.3g}", ratio_of(row)), flush=True)
+
+
+def print_main_job(scratch):
+    print(f"\n{table_row('Scene', 'PSNR by seed, dB', 'That of 0.2.0', 'CPU time, s', 'That of 0.2.0', 'Ratio')}")
+    print("|---" * 6 + "|")
+    for scene, *scores, ours, theirs in main_job.measure(scratch):
+        cells = (f"{statistics.mean(each):.1f} ({', '.join(f'{one:.1f}' for one in each)})" for each in scores)
+        print(table_row(scene, *cells, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"), flush=True)
 
 
 def print_store(options, scratch):

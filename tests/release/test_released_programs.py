@@ -18,6 +18,14 @@ BUILT_IN = {
     "mipnerf_pose-narf": ["mipnerf_pose", "pos_enc=narf", "data.downscale=8"],
     "dialog_lm": ["dialog_lm", "data.held_out=0.02", "samples={count:2,new_tokens:10}"],
 }
+# Today's defaults are quicker. These are the released ones.
+RELEASED_RECIPES = {
+    "mipnerf_dyn": [
+        "data.object_repeats=1",
+        "model={intervals:24,train_coarse:true}",
+        "optimizer={name:adam,lr:1e-2,final_lr:1e-3,decay:exponential,warmup_steps:50,warp_lr_factor:0.2}",
+    ]
+}
 FEW_STEPS = ["steps=6", "nproc=2", "run_dir=run"]
 
 
@@ -41,15 +49,15 @@ def compare(release, tmp_path):
         bits = outputs.read_text() if outputs.exists() else shown["digest"]
         return bits, shown["guarantee"], [row | {"fingerprint": None} for row in rows(project / "run")]
 
-    def compare(*command, files=None):
-        assert end_of(command, files or {}, release.env) == end_of(command, files or {}, {})
+    def compare(*command, files=None, only_today=()):
+        assert end_of(command, files or {}, release.env) == end_of([*command, *only_today], files or {}, {})
 
     return compare
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_experiment(compare, name):
-    compare(*TOOLKIT, "train", *BUILT_IN[name], *FEW_STEPS)
+    compare(*TOOLKIT, "train", *BUILT_IN[name], *FEW_STEPS, only_today=RELEASED_RECIPES.get(name, ()))
 
 
 @pytest.mark.parametrize("alg", ["ppo", "bc"])
