@@ -36,8 +36,8 @@ def test_ranks_meet_twice_and_read_nothing_before_the_exchange(result_of, precis
     )
     events = found["events"]
     # The broadcasts are the buffers', before the update and after it.
-    assert Counter(events) == {"gathers": 2, "reads": 2, "broadcast": 2, "alltoall_base": 1, "allgather_base": 1}
-    assert events.index("allgather_base") < events.index("reads")
+    assert Counter(events) == {"gathers": 2, "reads": 2, "broadcast": 2, "alltoall_base": 1, "send": 1, "recv": 1}
+    assert events.index("send") < events.index("reads")
 
 
 def test_buckets_leave_within_the_backward_pass_and_change_no_bit(result_of):

@@ -11,6 +11,9 @@ from toolkit.parallel.world import Hub, World
 if TYPE_CHECKING:
     from toolkit.parallel.tree_sum import Node, Plan
 
+# Stats ride with a bucket at the price of a copy of it. On a CPU, a collective of their own soon costs less.
+_MOST_BYTES_TO_COPY = 2**20
+
 
 class Transport(Protocol):
     """All ranks must make the same calls in the same order."""
@@ -48,7 +51,12 @@ class Network:
         self._under_way = advance([self._travel(rows, stats), *self._under_way])
 
     def finish(self, rows: Tensor, stats: Tensor) -> Tensor:
-        self.start(rows, stats)
+        if rows.is_cpu and rows[0].nbytes > _MOST_BYTES_TO_COPY:
+            self.start(rows)
+            self._world.all_gather(everyones := stats.new_empty(self._world.size * len(stats)), stats)
+            self._all_stats = list(everyones.chunk(self._world.size))
+        else:
+            self.start(rows, stats)
         complete(self._under_way)
         all_stats, self._all_stats, self._under_way = self._all_stats, [], []
         return torch.stack(all_stats)

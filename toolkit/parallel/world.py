@@ -30,6 +30,8 @@ Wait = Callable[[], None]
 # Most messages fit in one collective of this size; a longer one takes a second.
 SHORT_MESSAGE = 1024
 _LENGTH_BYTES = 8
+# The tag that keeps shards apart from short messages.
+_SHARDS = 1
 
 
 def share_of(count: int, rank: int, world_size: int) -> range:
@@ -100,14 +102,16 @@ class World:
     def start_all_to_all(self, received: Tensor, sent: Tensor, rows_received: list[int], rows_sent: list[int]) -> Wait:
         incoming = self._on_wire(received)
         work = dist.all_to_all_single(incoming, sent.to(self._wire), rows_received, rows_sent, async_op=True)
-        return partial(_wait, work, incoming, received)
+        return partial(_wait, [work], incoming, received)
 
     def start_all_gather(self, whole: Tensor, shard: Tensor) -> Wait:
         incoming = self._on_wire(whole)
+        if not self.uses_nccl and len(self.machines) in (1, self.size):
+            return partial(_wait, self._send_to_all(incoming, shard.to(self._wire)), incoming, whole)
         # Given a list, NCCL would gather into a buffer of its own, and copy each rank's part from there.
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
         work = all_gather(incoming, shard.to(self._wire), async_op=True)
-        return partial(_wait, work, incoming, whole)
+        return partial(_wait, [work], incoming, whole)
 
     def encode(self, value: object) -> bytes:
         stream = io.BytesIO()
@@ -140,6 +144,16 @@ class World:
         gather_bytes = self.hub.gather if self.hub else self._gather_over_gloo
         purposes, values = zip(*map(self.decode, gather_bytes(message)), strict=True)
         return purposes, values
+
+    def _send_to_all(self, whole: Tensor, shard: Tensor) -> list[Any]:
+        """gloo's own all-gather copies all of it twice. Its ring saves bytes only where ranks share a machine's link."""
+        parts, shard = whole.view(self.size, shard.numel()), shard.reshape(-1)
+        others = [(self.rank + distance) % self.size for distance in range(1, self.size if len(shard) else 0)]
+        works = [dist.irecv(parts[rank], rank, tag=_SHARDS) for rank in others]
+        works += [dist.isend(shard, rank, tag=_SHARDS) for rank in others]
+        if parts[self.rank].data_ptr() != shard.data_ptr():
+            parts[self.rank].copy_(shard)
+        return works
 
     def _on_wire(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.device == self._wire else torch.empty_like(tensor, device=self._wire)
@@ -231,8 +245,9 @@ def _connect(address: str, rank: int) -> socket.socket:
         time.sleep(0.002)
 
 
-def _wait(work: Any, incoming: Tensor, destination: Tensor) -> None:
-    work.wait()
+def _wait(works: list[Any], incoming: Tensor, destination: Tensor) -> None:
+    while works:  # a second wait for a message would hang
+        works.pop().wait()
     if incoming is not destination:
         destination.copy_(incoming)
 

@@ -33,8 +33,9 @@ def load_frozen(run: toolkit.Run, role: str, model: str, auto_class: str) -> tup
     with _explained(role, model):
         name, revision = (str(folder), None) if folder.is_dir() else (model.partition("@")[0], _commit_of(run, model))
     with run.main_first(), _explained(role, model):
+        # The hub's kernels are native code that no run could pin.
         network, report = getattr(transformers, auto_class).from_pretrained(
-            name, revision=revision, dtype=torch.get_default_dtype(), output_loading_info=True
+            name, revision=revision, dtype=torch.get_default_dtype(), output_loading_info=True, use_kernels=False
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
     if report["missing_keys"]:  # transformers would fill them in at random
