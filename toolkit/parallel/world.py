@@ -146,7 +146,7 @@ class World:
         return purposes, values
 
     def _send_to_all(self, whole: Tensor, shard: Tensor) -> list[Any]:
-        """gloo's own all-gather copies all of it twice. Its ring saves bytes only where ranks share a machine's link."""
+        """gloo's all-gather copies all of it twice. Its ring saves bytes only where ranks share a machine's link."""
         parts, shard = whole.view(self.size, shard.numel()), shard.reshape(-1)
         others = [(self.rank + distance) % self.size for distance in range(1, self.size if len(shard) else 0)]
         works = [dist.irecv(parts[rank], rank, tag=_SHARDS) for rank in others]
