@@ -63,7 +63,7 @@ def timed_run(run):
 
 
 def measure(scratch, ranks):
-    """Each check's part of the steps' CPU time in rank 0, over the default 1,000 steps."""
+    """Each check's part of the steps' CPU time in rank 0, over the default run."""
     folder = Path(scratch, f"checks-{ranks}")
     settings = ["entry=checks_cost.timed_run", f"nproc={ranks}", f"run_dir={folder}", "evaluation.animation_frames=1"]
     subprocess.run(

@@ -64,6 +64,15 @@ def refusal(root, downscale=1):
     return str(caught.value)
 
 
+def test_an_epoch_repeats_what_is_not_transparent(root):
+    assert len(Pixels(read(root)["train"], object_repeats=3)) == 72
+    Image.new("RGBA", (6, 4)).save(root / "train/r_1.png")
+    pixels = Pixels(read(root)["train"], object_repeats=3)
+    colours, counts = pixels.__getitems__(range(len(pixels))).rgba.unique(dim=0, return_counts=True)
+    assert counts[colours[:, 3] > 0].tolist() == [3] * 48
+    assert counts[colours[:, 3] == 0].tolist() == [24]
+
+
 def test_a_batch_pairs_each_pixel_with_its_ray_and_time(root):
     pixels = Pixels(read(root)["train"])
     batch = pixels.__getitems__([0, 2 * 24 + 11])

@@ -151,6 +151,11 @@ def test_the_rate_warms_up_then_decays(step, factor):
     assert rate_factor(step, steps=1000, warmup_steps=300, final_factor=0.01) == pytest.approx(factor)
 
 
+@pytest.mark.parametrize(("step", "factor"), [(100, 1), (300, 1), (650, 0.55), (1000, 0.1)])
+def test_a_linear_decay_holds_the_rate_first(step, factor):
+    assert rate_factor(step, steps=1000, warmup_steps=10, final_factor=0.1, decay="linear") == pytest.approx(factor)
+
+
 def test_the_papers_field_has_its_published_size():
     field = Field(encodings.integrated_width(16), FieldShape(8, 256, view_dependent=True))
     trunk = 97 * 256 + 6 * 257 * 256 + (257 + 96) * 256
