@@ -1,6 +1,6 @@
 # @package _global_
 # mipnerf_dyn, small enough for two CPU cores.
-steps: 450
+steps: 500
 batch_size: 256
 micro_batch_size: 64
 background: random
@@ -27,7 +27,7 @@ optimizer:
   warp_lr_factor: 0.4
 
 evaluation:
-  every: 225
+  every: 250
   chunk_size: 512
   animation_frames: 24
 

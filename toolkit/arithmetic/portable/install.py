@@ -53,7 +53,9 @@ class _Installation:
                 if _is_plain(name) or (key == "CPU" and _family(name) in PLAIN_ON_CPUS):
                     continue
                 if not name.startswith("aten::_foreach_"):
-                    self._serve(name, key, key, kernel_for(name))
+                    self._serve(name, key, key, kernel := kernel_for(name))
+                    if kernel and kernel.takes is Takes.GRAPH:  # in place of torch's formula for the gradient
+                        self._serve(name, f"Autograd{key}", "AutogradCPU", kernel)
                 elif name in own and key != "CPU":  # the CPU's is a loop over portable operations
                     self._put(name, key, torch.library.get_kernel(name, "CPU").call_boxed)
             # No operation on sparse tensors is portable, so none may be made.

@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from toolkit.arithmetic.kernels.losses import MEAN, NONE, ctc_backward
-from toolkit.arithmetic.portable import functions
 from toolkit.arithmetic.portable.table import Takes, kernel
 
 
@@ -87,14 +87,13 @@ def binary_cross_entropy_backward(
     return _spread(grad, slopes if weight is None else slopes * weight, reduction)
 
 
-@kernel("binary_cross_entropy_with_logits")
+@kernel("binary_cross_entropy_with_logits", Takes.GRAPH)
 def binary_cross_entropy_of_logits(
     x: Tensor, target: Tensor, weight: Tensor | None = None, positives: Tensor | None = None, reduction: int = MEAN
 ) -> Tensor:
-    tail = functions.softplus(-x.abs())
-    losses = (1 - target) * (x.relu() + tail) + (target if positives is None else target * positives) * (
-        (-x).relu() + tail
-    )
+    """torch's formula for the gradient differs between its versions."""
+    of_positives = (target if positives is None else target * positives) * logsigmoid(x)
+    losses = (target - 1) * logsigmoid(-x) - of_positives
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
