@@ -18,13 +18,14 @@ import memory
 import recovery
 import starting
 import storing
+import wide
 from starting import OURS, PEERS, TOOLS, train
 
 MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
 TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
 PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks", "store", "recovery")
-PARTS += ("data", "main_job")
+PARTS += ("data", "main_job", "wide")
 SECONDS_A_TURN = 0.2
 # Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
 OUR_FIRST_STEPS = 24
@@ -128,6 +129,10 @@ def main():
                 print(f"{ours:8.4g} {other:8.4g} {ours / other:6.2f}  {name}", flush=True)
         if "main_job" in options.parts:
             print_main_job(scratch)
+        if "wide" in options.parts:
+            print(f"\n{table_row('At the usual size', 'Seconds', 'At ten times that')}\n|---|---|---|")
+            for name, usual, large in wide.measure(scratch):
+                print(table_row(name, f"{usual:.1f}", f"{large:.1f}"), flush=True)
         if "store" in options.parts:
             print_store(options, scratch)
         if "recovery" in options.parts:

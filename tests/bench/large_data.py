@@ -1,6 +1,7 @@
 """What data sets of many files or many Python objects cost, beside the same program in plain torch."""
 
 import json
+import os
 import random
 import shutil
 import statistics
@@ -20,6 +21,8 @@ def write_files(folder, count, content_of, suffix):
         path = folder / f"{number % 100:02d}" / f"{number:07d}{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
         content_of(path, generator)
+        path.read_bytes()  # or whoever comes first would pay for its access time
+    os.sync()
 
 
 def tiny_file(path, generator):
