@@ -48,7 +48,7 @@ class Watched:
         with contextlib.suppress(TimeoutError):
             while True:
                 self.next_step()
-        self._link.settimeout(600)
+        self._link.settimeout(120)
 
     def kill_a_rank(self):
         """Returns the seconds until new ranks have ended a step."""
@@ -70,9 +70,9 @@ def watched(tool, workload, ranks, scratch, size, save_seconds=SECONDS_BETWEEN_S
     """It has taken its first steps, and has saved if it is to."""
     address = str(Path(tempfile.mkdtemp(dir=scratch), "steps"))
     task = {"program": "struck.py", "address": address, "size": size, "save_seconds": save_seconds, "restarts": 1000}
-    with socket.socket(type=socket.SOCK_DGRAM) as link:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
         link.bind(address)
-        link.settimeout(600)  # a contender that failed never reports
+        link.settimeout(120)  # a contender that failed never reports
         with contender(tool, workload, ranks, scratch, **task):
             run = Watched(link, ranks)
             while run.step < _FIRST_STEPS:

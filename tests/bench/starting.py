@@ -106,13 +106,20 @@ class Player:
 def players(tools, workload, ranks, scratch, **options):
     """One for each tool. They start side by side."""
     with contextlib.ExitStack() as stack:
-        listeners = {}
+        listeners, processes = {}, []
         for tool in tools:
             address = str(Path(scratch, f"turns-{os.getpid()}-{time.monotonic_ns()}"))
             listener = listeners[tool] = stack.enter_context(Listener(address, backlog=ranks))
-            listener._listener._socket.settimeout(600)  # a contender that failed never comes
-            stack.enter_context(contender(tool, workload, ranks, scratch, address=address, **options))
-        yield {tool: Player([listener.accept() for _ in range(ranks)]) for tool, listener in listeners.items()}
+            listener._listener._socket.settimeout(1)
+            processes += stack.enter_context(contender(tool, workload, ranks, scratch, address=address, **options))
+        yield {tool: Player([_accept(listener, processes) for _ in range(ranks)]) for tool, listener in listeners.items()}
+
+
+def _accept(listener, processes):
+    while all(each.poll() is None for each in processes):
+        with contextlib.suppress(TimeoutError):
+            return listener.accept()
+    raise RuntimeError("A contender ended before its first step")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from workloads import build, collated, make_optimizer
 
 
 def reporter(task):
-    link = socket.socket(type=socket.SOCK_DGRAM)
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     link.connect(task.address)
     return lambda rank, step: link.send(b"%d %d %d" % (rank, os.getpid(), step))
 
