@@ -1,6 +1,7 @@
 """The S3 server that `with-s3` starts, behind a relay that counts bytes and breaks down on request."""
 
 import contextlib
+import functools
 import os
 import secrets
 import socket
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from toolkit.config.paths import Url
-from toolkit.store.client import Client
+from toolkit.store.client import Client, Unreachable
 from toolkit.store.head import Head
 from toolkit.store.upload import newest_step
 
@@ -21,7 +22,22 @@ needs_s3 = pytest.mark.skipif(not HAS_A_SERVER, reason="needs an S3 server: run 
 UP, DOWN, HUNG, SLOW, DEAF = "up", "down", "hung", "slow", "deaf"
 
 
+@functools.cache
+def wait_for_the_server():
+    """SeaweedFS takes a first write, and then none until it has elected itself its leader."""
+    client, deadline, in_a_row = Client(Url("s3://runs")), time.monotonic() + 120, 0
+    while in_a_row < 8:
+        try:
+            client.put(f"ready-{secrets.token_hex(4)}", b"ready")
+            time.sleep(0.5)
+            in_a_row += 1
+        except Unreachable:
+            assert time.monotonic() < deadline
+            in_a_row = 0
+
+
 def new_url():
+    wait_for_the_server()
     return Url(f"s3://runs/{secrets.token_hex(4)}/my expérience")
 
 
