@@ -5,21 +5,15 @@ batch_size: 4096
 micro_batch_size: 512  # work for up to 8 ranks
 background: white
 
-data:
-  object_repeats: 1
-
 model:
   intervals: 128
-  train_coarse: true
   octaves: 16
   field: {depth: 8, width: 256, view_dependent: true}
   warp_net: {depth: 4, width: 64, position_octaves: 4, time_octaves: 4}
 
 optimizer:
-  name: adam
   lr: 5.0e-4
   final_lr: 5.0e-6
-  decay: exponential
   warmup_steps: 2500
   warp_lr_factor: 1.0
 

@@ -112,7 +112,9 @@ def players(tools, workload, ranks, scratch, **options):
             listener = listeners[tool] = stack.enter_context(Listener(address, backlog=ranks))
             listener._listener._socket.settimeout(1)
             processes += stack.enter_context(contender(tool, workload, ranks, scratch, address=address, **options))
-        yield {tool: Player([_accept(listener, processes) for _ in range(ranks)]) for tool, listener in listeners.items()}
+        yield {
+            tool: Player([_accept(listener, processes) for _ in range(ranks)]) for tool, listener in listeners.items()
+        }
 
 
 def _accept(listener, processes):

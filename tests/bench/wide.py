@@ -64,7 +64,10 @@ def timings(project, scale):
         yield "`show` of that run, on an empty disk", timed(f"show {url}")
         yield "`eval`, likewise", timed(f"eval {url}")
 
-    yield "A replay buffer of 30,000 tuples, with 3 checkpoints", train("replay_buffer", None, 30, "checkpoint.every=10")
+    yield (
+        "A replay buffer of 30,000 tuples, with 3 checkpoints",
+        train("replay_buffer", None, 30, "checkpoint.every=10"),
+    )
     yield "`resume`, one step further", timed("resume replay_buffer steps=31")
     yield "5 loops in one program", train("folds")
     yield "A batch sampler over 100,000 samples", train("batch_sampler")

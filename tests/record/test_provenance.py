@@ -88,11 +88,18 @@ def test_a_package_that_brings_gpu_kernels_counts_without_being_imported(folder,
 
 
 @pytest.mark.parametrize(
-    "pattern", ["labels/{}.json", "{}.json", "labels/{}/label.yaml", "tools/{}.json", "labels/train/{}.json"]
+    "pattern", ["labels/{}.json", "{}.json", "labels/{}/label.json", "tools/{}.json", "cfgs/sweep/{}.yaml"]
 )
 def test_a_label_for_each_sample_is_no_source(tmp_path, pattern):
     source = ["cfgs/ds.json", "cfgs/net.yaml", "tools/convert.py", "tools/convert.yaml", "train.py"]
-    for name in (*source, *map(pattern.format, range(501)), *["labels/val/0.json"] * ("train" in pattern)):
+    for name in (*source, *map(pattern.format, range(501))):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert source_files(tmp_path, None) == [tmp_path / name for name in source]
+
+
+def test_ignored_files_make_no_data_of_a_config(tmp_path):
+    (tmp_path / ".gitignore").write_text("result_*.json")
+    for name in ("config.json", *map("result_{}.json".format, range(501))):
+        (tmp_path / name).touch()
+    assert source_files(tmp_path, None) == [tmp_path / "config.json"]

@@ -59,13 +59,13 @@ class Disks:
             for keeper in self._keepers:
                 for folder, name in ((self._record, "provenance"), (self._outputs, ".")):
                     if self._world.rank == 0:
-                        folder.take(received(keeper, self._group), keeps_own=True)
+                        folder.take(received(keeper, self._group), keeper)
                     elif self._world.rank == keeper:
                         send(folder.changes([name]), self._group)
         for name in sorted(self._outputs.in_conflict - self._reported):
             self._events.notice(
-                f"Several machines wrote {name} in run.output_dir, and only rank 0's version is kept. Give each rank "
-                "a file of its own."
+                f"Several machines wrote {name} in run.output_dir, and only the first one's version is kept. Give each "
+                "rank a file of its own."
             )
         self._reported |= self._outputs.in_conflict
 
@@ -106,7 +106,7 @@ class Disks:
                     broadcast(parcel)
                 broadcast(None)
             elif self._world.rank in self._keepers:
-                folder.take(_parts(lambda: broadcast(None)), keeps_own=False)
+                folder.take(_parts(lambda: broadcast(None)), sender=0)
 
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
@@ -123,7 +123,8 @@ class _Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._exchanged: dict[str, tuple[int, ...] | None] = {}
-        self._from_elsewhere: set[str] = set()
+        # At rank 0, what is still to be passed on, with the rank that sent it.
+        self._from_elsewhere: dict[str, int] = {}
         self.in_conflict: set[str] = set()
 
     def changes(self, names: list[str]) -> Iterator[_Part]:
@@ -132,26 +133,28 @@ class _Folder:
             is_news = self._exchanged[name] is not None or name in self._from_elsewhere
             if is_news and any(map(Path(name).is_relative_to, names)) and _stamp(self.root / name) is None:
                 self._exchanged[name] = None
-                self._from_elsewhere.discard(name)
+                self._from_elsewhere.pop(name, None)
                 yield name, _DELETED, None
         for path in (each for name in names for each in (self.root / name, *sorted((self.root / name).rglob("*")))):
             name, stamp = os.path.relpath(path, self.root), _stamp(path)
             if stamp != self._exchanged.get(name) or name in self._from_elsewhere:
                 self._exchanged[name] = stamp
-                self._from_elsewhere.discard(name)
+                self._from_elsewhere.pop(name, None)
                 with suppress(FileNotFoundError):
                     yield from parts_of(path, name) if path.is_file() else [(name, 0, None)] * path.is_dir()
 
-    def take(self, parts: Iterable[_Part], keeps_own: bool) -> None:
+    def take(self, parts: Iterable[_Part], sender: int) -> None:
+        """Rank 0's version of a file wins, and then the first that another machine sent."""
         is_wanted = True
         for name, offset, content in parts:
             path = self.root / name
             if offset in (0, _DELETED):
-                is_wanted = not keeps_own or _stamp(path) in (None, self._exchanged.get(name))
+                stamp, writer = _stamp(path), self._from_elsewhere.get(name, sender)
+                is_wanted = sender == 0 or stamp is None or (stamp, writer) == (self._exchanged.get(name), sender)
             if is_wanted:
                 write_part(path, offset, content)
                 self._exchanged[name] = _stamp(path)
-                self._from_elsewhere |= {name} if keeps_own else set()
+                self._from_elsewhere |= {name: sender} if sender else {}
             elif content is not None and not _holds(path, offset, content):
                 self.in_conflict.add(name)
 

@@ -89,15 +89,14 @@ class Uploader:
         folder, is_done = self._folder, False
         if not folder.holds_a_run():
             return True
-        manifest = _stamp(folder.part(MANIFEST).stat())
+        stamps = self._stamps_that_must_stand()
         self._requests = threading.Semaphore(self._most_requests)
         if self.lost_pieces:
             self._forget(set(self.lost_pieces))
         try:
             listing, hashes, is_whole = self._send_checkpoints()
             listing |= self._send_other_files()
-            # It may say by now that the run has finished, which an earlier checkpoint must not seem to have done.
-            if manifest != _stamp(folder.part(MANIFEST).stat()):
+            if stamps != self._stamps_that_must_stand():
                 raise Overtaken
             if listing != self._listing:
                 self._commit(listing, hashes)
@@ -111,6 +110,12 @@ class Uploader:
         if due := [piece for piece, since in self._unused.items() if since <= latest]:
             self._client.delete([f"{PIECES}/{piece}" for piece in due])
             self._unused = {piece: since for piece, since in self._unused.items() if since > latest}
+
+    def _stamps_that_must_stand(self) -> list[_Stamp]:
+        """A new manifest may say that the run has finished, and a new data.json comes with its additions' removal."""
+        return [
+            _stamp(each.stat()) for each in (self._folder.part(MANIFEST), self._folder.data_hashes) if each.exists()
+        ]
 
     def _forget(self, lost: set[str]) -> None:
         """The run may well make the same bytes again, and then they must be sent anew."""

@@ -27,7 +27,7 @@ from toolkit.record.provenance.journal import (
     written_by,
     written_by_peers,
 )
-from toolkit.record.provenance.places import HUB, HubFile, normal
+from toolkit.record.provenance.places import HUB, HubFile, normal, stamp_of
 
 # Recorded under its key and not its path, so that a data set may move.
 DATA_ROOT = "data.root"
@@ -162,9 +162,11 @@ class DataHashes:
         """The stamps of the inputs that the run is known not to have written."""
         if not self.notes.complete:
             return set()
-        trees = (_below(self.label(self.locate(label)), files, self.project) for label, files in self.trees.items())
-        inputs = (pair for files in (self.files, *trees) for pair in files.items())
-        return {tuple(entry["stamp"]) for label, entry in inputs if label not in self.written}
+        stamps = {tuple(entry["stamp"]) for files in (self.files, *self.trees.values()) for entry in files.values()}
+        for label in self.written:  # by stamp, since a link may have given the file another name
+            with contextlib.suppress(OSError):
+                stamps.discard(stamp_of(Path(self.locate(label)).stat()))
+        return stamps
 
     def moved_branches(self) -> list[str]:
         moves = (moved_branch(label, commit, path) for label, (path, commit) in self.notes.branches.items())

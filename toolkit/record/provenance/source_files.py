@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -26,7 +25,7 @@ _BUILD_FILE = re.compile(r"Makefile|Dockerfile.*|(requirements|constraints).*\.t
 _CREDENTIALS = re.compile(r"secret|credential|service.?account|(^|[_.-])(token|api.?keys?)\.", re.IGNORECASE)
 # Only at the top of a project: deeper down, these are ordinary package names.
 _OUTPUTS = {"build", "dist", "lightning_logs", "mlruns", "multirun", "outputs", "wandb"}
-# More of one suffix, in a folder or in a tree of folders without code, are data.
+# More of one suffix are data.
 _MOST_CONFIG_FILES = 500
 _PROJECT_MARKS = (".git", "pyproject.toml", "cfgs")
 
@@ -86,20 +85,17 @@ def locate_entry(entry: str, project: Path) -> tuple[Path, Path]:
 
 def source_files(root: Path, data: Path | None) -> list[Path]:
     """Tracked or not, but not what .gitignore files exclude, and nothing from the data folder."""
-    return [root] if root.is_file() else _walk(root, [], {data.resolve()} if data else set(), top=True) or []
+    return [root] if root.is_file() else _walk(root, [], {data.resolve()} if data else set(), top=True)
 
 
-def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Path], top: bool) -> list[Path] | None:
-    """None for a data set, such as one of a label for each sample."""
+def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Path], top: bool) -> list[Path]:
     seen.add(folder.resolve())
     if (folder / ".gitignore").is_file():
         lines = (folder / ".gitignore").read_text(encoding="utf-8-sig", errors="replace").splitlines()
         ignores = [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines))), *ignores]
     with os.scandir(folder) as listing:
         entries = sorted((entry for entry in listing if not entry.name.startswith(".")), key=lambda each: each.name)
-    installed, found = libraries.installed_in(str(folder)), list[Path]()
-    of_data = _suffixes_of_data(entry.name for entry in entries)
-    holds_data = bool(of_data)
+    installed, found, own = libraries.installed_in(str(folder)), list[Path](), list[Path]()
     for entry in entries:
         if entry.name in installed or entry.path in libraries.library_folders():
             continue
@@ -110,22 +106,20 @@ def _walk(folder: Path, ignores: list[tuple[Path, GitIgnoreSpec]], seen: set[Pat
             # A linked folder without code is nearly always data or scratch space.
             excluded = excluded or (not is_package and (entry.is_symlink() or (top and entry.name in _OUTPUTS)))
             if not (excluded or path.resolve() in seen or is_run_folder(path)):
-                below = _walk(path, ignores, seen, top=False)
-                holds_data |= below is None
-                found += below or []
-        elif _is_source(entry.name) and _suffix(entry.name) not in of_data:
-            found += [path] if entry.is_file() and not _ignored(path := Path(entry.path), "", ignores) else []
-    if top or any(each.suffix in CODE for each in found):
-        return found
-    return None if holds_data or _suffixes_of_data(each.name for each in found) else found
+                found += _walk(path, ignores, seen, top=False)
+        elif _is_source(entry.name) and entry.is_file() and not _ignored(path := Path(entry.path), "", ignores):
+            own.append(path)
+            found.append(path)
+    data = _data_among(own, CONFIG)
+    if not (top or any(each.suffix in CODE for each in found)):  # a large tree of YAML files may well be Hydra's
+        data |= _data_among(found, {".json"})
+    return [each for each in found if each not in data]
 
 
-def _suffixes_of_data(names: Iterable[str]) -> set[str]:
-    return {suffix for suffix, count in Counter(map(_suffix, names)).items() if count > _MOST_CONFIG_FILES} & CONFIG
-
-
-def _suffix(name: str) -> str:
-    return name[name.rfind(".") :]
+def _data_among(files: list[Path], suffixes: set[str]) -> set[Path]:
+    """Such as a label for each sample."""
+    many = {suffix for suffix, count in Counter(each.suffix for each in files).items() if count > _MOST_CONFIG_FILES}
+    return {each for each in files if each.suffix in suffixes and each.suffix in many} if many else set()
 
 
 def _is_pattern(line: str) -> bool:
@@ -138,7 +132,7 @@ def _is_pattern(line: str) -> bool:
 
 
 def _is_source(name: str) -> bool:
-    suffix = _suffix(name)
+    suffix = name[name.rfind(".") :]
     return suffix in CODE or (suffix in CONFIG and not _CREDENTIALS.search(name)) or bool(_BUILD_FILE.fullmatch(name))
 
 
