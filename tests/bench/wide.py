@@ -59,7 +59,7 @@ def timings(project, scale):
     yield "`train` with `init_from`", train("large_model", "tuned", 2, "init_from=large_model")
     yield "`train`, 2 steps with `arithmetic=portable`", train("large_model", "portable", 2, "arithmetic=portable")
     if can_run():
-        yield "`train`, 10 steps in an object store", train("large_model", url := new_url())
+        yield "`train`, 10 steps in an object store", train("large_model", url := str(new_url()).replace(" ", "-"))
         shutil.rmtree(project / "runs" / ".stored")
         yield "`show` of that run, on an empty disk", timed(f"show {url}")
         yield "`eval`, likewise", timed(f"eval {url}")

@@ -3,12 +3,14 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import uuid
 
 import pytest
 
 from harness import ROOT, rows, show, toolkit, wait_until
+from stores import needs_s3, new_url, stored_step
 
 
 @pytest.fixture
@@ -67,6 +69,23 @@ def test_a_stopped_container_saves_and_the_next_up_ends_on_the_same_digest(compo
     up(compose, EXP="tricky", ARGS=f"{experiment} nproc=1 run_dir={straight}", OUTPUTS=str(tmp_path))
     assert [attempt["from_step"] for attempt in show(run)["attempts"]] == [0, stopped["step"]]
     assert (show(run)["status"], show(run)["digest"]) == ("finished", show(straight)["digest"])
+
+
+@needs_s3
+def test_a_run_in_a_store_goes_on_in_a_new_container_without_its_disk(compose, project, tmp_path):
+    (beside := tmp_path / "beside.yml").write_text("services: {trainer: {network_mode: host}}")  # the test server's
+    url, experiment = new_url(), "steps=400 checkpoint.every=0 nproc=1"
+    variables = {"EXP": "tricky", "ARGS": f"{experiment} " + shlex.quote(f"run_dir='{url}'")}
+    compose("--file", beside, "up", "--detach", "trainer", **variables)
+    wait_until(lambda: any(len(rows(run)) > 5 for run in project.glob("runs/.stored/*")), seconds=120)
+    compose("stop")
+    assert 5 <= stored_step(url) < 400
+    shutil.rmtree(project / "runs")
+
+    compose("--file", beside, "up", "--exit-code-from", "trainer", "trainer", **variables)
+    up(compose, EXP="tricky", ARGS=f"{experiment} run_dir=straight")
+    assert show(url)["attempts"][1]["from_step"] > 0
+    assert show(url)["digest"] == show(project / "straight")["digest"]
 
 
 def test_data_is_read_only_and_caches_persist(compose, owner, tmp_path):
