@@ -22,6 +22,7 @@ from toolkit.config.paths import Url, typed_place
 from toolkit.errors import ToolkitError
 from toolkit.launcher.console import RUN_LABEL
 from toolkit.launcher.supervisor import Outcome
+from toolkit.launcher.warm import keeping_warm
 from toolkit.record.folder import FAILED, FINISHED, RunFolder
 from toolkit.record.provenance.source import Snapshot, take_snapshot
 
@@ -97,10 +98,11 @@ def run_sweep(points: list[Point], say: Callable[[str], None], jobs: int = 1) ->
         configs = [point.experiment.config for point in points]
         yield from side_by_side(configs, run, shares_for(configs, jobs))
         return
-    for index in range(len(points)):
-        yield index, (ended := run(index))
-        if ended.outcome.stop_requested:
-            return
+    with keeping_warm(has_many_runs=len(points) > 1):
+        for index in range(len(points)):
+            yield index, (ended := run(index))
+            if ended.outcome.stop_requested:
+                return
 
 
 def title_of(points: list[Point], index: int) -> str:

@@ -1,4 +1,4 @@
-"""The launcher's side of `max_restarts`: keep a process that has imported torch, and have it fork each parent."""
+"""For restarts and sweeps: keep a process that has imported torch, and have it fork each parent."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit.launcher.plan import WARM, Interpreter, Plan
@@ -68,28 +69,42 @@ class ForkedParent:
         os.close(self._far_end)
 
 
-_kept: ContextVar[list[WarmParent] | None] = ContextVar("kept", default=None)
+@dataclass
+class _Keeping:
+    has_many_runs: bool
+    parent: WarmParent | None = None
+
+    def close(self) -> None:
+        if self.parent:
+            self.parent.close()
+        self.parent = None
+
+
+_keeping: ContextVar[_Keeping | None] = ContextVar("keeping", default=None)
 
 
 @contextlib.contextmanager
-def keeping_warm() -> Iterator[None]:
-    """The attempts that this thread launches in the block share a warm parent."""
-    token = _kept.set(kept := list[WarmParent]())
+def keeping_warm(has_many_runs: bool = False) -> Iterator[None]:
+    """The attempts that this thread launches in the outermost such block share a warm parent."""
+    if _keeping.get():
+        yield
+        return
+    token = _keeping.set(keeping := _Keeping(has_many_runs))
     try:
         yield
     finally:
-        _kept.reset(token)
-        for each in kept:
-            each.close()
+        _keeping.reset(token)
+        keeping.close()
 
 
 def warm_parent_for(job: Job, interpreter: Interpreter, modules: list[str], plan: Plan) -> WarmParent | None:
-    """None for a job that will not be restarted."""
-    kept = _kept.get()
-    if kept is None or job.mode != TRAIN or not job.keys.max_restarts or job.replay or job.keeps_terminal:
+    """None for a job that no other will follow."""
+    keeping = _keeping.get()
+    if keeping is None or job.mode != TRAIN or job.replay or job.keeps_terminal:
         return None
-    if kept and (kept[0].made_of != (interpreter, modules) or kept[0].process.poll() is not None):
-        kept.pop().close()
-    if not kept:
-        kept.append(WarmParent(interpreter, modules, plan))
-    return kept[0]
+    if not (keeping.has_many_runs or job.keys.max_restarts):
+        return None
+    if (kept := keeping.parent) and (kept.made_of != (interpreter, modules) or kept.process.poll() is not None):
+        keeping.close()
+    keeping.parent = keeping.parent or WarmParent(interpreter, modules, plan)
+    return keeping.parent

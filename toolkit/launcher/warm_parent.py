@@ -1,4 +1,4 @@
-"""The process that outlives failed attempts. It has imported torch, and forks a parent for each attempt's ranks.
+"""The process that outlives attempts. It has imported torch, and forks a parent for each attempt's ranks.
 
 It runs none of the experiment's code and never uses a GPU, so each attempt begins from the state of the first.
 """
