@@ -21,8 +21,13 @@ def write_files(folder, count, content_of, suffix):
         path = folder / f"{number % 100:02d}" / f"{number:07d}{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
         content_of(path, generator)
-        path.read_bytes()  # or whoever comes first would pay for its access time
     os.sync()
+
+
+def warm_up(folder):
+    """Or whoever comes first would pay for the disk, and for the files' access times."""
+    for path in folder.glob("*/*"):
+        path.read_bytes()
 
 
 def tiny_file(path, generator):
@@ -57,7 +62,9 @@ def measure(scratch, rounds=1):
         keys = {"folder": folder, "steps": count // BATCH, "workers": workers}
         pairs = []
         for _ in range(rounds):
+            warm_up(project / folder)
             run, ours = train("epoch", **keys, checkpoint={"every": 100})
+            warm_up(project / folder)
             pairs.append((ours, cpu_seconds(sys.executable, "programs.py", json.dumps(keys), cwd=project)))
         return run, *map(statistics.median, zip(*pairs, strict=True))
 
