@@ -12,7 +12,7 @@ from obstore.store import MemoryStore
 from toolkit.config.paths import Url, typed_place
 from toolkit.errors import ToolkitError
 from toolkit.record.find import find_run, folder_for
-from toolkit.record.folder import FolderLost
+from toolkit.record.folder import FolderLost, RunFolder
 from toolkit.store import client, head, pieces, upload
 from toolkit.store.client import Client, Unreachable
 from toolkit.store.head import Head, Lease
@@ -97,6 +97,19 @@ def test_links_empty_folders_and_programs_are_kept(short_reference, tmp_path):
     assert (output / "empty").is_dir()
     assert os.access(output / "run.sh", os.X_OK)
     assert not any(name.startswith("output/data/") for name in listing_of(url))
+
+
+def test_an_upload_begins_again_if_data_json_is_rewritten_under_it(short_reference, tmp_path, monkeypatch):
+    """Its additions are deleted then, and the store would have neither them nor the new file."""
+    folder, walk = RunFolder(shutil.copytree(short_reference, tmp_path / "run")), upload._walk
+
+    def walk_and_rewrite(*arguments):
+        yield from walk(*arguments)
+        folder.data_hashes.write_text("{} ")
+
+    monkeypatch.setattr(upload, "_walk", walk_and_rewrite)
+    with pytest.raises(upload.Overtaken):
+        upload.Uploader(Client(new_url()), None, folder, print).upload()
 
 
 @pytest.mark.parametrize("name", ["/etc/x", "../x", "a/../../x", "link/x", "file/x", "a//x", "", "a/."])
