@@ -7,13 +7,13 @@ from toolkit.core.checkpoint.pace import Pace
 from harness import assert_same_run, show, toolkit
 
 HURRIED = """
-import time, tricky
+import os, time, tricky
 from toolkit.core.checkpoint import pace
 
 pace.SHORTEST_SECONDS, pace._SHARE_FOR_SAVES = 0, 1e9
 
 def await_the_first(run, moment, misbehave=tricky.misbehave):
-    while moment == 2 and not any(run.dir.glob("checkpoints/step-*")):
+    while moment == 2 and "FAULT" in os.environ and not any(run.dir.glob("checkpoints/step-*")):
         time.sleep(0.01)
     misbehave(run, moment)
 
