@@ -26,6 +26,7 @@ from toolkit.errors import ToolkitError
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.data import DataHashes, Notes
+from toolkit.record.provenance.data_file import additions_of
 from toolkit.record.provenance.journal import journal_of
 from toolkit.record.provenance.places import EVERYTHING, Places, normal
 from toolkit.record.provenance.source_files import TOOLKIT
@@ -101,7 +102,7 @@ class DataWatch:
                     mine += self._unwatched.submit(self._ledger.adopt, each.files).result()
             changes += world.gather("the inputs of other machines", mine)[0]
         self._report([notice for each in reports for notice in each.notices], changes)
-        if self._ledger and (self._ledger.is_unsaved or is_last) and world.rank == 0:
+        if self._ledger and world.rank == 0 and (self._ledger.is_unsaved or (is_last and additions_of(self._folder))):
             self._unwatched.submit(self._ledger.data.save, whole=is_last).result()
             self._ledger.is_unsaved = False
 
