@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -44,7 +43,7 @@ def label(path, generator):
     path.write_text(json.dumps({"class": generator.randrange(10), "box": [generator.random() for _ in range(4)]}))
 
 
-def measure(scratch, rounds=1):
+def measure(scratch):
     """Yields a name, our figure, and what it stands against."""
     project = Path(scratch, "large")
     project.mkdir()
@@ -60,13 +59,10 @@ def measure(scratch, rounds=1):
 
     def epoch(folder, count, workers):
         keys = {"folder": folder, "steps": count // BATCH, "workers": workers}
-        pairs = []
-        for _ in range(rounds):
-            warm_up(project / folder)
-            run, ours = train("epoch", **keys, checkpoint={"every": 100})
-            warm_up(project / folder)
-            pairs.append((ours, cpu_seconds(sys.executable, "programs.py", json.dumps(keys), cwd=project)))
-        return run, *map(statistics.median, zip(*pairs, strict=True))
+        warm_up(project / folder)
+        run, ours = train("epoch", **keys, checkpoint={"every": 100})
+        warm_up(project / folder)
+        return run, ours, cpu_seconds(sys.executable, "programs.py", json.dumps(keys), cwd=project)
 
     for count in (20_000, 200_000):
         shutil.rmtree(project / "tiny", ignore_errors=True)

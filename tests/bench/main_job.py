@@ -1,27 +1,18 @@
 """`toolkit train mipnerf_dyn`, as a whole, beside an earlier commit's."""
 
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
 from toolkit import open_run
 
-from starting import HERE, cpu_seconds
+sys.path.append(str(Path(__file__).parents[1]))
 
-ROOT = HERE.parents[1]
-RELEASE = "774dd02"
-CAPTURED = {"hand": ROOT.parent / "shared/data/nrnerf_hand", "chair": ROOT.parent / "shared/data/chair"}
+import released
+from harness import SHARED
+from starting import cpu_seconds
 
-
-def install_release(scratch):
-    checkout, installed = Path(scratch, "release"), Path(scratch, "installed")
-    checkout.mkdir()
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x"], cwd=checkout, input=archive, check=True)
-    offline = ["-q", "--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
-    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", installed, checkout], check=True)
-    return installed
+CAPTURED = {"hand": SHARED / "data/nrnerf_hand", "chair": SHARED / "data/chair"}
 
 
 def train(folder, overrides, python_path):
@@ -33,7 +24,8 @@ def train(folder, overrides, python_path):
 
 def measure(scratch, seeds=3):
     """For each scene: today's PSNRs, the release's, and the mean CPU time of each."""
-    sides = {"today": "", "release": install_release(scratch)}
+    assert released.export(released.COMMITS[2], Path(scratch)), "git's history lacks the release"
+    sides = {"today": "", "release": released.install(Path(scratch))}
     scenes = {"spheres": []} | {name: [f"data.root={root}"] for name, root in CAPTURED.items() if root.exists()}
     for scene, overrides in scenes.items():
         found = {side: [] for side in sides}

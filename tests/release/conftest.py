@@ -1,18 +1,14 @@
 """The released commits, taken from git's history and installed beside today's code."""
 
-import os
 import shutil
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, long
-
-# By the format of the run folders that each writes.
-COMMITS = {1: "7970adf4d041689729136d87ab31a93d29d493d8", 2: "774dd027efbe231663094302475742fa07b99f83"}
+import released
+from harness import long
+from released import COMMITS
 
 
 @dataclass(frozen=True)
@@ -34,17 +30,11 @@ def release(request, once):
     commit = COMMITS[request.param]
 
     def install(folder):
-        archive, checkout = folder / "release.tar", folder / "checkout"
-        git = ["git", "-c", "safe.directory=*", "archive", "--output", archive, commit]
-        if not shutil.which("git") or subprocess.run(git, cwd=ROOT, capture_output=True).returncode:
+        if not (shutil.which("git") and released.export(commit, folder)):
             pytest.skip(
                 f"needs the commit {commit[:7]} in git's history; in a shallow clone, run git fetch --unshallow"
             )
-        checkout.mkdir()
-        subprocess.run(["tar", "-xf", archive], cwd=checkout, check=True)
-        offline = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline, "--target", folder / "installed", checkout]
-        subprocess.run(pip, env=os.environ | {"PYTHONPATH": ""}, check=True)
+        released.install(folder)
 
     folder = once(f"release-{commit[:7]}", install)
     return Release(request.param, folder / "checkout", folder / "installed")

@@ -11,6 +11,7 @@ from pathlib import Path
 from toolkit.launcher.cluster.environment import RankInfo
 from toolkit.launcher.plan import Interpreter, Plan, RankPlan, entry_of, modules_to_keep_warm, modules_to_preload
 from toolkit.launcher.warm import ForkedParent, warm_parent_for
+from toolkit.launcher.warm_parent import exit_code_in
 from toolkit.protocol.job import JOB_FILE, SCRIPT, Job
 from toolkit.replay.sandbox.root import SandboxRoot
 from toolkit.replay.sandbox.sandbox import Sandbox
@@ -33,7 +34,7 @@ class _NewParent:
     def exit_code(self) -> int | None:
         """It is not reaped, so that its id stays ours to signal."""
         ended = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+        return ended and exit_code_in(ended)
 
     def signal(self, number: int) -> None:
         os.kill(self._process.pid, number)

@@ -39,6 +39,11 @@ def fork_parents(link: socket.socket) -> Plan:
     os._exit(0)
 
 
+def exit_code_in(ended: os.waitid_result) -> int:
+    """Negative for a signal, as subprocess has it."""
+    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+
 def _let_go_of(plan: Plan) -> None:
     """The launcher reads an attempt's pipes until they close. The first one's have been our output, too."""
     nothing = os.open(os.devnull, os.O_WRONLY)
@@ -63,7 +68,7 @@ def _wait_for(parent: int) -> int:
         ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
         assert ended
         if ended.si_pid == parent:
-            return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+            return exit_code_in(ended)
         os.waitpid(ended.si_pid, 0)
 
 

@@ -14,6 +14,7 @@ from shutil import copyfile, copystat
 
 from toolkit.record.checkpoints import OUTPUT_FILES, Checkpoint
 from toolkit.record.files import sha256_of
+from toolkit.record.provenance.places import stamp_of
 
 # Up to this many new bytes are hashed before the next step can change them. Larger files are hashed while it runs.
 _HASHED_AT_ONCE = 32 * 2**20
@@ -80,7 +81,7 @@ def begin_listing(root: Path, earlier: OutputFiles | None) -> Callable[[], Outpu
     listed, began = OutputFiles(), time.time_ns()
     unread: list[tuple[Stamp, str]] = []
     for name, status in _walk(root):
-        key, stamp = _key(name), _stamp(status)
+        key, stamp = _key(name), list(stamp_of(status))
         if stat.S_ISDIR(status.st_mode):
             listed.folders.append(key)
         elif stat.S_ISLNK(status.st_mode):
@@ -117,14 +118,10 @@ def _key(name: str) -> str:
     return hashlib.blake2b(os.fsencode(name), digest_size=12).hexdigest()
 
 
-def _stamp(status: os.stat_result) -> Stamp:
-    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def _hash(path: Path, stamp: Stamp) -> str | None:
     with suppress(OSError):
         sha256 = sha256_of(path)
-        if _stamp(path.lstat()) == stamp:
+        if list(stamp_of(path.lstat())) == stamp:
             return sha256
     return None
 
