@@ -35,8 +35,8 @@ def test_ranks_meet_twice_and_read_nothing_before_the_exchange(result_of, precis
         "counted.main", "nproc=2", "+layers=3", "+weighted=true", "+network=true", f"precision={precision}"
     )
     events = found["events"]
-    # The broadcasts are the buffers', before the update and after it.
-    assert Counter(events) == {"gathers": 2, "reads": 2, "broadcast": 2, "alltoall_base": 1, "send": 1, "recv": 1}
+    # The broadcasts are the buffers', before the update and after it. So small a gradient takes one hop.
+    assert Counter(events) == {"gathers": 2, "reads": 2, "broadcast": 2, "send": 1, "recv": 1}
     assert events.index("send") < events.index("reads")
 
 

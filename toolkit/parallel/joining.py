@@ -3,6 +3,8 @@
 import os
 import socket
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,8 @@ def join_world(job: Job, scratch: Path, kind: type[World]) -> World:
     if job.device == "cuda":
         device, uses_nccl = _take_gpu(job, rank, store)
     backend = f"cpu:gloo,{device.type}:{collectives_backend(device)}" if uses_nccl else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
+    with _new_threads_wait_their_turn():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=job.world_size, timeout=COLLECTIVE_TIMEOUT)
     hub = Hub(scratch, rank, job.world_size) if job.store is None and job.world_size > 1 else None
     world = kind(rank, job.world_size, device, uses_nccl, hub)
     if job.store is not None:
@@ -72,6 +75,21 @@ def nccl_can_join(store: Any, rank: int, size: int, card: Any) -> bool:
     """
     store.set(f"bus/{rank}", f"{machine_name()} {card.pci_domain_id}:{card.pci_bus_id}:{card.pci_device_id}")
     return len({store.get(f"bus/{each}") for each in range(size)}) == size
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """They inherit SCHED_BATCH, under which a thread that wakes does not push another off its core.
+
+    Without a spare core, gloo's thread otherwise pushes off a sender that is not done, and a message of 0.1 ms
+    often takes 3 ms.
+    """
+    with ExitStack() as afterwards:
+        with suppress(OSError):  # a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                afterwards.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _open_store(job: Job, scratch: Path) -> Any:

@@ -80,6 +80,17 @@ class Routes:
         sums = [row for message in arrived for row in message.view(-1, width)]
         return dict(zip(nodes, sums, strict=True)), notes
 
+    def spread(
+        self, plan: "Plan", rows: Tensor, note: Tensor | None = None
+    ) -> Journey[tuple[dict["Node", Tensor], list[Tensor]]]:
+        """As `scatter`, but every rank gets the whole rows. That needs no gather, at the price of more bytes."""
+        size, width = self._world.size, rows.shape[1]
+        expected = {rank: len(nodes) * width for rank, nodes in enumerate(plan.of_rank)}
+        to_all = dict.fromkeys(range(size), rows.numel())
+        arrived, notes = yield from self._hop(rows.expand(size, -1, -1), to_all, expected, note)
+        sums = [row for message in arrived for row in message.view(-1, width)]
+        return dict(zip((node for nodes in plan.of_rank for node in nodes), sums, strict=True)), notes
+
     def gather(self, whole: Tensor, shard: Tensor) -> Journey[None]:
         """Fill `whole` with every rank's `shard`."""
         whole, shard, width = whole.view(torch.uint8), shard.view(torch.uint8), shard.nbytes

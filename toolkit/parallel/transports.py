@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # Stats ride with a bucket at the price of a copy of it. On a CPU, a collective of their own soon costs less.
 _MOST_BYTES_TO_COPY = 2**20
+# If a rank can receive everyone's rows within this, the bytes cost less than a second collective would.
+_MOST_BYTES_FOR_ONE_HOP = 2**20
 
 
 class Transport(Protocol):
@@ -62,10 +64,16 @@ class Network:
         return torch.stack(all_stats)
 
     def _travel(self, rows: Tensor, stats: Tensor | None) -> Journey[None]:
-        sums, all_stats = yield from self._routes.scatter(self._plan, rows[: self._height], stats)
+        is_small = rows[0].nbytes * sum(map(len, self._plan.of_rank)) <= _MOST_BYTES_FOR_ONE_HOP
+        route = self._routes.spread if is_small else self._routes.scatter
+        sums, all_stats = yield from route(self._plan, rows[: self._height], stats)
         if stats is not None:
             self._all_stats = all_stats
-        yield from self._routes.gather(rows[0], self._plan.add_up(self._plan.root, sums))
+        total = self._plan.add_up(self._plan.root, sums)
+        if is_small:
+            rows[0].copy_(total)
+        else:
+            yield from self._routes.gather(rows[0], total)
 
 
 class SharedMemory:

@@ -7,7 +7,7 @@ import os
 import pickle
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -100,14 +100,19 @@ class World:
         self.start_all_gather(whole, shard)()
 
     def start_all_to_all(self, received: Tensor, sent: Tensor, rows_received: list[int], rows_sent: list[int]) -> Wait:
-        incoming = self._on_wire(received)
-        work = dist.all_to_all_single(incoming, sent.to(self._wire), rows_received, rows_sent, async_op=True)
+        incoming, sent = self._on_wire(received), sent.to(self._wire)
+        if not self.uses_nccl:
+            works = self._send_directly(incoming.split(rows_received), sent.split(rows_sent))
+            return partial(_wait, works, incoming, received)
+        work = dist.all_to_all_single(incoming, sent, rows_received, rows_sent, async_op=True)
         return partial(_wait, [work], incoming, received)
 
     def start_all_gather(self, whole: Tensor, shard: Tensor) -> Wait:
         incoming = self._on_wire(whole)
         if not self.uses_nccl and len(self.machines) in (1, self.size):
-            return partial(_wait, self._send_to_all(incoming, shard.to(self._wire)), incoming, whole)
+            # gloo's all-gather copies all of it twice. Its ring saves bytes only where ranks share a machine's link.
+            parts, copies = incoming.view(self.size, shard.numel()).unbind(), [shard.to(self._wire).reshape(-1)]
+            return partial(_wait, self._send_directly(parts, copies * self.size), incoming, whole)
         # Given a list, NCCL would gather into a buffer of its own, and copy each rank's part from there.
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before 2.13
         work = all_gather(incoming, shard.to(self._wire), async_op=True)
@@ -145,14 +150,13 @@ class World:
         purposes, values = zip(*map(self.decode, gather_bytes(message)), strict=True)
         return purposes, values
 
-    def _send_to_all(self, whole: Tensor, shard: Tensor) -> list[Any]:
-        """gloo's all-gather copies all of it twice. Its ring saves bytes only where ranks share a machine's link."""
-        parts, shard = whole.view(self.size, shard.numel()), shard.reshape(-1)
-        others = [(self.rank + distance) % self.size for distance in range(1, self.size if len(shard) else 0)]
-        works = [dist.irecv(parts[rank], rank, tag=_SHARDS) for rank in others]
-        works += [dist.isend(shard, rank, tag=_SHARDS) for rank in others]
-        if parts[self.rank].data_ptr() != shard.data_ptr():
-            parts[self.rank].copy_(shard)
+    def _send_directly(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> list[Any]:
+        """One message from and one to each rank. A collective of gloo's would first have to wake a thread."""
+        others = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        works = [dist.irecv(incoming[rank], rank, tag=_SHARDS) for rank in others if incoming[rank].numel()]
+        works += [dist.isend(outgoing[rank], rank, tag=_SHARDS) for rank in others if outgoing[rank].numel()]
+        if incoming[self.rank].data_ptr() != outgoing[self.rank].data_ptr():
+            incoming[self.rank].copy_(outgoing[self.rank])
         return works
 
     def _on_wire(self, tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from toolkit.parallel import transports
 from toolkit.parallel.stats import DeviceStats
 from toolkit.parallel.tree_sum import TreeSum, fold
 from toolkit.parallel.world import World
@@ -77,7 +78,9 @@ def main(run):
         return usual(*arguments)
 
     network.start_all_to_all = all_to_all
-    for world, count in itertools.product((alone, ours, network, machines), (1, 2, 7)):
+    ways = [(alone, 0), (ours, 0), *itertools.product((network, machines), (0, 2**20))]
+    for (world, one_hop), count in itertools.product(ways, (1, 2, 7)):
+        transports._MOST_BYTES_FOR_ONE_HOP = one_hop
         summed = TreeSum(parameters, count, world, bucket_bytes=300)
         for step in range(6):
 
@@ -101,6 +104,6 @@ def main(run):
             assert [(each.facts, each.numbers) for each in readings] == [
                 (f"rank {rank}", [rank / 3] * length) for rank in range(world.size)
             ]
-            if world is network and count == 7:
+            if world is network and count == 7 and not one_hop:
                 traffic.append((sum(sent), len(sent)))
     return traffic
