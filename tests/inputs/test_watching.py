@@ -458,3 +458,12 @@ def test_a_checkpoint_writes_only_the_hashes_that_are_new(watched):
     assert watched.resume("pass") == "data, changed: images/1250; data, missing: images/1150"
     watched.data().accept()
     assert (additions_of(folder), len(watched.data().files), watched.data().changes()) == ([], 1299, [])
+
+
+def test_a_run_that_ends_folds_those_hashes_into_one_file(watched):
+    for number in range(1200):
+        watched.write(f"images/{number}", "1")
+    read = "[Path(f'images/{{number}}').read_text() for number in range({}, {})]; record()\n".format
+    assert watched.attempt(read(0, 1100) + read(1100, 1200) + "record(is_last=True)") is None
+    folder = RunFolder(watched.path / "run")
+    assert (additions_of(folder), len(json.loads(folder.data_hashes.read_text())["images/"])) == ([], 1200)

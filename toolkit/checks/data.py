@@ -26,7 +26,7 @@ class DataCheck(Plugin):
             loader.on_next_samples = self._compare_streams
         elif isinstance(loader, IndexedLoader) and self._context.is_exact and (is_due or loader.workers):
             yield None
-            self._load_again(loader, loader.requests[0], loader.own_requests(), loaded)
+            self._load_again(loader, loaded, is_due)
 
     def _compare_streams(self, samples: list[Any]) -> None:
         digests = value_digest(samples)
@@ -36,11 +36,12 @@ class DataCheck(Plugin):
                 "Do not split it by rank, or seed it from the clock: the loader shares it out."
             )
 
-    def _load_again(self, loader: IndexedLoader, first: Request, own: list[Request], loaded: list[Any]) -> None:
-        caches, before = self._context.caches, loader.look()
+    def _load_again(self, loader: IndexedLoader, loaded: list[Any], is_due: bool) -> None:
+        caches, before, own = self._context.caches, loader.look(), loader.own_requests()
         # Under workers these are this process's first loads, so only they show what the data set fills in.
         with caches.filled_in(loader.sources()) if loader.workers and loader.loads == 1 else nullcontext():
-            where = (own and self._where_it_differs(loader, own[-1], loaded[-1])) or self._among_ranks(loader, first)
+            where = self._where_it_differs(loader, own[-1], loaded[-1], is_due) if own else None
+            where = where or self._among_ranks(loader, loader.requests[0])
         if where:
             self._refuse(before, where)
         caches.add(before, changes := before.changes())
@@ -48,10 +49,12 @@ class DataCheck(Plugin):
             before.undo(changes)
             loader.keep_workers()
 
-    def _where_it_differs(self, loader: IndexedLoader, request: Request, loaded: Any) -> str | None:
+    def _where_it_differs(self, loader: IndexedLoader, request: Request, loaded: Any, is_due: bool) -> str | None:
         expected, streams = value_digest(loaded), self._context.streams
         if loader.workers and expected != value_digest(loader.load_here(request)):
             return "in a worker and in its rank"
+        if not is_due:
+            return None
         drawn_to = streams.position()
         # With other draws in between, so that an augmentation which edits its sample leaves a trace.
         loader.load_here(request, "another time")

@@ -4,6 +4,7 @@
 # ruff: noqa: PTH113, PTH117, PTH118, PTH120, PTH122
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -81,6 +82,7 @@ class DataHashes:
                 self.trees[label] = files
         self._file = HashesFile(folder, self.trees, self.files)
         self.notes = Notes(**read_json(self._notes_path)) if self._notes_path.exists() else Notes()
+        self._saved_notes: dict[str, object] = {}
         # The run's own files, and whether each was written after the set-up.
         self.written = written_by(folder)
         self._forget_rewritten()
@@ -203,7 +205,9 @@ class DataHashes:
 
     def save(self, whole: bool = True) -> None:
         """If not `whole`, new files may go into an addition to data.json."""
-        write_lines(self._notes_path, vars(self.notes))
+        if vars(self.notes) != self._saved_notes:  # the listings have a name for each file
+            write_lines(self._notes_path, vars(self.notes))
+            self._saved_notes = {name: copy.copy(each) for name, each in vars(self.notes).items()}
         self._file.write(self.trees, self.files, whole)
 
     def _forget_rewritten(self) -> None:
