@@ -17,6 +17,22 @@ pathlib.Path("total.txt").write_text(str(total))
 """
 
 
+def in_a_notebook(project, numbers):
+    """The time of the cell that launches."""
+    import nbclient
+    import nbformat
+
+    cells = [
+        f"import time, toolkit, torch, programs\npoints = torch.randn({numbers} // 8, 8)",
+        "def main(run):\n    programs.train(run, torch.nn.Linear(8, 1), 10, run.loader(points, 8, 4))",
+        "began = time.perf_counter()\ntoolkit.launch(main, {'nproc': 1})",
+        "print(time.perf_counter() - began)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.execute(notebook, cwd=project)
+    return float(notebook.cells[-1].outputs[0].text)
+
+
 def timings(project, scale):
     """Yields each name and its seconds. The names give the usual size."""
 
@@ -73,6 +89,10 @@ def timings(project, scale):
     yield "A batch sampler over 100,000 samples", train("batch_sampler")
     yield "A model that grows from 20,000 points", train("growing")
     yield "A Lightning epoch of 100 batches, with as many for validation", train("lightning_module")
+    yield "A Transformers epoch of 20 batches, with as many for evaluation", train("transformers_trainer")
+    yield "`launch` in a notebook whose cells hold 4 MB", in_a_notebook(project, 10**6 * scale)
+    yield "`submit --print`, 2 runs", timed(f"submit -m run.yaml seed=range({2 * scale}) --print")
+    yield "`doctor`, which has no size", timed("doctor")
 
     (project / "samples").mkdir()
     for number in range(2000 * scale):

@@ -90,3 +90,15 @@ def lightning_module(run):
 
     first, second = (torch.utils.data.DataLoader(torch.randn(3200 * run.config.scale, 8), 32) for _ in range(2))
     toolkit.lightning.fit(run, Module(), train_dataloaders=first, val_dataloaders=second, max_epochs=1)
+
+
+def transformers_trainer(run):
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+    import toolkit.transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    rows = [{"input_ids": each, "labels": each} for each in torch.randint(32, (160 * run.config.scale, 16))]
+    args = TrainingArguments(str(run.output_dir), num_train_epochs=1, eval_strategy="epoch")
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=32, **sizes))
+    toolkit.transformers.fit(run, Trainer(model, args, train_dataset=rows, eval_dataset=rows))
