@@ -25,7 +25,7 @@ from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance.machine import package_name
 from toolkit.replay.replayer import begin_copy
 
-from harness import ROOT, edit_json, long, show
+from harness import ROOT, edit_json, files_of, long, show, toolkit
 
 FORMAT_1 = ROOT / "tests" / "release" / "stored" / "format-1"
 
@@ -246,3 +246,16 @@ def test_a_private_package_that_is_gone_is_never_asked_of_an_index(old_run, orig
     edit_json(old_run / "provenance/attempt-2.json", with_it)
     requirements = requirements_of(RunFolder(old_run))
     assert "lab-tools" in requirements.local.keys() - requirements.packages.keys()
+
+
+def test_code_with_a_typed_secret_runs_for_a_stranger_once_it_is_redacted(project, tmp_path):
+    with (project / "tricky.py").open("a") as code:
+        code.write('API_KEY = "zq81x7w2k9"\n')
+    (project / "letter to the dean.pdf").touch()
+    toolkit("train", "tricky", "steps=2", "nproc=1", "run_dir=runs/a", cwd=project)
+    assert [name for name, content in files_of(project / "runs").items() if b"zq81x7w2k9" in content] == []
+    assert "source/project/tricky.py, so only someone" in packed(project / "runs/a", tmp_path / "a.zip")
+    assert "only someone" not in packed(project / "runs/a", tmp_path / "b.zip", redact_code=True)
+    assert [name for name, content in members(tmp_path / "b.zip").items() if b"the dean" in content] == []
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    toolkit("verify", tmp_path / "b.zip", "nproc=1", cwd=elsewhere)

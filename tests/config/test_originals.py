@@ -121,3 +121,20 @@ def test_a_resume_in_another_environment_runs_the_same_code_and_config(project):
 
     (project / "mine.py").write_text(PROGRAM + "# edited\n")
     assert "held a secret (MY_API_KEY)" in refused("resume", "run", "steps=8", cwd=project, env=env)
+
+
+def test_a_secret_that_only_the_code_has_stays_out_of_the_copy(working):
+    content = b'API_KEY = "zq81x7w2k9"\nlogin("hf_%s")\nsend(api_key="other-77q2x")\n' % (b"Zx81Qw" * 6)
+    folder = record(working, content + b'tokens = load(key="train_2024", pad_token="extra_id_10")\n')
+    assert files_of(folder.source)["project/a.py"].decode().splitlines() == [
+        'API_KEY = "<secret:TOOLKIT_SECRET_API_KEY>"',
+        'login("<secret:TOOLKIT_SECRET_TEXT>")',
+        'send(api_key="<secret:TOOLKIT_SECRET_API_KEY_2>")',
+        'tokens = load(key="train_2024", pad_token="extra_id_10")',
+    ]
+    written = working.read_bytes()
+    working.write_bytes(b"import os\n" + content)
+    assert original(folder, "project/a.py", working) == written
+    working.unlink()
+    with pytest.raises(ToolkitError, match="TOOLKIT_SECRET_API_KEY"):
+        original(folder, "project/a.py", working)

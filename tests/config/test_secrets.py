@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from toolkit import ToolkitError
 from toolkit.config.compose import compose
 from toolkit.config.keys import differences
+from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.secrets.hiding import Secrets, reveal
 from toolkit.config.secrets.rules import spans_within
 
@@ -291,7 +292,7 @@ label_key = "category"
     ],
 )
 def test_a_config_file_loses_secrets_that_the_run_does_not_use(text, parse):
-    hidden = Secrets.find({}).hide_in_file(text.encode(), is_config=True).decode()
+    hidden = Secrets.find({}).hide_in_file(text.encode(), secrets_in_file).decode()
     assert "Zq7" not in hidden
     assert "9876" not in hidden
     assert "category" in hidden
@@ -305,5 +306,5 @@ def test_files_without_secrets_are_copied_as_they_are():
     bomb = "key0: &a0 [x]\n" + "".join(f"key{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
     began = time.process_time()
     for text in (yaml.safe_dump(SETTINGS), json.dumps(SETTINGS), bomb, "key: " + "[" * 2000, "<secret:A> key \udcff"):
-        assert secrets.hide_in_file(os.fsencode(text), is_config=True) == os.fsencode(text)
+        assert secrets.hide_in_file(os.fsencode(text), secrets_in_file) == os.fsencode(text)
     assert time.process_time() - began < 20

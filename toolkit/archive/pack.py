@@ -68,6 +68,11 @@ def pack(
         require_plausible_size(index, partial.stat().st_size, target)
         _scan(partial, private)
         _say_changes(folder, copy, changed, private, say)
+        if marked := scrub.code_with_secrets(copy):
+            say(
+                f"The archive lacks the secrets in {abbreviate(marked)}, so only someone who has them can run that "
+                "code. To put a harmless text in their place, pack again with --redact-code."
+            )
         sync(partial)
         partial.replace(target)
     held = (

@@ -15,6 +15,7 @@ from typing import IO
 from toolkit.archive.placeholders import HOME, NOBODY, PROJECT, USER, blocks_of
 from toolkit.config.keys import Config
 from toolkit.config.secrets import rules
+from toolkit.config.secrets.code import secrets_in_code
 from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.secrets.spellings import spellings
@@ -36,7 +37,6 @@ _EMAIL = re.compile(
     r"(?<![\w.+-])[\w.+-]{2,64}@(?!self\.)(?:[A-Za-z0-9-]+\.)+"
     r"(?:com|org|net|edu|gov|mil|info|dev|example|[a-z]{2})(?![\w(\[]|\.\w)"
 )
-_LITERAL = re.compile(r"""(?<!\w)(\w+)["']?\]? *[:=] *["']([^"'\s]{8,})["']""")
 _PROSE = re.compile(r'""".*?"""|# [^\n]*', re.DOTALL)
 _OF_TOOLKIT = re.compile(r"(^|/)toolkit/|^source/package/experiments/")
 _PRINTABLE = re.compile(rb"[ -~]{16,}")
@@ -156,8 +156,7 @@ class Private:
         for each in (*known, *general, _Known("e-mail address", "@", _EMAIL)):
             if each.text.lower() in lower:  # many times quicker than the pattern
                 yield from matches(each)
-        for start, end in _secrets_by_their_look(text):
-            yield Found(start, end, SECRET, text[start:end], NOBODY)
+        yield from (Found(*each.span, SECRET, each.value, NOBODY) for each in secrets_in_code(text))
 
 
 def _written_out(config: Config) -> Iterator[str]:
@@ -168,21 +167,6 @@ def _written_out(config: Config) -> Iterator[str]:
 
 def is_text(head: bytes) -> bool:
     return b"\0" not in head
-
-
-def _secrets_by_their_look(text: str) -> Iterator[tuple[int, int]]:
-    """A run hides only the secrets that it knows of, so its code may hold one that was typed in."""
-    offset = 0
-    for line in text.splitlines(keepends=True):
-        if len(line) < 10_000 and rules.may_hold_a_secret(line):
-            literals = [each.span(2) for each in _LITERAL.finditer(line) if rules.is_secret((each[1],), each[2])]
-            for start, end in (*rules.spans_within(line), *literals):
-                value = line[start:end]
-                # `api_key=args.key` and `password=read("x")` only say where one comes from.
-                is_written_out = re.search(r"\d", value) and not re.search(r"[(\[{<]", value)
-                if is_written_out and len(value) >= 8 and not re.fullmatch(r"\w+(\.\w{1,20})+[,)]*", value):
-                    yield offset + start, offset + end
-        offset += len(line)
 
 
 @cache

@@ -10,10 +10,12 @@ from toolkit.archive.index import CODE_FOLDER, INDEX, REQUIREMENTS
 from toolkit.archive.placeholders import NOBODY, PROJECT, PYTHON, for_reading, reseal, rewrite
 from toolkit.archive.private import Private, is_text
 from toolkit.config.hydra_job import HYDRA_JOB_FILE
+from toolkit.config.secrets.hiding import MARK
 from toolkit.record.checkpoints import KEPT_VALUES, TENSOR_DIGESTS
 from toolkit.record.fetching import fetch, is_tensors
 from toolkit.record.files import read_json, write_json
 from toolkit.record.folder import MANIFEST, RunFolder
+from toolkit.record.provenance.data import notes_of
 from toolkit.record.provenance.machine import AFFECTS_BITS
 from toolkit.record.provenance.moves import THREADS
 from toolkit.record.provenance.schema import read_provenance
@@ -67,7 +69,11 @@ def scrub(copy: RunFolder, private: Private, used_packages: Collection[str], red
     _empty_the_provenance(copy, used_packages)
     _forget_where_toolkit_lay(copy)
     _forget_the_time_zone(copy)
+    _forget_the_projects_other_files(copy)
     changed = [MANIFEST]
+    for name in code_with_secrets(copy) if redact_code else ():
+        rewrite(copy.part(name), _without_marks)
+        changed.append(name)
     for name in names_in(copy):
         path = copy.part(name)
         if name.startswith(_KNOWN_BY_HASH) or path.name == TENSOR_DIGESTS:
@@ -85,9 +91,18 @@ def scrub(copy: RunFolder, private: Private, used_packages: Collection[str], red
     return sorted(set(changed))
 
 
+def code_with_secrets(copy: RunFolder) -> list[str]:
+    """The files that have marks in place of secrets, and so run only for someone who knows those."""
+    return [f"source/{name}" for name in read_json(copy.source_index).get("redacted", {}) if Path(name).suffix in CODE]
+
+
 def needs_consent(name: str) -> bool:
     """Whether it takes --redact-code to rewrite this file. A name may be a word of the code, or of a vocabulary."""
     return not name.startswith(_KNOWN_BY_HASH) and (Path(name).suffix in CODE or name.endswith(f"/{KEPT_VALUES}.json"))
+
+
+def _without_marks(text: str) -> str:
+    return os.fsdecode(MARK.sub(lambda mark: NOBODY.encode() if mark[1] else b"<secret:", os.fsencode(text)))
 
 
 def _empty_the_manifest(copy: RunFolder, private: Private) -> None:
@@ -137,3 +152,9 @@ def _forget_the_time_zone(copy: RunFolder) -> None:
     if path.exists() and not any(b"${now:" in each.read_bytes() for each in askers):
         job = read_json(path)
         write_json(path, job | {"started": datetime.fromisoformat(job["started"]).astimezone(UTC).isoformat()})
+
+
+def _forget_the_projects_other_files(copy: RunFolder) -> None:
+    """Python lists the project's folder in every run, and the names there may be anything."""
+    if (path := notes_of(copy)).exists():
+        write_json(path, read_json(path) | {"top": None})

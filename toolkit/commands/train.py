@@ -26,6 +26,7 @@ from toolkit.config.hydra_job import HYDRA_JOB_FILE
 from toolkit.config.keys import INIT_DIGEST, INIT_KEY, Config, differences, identity
 from toolkit.config.paths import typed_place
 from toolkit.config.schema import near_misses
+from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.toolkit_keys import left_to_the_experiment
 from toolkit.errors import ToolkitError
 from toolkit.launcher.cluster import joined
@@ -233,4 +234,4 @@ def _begin_record(
         # A defaults list may reach outside the config folder; its copy must stay inside the record's.
         copy = folder.cfgs.joinpath(*(part for part in Path(name).parts if part not in ("..", "/")))
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(experiment.secrets.hide_in_file(path.read_bytes(), is_config=True))
+        copy.write_bytes(experiment.secrets.hide_in_file(path.read_bytes(), secrets_in_file))

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.secrets.rules import spans_within
 from toolkit.errors import ToolkitError, abbreviate
@@ -52,7 +53,7 @@ def _holds_a_secret(copy: Path, suffix: str, secrets: Secrets) -> bool:
         # A tensor's bytes would spell a short secret, or `pw=`, by chance.
         known = (os.fsencode(value) for value in secrets.values.values() if len(value) >= 8)
         return (
-            secrets.hide_in_file(head, is_config=suffix in CONFIG) != head
+            secrets.hide_in_file(head, secrets_in_file if suffix in CONFIG else None) != head
             or (b"\0" not in head and bool(spans_within(head.decode(errors="replace"))))
             or any(whole.find(value) >= 0 for value in known)
         )

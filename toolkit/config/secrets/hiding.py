@@ -3,15 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolkit.config.keys import Config
 from toolkit.config.secrets import rules
 from toolkit.config.secrets.rules import Place
 from toolkit.config.secrets.spellings import spellings, spelt
 from toolkit.errors import ToolkitError
+
+if TYPE_CHECKING:
+    from toolkit.config.secrets.files import Found
 
 MARK = re.compile(rb"<secret:(?::|(\w+)((?::\w+)*)>)")
 # Replacing a shorter value wherever it occurs would garble ordinary text.
@@ -84,12 +87,10 @@ class Secrets:
             return [self.hide_in_values(item) for item in value]
         return self.hide(value) if isinstance(value, str) else self._marks.get(str(value), value)
 
-    def hide_in_file(self, content: bytes, is_config: bool) -> bytes:
-        """The same bytes if they hold no secret. A config file may hold some that this run does not use."""
-        from toolkit.config.secrets.files import secrets_in_file  # its parsers would slow toolkit ls
-
+    def hide_in_file(self, content: bytes, find: "Callable[[str], list[Found]] | None") -> bytes:
+        """The same bytes if they hold no secret. `find` gives those of the file that this run does not know of."""
         text = content.decode(errors="surrogateescape")
-        found = {each.span: each for each in reversed(secrets_in_file(text))} if is_config else {}
+        found = {each.span: each for each in reversed(find(text))} if find else {}
         if not found and not self._pattern.search(text):
             return content
         pieces, done = [], 0
@@ -175,16 +176,16 @@ class Secrets:
         return known.with_values(escaped)
 
 
-def reveal(content: bytes) -> bytes:
-    """Undo `hide`, `hide_in_bytes` and `hide_in_file`, from this process's environment."""
+def reveal(content: bytes, variables: Mapping[str, str] = os.environ) -> bytes:
+    """Undo `hide`, `hide_in_bytes` and `hide_in_file`."""
 
     def value(mark: re.Match[bytes]) -> bytes:
         if mark[1] is None:
             return b"<secret:"
         name = mark[1].decode()
-        if name not in os.environ:
+        if name not in variables:
             raise ToolkitError(f"The record held the secret {name}, which is not set now. Export it.")
-        if (text := spelt(os.environ[name], mark[2].decode())) is None:
+        if (text := spelt(variables[name], mark[2].decode())) is None:
             raise ToolkitError(f"The record held the secret {name} in another form. Export it as it was.")
         return text.encode(errors="surrogateescape")
 

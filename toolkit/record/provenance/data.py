@@ -62,6 +62,10 @@ class Notes:
     remote: list[str] = field(default_factory=list)
 
 
+def notes_of(folder: RunFolder) -> Path:
+    return folder.provenance(1).with_name("inputs.json")
+
+
 class DataHashes:
     """A label is a path that counts from the project, or an absolute one, or `data.root`, or a hub's file.
 
@@ -81,15 +85,11 @@ class DataHashes:
             else:
                 self.trees[label] = files
         self._file = HashesFile(folder, self.trees, self.files)
-        self.notes = Notes(**read_json(self._notes_path)) if self._notes_path.exists() else Notes()
+        self.notes = Notes(**read_json(notes_of(folder))) if notes_of(folder).exists() else Notes()
         self._saved_notes: dict[str, object] = {}
         # The run's own files, and whether each was written after the set-up.
         self.written = written_by(folder)
         self._forget_rewritten()
-
-    @property
-    def _notes_path(self) -> Path:
-        return self._folder.provenance(1).with_name("inputs.json")
 
     def keep_expecting(self, label: str) -> None:
         """The run wrote this file from a wrong version of it, so that write must not excuse the next resume."""
@@ -206,7 +206,7 @@ class DataHashes:
     def save(self, whole: bool = True) -> None:
         """If not `whole`, new files may go into an addition to data.json."""
         if vars(self.notes) != self._saved_notes:  # the listings have a name for each file
-            write_lines(self._notes_path, vars(self.notes))
+            write_lines(notes_of(self._folder), vars(self.notes))
             self._saved_notes = {name: copy.copy(each) for name, each in vars(self.notes).items()}
         self._file.write(self.trees, self.files, whole)
 

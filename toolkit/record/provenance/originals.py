@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 
 from toolkit.config.secrets.hiding import MARK, reveal
+from toolkit.config.secrets.rules import own_name
 from toolkit.errors import ToolkitError
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
@@ -29,7 +31,7 @@ def original(folder: RunFolder, name: str, working: Path) -> bytes:
         return reveal(content)
     candidates = [working.read_bytes()] if working.is_file() else []
     with contextlib.suppress(ToolkitError):
-        candidates.append(reveal(content))
+        candidates.append(reveal(content, _still_typed_in(b"".join(candidates)) | os.environ))
     for candidate in candidates:
         if hashlib.sha256(candidate).hexdigest() == index["files"][name]:
             return candidate
@@ -37,3 +39,10 @@ def original(folder: RunFolder, name: str, working: Path) -> bytes:
         f"{working} held a secret ({', '.join(variables_in(content))}), which the record lacks, and that file has "
         f"changed or is gone. Export the secret as it was, put the file back, {_OTHERWISE}."
     )
+
+
+def _still_typed_in(working: bytes) -> dict[str, str]:
+    """So that a file with a secret may be edited while its run waits."""
+    from toolkit.config.secrets.code import secrets_in_code  # it imports YAML
+
+    return {own_name(each.place): each.value for each in secrets_in_code(working.decode(errors="surrogateescape"))}

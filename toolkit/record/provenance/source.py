@@ -36,8 +36,11 @@ class Snapshot:
 
     def add(self, name: str, written: bytes, secrets: Secrets) -> None:
         """Code goes by the hash of its author's bytes, since only those may run. A config's hash omits secrets."""
+        from toolkit.config.secrets import code, files  # their parsers would slow toolkit ls
+
         is_code = (suffix := Path(name).suffix) in CODE
-        self.contents[name] = secrets.hide_in_file(written, is_config=not is_code or suffix == ".sh")
+        find = code.secrets_in_code if is_code and suffix != ".sh" else files.secrets_in_file
+        self.contents[name] = secrets.hide_in_file(written, find)
         if self.contents[name] != written:
             self.redacted[name] = _sha256(written if is_code else self.contents[name])
 
