@@ -1,6 +1,7 @@
 """What a run costs beside its steps: starting, pausing for a checkpoint, the quick commands, and growing."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -64,7 +65,7 @@ def pauses(run):
     model = torch.nn.Sequential(*(torch.nn.Linear(2000, 2000) for _ in range(25)))
     learner = run.learner("model", model, lambda parameters: torch.optim.Adam(parameters, fused=True))
     ours, theirs, ended = [], [], None
-    for step in run.steps(12):
+    for step in run.steps(5):
         if step == 1:
             learner.update(lambda model, batch: model(batch).sum(), [torch.randn(1, 2000)])
         elif step % 2:
@@ -84,16 +85,15 @@ def pauses(run):
 def checkpoint_pause(scratch):
     import toolkit
 
-    ours, theirs = toolkit.launch(
-        pauses, {"nproc": 1, "run_dir": f"{scratch}/pauses", "console": "file", "checkpoint": {"every": 2, "keep": 1}}
-    )
-    yield (
-        "Pause for the first checkpoint of 100M parameters with Adam, against torch.save",
-        ours[0],
-        theirs[0],
-        ours[0] / theirs[0],
-    )
-    yield "The same for a later checkpoint", *median_ratio(len(ours) - 1, ours.pop, theirs.pop)
+    config = {"nproc": 1, "console": "file", "checkpoint": {"every": 2, "keep": 1}}
+    pairs = []
+    for _ in range(5):
+        pairs.append(toolkit.launch(pauses, config | {"run_dir": f"{scratch}/pauses"}))
+        shutil.rmtree(f"{scratch}/pauses")
+    names = "Pause for the first checkpoint of 100M parameters with Adam, against torch.save", "The same for the next"
+    for number, name in enumerate(names):
+        ours, theirs = ([each[side][number] for each in pairs] for side in range(2))
+        yield name, *median_ratio(len(pairs), ours.pop, theirs.pop)
 
 
 def quick_commands(scratch):
