@@ -26,6 +26,9 @@ UV := build/uv/bin/uv
 # By default xdist would leave the files with the fewest tests for last, and those are the slowest.
 WORKERS := -n auto --maxprocesses 8 --no-loadscope-reorder
 
+# The site has these in their own places, so that one link serves it and the plain Markdown.
+PAGES = $(wildcard *.md docs/*.md docs/*/*.md toolkit/experiments/*/*.md toolkit/experiments/*/*.png)
+
 WITH_S3 := $(if $(S3_PID),,$(wildcard ../shared/tools/with-s3))
 
 quote = '$(subst ','\'',$(1))'
@@ -51,7 +54,7 @@ endif
 endif
 endif
 
-.PHONY: help setup train test test-all test-gpu wheels chaos bench lint build image shell lock
+.PHONY: help setup train test test-all test-gpu wheels chaos bench lint docs build image shell lock
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
@@ -122,6 +125,11 @@ lint: $(READY) ## Check style, types and the layers' imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY) ## Write the reference from the code, and build the manual's site in build/site
+	$(BIN)/python docs/site/reference.py
+	@rm -rf build/pages && mkdir -p build/pages && cp --parents $(PAGES) build/pages && cp docs/site/mkdocs.yml build
+	$(BIN)/zensical build --clean --strict --config-file build/mkdocs.yml
 
 build: ## Build the image: make build [FLAVOR=cpu] [BASE_IMAGE=...] [DOCKER_BUILD_ARGS=...]
 	@sh docker/require-engine.sh

@@ -1,4 +1,4 @@
-# docker compose up trainer. docs/container.md explains the variables.
+# docker compose up trainer. docs/guides/container.md explains the variables.
 
 x-environment: &environment
   FLAVOR: ${FLAVOR:-cuda}

@@ -1,4 +1,4 @@
-# Pre-train a transformer on multi-turn dialogue. docs/experiments.md explains each key.
+# Pre-train a transformer on multi-turn dialogue. toolkit/experiments/dialog_lm/README.md explains each key.
 defaults:
   - size: cpu
   - dialog_lm: ${size}
@@ -6,7 +6,7 @@ defaults:
 
 entry: toolkit.experiments.dialog_lm.main
 
-compile: false  # true trains with torch.compile; see docs/gpu.md
+compile: false  # true trains with torch.compile; see docs/guides/gpus.md
 
 steps: null  # null trains for `epochs`
 

@@ -1,4 +1,4 @@
-# A mip-NeRF of a moving scene. docs/experiments.md explains each key.
+# A mip-NeRF of a moving scene. toolkit/experiments/mipnerf_dyn/README.md explains each key.
 defaults:
   - size: cpu
   - mipnerf_dyn: ${size}
@@ -6,7 +6,7 @@ defaults:
 
 entry: toolkit.experiments.mipnerf_dyn.main
 
-compile: false  # true trains with torch.compile; see docs/gpu.md
+compile: false  # true trains with torch.compile; see docs/guides/gpus.md
 
 data:
   root: null  # a NeRF-synthetic, D-NeRF, instant-ngp or nerfstudio folder; null generates a scene

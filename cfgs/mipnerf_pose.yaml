@@ -1,4 +1,4 @@
-# A mip-NeRF driven by a skeleton's pose. docs/experiments.md explains each key.
+# A mip-NeRF driven by a skeleton's pose. toolkit/experiments/mipnerf_pose/README.md explains each key.
 defaults:
   - size: cpu
   - mipnerf_pose: ${size}
@@ -6,7 +6,7 @@ defaults:
 
 entry: toolkit.experiments.mipnerf_pose.main
 
-compile: false  # true trains with torch.compile; see docs/gpu.md
+compile: false  # true trains with torch.compile; see docs/guides/gpus.md
 
 pos_enc: snarf  # snarf, narf or blind
 

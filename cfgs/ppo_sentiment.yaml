@@ -1,4 +1,4 @@
-# Tune a language model toward a classifier's reward. docs/experiments.md explains each key.
+# Tune a language model toward a classifier's reward. toolkit/experiments/ppo_sentiment/README.md explains each key.
 defaults:
   - size: cpu
   - ppo_sentiment: ${size}
@@ -7,7 +7,7 @@ defaults:
 
 entry: toolkit.experiments.ppo_sentiment.main
 
-compile: false  # true trains with torch.compile; see docs/gpu.md
+compile: false  # true trains with torch.compile; see docs/guides/gpus.md
 
 data:
   root: null  # a .txt, .tsv or .csv file of sentences, or a folder of them; null uses the built-in prompts

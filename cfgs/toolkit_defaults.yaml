@@ -1,4 +1,4 @@
-# Every experiment starts from these keys. docs/config.md explains each.
+# Every experiment starts from these keys. docs/reference/config.md explains each.
 entry: ???
 seed: 0
 device: auto

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class ToolkitError(Exception):
-    """Bad input or a refused request. The message gives the value, the rule and the next step."""
+    """Bad input or a refused request. Its message is shown once, without a traceback. Your code may raise it too."""
 
     exit_code = 2
     # The same request may well succeed later.

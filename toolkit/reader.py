@@ -18,7 +18,7 @@ class RunRecord(Summary):
     """A run as it stood when it was opened. `metrics` and `weights` read the folder anew at each call."""
 
     def weights(self, name: str = "model", checkpoint: str | int = "best") -> dict[str, Any]:
-        """The `state_dict` of a learner's model or a tracked module, on the CPU.
+        """The whole `state_dict` of a learner's model or a tracked module, on the CPU and checked for damage.
 
         `checkpoint` is "best" (the last, if no step logged the metric), "last" or a step.
         """
@@ -29,7 +29,7 @@ class RunRecord(Summary):
 
 
 def open_run(run: str | os.PathLike[str]) -> RunRecord:
-    """`run` is a run folder, an archive, a URL, the start of the id of a run under ./runs, or "latest"."""
+    """Read a run from its folder, archive or URL, or under ./runs by the start of its id or as "latest"."""
     return _open(find_run(_as_text(run, "open_run", "a run folder, the start of a run's id, or 'latest'")))
 
 

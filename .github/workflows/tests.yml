@@ -34,4 +34,5 @@ jobs:
       - name: Require torch's CUDA build, without which tests/kernels/test_cuda_build.py is skipped
         run: .venv/bin/python -c "import torch; assert torch.backends.cuda.is_built()"
       - run: make lint
+      - run: make docs
       - run: make test

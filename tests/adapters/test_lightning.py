@@ -109,7 +109,7 @@ def test_all_that_cannot_be_honoured_is_named_before_the_first_step(programs):
 
 @pytest.mark.long
 def test_the_manuals_example_learns(tmp_path):
-    (tmp_path / "digits.py").write_text(code_block("docs/lightning.md", "class Points"))
+    (tmp_path / "digits.py").write_text(code_block("docs/guides/lightning.md", "class Points"))
     (tmp_path / "digits.yaml").write_text("entry: digits.main\nrun_dir: run\nnproc: 2\ntensorboard: false\n")
     output = toolkit("train", "digits.yaml", cwd=tmp_path, preload=PRELOAD).output
     assert output.count("A step takes 64 samples") == 1

@@ -83,7 +83,7 @@ def test_what_would_give_another_result_than_the_trainer_is_named(programs, case
 
 @pytest.mark.long
 def test_the_manuals_example_learns(tmp_path):
-    (tmp_path / "counting.py").write_text(code_block("docs/transformers.md", "rows = "))
+    (tmp_path / "counting.py").write_text(code_block("docs/guides/transformers.md", "rows = "))
     (tmp_path / "counting.yaml").write_text("entry: counting.main\nrun_dir: run\nnproc: 2\ntensorboard: false\n")
     output = toolkit("train", "counting.yaml", cwd=tmp_path, preload=PRELOAD).output
     assert output.count("A step takes 16 samples") == 1

@@ -6,7 +6,7 @@ import pytest
 
 from harness import long, rows, show, toolkit
 
-# The largest gap in any weight after 20 steps, as docs/backends.md states it.
+# The largest gap in any weight after 20 steps, as docs/guides/shard.md states it.
 TOLERANCE = 1e-5
 PARAMETERS = 21_049
 # As Hugging Face's guide to its Trainer lays such a file out.

@@ -202,6 +202,6 @@ assert engine.global_steps == 1
 
 @pytest.mark.long
 def test_the_documented_accelerate_script_runs(tmp_path):
-    script = f"SCRIPT = {code_block('docs/deepspeed.md', 'DeepSpeedPlugin')!r}\n{AROUND_THE_DOCUMENTED_SCRIPT}"
+    script = f"SCRIPT = {code_block('docs/guides/shard.md', 'DeepSpeedPlugin')!r}\n{AROUND_THE_DOCUMENTED_SCRIPT}"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -215,7 +215,7 @@ def ratio_of(row):
 
 
 def table_row(*cells):
-    """As docs/performance.md has it."""
+    """In Markdown."""
     return f"| {' | '.join(map(str, cells))} |"
 
 

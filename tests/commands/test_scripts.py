@@ -58,10 +58,10 @@ def launched(script, *arguments, cwd):
 
 @pytest.mark.long
 def test_both_versions_of_the_documented_port_run_and_learn(tmp_path):
-    (tmp_path / "before.py").write_text(code_block("docs/porting.md", "DistributedDataParallel("))
+    (tmp_path / "before.py").write_text(code_block("docs/guides/script.md", "DistributedDataParallel("))
     (tmp_path / "my scripts").mkdir()
     (tmp_path / "my scripts" / "after.py").write_text(
-        code_block("docs/porting.md", "import argparse\n\nimport toolkit")
+        code_block("docs/guides/script.md", "import argparse\n\nimport toolkit")
     )
     done = toolkit("run", "--run-dir", "before", "--nproc", "2", "--", sys.executable, "before.py", cwd=tmp_path)
     assert "The script set torch.backends.cudnn.benchmark = True" in done.stdout

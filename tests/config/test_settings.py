@@ -18,7 +18,7 @@ from toolkit.config.settings import read_settings
 
 from harness import ROOT, code_block, rows, toolkit
 
-PAGE = "docs/settings.md"
+PAGE = "docs/guides/config.md"
 
 
 class Colour(enum.Enum):

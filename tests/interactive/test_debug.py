@@ -205,7 +205,7 @@ def test_without_an_overlay_and_without_any_sandbox(finished):
 
 @pytest.mark.long
 def test_a_step_of_a_later_loop(tmp_path):
-    (tmp_path / "folds.py").write_text(code_block("docs/loops.md", "for fold in range(3)"))
+    (tmp_path / "folds.py").write_text(code_block("docs/guides/recipes.md", "for fold in range(3)"))
     (tmp_path / "folds.yaml").write_text("entry: folds.main")
     toolkit("train", "folds.yaml", "run_dir=run", "nproc=2", cwd=tmp_path)
     output = debug(tmp_path, "--step", 9, typed="p ('at', fold, step, len(scores))\ncontinue\n").output

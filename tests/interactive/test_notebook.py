@@ -54,7 +54,7 @@ def notebook(folder):
 
 
 def manuals_cells():
-    return [code_block("docs/interactive.md", each) for each in ("class Net(", "def main(run)", "toolkit.launch(")]
+    return [code_block("docs/guides/notebook.md", each) for each in ("class Net(", "def main(run)", "toolkit.launch(")]
 
 
 def test_a_notebook_trains_on_two_ranks_and_its_run_verifies_without_it(tmp_path):

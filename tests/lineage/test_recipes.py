@@ -13,9 +13,9 @@ from harness import code_block, rows, show, toolkit
 
 
 def test_pre_train_then_fine_tune(tmp_path):
-    (tmp_path / "transfer.py").write_text(code_block("docs/fine-tuning.md", "def denoise"))
-    (tmp_path / "transfer.yaml").write_text(code_block("docs/fine-tuning.md", "transfer.main", "yaml"))
-    _, tuning = lines = [shlex.split(line)[1:] for line in command_lines(PAGES["fine-tuning"].read_text())]
+    (tmp_path / "transfer.py").write_text(code_block("docs/guides/fine-tune.md", "def denoise"))
+    (tmp_path / "transfer.yaml").write_text(code_block("docs/guides/fine-tune.md", "transfer.main", "yaml"))
+    _, tuning = lines = [shlex.split(line)[1:] for line in command_lines(PAGES["guides/fine-tune"].read_text())]
     for words in lines:
         said = toolkit(*words, cwd=tmp_path).output
     assert "init_from loaded 4 of the 6 tensors" in said
@@ -26,7 +26,9 @@ def test_pre_train_then_fine_tune(tmp_path):
 
 @pytest.mark.long
 def test_optuna(tmp_path):
-    (tmp_path / "tune.py").write_text(code_block("docs/search.md", "import optuna").replace("n_trials=8", "n_trials=3"))
+    (tmp_path / "tune.py").write_text(
+        code_block("docs/guides/search.md", "import optuna").replace("n_trials=8", "n_trials=3")
+    )
     done = subprocess.run([sys.executable, "tune.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     runs = find_runs(tmp_path / "runs")

@@ -12,8 +12,8 @@ class Loops:
     def __init__(self, folder):
         self.folder = shutil.copytree(Path(__file__).with_name("project"), folder / "project")
 
-    def recipe(self, containing, page="docs/loops.md"):
-        (self.folder / "recipe.py").write_text(code_block(page, containing))
+    def recipe(self, containing):
+        (self.folder / "recipe.py").write_text(code_block("docs/guides/recipes.md", containing))
         return "recipe.main"
 
     def toolkit(self, *arguments, **options):

@@ -7,6 +7,6 @@ from harness import rows
 
 @pytest.mark.long
 def test_the_manuals_rnn_learns_to_one_digest(loops):
-    run = loops.through_kills(loops.recipe("nn.GRU", "docs/recipes.md"), [8])
+    run = loops.through_kills(loops.recipe("nn.GRU"), [8])
     assert rows(run)[-1]["loss"] < 0.5 * rows(run)[0]["loss"]
     assert "Verified" in loops.toolkit("verify", run).output

@@ -12,8 +12,8 @@ Each page with such lines has a file of its name in pages/, which lists every li
 
 A page's lines run in their order, in one copy of tests/project. Above `[lines]`, `replace` applies to every line, and
 `files = { "a.py" = "text in its block" }` writes code blocks to files, from `files_from` if that names another page.
-`before` is a shell script, in which $ROOT is the repository and $PORT a free port. A synopsis's `[OPTION ...]` is left
-out, and the built-in experiments are trained at a tiny size.
+`before` is a shell script, in which $ROOT is the repository and $PORT a free port. The built-in experiments are trained
+at a tiny size. fragments.py explains the table `[code]`.
 """
 
 import os
@@ -30,7 +30,11 @@ from experiments import tiny
 
 from harness import ROOT, code_block, toolkit, wait_until
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = (
+    {name: ROOT / f"{name}.md" for name in ("README", "CHANGELOG")}
+    | {str(page.relative_to(ROOT / "docs").with_suffix("")): page for page in sorted(ROOT.glob("docs/**/*.md"))}
+    | {f"experiments/{page.parent.name}": page for page in sorted(ROOT.glob("toolkit/experiments/*/README.md"))}
+)
 PLANS = Path(__file__).with_name("pages")
 _LANGUAGES = {".py": "python", ".yaml": "yaml", ".json": "json", "": "dockerfile"}
 _PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -65,6 +69,11 @@ def plan_of(name):
     return plan | {"lines": {line: Entry(**entry) for line, entry in plan.get("lines", {}).items()}}
 
 
+def exists(test):
+    file, _, function = test.partition("::")
+    return f"def {function}(" in (ROOT / file).read_text()
+
+
 def pages_that_need(tool):
     return [name for name in PAGES if any(entry.runs_with(tool) for entry in plan_of(name)["lines"].values())]
 
@@ -78,7 +87,7 @@ def follow(name, tool, project, once):
         if not (entry := plan["lines"][line]).runs_with(tool):
             continue
         _in_a_shell(entry.before, project)
-        command = re.sub(r" \[[A-Z][^]]*\]", "", line)
+        command = line
         for old, new in (plan.get("replace", {}) | entry.replace).items():
             command = re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", new, command)
         command, preload = _made_tiny(command, once)

@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from manual.lines import PAGES, PLANS, command_lines, follow, pages_that_need, plan_of
-
-from harness import ROOT
+from manual.lines import PAGES, PLANS, command_lines, exists, follow, pages_that_need, plan_of
 
 
-@pytest.mark.parametrize("name", sorted({*PAGES, *(path.stem for path in PLANS.iterdir())}))
+@pytest.mark.parametrize(
+    "name", sorted({*PAGES, *(str(path.relative_to(PLANS))[:-5] for path in PLANS.rglob("*.toml"))})
+)
 def test_each_line_of_a_page_has_an_entry_and_each_entry_a_line(name):
     shown, listed = list(command_lines(PAGES[name].read_text())), plan_of(name)["lines"]
     missing = "".join(f"\n{json.dumps(line)} = {{}}" for line in shown if line not in listed)
@@ -16,9 +16,7 @@ def test_each_line_of_a_page_has_an_entry_and_each_entry_a_line(name):
     assert [line for line in listed if line not in shown] == []
     for entry in listed.values():
         assert entry.needs in (None, "slurm", "docker", "s3")
-        if entry.test:
-            file, _, function = entry.test.partition("::")
-            assert f"def {function}(" in (ROOT / file).read_text()
+        assert not entry.test or exists(entry.test)
 
 
 def test_lines_are_read_as_a_shell_reads_them():

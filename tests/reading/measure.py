@@ -1,4 +1,4 @@
-"""The timings of docs/comparing.md: `PYTHONPATH=tests python tests/reading/measure.py RUN EMPTY_FOLDER`."""
+"""The timings of a long run: `PYTHONPATH=tests python tests/reading/measure.py RUN EMPTY_FOLDER`."""
 
 import resource
 import subprocess

@@ -162,7 +162,7 @@ def test_the_manual_s_example_loads_the_best_run(copy):
     specification = importlib.util.spec_from_file_location("tricky", ROOT / "tests" / "project" / "tricky.py")
     specification.loader.exec_module(tricky := importlib.util.module_from_spec(specification))
     names = {"model": tricky.Net(0, 1)}
-    exec(code_block("docs/comparing.md", "find_runs("), names)
+    exec(code_block("docs/guides/compare.md", "find_runs("), names)
     stored = copy / "checkpoints" / "step-00000080" / "model.safetensors"
     assert_equal_tensors(dict(names["model"].state_dict()), safetensors.torch.load_file(stored))
 

@@ -1,4 +1,4 @@
-"""`run.load_best`, and the recipe of docs/fine-tuning.md."""
+"""`run.load_best`, and the recipe of docs/guides/fine-tune.md."""
 
 import random
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from toolkit import open_run
 
 from harness import code_block, rows, show, toolkit
 
-PAGE = "docs/fine-tuning.md"
+PAGE = "docs/guides/fine-tune.md"
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "slept"]
 STOPS_EARLY = """
 import torch

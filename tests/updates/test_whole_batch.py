@@ -35,7 +35,7 @@ def test_the_gradient_is_right_under_ddp_too(programs):
 @pytest.mark.long
 @pytest.mark.parametrize("marker", ["combine=contrast", "def optimizers"])
 def test_the_manuals_recipes_learn(tmp_path, marker):
-    (tmp_path / "recipe.py").write_text(code_block("docs/recipes.md", marker))
+    (tmp_path / "recipe.py").write_text(code_block("docs/guides/recipes.md", marker))
     (tmp_path / "recipe.yaml").write_text("entry: recipe.main\ntensorboard: false\nrun_dir: run\n")
     toolkit("train", "recipe.yaml", cwd=tmp_path)
     first, *_, last = rows(tmp_path / "run")

@@ -8,7 +8,11 @@ from toolkit.cli.arguments import Commands, add_command
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "doctor", _doctor, "check that this machine can train")
+    more = (
+        "It looks at the driver, the GPUs, shared memory, InfiniBand, the disk, Docker and the libraries, and trains "
+        "briefly on real ranks. It exits with 1 if a check fails. A note is about something that runs can do without."
+    )
+    parser = add_command(commands, "doctor", _doctor, "check that this machine can train", more)
     parser.add_argument("--require-gpu", action="store_true", help="fail unless torch can use a GPU")
     parser.add_argument("--json", action="store_true", help="print one JSON list")
 

@@ -8,17 +8,28 @@ from collections.abc import Sequence
 
 import toolkit
 from toolkit.cli import doctor, packing, proof, records, submit, tracking, training
+from toolkit.cli.arguments import Commands
 from toolkit.cli.terminal import plain_output
 from toolkit.errors import ToolkitError
 
+_EXIT_CODES = (
+    "A command exits with 0 if it finished, 1 if it failed or found a difference, 2 if it was refused, and 75 if the "
+    "run was interrupted and can be resumed."
+)
 
-@plain_output()
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="toolkit", description=toolkit.__doc__)
+
+def make_parser() -> tuple[argparse.ArgumentParser, Commands]:
+    parser = argparse.ArgumentParser(prog="toolkit", description=toolkit.__doc__, epilog=_EXIT_CODES)
     parser.add_argument("--version", action="version", version=f"toolkit {toolkit.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for group in (training, proof, packing, submit, records, tracking, doctor):
         group.add_commands(commands)
+    return parser, commands
+
+
+@plain_output()
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser, commands = make_parser()
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words and words[0].startswith(("--local_rank=", "--local-rank=")):  # the DeepSpeed launcher puts it first
         del words[0]

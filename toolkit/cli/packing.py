@@ -16,7 +16,11 @@ def add_commands(commands: Commands) -> None:
         "-o", "--output", type=typed_path, metavar="FILE", help="a .zip or .tar.gz file (default: ID.zip)"
     )
     parser.add_argument(
-        "--checkpoint", action="append", default=[], metavar="WHICH", help="best (the default), last, all or a step"
+        "--checkpoint",
+        action="append",
+        default=[],
+        metavar="WHICH",
+        help="best (the default), all or a step; the last is always packed",
     )
     parser.add_argument("--redact-code", action="store_true", help="replace names in your code and kept values too")
     parser.add_argument("--keep", action="append", default=[], metavar="TEXT", help="a name or address that may stay")

@@ -20,8 +20,9 @@ _say = partial(print, flush=True)
 
 
 def add_commands(commands: Commands) -> None:
-    verify = add_command(commands, "verify", _verify, "check a run's files and replay a short window of it")
-    reproduce = add_command(commands, "reproduce", _replay, "rerun a whole run from its record, comparing each step")
+    more = "You may override operational keys and data.root."
+    verify = add_command(commands, "verify", _verify, "check a run's files and replay a short window of it", more)
+    reproduce = add_command(commands, "reproduce", _replay, "rerun a whole run, comparing each step", more)
     for parser in (verify, reproduce):
         add_run(parser)
         add_overrides(parser)
@@ -34,7 +35,7 @@ def add_commands(commands: Commands) -> None:
             action="append",
             default=[],
             metavar="PATTERN",
-            help="logged values, or a script's files and their entries, to pass over",
+            help="logged values, or a script's files and their entries, that may differ",
         )
     verify.add_argument(
         "--from",
@@ -60,14 +61,16 @@ def add_commands(commands: Commands) -> None:
     )
     reproduce.add_argument("--rebuild", action="store_true", help="rerun in a new environment with the run's packages")
 
-    parser = add_command(commands, "run", _run, "record and seed an unmodified script")
+    parser = add_command(commands, "run", _run, "record and seed an unmodified script", "Its exit code is passed on.")
     parser.usage = "toolkit run [--run-dir DIR] [--seed N] [--nproc N] [--source-limit-mb MB] -- COMMAND ..."
     parser.add_argument(
         "--run-dir", type=typed_place, metavar="DIR", help="the record's folder (default: under ./runs)"
     )
-    parser.add_argument("--seed", type=int, default=0, metavar="N")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="the seed (default: 0)")
     parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks, with torchrun's variables")
-    parser.add_argument("--source-limit-mb", type=float, default=50, metavar="MB", help="the most source to copy")
+    parser.add_argument(
+        "--source-limit-mb", type=float, default=50, metavar="MB", help="the most source to copy (default: 50)"
+    )
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 

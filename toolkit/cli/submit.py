@@ -19,9 +19,13 @@ def add_commands(commands: Commands) -> None:
     for name in _SBATCH_OPTIONS:
         parser.add_argument(f"--{name}", dest=name, metavar="VALUE", help="as for sbatch")
     parser.add_argument("--sbatch", action="append", default=[], metavar="NAME=VALUE", help="any other sbatch option")
-    parser.add_argument("--grace", type=int, default=120, metavar="SECONDS", help="time to save before the limit")
+    parser.add_argument(
+        "--grace", type=int, default=120, metavar="SECONDS", help="time to save before the limit (default: 120)"
+    )
     parser.add_argument("--image", help="run in this image")
-    parser.add_argument("--runtime", choices=["pyxis", "apptainer"], default="pyxis", help="what runs the image")
+    parser.add_argument(
+        "--runtime", choices=["pyxis", "apptainer"], default="pyxis", help="what runs the image (default: pyxis)"
+    )
     parser.add_argument(
         "--print", action="store_true", help="prepare the run and print its batch script; submit nothing"
     )

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "train", _train, "train an experiment")
+    more = "If run_dir already holds the same experiment, that run is resumed."
+    parser = add_command(commands, "train", _train, "train an experiment", more)
     add_experiment(parser)
     parser.add_argument(
         "--debug", action="store_true", help="run 3 steps in one process and a new folder; breakpoint() works"
@@ -24,14 +25,19 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="train N of a sweep's runs side by side")
     parser.add_argument("--image", help="train this folder's project in that Docker image")
 
-    parser = add_command(commands, "resume", _resume, "go on from a run's newest sound checkpoint")
+    more = "You may change operational keys, such as nproc, and raise steps or epochs."
+    parser = add_command(commands, "resume", _resume, "go on from a run's newest sound checkpoint", more)
     add_run(parser)
     add_overrides(parser)
     parser.add_argument(
-        "--allow-changes", action="store_true", help="accept other config, data, libraries or hardware (recorded)"
+        "--allow-changes",
+        action="store_true",
+        help="accept other config, data, libraries or hardware, and give up the guarantee",
     )
     parser.add_argument(
-        "--edited-source", action="store_true", help="run the working files, not the record's copy (recorded)"
+        "--edited-source",
+        action="store_true",
+        help="run the working files, not the record's copy, and give up the guarantee",
     )
     parser.add_argument(
         "--debug", action="store_true", help="go on in one process, where breakpoint() works, and change nothing"
@@ -47,8 +53,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--step", default="last", metavar="N", help="a checkpoint's step, best, or last (default)")
     parser.add_argument("--edited-source", action="store_true", help="run the working files, not the record's copy")
 
+    more = "It runs the code after the loop, with any overrides, and writes to a new folder in the run's output/."
     for name, job in (("eval", "evaluate a checkpoint"), ("predict", "write a checkpoint's predictions")):
-        parser = add_command(commands, name, _evaluate, job)
+        parser = add_command(commands, name, _evaluate, job, more)
         add_run(parser)
         add_overrides(parser)
         parser.add_argument("--checkpoint", default="best", metavar="WHICH", help="best (default), last, or a step")

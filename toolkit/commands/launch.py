@@ -52,10 +52,10 @@ _place_freed = threading.Condition()
 def launch(main: Callable[["Run"], Any], config: Any = None, *, jobs: int = 1) -> Any:
     """Run `main(run)` on ranks that this starts, or on those of torchrun or srun, and return rank 0's result.
 
-    `config` is a dict, an argparse namespace, a dataclass or Hydra's config. The result is kept in the record, so
-    it must be made of numbers, text, lists and dicts. A failure raises ToolkitError; an interruption exits.
-    In a notebook, `main` may come from a cell, and an interruption raises KeyboardInterrupt.
-    Where `jobs` threads launch runs side by side, each run gets its own share of the GPUs and cores.
+    `config` is a dict, an argparse namespace, a dataclass or Hydra's config, and toolkit's keys in it take effect. The
+    result comes back as JSON would give it, so tensors and tuples are lists. A failure raises `ToolkitError`. An
+    interruption exits with 75, or in a notebook raises `KeyboardInterrupt`. Where `jobs` threads launch runs side by
+    side, each run gets its share of the GPUs and cores.
     """
     if IN_RANK in os.environ or IMPORTING_ENTRY in os.environ:
         raise ToolkitError("Each rank imports your script. Put its toolkit.launch under: if __name__ == '__main__':")

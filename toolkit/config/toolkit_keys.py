@@ -81,68 +81,107 @@ WandbName = Annotated[
 @dataclass(frozen=True)
 class DeterminismKeys:
     kernels: bool = True
+    """Whether torch must use deterministic kernels. With false the run is `recorded`."""
     tf32: bool = False
+    """Lets NVIDIA GPUs multiply float32 matrices faster, with 10 bits of mantissa. The guarantee stays."""
     cudnn_benchmark: bool = False
+    """Lets cuDNN choose kernels by timing them. With true the run is `recorded`."""
 
 
 @dataclass(frozen=True)
 class DeepSpeedKeys:
     stage: Annotated[int, Limits(ge=0, le=3)] | None = None
-    # A file's name is replaced by its content when the config is composed.
+    """ZeRO's stage. Null means that of `deepspeed.config`, or else 1."""
     config: dict[str, Any] | Text | None = None
+    """A JSON file, a section, or one of `zero0` to `zero3`, `zero2_offload` and `zero3_offload`."""
 
 
 @dataclass(frozen=True)
 class CheckpointKeys:
     every: Whole | None = 1000
+    """Save after this many steps. Null turns that off. The last step is always saved."""
     minutes: Positive | Literal["auto"] | None = "auto"
+    """Save after this many minutes, or null. `auto` means 15, with interim saves about once a minute."""
     keep: Count | Literal["all"] = 3
+    """How many of the newest to keep, or `all`. The best one is kept too, and interim ones do not count."""
     keep_every: Annotated[Count | None, Since(2)] = None
+    """Save at each multiple of this many steps, and keep those for good."""
     best_metric: Text | None = "val/loss"
+    """A step that improves this metric is the best checkpoint. If none logs it, the last one is."""
     best_mode: Literal["min", "max"] = "min"
+    """`min` or `max`."""
 
 
 @dataclass(frozen=True)
 class WandbKeys:
     mode: WandbMode = "disabled"
+    """`disabled`, `offline` or `online`. `WANDB_MODE` is ignored."""
     project: WandbName = None
+    """Null means `WANDB_PROJECT`, or else the name of the working folder."""
     entity: WandbName = None
+    """Null means `WANDB_ENTITY`, or else the account's default."""
     tags: Tags = field(default_factory=list)
+    """More labels, which are added to `tags`."""
     wait: Positive = 60
+    """How many seconds a finished run waits while W&B shows no progress."""
 
 
 @dataclass(frozen=True)
 class ToolkitKeys:
-    # Empty for a recorded script.
+    """Each key's docstring is its entry in the manual."""
+
     entry: Entry = ""
+    """Your function: `module.function`, from the working folder, or `path/script.py:function`."""
     seed: Whole = 0
-    # It can change a result, but `auto` says nothing: the record compares the hardware itself.
+    """The seed of all random numbers."""
     device: Operational[Literal["auto", "cpu", "cuda"]] = "auto"
+    """`cpu`, `cuda`, or `auto` for a GPU if there is one. A resume compares the hardware itself."""
     backend: Literal["exact", "fsdp", "ddp", "deepspeed"] = "exact"
+    """How ranks share the training: `exact`, `fsdp`, `ddp` or `deepspeed`."""
     precision: Precision = "fp32"
+    """`fp32`, `fp64`, `bf16` or `fp16`."""
     arithmetic: Annotated[Literal["native", "portable"], Since(3)] = "native"
+    """`native`, or `portable` for the same bits on any processor."""
     determinism: DeterminismKeys = field(default_factory=DeterminismKeys)
     threads: Annotated[int, Limits(ge=1, le=1024)] = 1
+    """Each rank's threads. A native run's bits depend on them, so scale up with `nproc` instead."""
     deepspeed: DeepSpeedKeys = field(default_factory=DeepSpeedKeys)
     per_rank: Annotated[VariableNames, Since(3)] = field(default_factory=list)
+    """Names of variables that may hold one rank's share. The run is then `repeatable`."""
     # These three are absent unless used. The first takes any type, since many experiments have one of their own.
     init_from: Annotated[Any, Since(2)] = None
+    """A run whose weights to start from, with `@STEP`, `@best` (the default) or `@last`."""
     init_digest: Annotated[Text | None, Since(2)] = None
+    """toolkit writes the digest of that checkpoint here."""
     branch_digest: Annotated[Text | None, Since(2)] = None
+    """toolkit writes the digest of the checkpoint that a branch starts from here."""
     nproc: Operational[Annotated[int, Limits(ge=1, le=MOST_RANKS)] | Literal["auto"]] = "auto"
+    """The number of ranks. `auto` is one for each GPU, or for each core up to 8 and the config's micro-batches."""
     share_gpus: Operational[bool] = False
+    """Lets several ranks use one GPU."""
     workers: Operational[Annotated[int, Limits(ge=0, le=256)]] = 0
+    """Each rank's dataloader workers."""
     prefetch: Operational[Count] = 2
+    """How many batches they load ahead."""
     fsdp_blocks: Operational[Annotated[ClassNames, Since(2)]] = None
+    """The classes of the modules that `backend=fsdp` gathers one at a time. Null finds them."""
     timeout: Operational[Positive | None] = 1800
+    """The run fails if no rank makes progress for this many seconds."""
     max_minutes: Operational[Annotated[Positive | None, Since(3)]] = None
+    """After this long, all ranks save and stop, and the command exits with 75."""
     max_restarts: Operational[Whole] = 0
+    """How often the run resumes by itself after a rank has died."""
     run_dir: Operational[Text | None] = None
+    """The run's folder, or its URL in an object store. Null means `runs/NAME-DATE-TIME-ID`."""
     console: Operational[Literal["auto", "bar", "plain", "file"]] = "auto"
+    """`bar`, `plain`, or `file` for errors alone. `auto` is `bar` on a terminal."""
     source_limit_mb: Operational[Positive] = 50
+    """The most source code that a run copies."""
     checkpoint: Operational[CheckpointKeys] = field(default_factory=CheckpointKeys)
     tags: Operational[Tags] = field(default_factory=list)
+    """Labels for `toolkit ls --tag`, the report and W&B."""
     tensorboard: Operational[bool] = True
+    """Whether to write TensorBoard's events to `summaries/`."""
     wandb: Operational[WandbKeys] = field(default_factory=WandbKeys)
 
     @property

@@ -40,18 +40,26 @@ T = TypeVar("T")
 
 
 class Run:
-    """One experiment, as one rank sees it. Every rank runs the same code and must make the same calls."""
+    """The argument of your function. Every rank runs that function, and must make the same calls in the same order."""
 
     config: DictConfig
+    """The resolved config. It is read-only, and slow to read, so take values out of it before the loop."""
     _config: RunConfig
 
     def __init__(self, context: Context, state: RunState) -> None:
         job, world = context.job, context.world
         self.dir = Path(job.run_dir)
+        """The run's folder."""
         self.output_dir = Path(job.output_dir)
-        self.mode, self.debug = job.mode, job.debug
+        """The place for your own files: `output/`, or a new folder in it under `eval` and `predict`."""
+        self.mode = job.mode
+        """`train`, `eval` or `predict`."""
+        self.debug = job.debug
+        """Whether this is a run of `toolkit train --debug`."""
         self.device: torch.device = world.device
+        """This rank's device."""
         self.is_main = world.rank == 0
+        """Whether this is rank 0, which alone should write files."""
         self._context, self._state, self._loop = context, state, Loop(context, state)
         self._secrets = Secrets.named_by(job.config)
         self._calls: Counter[tuple[object, ...]] = Counter()
@@ -59,29 +67,35 @@ class Run:
 
     @property
     def rank(self) -> int:
+        """This rank's number, from 0."""
         self._context.own_seed.note_rank(caller())
         self._context.plugins.tell("asked", "rank", caller())
         return self._context.world.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks. A program that reads it is `repeatable` until `toolkit reproduce` passes."""
         self._context.plugins.tell("asked", "world_size", caller())
         return self._context.world.size
 
     @property
     def step(self) -> int:
-        """0 before the first loop, then the current step, or the last or restored one. It counts through all loops."""
+        """The current, last or restored step, counted through all loops. It is 0 before the first."""
         return self._loop.step
 
     @property
     def repeating(self) -> bool:
-        """True in a replay, in the steps after a stop, and where a resume runs the code between two loops again."""
+        """Whether this work also runs at another time: in a replay, after a stop, or between loops in a resume."""
         loop = self._loop
         catches_up = self.mode == TRAIN and loop.phase == AFTER and loop.loops.is_skipped
         return self._context.job.replay is not None or loop.stop.has_saved or catches_up
 
     def settings(self, declared: type[T]) -> T:
-        """An instance of a dataclass or pydantic model, filled from the config and checked against its types."""
+        """An instance of a dataclass or pydantic model, filled from the config and checked against its types.
+
+        A nested class takes a section, which may hold only the keys that it declares. Text is never taken for a number.
+        For a rule that joins several keys, raise `ValueError` in `__post_init__` or a validator.
+        """
         from toolkit.config.settings import read_settings  # pydantic takes a while to import
 
         return read_settings(declared, cast(Config, OmegaConf.to_container(self.config)))
@@ -96,10 +110,12 @@ class Run:
         clip: float | None = None,
         closure: bool = False,
     ) -> Learner:
-        """Move `model` to the device, and make its optimizer and schedule. `clip` bounds the gradient's norm.
+        """Move `model` to the device, and make its optimizer and schedule. `name` names its weights in checkpoints.
 
-        `model` may be a function that builds it, so that ranks which shard it need not all hold it at once.
-        With `closure`, the optimizer's `step` gets one. An optimizer whose `step` requires it gets one in any case.
+        `model` may be a function that builds it, so that ranks which shard it need not all hold it at once. `optimizer`
+        gets the parameters, and returns an optimizer or a list of them. `schedule` gets the optimizer, and returns what
+        is stepped after each update. `clip` bounds the gradient's norm. With `closure`, an optimizer whose closure is
+        optional gets one too.
         """
         self._require_set_up("run.learner")
         if not self._state.learners and self._loop.phase == BEFORE:
@@ -122,13 +138,14 @@ class Run:
         workers: int | None = None,
         prefetch: int | None = None,
     ) -> Loader:
-        """An endless stream of batches. `batch_size` is global; ranks share out its micro-batches.
+        """An endless source of batches. `batch_size` counts the samples of all ranks, which share its micro-batches.
 
-        A data set with `__len__` and `__getitem__` is shuffled unless `shuffle=False`, or drawn with replacement
-        by `weights`. Any other iterable is a stream, and keeps its order.
-        In place of the sizes, `batches` may give each epoch's lists of indices, as a batch sampler does. Each list is
-        a micro-batch, and `micro_batches` of them make a batch.
-        `workers` (for each rank) and `prefetch` (in batches) default to the config's, and cannot change a result.
+        A dataset with `__len__` and `__getitem__` is shuffled unless `shuffle=False`, or drawn with replacement by
+        `weights`. Any other iterable is a stream, and keeps its order. `collate` makes a micro-batch of a list of
+        samples. `workers` and `prefetch` default to the config's.
+
+        In place of the two sizes, `batches` takes a batch sampler, or a function from an epoch's number to its lists of
+        indices. Each list is a micro-batch, and `micro_batches` of them make a batch.
         """
         self._require_set_up("run.loader")
         context, name = self._context, f"loader {len(self._state.loaders) + 1}"
@@ -163,31 +180,36 @@ class Run:
         return loader
 
     def track(self, **named: Any) -> None:
-        """Checkpoint dicts, and objects with `state_dict` and `load_state_dict`. Keep them equal on all ranks."""
+        """Add dicts, modules, and objects with `state_dict` and `load_state_dict` to the checkpoints.
+
+        The loop's variables are saved without this. Use it to give a module a weights file of its own, to count tensors
+        in the digest, or to save a native object through a `state_dict` that you write.
+        """
         self._require_set_up("run.track")
         for name, thing in named.items():
             self._state.add(name, thing)
 
     def keep(self, name: str, make: Callable[[], T], *, inherit: bool = True) -> T:
-        """A JSON value that the weights depend on. Rank 0 makes it once, and each checkpoint passes it on.
+        """A value that the weights depend on, such as a vocabulary. It must fit JSON.
 
-        With `inherit=False`, a run that only starts from these weights makes its own.
+        Rank 0 calls `make` once, and whatever starts from a checkpoint gets the stored value, even on other data. With
+        `inherit=False`, a run with `init_from` makes its own.
         """
         self._require_set_up("run.keep")
         value: T = self._state.kept.keep(name, make, inherit)
         return value
 
     def record_data(self, path: str | Path) -> None:
-        """Hash a file or folder that is read during training, and that does not lie under `data.root`."""
+        """Hash all of a file or folder now, whether or not it is read. What is read is recorded in any case."""
         self._require_set_up("run.record_data")
         if not Path(path).exists():
             raise ToolkitError(f"The data '{path}' does not exist. Check the path; it counts from {Path.cwd()}.")
         self._context.plugins.tell("named_data", Path(path).absolute())
 
     def steps(self, total: int) -> Steps:
-        """Count from 1, or from a checkpoint, to `total`. Under eval and predict, restore and yield nothing.
+        """Yield the steps from 1, or from a checkpoint, to `total`. It restores, saves, and stops on a signal.
 
-        Loops may follow one another. A resume skips those that are over, and runs the code between them again.
+        A `break` saves the run and ends the loop for good. Under `eval` and `predict` it yields nothing.
         """
         self._context.require_all_ranks("run.steps")
         whole(0).check("steps", total)
@@ -195,7 +217,12 @@ class Run:
         return Steps(partial(self._loop.steps, total), total if self.mode == TRAIN else 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, *, prefix: str = "", **more: Any) -> None:
-        """Record numbers, text or pictures for this step. Rank 0's values are the ones kept."""
+        """Add numbers, text or pictures to this step's row of metrics. Rank 0's values are the ones kept.
+
+        A picture is a PIL image, or a tensor or array of the shape (H, W), (C, H, W) or (H, W, C). A batch or a list
+        becomes a grid. Its values are `uint8`, or run from 0 to 1, from -1 to 1, or from 0 to 255. Pictures go to
+        `pictures/`, the report and the trackers, and no replay compares them.
+        """
         self._context.require_all_ranks("run.log", unless_in="run.main_first")
         if not isinstance(metrics, Mapping | None):
             raise ToolkitError(f"run.log takes a dict, such as {{'loss': 0.5}}, but got {type(metrics).__name__}.")
@@ -214,16 +241,17 @@ class Run:
         self._loop.log(values, pictures)
 
     def notify(self, text: str) -> None:
-        """Show a notice, as the run shows its own. Only rank 0's counts."""
+        """Show a notice once, and not once for each rank."""
         self._context.notify(text)
 
     def map(
         self, fn: Callable[[Any], T], items: Any, *, batch_size: int | None = None, collate: Collate | None = None
     ) -> list[T]:
-        """`fn` of each item, without gradients and spread over the ranks. Every rank gets all results, in order.
+        """Call `fn` on each item, without gradients and spread over the ranks. Every rank gets all results, in order.
 
-        `items` is a sequence or data set, or `next(loader)`, whose items are its micro-batches. With
-        `batch_size`, `fn` gets that many items at a time, collated. Changes to buffers are discarded.
+        `items` is a sequence or dataset, or `next(loader)`, whose items are its micro-batches. With `batch_size`, `fn`
+        gets that many items at a time, collated. Each item has its own random numbers, and changes to buffers are
+        discarded.
         """
         self._context.require_all_ranks("run.map")
         with self._context.reading_weights():
@@ -242,18 +270,22 @@ class Run:
         return rank_zeros
 
     def load_best(self) -> int:
-        """After the loop, give the models and tracked modules the best checkpoint's weights. Returns its step."""
+        """After the loop, give the models and tracked modules the best checkpoint's weights. Returns its step.
+
+        It changes neither the checkpoints nor the digest. If no step logged `checkpoint.best_metric`, the last weights
+        stay. Under `eval` and `predict`, those that the command restored do.
+        """
         self._context.require_all_ranks("run.load_best")
         return self._loop.load_best()
 
     def whole_weights(self) -> AbstractContextManager[None]:
-        """Marks a stretch that reads or edits weights on all ranks. Sharded ones are gathered on use in any case."""
+        """A `with` block around reading or editing weights. It is optional: sharded ones are gathered on use."""
         self._context.require_all_ranks("run.whole_weights")
         return nullcontext()
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
-        """Rank 0 runs the block, for as long as it takes, and then the others do. It may fill a cache for them."""
+        """A `with` block that rank 0 runs first, for as long as it takes, such as to fill a cache for the others."""
         context, key = self._context, self._next_key("main_first")
         with context.apart("run.main_first"), context.events.patient():
             context.streams.seed(*key)

@@ -36,7 +36,7 @@ class _Found(NamedTuple):
 
 
 class Trainer(Attached):
-    """Stands in for Lightning's, for a script that calls `fit`, `validate`, `test` and `predict` itself."""
+    """`Trainer(run, **options)` stands in for Lightning's, with `fit`, `validate`, `test` and `predict`."""
 
     def fit(
         self,
@@ -103,7 +103,7 @@ class Trainer(Attached):
         return None if return_predictions is False else outputs[0] if len(outputs) == 1 else outputs
 
     def save_checkpoint(self, filepath: str | Path, weights_only: bool | None = None) -> None:
-        """The weights and hyperparameters, for `load_from_checkpoint`. To resume, the run has its own checkpoints."""
+        """Write the weights and hyperparameters, for `load_from_checkpoint`."""
         save_weights(self._run, self, self._library.__version__, Path(filepath))
 
     def _refuse_epochs_of_a_stream(self) -> None:

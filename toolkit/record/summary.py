@@ -26,25 +26,38 @@ class Summary:
     """A run as it stood when it was read. What a list of many runs does not need is read on first use."""
 
     id: str
+    """It stays the same through every resume, and is the run's id in W&B too."""
     name: str
-    # Of a run in an object store, its URL as text.
+    """The name of its config."""
     path: Place
+    """Its folder, or its URL as text."""
     status: str
+    """`running`, `finished`, `interrupted` or `failed`."""
     step: int
+    """The last logged step."""
     created: str = field(repr=False)
+    """When it began, in UTC."""
     fingerprint: str | None = field(repr=False)
+    """The checksum of the weights after the last step."""
     digest: str | None = field(repr=False)
+    """The newest checkpoint's digest. For a script, a hash of what its files hold."""
     guarantee: str = field(repr=False)
-    # Why the guarantee is lower than the config's, if a doubt or a replay lowered it.
+    """`exact`, `repeatable` or `recorded`, after any doubts and replays."""
     guarantee_reason: str | None = field(repr=False)
-    # Why the result may depend on the number of ranks, for as long as no replay has settled that.
+    """Why a doubt or a replay has lowered the guarantee, or None."""
     doubts: tuple[str, ...] = field(repr=False)
+    """Why the result may depend on the number of ranks, until a replay has settled that."""
     needs_one_rank: tuple[str, ...] = field(repr=False)
+    """What the program does that is right only on one rank."""
     tags: tuple[str, ...] = field(repr=False)
+    """Its labels."""
     format_version: int = field(repr=False)
     config: Config = field(repr=False, compare=False)
+    """The resolved config as nested dicts, without its secrets."""
     attempts: tuple[Attempt, ...] = field(repr=False, compare=False)
+    """Each start and resume: when, where, by which command, and what it changed."""
     parent: Parent | None = field(repr=False, compare=False)
+    """The run that it was branched or initialized from, or None."""
     # As `latest`, but with NaN and infinities as the texts that the record holds.
     latest_as_stored: Row = field(repr=False, compare=False)
     _newest_first: list[Checkpoint] = field(repr=False, compare=False)
@@ -100,19 +113,19 @@ class Summary:
 
     @property
     def checkpoints(self) -> list[int]:
-        """Their steps, oldest first."""
+        """The steps of the stored checkpoints, oldest first."""
         return [each.step for each in reversed(self._newest_first) if each.index]
 
     @cached_property
     def best_checkpoint(self) -> int | None:
-        """None if no checkpoint's step logged `checkpoint.best_metric`."""
+        """The step of the best one. None if no checkpoint's step logged `checkpoint.best_metric`."""
         with reading(self.folder):
             best = self.folder.checkpoints.best_first(self._keys.checkpoint)
         return best[0].step if best else None
 
     @cached_property
     def best(self) -> Best | None:
-        """Of the main metric. None if the run has no such metric, or no finite value of it."""
+        """The main metric's `metric`, `value`, `step`, `mode` and `is_latest`. None if it has no finite value."""
         if self._keys.is_script:
             return None
         with reading(self.folder):
@@ -121,7 +134,7 @@ class Summary:
 
     @cached_property
     def performance(self) -> Performance | None:
-        """What the steps took in all. None if none was measured."""
+        """The totals `steps`, `seconds`, `samples`, `data_wait_seconds` and `peak_memory_bytes`, or None."""
         with reading(self.folder):
             return read_performance(self.folder)
 
@@ -145,7 +158,10 @@ class Summary:
 
     @cached_property
     def verified(self) -> list[Finding]:
-        """What `verify` and `reproduce` have found, the oldest first."""
+        """What `verify` and `reproduce` have found, the oldest first.
+
+        Each `outcome` is `equal`, `different`, `within_tolerance`, `beyond_tolerance`, `failed` or `damaged`.
+        """
         return read_findings(self.folder)
 
     @cached_property
@@ -154,7 +170,7 @@ class Summary:
         return read_json(self.folder.result) if self.folder.result.exists() else None
 
     def metrics(self) -> list[Row]:
-        """A row for each step that is logged by now, with NaN and infinities as numbers."""
+        """A dict for each step that is logged by now. Step 0 has what the set-up logged."""
         self.folder.refresh()
         self.folder.read_manifest()  # a folder that was moved away must not pass for a run without rows
         return [with_numbers(row) for row in rows(self.folder.metrics)]

@@ -11,7 +11,7 @@ __all__ = ["fit"]
 
 
 def fit(run: Run, trainer: Any) -> Any:
-    """In place of `trainer.train()`, and with its result.
+    """In place of `trainer.train()`, and with its result, whose only metric is `train_loss`.
 
     Afterwards the trainer's `evaluate` and `predict` still use all ranks, and only rank 0 writes what it saves.
     """

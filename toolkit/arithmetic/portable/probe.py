@@ -61,7 +61,7 @@ def require_stored_hashes(device: torch.device) -> None:
         raise ToolkitError(
             f"arithmetic=portable does not hold with torch {torch.__version__} on this {device.type} device: "
             f"{', '.join(differing)} gave other bits than toolkit has stored. Upgrade toolkit, or use a version of "
-            "torch that docs/status.md lists."
+            "torch that docs/how-it-works/status.md lists."
         )
 
 

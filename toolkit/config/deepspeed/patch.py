@@ -42,12 +42,13 @@ def patch_deepspeed_config(
     auto: Mapping[str, Any] | None = None,
     on_change: Callable[[str], None] | None = None,
 ) -> Config:
-    """A patched copy of `config`: a dict, the path of a JSON file, or a preset's name.
+    """For code that drives DeepSpeed itself: a patched copy of a dict, a JSON file or a preset.
 
-    `batch_size` is global. `precision`, `stage` and `clip` fill their keys, and are an error where the config
-    states otherwise; None leaves the choice to the config. `parameters`, the model's count, bounds the buckets.
-    `auto` gives the other "auto" values, by dotted key or as `lr`, `betas`, `eps`, `weight_decay`,
-    `warmup_steps` and `total_steps`. Each change goes to `on_change`, or else to the `toolkit` logger.
+    It works out the three batch numbers from the global `batch_size`, and turns `fp16.auto_cast` off. `precision`,
+    `stage` and `clip` fill their keys, and are an error where the config states otherwise. `parameters`, the model's
+    count, bounds the buckets. `hidden_size` and `auto` resolve the other "auto" values, the latter by dotted key or as
+    `lr`, `betas`, `eps`, `weight_decay`, `warmup_steps` and `total_steps`. Each change goes to `on_change`, or else to
+    the `toolkit` logger.
     """
     document = Document(read_deepspeed_config(config))
     check_keys(document)

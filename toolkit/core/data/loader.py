@@ -19,7 +19,7 @@ Collate = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class Batch:
-    """One global batch of `count` micro-batches, for `learner.update` or `run.map`. This rank has `own`."""
+    """What `next(loader)` gives, for `learner.update` or `run.map`. This rank has `own` of `count` micro-batches."""
 
     count: int
     own: dict[int, Any]
@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 
 
 class Loader(ABC):
-    """Made by `run.loader`. Epochs follow one another without a gap, so every batch is full and no sample is lost.
+    """Made by `run.loader`, and read with `next`. Epochs follow one another without a gap, so every batch is full.
 
     The loop may set `batch_size` and `micro_batch_size`, or with `batches=`, `micro_batches`.
     """

@@ -33,7 +33,7 @@ ScheduleFactory = Callable[[Any], Any]
 
 
 class Learner:
-    """Made by `run.learner`."""
+    """A model with its optimizer and schedule, made by `run.learner`."""
 
     def __init__(
         self,
@@ -50,11 +50,17 @@ class Learner:
         _check_factories(optimizer, schedule)
         model = place_model(context, name, model)
         load_initial_weights(context, name, model)  # before an optimizer can copy them
-        self.name, self.model, self.updates = name, model, 0
+        self.name = name
+        self.model = model
+        """The model, on this rank's device. After an update, `.grad` holds the whole batch's gradient."""
+        self.updates = 0
+        """How many updates it has made."""
         self.optimizer = as_one_optimizer(name, optimizer(list(model.parameters())))
+        """The optimizer. A list of them acts as one with all their groups, and can be indexed."""
         if context.removes_hazards:
             sort_groups(self.optimizer, model)
         self.schedule = as_one_schedule(schedule(self.optimizer)) if schedule else None
+        """The schedule, or None."""
         self._check_optimizer()
         self._takes_a_closure = takes_a_closure(context, name, self.optimizer, closure)
         self._context, self._learners = context, learners
@@ -63,7 +69,9 @@ class Learner:
         self._loss_scale = LossScale(self.backend.loss_scale_settings) if context.precision.name == "fp16" else None
         self._overflows = 0
         self.outputs: list[Any] = []
+        """What the loss returned beside itself for each micro-batch of the last update, on every rank."""
         self.after_update: Callable[[], None] | None = None
+        """A function to call at the end of each update."""
         self._made_with = (model, self.optimizer)
         self._weights: list[nn.Parameter] = []
         # It keys the random streams, and a later loop's learner may take the name of an earlier one.
@@ -79,13 +87,12 @@ class Learner:
     ) -> dict[str, float]:
         """Take one optimizer step on `batch`: `next(loader)`, or a list of micro-batches that every rank has.
 
-        `loss_fn(model, micro_batch)` returns a mean loss, or a dict of means with one under "loss". Each
-        micro-batch counts by `weight(micro_batch)`, or else by its number of samples. Returns the weighted
-        means, `lr` and, with clipping, `grad_norm`, all equal on every rank. If it returns a pair, the first
-        is that loss, and every rank finds the second of each micro-batch in `outputs`.
+        `loss_fn(model, micro_batch)` returns a mean loss, a dict of means with one under "loss", or a pair of either
+        and an output. Each micro-batch counts by `weight(micro_batch)`, or else by its number of samples, and one of
+        weight 0 is skipped. Returns the weighted means, `lr` and, with clipping, `grad_norm`, all equal on every rank.
 
-        With `combine`, `loss_fn` returns a micro-batch's encodings instead, and `combine(model, joined)` makes the
-        loss from those of the whole batch.
+        With `combine`, `loss_fn` returns a micro-batch's encodings instead, and `combine(model, joined)` makes the loss
+        from those of the whole batch.
         """
         self._refuse_misuse(weight, combine)
         context, scale = self._context, self._loss_scale.value if self._loss_scale else None
