@@ -27,7 +27,7 @@ UV := build/uv/bin/uv
 WORKERS := -n auto --maxprocesses 8 --no-loadscope-reorder
 
 # The site has these in their own places, so that one link serves it and the plain Markdown.
-PAGES = $(wildcard *.md docs/*.md docs/*/*.md toolkit/experiments/*/*.md toolkit/experiments/*/*.png)
+PAGES = $(wildcard *.md docs/*.md docs/*/*.md docs/site/*.css toolkit/experiments/*/*.md toolkit/experiments/*/*.png)
 
 WITH_S3 := $(if $(S3_PID),,$(wildcard ../shared/tools/with-s3))
 

@@ -5,10 +5,12 @@ site_dir: site
 
 theme:
   font: false # it would come from another host
-  features: [navigation.tabs, navigation.indexes, navigation.footer, content.code.copy, search.highlight]
+  features: [navigation.tabs, navigation.footer, content.code.copy, search.highlight]
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
+
+extra_css: [docs/site/wide.css]
 
 markdown_extensions:
   - pymdownx.superfences

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -137,7 +137,7 @@ def sentence(text: str | None) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+def table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
     first, *rest = (f"| {' | '.join(' '.join(cell.split()) for cell in row)} |" for row in [header, *rows])
     return "\n".join([first, "|---" * len(header) + "|", *rest])
 
