@@ -151,7 +151,7 @@ def test_a_word_follows_a_variable_only_if_it_is_a_password_taken_from_there(tmp
     ]
 
 
-def test_a_value_that_only_one_side_hides_is_no_change(environment):
+def test_a_value_that_only_one_side_hides_is_no_change():
     released = {"label": "${oc.env:LABEL_KEY}", "openai_key": "sk-abcdefgh", "urls": ["https://h/?token=abc123"]}
     today = released | {"label": "category"}
     today = Secrets.find(today).hide_in_config(today)

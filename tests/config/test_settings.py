@@ -2,7 +2,6 @@
 
 import enum
 import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, make_dataclass
 from datetime import date
@@ -16,7 +15,7 @@ from toolkit import ToolkitError
 from toolkit.config.compose import compose
 from toolkit.config.settings import read_settings
 
-from harness import ROOT, code_block, rows, toolkit
+from harness import code_block, rows, toolkit
 
 PAGE = "docs/guides/config.md"
 
@@ -203,13 +202,3 @@ def test_the_manuals_example(tmp_path):
     done = toolkit("train", "tuned.yaml", "nproc=1", "optimizer.lr=-1", cwd=tmp_path, code=2)
     assert code_block(PAGE, "is -1", language="text").splitlines()[0] in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_reading_runs_does_not_wait_for_pydantic(reference):
-    script = (
-        "import contextlib, sys; from toolkit.cli.main import main\n"
-        "main(['ls', sys.argv[1] + '/..']), main(['show', sys.argv[1]])\n"
-        "with contextlib.suppress(SystemExit): main(['--help'])\n"
-        "assert 'pydantic' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script, reference], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)

@@ -103,7 +103,7 @@ def long_rows(steps, diverge_at=math.inf):
         yield row | {"fingerprint": f"{2 * step + (step >= diverge_at):016x}"}
 
 
-def sweep(original, parent, rates=(0.0003, 0.001, 0.003, 0.01), seeds=3, steps=1200):
+def sweep(original, parent, rates, steps, seeds=3):
     """Higher rates learn sooner and overfit sooner, and the highest blows up on its last seed."""
     runs = []
     for lr, seed in itertools.product(rates, range(seeds)):

@@ -35,9 +35,7 @@ def _print_in_any_locale() -> None:
 
 
 def say(line: str = "", stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
-    encoding = stream.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    print(printable(line), file=stream)
 
 
 def say_table(rows: Sequence[Sequence[str]], to_the_right: Collection[int] = ()) -> None:

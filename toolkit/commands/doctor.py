@@ -46,7 +46,7 @@ class Finding:
     text: str
 
 
-def examine(need_gpu: bool = False) -> Iterator[Finding]:
+def examine(need_gpu: bool) -> Iterator[Finding]:
     """The quick checks come first."""
     cuda, gpus = hardware.torch_build()["cuda"], hardware.gpus()
     yield check_driver(driver_cuda_version(), cuda, need_gpu)

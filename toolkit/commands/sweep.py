@@ -39,7 +39,7 @@ class Point:
     weights: InitialWeights | None
 
 
-def single(name: str, overrides: list[str], goes_on: bool = False) -> Point:
+def single(name: str, overrides: list[str], goes_on: bool) -> Point:
     experiment = compose(name, overrides)
     snapshot = take_snapshot(experiment.config, Path.cwd(), experiment.secrets)
     return Point([], experiment, snapshot, pin_weights(experiment, goes_on))
@@ -79,7 +79,7 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
     return list(points.values())
 
 
-def run_sweep(points: list[Point], say: Callable[[str], None], jobs: int = 1) -> Iterator[tuple[int, Ended]]:
+def run_sweep(points: list[Point], say: Callable[[str], None], jobs: int) -> Iterator[tuple[int, Ended]]:
     """Each point's index and how its run ended, `jobs` at a time.
 
     Finished runs are skipped and unfinished ones resumed. A failure ends one run; an interruption, the sweep.

@@ -50,7 +50,7 @@ POSITIVE = Rule("a number above 0", lambda value: type(value) in (int, float) an
 NOT_NEGATIVE = Rule("a number from 0 up", lambda value: type(value) in (int, float) and value >= 0)
 
 
-def validate(config: Config, unchecked: Collection[str] = ()) -> Config:
+def validate(config: Config, unchecked: Collection[str]) -> Config:
     """Check `config`, and settle the spellings that have one meaning (`steps=1e3`, `~/data`) in place."""
     from toolkit.config.schema import check_toolkit_keys
 

@@ -20,9 +20,7 @@ from toolkit.report.experiments import by_experiment, heading_of
 _MARK = b'<meta name="generator" content="toolkit report'
 
 
-def write_report(
-    folders: list[RunFolder], path: Path, title: str | None, most_pictures: int, together: bool = False
-) -> None:
+def write_report(folders: list[RunFolder], path: Path, title: str | None, most_pictures: int, together: bool) -> None:
     if most_pictures < 0:
         raise ToolkitError(f"--pictures is {most_pictures}, but must be a whole number from 0 up.")
     _require_free(path)

@@ -20,7 +20,7 @@ _CHUNK_HEADER = struct.Struct("<IHB")
 _WHOLE, _FIRST, _MIDDLE, _LAST = 1, 2, 3, 4
 
 
-def _records(path: Path, first_block: int = 0) -> Iterator[tuple[bytes, int]]:
+def _records(path: Path, first_block: int) -> Iterator[tuple[bytes, int]]:
     """Each whole record that begins in `first_block` or later, with the offset of its end."""
     with path.open("rb") as file:
         file.seek(first_block * _BLOCK or _FILE_HEADER)
