@@ -19,7 +19,7 @@ import recovery
 import starting
 import storing
 import wide
-from starting import OURS, PEERS, TOOLS, train
+from starting import OUR_FIRST_STEPS, OURS, PEERS, TOOLS, train
 
 MODELS = ("mlp", "mipnerf_dyn", "transformer", "resnet")
 TITLES = {"ddp": "DDP", "accelerate": "Accelerate", "lightning": "Lightning"}
@@ -27,16 +27,10 @@ TITLES |= {"one_piece": "One piece", "floor": "Floor", "over_gloo": "Over gloo"}
 PARTS = ("steps", "sharded", "portable", "adapters", "memory", "bits", "costs", "checks", "store", "recovery")
 PARTS += ("data", "main_job", "wide")
 SECONDS_A_TURN = 0.2
-# Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
-OUR_FIRST_STEPS = 24
 
 
 def step_times(model, ranks, options, scratch, ours="toolkit", peers=None, **task):
     """The contenders take turns, in rotating order, so that a change in the machine's speed meets them all."""
-    if model == "mipnerf_dyn":
-        from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
-
-        ensure_scene(Path(scratch, "scene"))
     unsuited = {"over_gloo"} if ranks == 1 else {"one_piece", "over_gloo"} if options.size == "gpu" else {"one_piece"}
     peers = [peer for peer in peers or options.peers if peer not in unsuited]
     tools = [ours, *peers]
@@ -186,12 +180,9 @@ def print_main_job(scratch):
 
 
 def print_store(options, scratch):
-    from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
-
     if not storing.can_run():
         print("\nThe object store is not timed, since no test server runs.")
         return
-    ensure_scene(Path(scratch, "scene"))
     print(f"\n{table_row('Model', 'A step, over a local run', 'The uploads, in CPU time')}\n|---|---|---|")
     for model in (each for each in ("mipnerf_dyn", "transformer") if each in options.models):
         row = storing.measure(model, options, scratch)
@@ -199,9 +190,6 @@ def print_store(options, scratch):
 
 
 def print_recovery(options, ranks, scratch):
-    from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
-
-    ensure_scene(Path(scratch, "scene"))
     print(f"\n{table_row('Model', 'Useful time', 'From a kill to the next step', 'Lightning', 'Ratio')}")
     print("|---" * 5 + "|")
     for model in (each for each in ("mipnerf_dyn", "transformer") if each in options.models):

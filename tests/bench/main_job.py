@@ -13,6 +13,7 @@ from harness import SHARED
 from starting import cpu_seconds
 
 CAPTURED = {"hand": SHARED / "data/nrnerf_hand", "chair": SHARED / "data/chair"}
+SEEDS = 3
 
 
 def train(folder, overrides, python_path):
@@ -22,14 +23,14 @@ def train(folder, overrides, python_path):
     return open_run(folder / "run").latest["val/psnr"], seconds
 
 
-def measure(scratch, seeds=3):
+def measure(scratch):
     """For each scene: today's PSNRs, the release's, and the mean CPU time of each."""
     assert released.export(released.COMMITS[2], Path(scratch)), "git's history lacks the release"
     sides = {"today": "", "release": released.install(Path(scratch))}
     scenes = {"spheres": []} | {name: [f"data.root={root}"] for name, root in CAPTURED.items() if root.exists()}
     for scene, overrides in scenes.items():
         found = {side: [] for side in sides}
-        for seed in range(seeds):
+        for seed in range(SEEDS):
             for side in sorted(sides, reverse=seed % 2):
                 folder = Path(scratch, f"{scene}-{side}-{seed}")
                 found[side].append(train(folder, [*overrides, f"seed={seed}"], sides[side]))

@@ -12,12 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from starting import contender
+from starting import OUR_FIRST_STEPS, contender
 
 SECONDS_BETWEEN_SAVES, SECONDS_BETWEEN_KILLS = 5, 60
 SECONDS_UNDISTURBED = 15
-# Past the first steps, in which our checks are densest.
-_FIRST_STEPS = 24
 
 
 class Watched:
@@ -75,7 +73,7 @@ def watched(tool, workload, ranks, scratch, size, save_seconds=SECONDS_BETWEEN_S
         link.settimeout(120)  # a contender that failed never reports
         with contender(tool, workload, ranks, scratch, **task):
             run = Watched(link, ranks)
-            while run.step < _FIRST_STEPS:
+            while run.step < OUR_FIRST_STEPS:
                 run.next_step()
             run.run_for(1.5 * (save_seconds or 0))
             run.suspend()

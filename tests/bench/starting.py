@@ -22,12 +22,18 @@ TOOLS = ("ddp", "accelerate", "lightning")
 # exchange; and toolkit with the exchange that GPUs use, in place of shared memory.
 PEERS = (*TOOLS, "one_piece", "floor", "over_gloo")
 OURS = ("toolkit", "over_gloo", "our_fsdp", "portable", "native", "saving", "stored")
+# Our checks watch each of a process's first 24 steps, which a real run soon leaves behind.
+OUR_FIRST_STEPS = 24
 _DEFAULTS = {"workers": 0, "address": None, "scale": 1, "size": "cpu", "clock": "wall", "program": "contenders.py"}
 
 
 @contextlib.contextmanager
 def contender(tool, workload, ranks, scratch, folder=None, steps=10**9, **options):
     """Yields its processes. Every tool gets our ranks' environment: one thread each, and the same malloc settings."""
+    if workload == "mipnerf_dyn":
+        from toolkit.experiments.mipnerf_dyn.spheres import ensure_scene
+
+        ensure_scene(Path(scratch, "scene"))
     own = Path(tempfile.mkdtemp(dir=scratch))
     task = {"tool": tool, "workload": workload, "ranks": ranks, "steps": steps} | _DEFAULTS | options
     task |= {

@@ -26,7 +26,7 @@ def measure(model, options, scratch):
     with starting.players(TOOLS, model, 1, scratch, size=options.size, clock=options.clock, **task) as players:
         children = psutil.Process().children()
         launchers = {tool: next(each for each in children if f'"{tool}"' in each.cmdline()[-1]) for tool in TOOLS}
-        warm = min(each.seconds_a_step(24) for each in players.values())
+        warm = min(each.seconds_a_step(starting.OUR_FIRST_STEPS) for each in players.values())
         steps, seconds, spent = round(SECONDS_BETWEEN_SAVES / warm), {}, dict.fromkeys(TOOLS, 0.0)
         for turn in range(options.rounds):
             for tool in TOOLS[:: -1 if turn % 2 else 1]:

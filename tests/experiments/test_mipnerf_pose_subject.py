@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -137,14 +138,10 @@ def with_array(key, change):
     return edit
 
 
-def removed(path):
-    path.unlink()
-
-
 @pytest.mark.parametrize(
     ("name", "spoil", "words"),
     [
-        ("splits/train.txt", removed, "not readable"),
+        ("splits/train.txt", Path.unlink, "not readable"),
         ("splits/test.txt", holding(b"run \xff"), "not readable as UTF-8"),
         ("splits/val_ood.txt", holding(b"\n"), "is empty"),
         ("splits/train.txt", holding(b"run 0\n\nrun"), "line 3 is 'run', but must be 'ACTION FRAME'"),
@@ -162,7 +159,7 @@ def removed(path):
         ("run/camera.json", with_camera(intrin=[[0, 0, 6], [0, 9, 4], [0, 0, 1]]), "fx and fy above 0"),
         ("run/camera.json", with_camera(extrin=EXTRIN[:3]), "4 rows of 4 finite numbers"),
         ("run/camera.json", with_camera(extrin=np.diag([2, 2, 2, 1]).tolist()), "no scale"),
-        ("run/meta_data.npz", removed, "not readable"),
+        ("run/meta_data.npz", Path.unlink, "not readable"),
         ("run/meta_data.npz", holding(b"not a zip"), "not readable"),
         ("run/meta_data.npz", with_array("rest_tails", lambda a: a.astype(object)), "not readable"),
         ("run/meta_data.npz", with_array("rest_matrixs", lambda a: None), "has no 'rest_matrixs'"),
@@ -174,7 +171,7 @@ def removed(path):
         ("run/meta_data.npz", with_array("lbs_weights", lambda a: a + 1), "must be invertible"),
         ("run/meta_data.npz", with_array("pose_matrixs", lambda a: a.swapaxes(-1, -2)), "transpose them"),
         ("sit down/meta_data.npz", with_array("rest_tails", lambda a: a * 2), "share one skeleton"),
-        ("run/image/c10/00000001.png", removed, "is missing"),
+        ("run/image/c10/00000001.png", Path.unlink, "is missing"),
         ("run/image/c10/00000001.png", holding(b"not an image"), "not a readable image"),
         ("run/image/c1/00000000.png", lambda path: Image.new("RGB", (12, 8)).save(path), "background is transparent"),
     ],
