@@ -13,7 +13,7 @@ from toolkit.system.pytorch import flatten
 MODULUS = 2**32
 # Odd, and of the greatest order, so that two positions less than 2**30 apart never share a factor.
 _BASE = 0x9E3779B5
-_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
+INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
 # Words at a time: on a CPU what fits its cache, on a GPU enough to hide the launches. The result is the same.
 _CHUNK = {"cpu": 2**17}
 _GPU_CHUNK = 2**23
@@ -95,7 +95,7 @@ def _unwrapped(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 def _words(tensor: Tensor) -> Tensor:
     width = tensor.element_size()
-    return (as_bytes(tensor) if width > 4 else tensor).view(_INTEGER_OF_WIDTH.get(width, torch.int32))
+    return (as_bytes(tensor) if width > 4 else tensor).view(INTEGER_OF_WIDTH.get(width, torch.int32))
 
 
 def _chunks(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

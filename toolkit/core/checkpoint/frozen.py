@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from toolkit.core.checkpoint.layout import File, Source, bytes_in, identity
 from toolkit.core.checkpoint.shared_files import SharedFiles
 from toolkit.core.checkpoint.tensor_files import is_storable
-from toolkit.core.checksum import Powers
+from toolkit.core.checksum import INTEGER_OF_WIDTH, Powers, words_in
 from toolkit.core.tensors import as_bytes, in_memory_order, inner_tensors
 from toolkit.errors import ToolkitError, abbreviate
 from toolkit.parallel.shards import Shard
@@ -25,7 +25,6 @@ _MODULUS = 2**64
 _BASE = 0x9E3779B97F4A7C15
 # As many as fit a CPU's cache, or hide a GPU's launches.
 _POWERS = Powers(_BASE, torch.int64, 2**16, 2**22)
-_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16}
 
 
 class FrozenWeights:
@@ -108,8 +107,8 @@ def _sum_of(source: Source, rank: int) -> Tensor:
     It is made on the weights' device, and has 64 bits, since a change that it missed would be lost for good.
     """
     values, first = (source.values, source.cuts[rank]) if isinstance(source, Shard) else (in_memory_order(source), 0)
-    words = as_bytes(values).view(_INTEGER_OF_WIDTH.get(values.element_size(), torch.int32))
-    start, powers = first * max(1, values.element_size() // 4), _POWERS.on(words.device)
+    words = as_bytes(values).view(INTEGER_OF_WIDTH.get(values.element_size(), torch.int32))
+    start, powers = words_in(first, values.dtype), _POWERS.on(words.device)
     total = torch.zeros((), dtype=torch.int64, device=words.device)
     for piece in words.split(len(powers)):
         total.add_(piece.long().mul_(powers[: len(piece)]).sum(), alpha=_POWERS.at(start))

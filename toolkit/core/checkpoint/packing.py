@@ -29,20 +29,12 @@ _SPARSE_PARTS = {
 }
 _LARGE = 2**16
 
-
-# A kind's name and its node, or a value and the usual way to pack it: for what else a caller can store.
+# Given a kind's name and its node: for the kinds that only the variables of format 2 have.
 SpecialUnpacking = Callable[[str, dict[str, Any]], Any]
-SpecialPacking = Callable[[Any, Callable[[Any], Any]], Any]
 
 
-def pack(value: Any, name: str, tensors: dict[str, Any], special: SpecialPacking | None = None) -> Any:
+def pack(value: Any, name: str, tensors: dict[str, Any]) -> Any:
     """`value` as JSON. Its tensors go into `tensors`, under paths that start with `name`."""
-    if special is None or type(value) in _AS_THEY_ARE:
-        return _pack(value, name, tensors, special)
-    return special(value, lambda each: _pack(each, name, tensors, special))
-
-
-def _pack(value: Any, name: str, tensors: dict[str, Any], special: SpecialPacking | None) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {kind: pack(torch.from_numpy(np.array(value, order="C")), name, tensors)}
@@ -60,15 +52,12 @@ def _pack(value: Any, name: str, tensors: dict[str, Any], special: SpecialPackin
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, Mapping):
-        pairs = [
-            [pack(key, name, tensors, special), pack(item, f"{name}/{place if special else key}", tensors, special)]
-            for place, (key, item) in enumerate(value.items())
-        ]
+        pairs = [[pack(key, name, tensors), pack(item, f"{name}/{key}", tensors)] for key, item in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     if type(value) is list and _AS_THEY_ARE.issuperset(map(type, value)):  # such as a loss for each of a million steps
         return value.copy()
     if isinstance(value, Sequence | set | frozenset):
-        items = [pack(item, f"{name}/{index}", tensors, special) for index, item in enumerate(value)]
+        items = [pack(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": items, "maxlen": value.maxlen}
         return next(({kind: items} for kind, type_ in _COLLECTIONS.items() if isinstance(value, type_)), items)
