@@ -62,4 +62,4 @@ def test_mapped_tensors_arrive_whole_and_in_memory_of_their_own(result_of):
 def test_a_cache_that_a_check_of_the_loader_filled_stays_out_of_checkpoints(result_of, tmp_path):
     result_of("habits.cache_under_workers", "nproc=1")
     (variables,) = tmp_path.glob("run/checkpoints/*/loop-variables.json")
-    assert json.loads(variables.read_text())["variables"] == []
+    assert [each["graph"]["values"] for each in json.loads(variables.read_text())["carried"]] == [[]]

@@ -12,7 +12,7 @@ def main(run):
     learner = run.learner("model", torch.nn.Linear(1, 1), lambda params: torch.optim.SGD(params, 0.01))
     data = run.loader(torch.arange(6.0)[:, None], 6, 2)
     for step in run.steps(run.config.steps):
-        if step >= run.config.since and run.rank == run._context.world.size - 1:
+        if run.rank == run._context.world.size - 1:
             event = {"doubt": Doubt, "one": NeedsOneRank}[run.config.event]
             run._context.events.send(event(f"doubted.py:7: the line, with {run.config.api_key}"))
         scale = run._context.world.size if run.config.scaled else 1

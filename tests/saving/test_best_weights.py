@@ -104,6 +104,5 @@ def test_each_later_checkpoint_of_distilgpt2_adds_under_2_mb(tmp_path, monkeypat
         sizes = {each.stat().st_ino: each.stat().st_size for each in checkpoint.iterdir()}
         added.append(sum(sizes[inode] for inode in sizes.keys() - seen))
         seen |= sizes.keys()
-    print(added)
     assert max(added[1:]) < 2e6 < added[0]
     assert_the_best_adapter_loads(run, config.name_or_path)

@@ -1,7 +1,6 @@
 entry: doubted.main
 device: cpu
 event: doubt
-since: 1
 scaled: false
 api_key: ${oc.env:DOUBTED_KEY,null}
 steps: 4
