@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +20,9 @@ from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance import machine as provenance
 from toolkit.record.provenance.data import DataHashes
+from toolkit.record.provenance.originals import original as as_written
 from toolkit.record.provenance.schema import read_provenance
-from toolkit.replay.account import describe_source, keep_finding
+from toolkit.replay.account import describe_source, edited_files, keep_finding
 from toolkit.replay.replayer import Request, begin_copy
 from toolkit.replay.sandbox.root import sandbox_base_of
 from toolkit.replay.sandbox.sandbox import Sandbox
@@ -88,8 +89,9 @@ def _run_again(
         changes = {
             MACHINE: changes_to_machine(original, recorded, machine),
             DATA: DataHashes(original, config, sandbox_base.of(project)).changes(),
+            SOURCE: [] if request.edited_source else list(_unrestored_files(original, project)),
         }
-        for change in (*changes[MACHINE], *changes[DATA]):
+        for change in (*changes[MACHINE], *changes[DATA], *changes[SOURCE]):
             say(f"Not as recorded: {change}")
         experiment = Experiment(manifest.name, config, Secrets.find({}))
         execution = Execution(folder, begin_copy(original, folder), experiment, sandbox_base, recorded["environment"])
@@ -117,6 +119,17 @@ def _run_again(
         say(f"The replay did not finish. {ended.outcome.report or ''}".rstrip())
         return None, changed
     return unrecorded, changed
+
+
+def _unrestored_files(original: RunFolder, project: Path) -> Iterator[str]:
+    """The sandbox has the edited working file where the record's copy lacks a secret."""
+    for name, working in edited_files(original, project).items():
+        try:
+            as_written(original, name, working)
+        except ToolkitError as error:
+            yield f"the edited file takes the place of the recorded one. {error}"
+        except FileNotFoundError:  # the record is damaged, which has been said
+            continue
 
 
 def _compare(expected: Written, found: Written, ignored: list[str], say: Callable[[str], None]) -> bool:

@@ -30,8 +30,10 @@ def original(folder: RunFolder, name: str, working: Path) -> bytes:
     if copy.suffix not in CODE:
         return reveal(content)
     candidates = [working.read_bytes()] if working.is_file() else []
-    with contextlib.suppress(ToolkitError):
-        candidates.append(reveal(content, _still_typed_in(b"".join(candidates)) | os.environ))
+    typed = _still_typed_in(b"".join(candidates))
+    for variables in (typed | os.environ, os.environ | typed):  # a config's secret may have the same name
+        with contextlib.suppress(ToolkitError):
+            candidates.append(reveal(content, variables))
     for candidate in candidates:
         if hashlib.sha256(candidate).hexdigest() == index["files"][name]:
             return candidate

@@ -40,7 +40,8 @@ class Snapshot:
 
         is_code = (suffix := Path(name).suffix) in CODE
         find = code.secrets_in_code if is_code and suffix != ".sh" else files.secrets_in_file
-        self.contents[name] = secrets.hide_in_file(written, find)
+        # `secrets` has those of a notebook, and no working file could fill any other mark there.
+        self.contents[name] = secrets.hide_in_file(written, None if name.startswith(f"{CELLS}/") else find)
         if self.contents[name] != written:
             self.redacted[name] = _sha256(written if is_code else self.contents[name])
 
