@@ -318,7 +318,7 @@ def main(run):
 
 
 @both_methods
-def test_new_data_that_the_run_only_read_is_not_copied(method, replay, project):
+def test_new_data_that_the_run_only_read_is_not_copied(replay, project):
     (project / "samples").mkdir()
     for number in range(3):
         with (project / "samples" / str(number)).open("wb") as sample:

@@ -160,7 +160,7 @@ def test_a_killed_container_of_this_machine_is_not_waited_for_like_another_machi
 
 
 @pytest.mark.parametrize("left_behind", [None, "", '{"host": "node3", "kernel": "an earlier boot"}'])
-def test_of_many_machines_that_start_at_once_one_gets_the_run(run, monkeypatch, left_behind):
+def test_of_many_machines_that_start_at_once_one_gets_the_run(run, left_behind):
     if left_behind is not None:
         (run / ".toolkit.lease-1").write_text(left_behind)
     gate, results = FORK.Barrier(6), FORK.SimpleQueue()
