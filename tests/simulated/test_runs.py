@@ -10,7 +10,7 @@ from toolkit.core.device import start_upload, take_card
 from toolkit.parallel.tree_sum import in_own_memory
 
 import simulated
-from harness import assert_same_run, rows, show, toolkit
+from harness import assert_same_run, long, rows, show, toolkit
 
 NO_ENGINE = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
 
@@ -55,6 +55,14 @@ def test_an_allocator_that_hides_its_failures_is_refused(run):
 
 def test_the_collectives_have_their_memory_before_the_run_takes_it_all(run):
     assert "gloo" not in run(*train("at_the_peak")).output
+
+
+@pytest.mark.parametrize("cards", [1, long(2)], ids=["gloo", "nccl"])
+def test_a_metrics_calls_are_exchanged_while_buckets_are_under_way(run, tmp_path, cards):
+    pytest.importorskip("torchmetrics")
+    run(*train("metric_beside_buckets", "nproc=2", "share_gpus=true"), env={simulated.CARDS: str(cards)})
+    run(*train("metric_beside_buckets", "nproc=1", "run_dir=alone"))
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
 
 
 def test_a_late_worker_leaves_the_ranks_garbage_alone(run):

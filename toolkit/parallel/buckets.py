@@ -120,6 +120,8 @@ class Exchange:
             for hook in hooks:
                 hook.remove()
         self._expected |= self._arrivals
+        # An exchange of another kind may come before `finish`, so all ranks must have come equally far.
+        self._start_all_but_the_last()
 
     def finish(
         self, stats: DeviceStats, prepare: Prepare, measure: Measure
@@ -134,7 +136,7 @@ class Exchange:
         order = [] if self._is_ordered or self._world.rank else list(self._arrivals)
         stats = replace(stats, facts=(Passes(untouched, self._sent_too_early, order), stats.facts))
         guess, totals = self.untouched & untouched, self._totals()
-        gathered = self._send_the_rest(stats)
+        gathered = self._send_the_last(stats)
         prepare(totals)
         by_rank, measured = read_gathered(gathered, measure(_without(totals, guess)))
         if isinstance(by_rank, int):
@@ -144,7 +146,8 @@ class Exchange:
         self.untouched = set.intersection(*(each.untouched for each in passes))
         if is_outdated := any(each.sent_too_early for each in passes):
             self._sent = 0
-            self._send_the_rest(stats)
+            self._start_all_but_the_last()
+            self._send_the_last(stats)
             prepare(totals)
         if is_outdated or self.untouched != guess:
             measured = [float(each) for each in measure(_without(totals, self.untouched))]
@@ -168,9 +171,11 @@ class Exchange:
         while self._expected and self._sent < len(self._buckets) - 1 and not awaited[self._sent]:
             self._transport.start(self._pack_next())
 
-    def _send_the_rest(self, stats: DeviceStats) -> Tensor:
+    def _start_all_but_the_last(self) -> None:
         while self._sent < len(self._buckets) - 1:
             self._transport.start(self._pack_next())
+
+    def _send_the_last(self, stats: DeviceStats) -> Tensor:
         return self._transport.finish(self._pack_next(), stats.as_bytes(self._capacity))
 
     def _pack_next(self) -> Tensor:

@@ -43,6 +43,20 @@ def at_the_peak(run):
         run.log(learner.update(squared, [[torch.randn(3, 4)]] * 2))
 
 
+def metric_beside_buckets(run):
+    """Two dtypes make two buckets. Rank 0's first leaves in its backward pass, and the idle rank has none."""
+    from torchmetrics import MeanMetric
+
+    def loss(model, x):
+        mean.update(x)
+        return model[1](model[0](x).double()).square().mean()
+
+    mean = MeanMetric().to(run.device)
+    learner = run.learner("model", nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 1).double()]), adam)
+    for _ in run.steps(run.config.steps):
+        run.log(learner.update(loss, [torch.randn(3, 4)]), mean=mean.compute())
+
+
 class Collecting(TensorDataset):
     def __getitem__(self, index):
         gc.collect()
