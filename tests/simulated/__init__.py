@@ -37,13 +37,13 @@ import traceback
 from multiprocessing import Pipe
 from pathlib import Path
 
-CARDS, MEMORY, PATIENCE = "SIMULATED_CARDS", "SIMULATED_MEMORY", "SIMULATED_PATIENCE"
+CARDS, MEMORY = "SIMULATED_CARDS", "SIMULATED_MEMORY"
 _SITE = str(Path(__file__).with_name("site"))
 
 
-def environment(cards=1, memory=None, patience=None):
-    """`memory` is each card's, in bytes. After `patience` seconds, a collective that lacks a rank counts as hung."""
-    settings = {CARDS: cards, MEMORY: memory, PATIENCE: patience}
+def environment(cards=1, memory=None):
+    """`memory` is each card's, in bytes."""
+    settings = {CARDS: cards, MEMORY: memory}
     path = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path} | {name: str(value) for name, value in settings.items() if value is not None}
 

@@ -1,6 +1,5 @@
 """`simccl`, which stands for NCCL: it runs on a stream of its own, and all ranks must make the same calls."""
 
-import os
 import pickle
 import socket
 from datetime import timedelta
@@ -9,7 +8,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from simulated import PATIENCE, driver, memory, streams
+from simulated import driver, memory, streams
 from simulated.memory import block_of, on_host, unobserved
 from simulated.streams import DeviceError
 
@@ -40,7 +39,7 @@ def install():
 
 def _make_gloo(store, rank, size, timeout):
     gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
-    gloo.set_timeout(timedelta(seconds=float(os.environ.get(PATIENCE, 240))))
+    gloo.set_timeout(timedelta(seconds=240))  # a collective that lacks a rank then counts as hung
     return gloo
 
 

@@ -96,7 +96,7 @@ class TreeSum:
     """One rank's part in summing the gradients of `count` micro-batches. It serves for update after update."""
 
     def __init__(self, parameters: list[nn.Parameter], count: int, world: World, bucket_bytes: int = BUCKET_BYTES):
-        self.parameters, self.count, self._world = parameters, count, world
+        self.parameters, self._world = parameters, world
         plan = Plan(count, [share_of(count, rank, world.size) for rank in range(world.size)], world.machines)
         # This rank's micro-batches, each with the number of additions that it makes possible.
         self._leaves = [pair for node in plan.of_rank[world.rank] for pair in enumerate(additions_after(node), node[0])]
