@@ -252,9 +252,12 @@ def test_code_with_a_typed_secret_runs_for_a_stranger_once_it_is_redacted(projec
     with (project / "tricky.py").open("a") as code:
         code.write('API_KEY = "zq81x7w2k9"\n')
     (project / "letter to the dean.pdf").touch()
+    (project / "patients.json").write_text("[]")
     toolkit("train", "tricky", "steps=2", "nproc=1", "run_dir=runs/a", cwd=project)
     assert [name for name, content in files_of(project / "runs").items() if b"zq81x7w2k9" in content] == []
-    assert "source/project/tricky.py, so only someone" in packed(project / "runs/a", tmp_path / "a.zip")
+    said = packed(project / "runs/a", tmp_path / "a.zip")
+    assert "source/project/tricky.py, so only someone" in said
+    assert "may hold data: source/project/patients.json" in said
     assert "only someone" not in packed(project / "runs/a", tmp_path / "b.zip", redact_code=True)
     assert [name for name, content in members(tmp_path / "b.zip").items() if b"the dean" in content] == []
     (elsewhere := tmp_path / "elsewhere").mkdir()

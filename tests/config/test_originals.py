@@ -125,12 +125,12 @@ def test_a_resume_in_another_environment_runs_the_same_code_and_config(project):
 
 def test_a_secret_that_only_the_code_has_stays_out_of_the_copy(working):
     content = b'API_KEY = "zq81x7w2k9"\nlogin("hf_%s")\nsend(api_key="other-77q2x")\n' % (b"Zx81Qw" * 6)
-    folder = record(working, content + b'tokens = load(key="train_2024", pad_token="extra_id_10")\n')
+    folder = record(working, content + b'tokens = load(key="train_2024", pad_token="extra_id_10", secret=image_10_a)\n')
     assert files_of(folder.source)["project/a.py"].decode().splitlines() == [
         'API_KEY = "<secret:TOOLKIT_SECRET_API_KEY>"',
         'login("<secret:TOOLKIT_SECRET_TEXT>")',
         'send(api_key="<secret:TOOLKIT_SECRET_API_KEY_2>")',
-        'tokens = load(key="train_2024", pad_token="extra_id_10")',
+        'tokens = load(key="train_2024", pad_token="extra_id_10", secret=image_10_a)',
     ]
     written = working.read_bytes()
     working.write_bytes(b"import os\n" + content)

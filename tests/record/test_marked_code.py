@@ -7,7 +7,7 @@ from toolkit.record.folder import RunFolder
 from toolkit.record.provenance.originals import original
 from toolkit.record.provenance.source import Snapshot, take_snapshot
 
-from harness import show, toolkit
+from harness import files_of, show, toolkit
 
 TYPED = b'API_KEY = "zq81x7w2k9"\n'
 
@@ -34,3 +34,10 @@ def test_a_working_script_that_stands_in_for_its_copy_is_not_as_recorded(tmp_pat
     assert "held a secret (TOOLKIT_SECRET_API_KEY)" in toolkit("verify", "run", cwd=tmp_path, code=1).stdout
     toolkit("verify", "run", cwd=tmp_path, env={"TOOLKIT_SECRET_API_KEY": "zq81x7w2k9"})
     assert [each["not_as_recorded"] for each in show(tmp_path / "run")["verified"]] == [["source"], []]
+
+
+def test_a_traceback_does_not_quote_a_typed_secret(tmp_path):
+    (tmp_path / "s.py").write_text('int(api_key="zq81x7w2k9")')
+    done = toolkit("run", "--run-dir", "run", "--", sys.executable, "s.py", cwd=tmp_path, code=1)
+    assert 'int(api_key="<secret:TOOLKIT_SECRET_API_KEY>")' in done.output
+    assert [name for name, content in files_of(tmp_path / "run").items() if b"zq81x7w2k9" in content] == []

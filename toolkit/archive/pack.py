@@ -19,6 +19,7 @@ from toolkit.record.folder import RUNNING, RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance import toolkit_code
 from toolkit.record.provenance.schema import read_provenance
+from toolkit.record.provenance.source_files import CODE
 
 Say = Callable[[str], None]
 # Smaller files are stored each time, so that more of an archive is whole when it is unzipped by hand.
@@ -169,5 +170,8 @@ def _say_changes(folder: RunFolder, copy: RunFolder, changed: list[str], private
         say(f"Names and paths were replaced in these settings: {abbreviate(keys, 20)}")
     if files := [name for name in changed if not name.startswith(_OUR_NOTES)]:
         say(f"Names and paths were replaced in these files: {abbreviate(files, 20)}")
+    names = (name for name in scrub.names_in(copy) if name.startswith(("source/", "overwritten/")))
+    if others := [name for name in names if Path(name).suffix not in (*CODE, ".yaml", ".yml", ".toml", "")]:
+        say(f"Beside the code, the archive has these files, which may hold data: {abbreviate(others, 20)}")
     if private.ordinary:
         say(f"These names are ordinary words, so they may stay in code and settings: {abbreviate(private.ordinary)}")

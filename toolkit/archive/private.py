@@ -15,7 +15,7 @@ from typing import IO
 from toolkit.archive.placeholders import HOME, NOBODY, PROJECT, USER, blocks_of
 from toolkit.config.keys import Config
 from toolkit.config.secrets import rules
-from toolkit.config.secrets.code import secrets_in_code
+from toolkit.config.secrets.code import secrets_in_text
 from toolkit.config.secrets.files import secrets_in_file
 from toolkit.config.secrets.hiding import Secrets
 from toolkit.config.secrets.spellings import spellings
@@ -156,7 +156,7 @@ class Private:
         for each in (*known, *general, _Known("e-mail address", "@", _EMAIL)):
             if each.text.lower() in lower:  # many times quicker than the pattern
                 yield from matches(each)
-        yield from (Found(*each.span, SECRET, each.value, NOBODY) for each in secrets_in_code(text))
+        yield from (Found(*each.span, SECRET, each.value, NOBODY) for each in secrets_in_text(text))
 
 
 def _written_out(config: Config) -> Iterator[str]:

@@ -31,8 +31,9 @@ from toolkit.protocol.events import (
     decode,
 )
 from toolkit.protocol.job import SCRIPT, Job
-from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED
+from toolkit.record.folder import FAILED, FINISHED, INTERRUPTED, RunFolder
 from toolkit.record.performance import Performance
+from toolkit.record.provenance.originals import with_typed_secrets
 from toolkit.record.silence import Silence
 
 _START_SECONDS = 600
@@ -83,7 +84,8 @@ def supervise(
             heartbeat.info if heartbeat else None,
         )
         try:
-            return _Supervisor(job, processes, secrets, console, on_event, heartbeat, watch).run(requests)
+            hidden = with_typed_secrets(secrets, RunFolder(Path(job.run_dir)), Path(job.project))
+            return _Supervisor(job, processes, hidden, console, on_event, heartbeat, watch).run(requests)
         finally:
             processes.close()
             console.close()

@@ -1,7 +1,11 @@
-"""Find the secrets that were typed into code, in any language."""
+"""Find the secrets that were typed into code or other text."""
 
+import io
 import re
+import tokenize
 from collections import defaultdict
+from contextlib import suppress
+from itertools import accumulate
 
 from toolkit.config.secrets import rules
 from toolkit.config.secrets.files import Found
@@ -11,7 +15,20 @@ _LONGEST_LINE = 10_000
 _DIGIT = re.compile(r"\d")
 
 
-def secrets_in_code(text: str) -> list[Found]:
+def secrets_in_code(code: str) -> list[Found]:
+    """Only within strings and comments, since a keyword argument may pass a variable."""
+    if not (found := secrets_in_text(code)):
+        return []
+    lines, names = io.StringIO(code, newline="").readlines(), set()
+    starts = list(accumulate(map(len, lines), initial=0))
+    with suppress(SyntaxError, tokenize.TokenError, UnicodeError):  # it need not be Python
+        for token in tokenize.generate_tokens(iter(lines).__next__):
+            if token.type in (tokenize.NAME, tokenize.NUMBER, tokenize.OP):
+                names.add(starts[token.start[0] - 1] + token.start[1])
+    return [each for each in found if each.span[0] not in names]
+
+
+def secrets_in_text(text: str) -> list[Found]:
     """Those of eight characters or more with a digit. Each value has a place of its own, to name its variable."""
     found, offset, numbers = [], 0, defaultdict[str, dict[str, int]](dict)
     for line in text.splitlines(keepends=True):

@@ -5,8 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from toolkit.config.secrets.hiding import MARK, reveal
-from toolkit.config.secrets.rules import own_name
+from toolkit.config.secrets.hiding import MARK, Secrets, reveal
+from toolkit.config.secrets.rules import OWN_PREFIX, own_name
 from toolkit.errors import ToolkitError
 from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
@@ -30,7 +30,7 @@ def original(folder: RunFolder, name: str, working: Path) -> bytes:
     if copy.suffix not in CODE:
         return reveal(content)
     candidates = [working.read_bytes()] if working.is_file() else []
-    typed = _still_typed_in(b"".join(candidates))
+    typed = _still_typed_in(b"".join(candidates))  # so that the file may be edited while its run waits
     for variables in (typed | os.environ, os.environ | typed):  # a config's secret may have the same name
         with contextlib.suppress(ToolkitError):
             candidates.append(reveal(content, variables))
@@ -43,8 +43,18 @@ def original(folder: RunFolder, name: str, working: Path) -> bytes:
     )
 
 
+def with_typed_secrets(secrets: Secrets, folder: RunFolder, project: Path) -> Secrets:
+    """With those that stand in the run's code, whose lines a traceback quotes."""
+    index = read_json(folder.source_index) if folder.source_index.exists() else {}
+    for tree, _, inside in (name.partition("/") for name in index.get("redacted", {})):
+        working = Path(project if tree == "project" else index["bases"][tree], inside)
+        if working.suffix in CODE and working.is_file():
+            typed = _still_typed_in(working.read_bytes())
+            secrets = secrets.with_values(((name.removeprefix(OWN_PREFIX),), value) for name, value in typed.items())
+    return secrets
+
+
 def _still_typed_in(working: bytes) -> dict[str, str]:
-    """So that a file with a secret may be edited while its run waits."""
     from toolkit.config.secrets.code import secrets_in_code  # it imports YAML
 
     return {own_name(each.place): each.value for each in secrets_in_code(working.decode(errors="surrogateescape"))}
