@@ -36,7 +36,7 @@ checkpoint:
   keep: 3
   keep_every: null
   best_metric: val/loss
-  best_mode: min
+  best_mode: auto
 
 tags: []
 tensorboard: true

@@ -13,6 +13,7 @@ from toolkit.config.files import read_defaults
 from toolkit.config.guarantee import guarantee_of
 from toolkit.config.keys import differences, flatten, has_identity, identity
 from toolkit.config.toolkit_keys import ToolkitKeys, toolkit_keys
+from toolkit.config.validate import validate
 from toolkit.errors import ToolkitError
 
 from harness import ROOT
@@ -34,7 +35,8 @@ def stored(tmp_path):
 
 
 def test_the_classes_and_the_defaults_file_have_the_same_keys_and_values():
-    assert asdict(ToolkitKeys(entry="???")) == read_defaults() | ABSENT_UNLESS_USED
+    settled = validate(read_defaults() | {"entry": "a.main"}, ())
+    assert asdict(ToolkitKeys(entry="a.main")) == settled | ABSENT_UNLESS_USED
 
 
 def test_a_script_has_the_usual_values_but_no_timeout():

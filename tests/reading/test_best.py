@@ -9,6 +9,7 @@ import pytest
 from reading.folders import as_json, command, copy_run, drop_checkpoints, editing, write_rows
 
 import toolkit
+from toolkit.config.compose import compose
 from toolkit.launcher.console import Console
 from toolkit.record.metrics import lowest_row
 from toolkit.record.performance import Performance, PerformanceWriter
@@ -111,3 +112,18 @@ def test_steps_that_are_run_again_count_once_and_keep_their_peak(reference):
     killed.write(7, Performance(3, 50.0, 30, 9.0, 900))
     PerformanceWriter(run / "performance.jsonl", 4).write(6, Performance(2, 4.0, 20, 0.5, 200))
     assert toolkit.open_run(run).performance == Performance(6, 12.0, 60, 1.5, 900)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "mode"),
+    [
+        ([], "min"),
+        (["checkpoint.best_metric=val/top1_Accuracy"], "max"),
+        (["checkpoint.best_metric=val/reward_loss"], "min"),
+        (["checkpoint.best_metric=val/acceleration"], "min"),
+        (["checkpoint.best_metric=val/acc", "checkpoint.best_mode=min"], "min"),
+    ],
+)
+def test_a_metrics_name_says_which_way_is_better_unless_the_config_does(overrides, mode):
+    Path("a.yaml").write_text("entry: a.main")
+    assert compose("a.yaml", overrides).config["checkpoint"]["best_mode"] == mode

@@ -101,15 +101,15 @@ class CheckpointKeys:
     every: Whole | None = 1000
     """Save after this many steps. Null turns that off. The last step is always saved."""
     minutes: Positive | Literal["auto"] | None = "auto"
-    """Save after this many minutes, or null. `auto` means 15, with interim saves about once a minute."""
+    """Save after this many minutes, or null. `auto` means 15, with extra saves about once a minute."""
     keep: Count | Literal["all"] = 3
-    """How many of the newest to keep, or `all`. The best one is kept too, and interim ones do not count."""
+    """How many of the newest to keep, or `all`. The best one is kept too, and the extra saves do not count."""
     keep_every: Annotated[Count | None, Since(2)] = None
     """Save at each multiple of this many steps, and keep those for good."""
     best_metric: Text | None = "val/loss"
     """A step that improves this metric is the best checkpoint. If none logs it, the last one is."""
     best_mode: Literal["min", "max"] = "min"
-    """`min` or `max`."""
+    """`min` or `max`. `auto` is `max` for a name with `acc`, `f1`, `psnr`, `reward` or their like, and else `min`."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,7 @@ class ToolkitKeys:
     backend: Literal["exact", "fsdp", "ddp", "deepspeed"] = "exact"
     """How ranks share the training: `exact`, `fsdp`, `ddp` or `deepspeed`."""
     precision: Precision = "fp32"
+    """`fp32`, `bf16`, `fp16`, or `fp64`, which turns models, new tensors and inputs into float64."""
     """`fp32`, `fp64`, `bf16` or `fp16`."""
     arithmetic: Annotated[Literal["native", "portable"], Since(3)] = "native"
     """`native`, or `portable` for the same bits on any processor."""
@@ -156,6 +157,9 @@ class ToolkitKeys:
     branch_digest: Annotated[Text | None, Since(2)] = None
     """toolkit writes the digest of the checkpoint that a branch starts from here."""
     nproc: Operational[Annotated[int, Limits(ge=1, le=MOST_RANKS)] | Literal["auto"]] = "auto"
+    """The number of ranks. `auto` is one for each GPU. On CPUs it is up to 8, one for each core and each micro-batch
+    that the config's `batch_size` and `micro_batch_size` give, or 1 without those keys.
+    """
     """The number of ranks. `auto` is one for each GPU, or for each core up to 8 and the config's micro-batches."""
     share_gpus: Operational[bool] = False
     """Lets several ranks use one GPU."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from toolkit.config.keys import Config, data_root, dotted, flatten
+from toolkit.config.metric_names import better_way
 from toolkit.config.toolkit_keys import Precision
 from toolkit.errors import ToolkitError
 
@@ -109,6 +110,8 @@ def _settle_spellings(config: Config) -> None:
     for section, key in ((config, "steps"), (sections["checkpoint"], "every")):
         if isinstance(section.get(key), float) and section[key].is_integer():
             section[key] = int(section[key])
+    if sections["checkpoint"].get("best_mode") == "auto":
+        sections["checkpoint"]["best_mode"] = better_way(str(sections["checkpoint"].get("best_metric")))
     for section, key in ((config, "run_dir"), (sections["data"], "root")):
         if type(section.get(key)) is int:
             section[key] = str(section[key])

@@ -110,7 +110,8 @@ class Context:
 
     def take_own_seed(self, call: str) -> None:
         """The seeds that the set-up has given so far enter the streams, and no later one will."""
-        self.own_seed.close()
+        if notice := self.own_seed.close():
+            self.notify(notice)
         if self.apart_in is None:  # or else the ranks cannot meet, and run.steps does it
             self.own_seed.enter_streams(self.world, call)
 

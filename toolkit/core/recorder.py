@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from toolkit.config.secrets.hiding import Secrets
+from toolkit.config.toolkit_keys import CheckpointKeys
 from toolkit.core.checkpoint.captured import Captured, Receipt
 from toolkit.core.checkpoint.pace import Pace
 from toolkit.core.data.loader import Loader
 from toolkit.core.device import peak_memory
-from toolkit.errors import ToolkitError
+from toolkit.errors import ToolkitError, did_you_mean
 from toolkit.launcher.cores import has_spare_cores
 from toolkit.launcher.folder_watch import FolderWatch
 from toolkit.parallel.world import World
@@ -134,6 +135,12 @@ class Recorder:
         self.wait()
         self._check_folder()
         self._write_performance()
+        metric = self._settings.best_metric
+        if self._training and metric and metric != CheckpointKeys.best_metric and metric not in self._latest:
+            self._events.notice(
+                f"checkpoint.best_metric is '{metric}', which no step logged, so the last checkpoint counts as the "
+                f"best.{did_you_mean(metric, self._latest)}"
+            )
         last = self._folder.checkpoints.at(self._row.get("step", 0))
         try:
             if self._training:  # a finished run is not resumed, so nothing would mend its last row after a power cut

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from toolkit.config.keys import Config
+from toolkit.config.metric_names import HIGHER, LOWER
 from toolkit.config.toolkit_keys import CheckpointKeys
 from toolkit.record.checkpoints import Checkpoint, cost, of_the_latest_loop
 from toolkit.record.folder import RunFolder
@@ -16,11 +17,10 @@ from toolkit.record.values import as_number, spell_metric
 # In a checkpoint's index: the best of the steps before it, so that a reader needs no other checkpoint.
 EARLIER_BEST = "earlier_best"
 _HELD_OUT = r"(val|valid|validation|eval|dev)[/_.](.*[/_.])?"
-_LOWER, _HIGHER = r"(loss|error|ppl|perplexity)", r"(acc|accuracy|f1|auc|psnr|reward)"
 # Names that leave no doubt about which way is better, in the order in which they stand in.
 _STAND_INS = [
-    (re.compile(f"{_HELD_OUT}{_HIGHER}"), "max"),
-    (re.compile(f"{_HELD_OUT}{_LOWER}"), "min"),
+    (re.compile(f"{_HELD_OUT}{HIGHER}"), "max"),
+    (re.compile(f"{_HELD_OUT}{LOWER}"), "min"),
     (re.compile(r"(train[/_.])?reward"), "max"),
     (re.compile(r"(train[/_.])?loss"), "min"),
 ]

@@ -42,8 +42,15 @@ class OwnSeed:
         if called is None or (isinstance(seed, Integral) and seed in _whole_numbers_passed_to(called)):
             self._seeds.append(seed if isinstance(seed, str | bytes) else np.asarray(seed).tolist())
 
-    def close(self) -> None:
-        self._is_open = False
+    def close(self) -> str | None:
+        """Returns a notice if the config has chosen a seed, and the set-up has given only others."""
+        was_open, self._is_open, seed = self._is_open, False, self._streams.place.seed
+        if not (was_open and seed and self._seeds) or seed in self._seeds:
+            return None
+        return (
+            f"The experiment seeds its generators with {self._seeds[-1]!r}, and the config has seed={seed}. If the "
+            "first is a fixed number, every seed gets the same initial weights, so remove that call."
+        )
 
     def enter_streams(self, world: World, call: str) -> None:
         """All ranks take rank 0's, which are those that a run on one rank has."""
