@@ -12,10 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from reading.folders import command, copy_run, drop_checkpoints, long_rows, script_run, sweep, write_rows
+from reading.folders import command, copy_run, drop_checkpoints, editing, long_rows, script_run, sweep, write_rows
 
+from toolkit.record.folder import RunFolder
 from toolkit.report.curves import read_curves
+from toolkit.report.entry import read_entry
 from toolkit.report.labels import chosen_names, shared_name, short_labels, with_chosen_names
+from toolkit.report.seeds import group_by_seed
 
 from harness import edit_json, rows
 
@@ -101,6 +104,15 @@ def test_the_controls_give_a_log_scale_and_smoothing(reference, tmp_path):
     straight = np.linspace(heights[0], heights[-1], len(heights))
     assert heights[0] - heights[-1] > 100
     assert np.allclose(heights, straight, atol=0.6)
+
+
+def test_runs_of_other_code_are_no_seeds_of_one_setting(reference, tmp_path):
+    runs = [copy_run(reference, tmp_path / str(seed), name="one", seed=seed) for seed in range(4)]
+    for run, name in zip(runs[2:], ("project/tricky.py", "project/never_imported.py"), strict=True):
+        with editing(run / "source.json") as index:
+            index["files"][name] = "edited"
+    entries = [read_entry(RunFolder(run), 0) for run in runs]
+    assert [list(each.runs) for each in group_by_seed(entries, [{}] * 4)] == [[0, 1, 3], [2]]
 
 
 def test_seeds_have_a_mean_a_spread_and_a_rank(reference, tmp_path):

@@ -8,7 +8,8 @@ from toolkit.record.files import read_json
 from toolkit.record.folder import RunFolder
 from toolkit.record.metrics import last_step
 from toolkit.record.performance import performance_file
-from toolkit.record.provenance.data_file import read_hashes
+from toolkit.record.provenance.data import notes_of
+from toolkit.record.provenance.data_file import Files, read_hashes
 from toolkit.record.provenance.schema import Git, Provenance, read_provenance
 from toolkit.record.summary import Summary, reading
 from toolkit.report.curves import Curve, read_curves
@@ -27,8 +28,11 @@ class Entry:
     about: Summary
     project: str
     function: str
+    seed: int
     last_step: int
     config: Config
+    # The hashes of the code that ran and of the data, by their names.
+    inputs: dict[str, str]
     provenance: dict[str, str]
     packages: dict[str, str]
     reproduce: str
@@ -43,15 +47,19 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
     pictures, picture_count = choose_pictures(folder, most_pictures)
     path = str(about.path)
     with reading(folder):
-        machine = read_provenance(folder)
+        machine, keys = read_provenance(folder), folder.read_keys()
         measured = read_curves(performance_file(folder))
+        source = read_json(folder.source_index)["files"] if folder.source_index.exists() else {}
+        data = read_hashes(folder)
         return Entry(
             about=about,
             project=folder.read_manifest().project,
-            function=folder.read_keys().entry,
+            function=keys.entry,
+            seed=keys.seed,
             last_step=last_step(folder.metrics),
             config=flatten(about.config),
-            provenance=_provenance(about, machine),
+            inputs=_inputs(folder, source, data),
+            provenance=_provenance(about, machine, source, data),
             packages=machine["packages"],
             reproduce=shlex.join(["toolkit", "reproduce", f"./{path}" if path.startswith("-") else path]),
             curves=read_curves(folder.metrics),
@@ -63,11 +71,14 @@ def read_entry(folder: RunFolder, most_pictures: int) -> Entry:
         )
 
 
-def _provenance(about: Summary, machine: Provenance) -> dict[str, str]:
-    folder = about.folder
+def _inputs(folder: RunFolder, source: dict[str, str], data: dict[str, Files]) -> dict[str, str]:
+    ran = read_json(notes_of(folder)).get("code") if notes_of(folder).exists() else None
+    code = {name: source[name] for name in ran or source if name.endswith(".py") and name in source}
+    return code | {f"{label}/{name}": each["sha256"] for label, files in data.items() for name, each in files.items()}
+
+
+def _provenance(about: Summary, machine: Provenance, source: dict[str, str], data: dict[str, Files]) -> dict[str, str]:
     hardware, git, image = machine["hardware"], machine["git"], machine["image"]
-    source = read_json(folder.source_index)["files"] if folder.source_index.exists() else {}
-    data = read_hashes(folder)
     gpus = [f"{hardware['gpus'].count(name)} x {name}" for name in dict.fromkeys(hardware["gpus"])]
     facts = {
         "Folder": str(about.path),

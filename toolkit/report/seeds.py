@@ -1,6 +1,6 @@
 """Group the runs that differ only in their seed, and take their mean and spread."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
@@ -53,12 +53,22 @@ def mean_curve(curves: list[Curve]) -> Curve | None:
 
 
 def group_by_seed(runs: list[Entry], settings: list[Config]) -> list[Group]:
-    """A second run of one seed, such as a reproduction, begins another group, so that no seed counts twice."""
-    groups: dict[tuple[str, int], Group] = {}
-    repeats: Counter[tuple[str, str]] = Counter()
+    """A second run of one seed, such as a reproduction, begins another group. So does one of other code or data."""
+    groups, by_kind = [], defaultdict[str, list[Group]](list)
     for number, (run, own) in enumerate(zip(runs, settings, strict=True)):
         shared = {key: value for key, value in own.items() if key != "seed"}
-        kind, seed = repr((run.about.name, sorted(shared.items()))), repr(own.get("seed"))
-        groups.setdefault((kind, repeats[kind, seed]), Group({}, shared)).runs[number] = run
-        repeats[kind, seed] += 1
-    return list(groups.values())
+        alike = by_kind[repr((run.about.name, sorted(shared.items())))]
+        group = next(
+            (each for each in alike if all(_is_another_seed(run, other) for other in each.runs.values())), None
+        )
+        if group is None:
+            groups.append(group := Group({}, shared))
+            alike.append(group)
+        group.runs[number] = run
+    return groups
+
+
+def _is_another_seed(a: Entry, b: Entry) -> bool:
+    """Short runs may have read different parts of one data set, so only the files of both count."""
+    same_inputs = all(b.inputs.get(name, content) == content for name, content in a.inputs.items())
+    return a.seed != b.seed and same_inputs
