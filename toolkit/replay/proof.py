@@ -14,6 +14,7 @@ from toolkit.record.find import RUNS, folder_for, known_as, lies_in, new_run_pat
 from toolkit.record.findings import (
     BEYOND,
     DAMAGED,
+    DATA,
     DIFFERENT,
     EQUAL,
     FAILED,
@@ -71,10 +72,10 @@ def verify(
         keep_finding(original, finding, say)
         if find_cause and verdict.step is not None:
             locate.locate(replayer, judge, window, verdict, say)
-        elif verdict.step is not None and request.tolerance is None:
+        elif verdict.step is not None and request.tolerance is None and DATA not in finding.not_as_recorded:
             edited = " --edited-source" * request.edited_source
             say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}{edited}")
-        _advise_on_the_machine(replayer, finding, say)
+        _advise_on_changes(replayer, finding, say)
     blames_edits = request.edited_source and finding.outcome in (DIFFERENT, BEYOND)
     outcome = FAILED if blames_edits and not _passes_unedited(original, request, window, say) else finding.outcome
     if not verdict.equal:
@@ -104,7 +105,7 @@ def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Place | 
             say(f"Damaged: {problem}")
         finding = _finding(REPRODUCE, replayer, [(window, verdict)], bool(problems))
         keep_finding(original, finding, say)
-        _advise_on_the_machine(replayer, finding, say)
+        _advise_on_changes(replayer, finding, say)
         # To the copy, the original is a replay on the ranks that it had.
         had = history.rank_counts(0, history.last_step)
         mirrored = replace(
@@ -140,9 +141,13 @@ def _passes_unedited(original: RunFolder, request: Request, window: Window, say:
     return passes
 
 
-def _advise_on_the_machine(replayer: Replayer, finding: Finding, say: Say) -> None:
-    """A portable run's verdict has named the cause already."""
-    if finding.outcome == DIFFERENT and MACHINE in finding.not_as_recorded and not replayer.experiment.keys.is_portable:
+def _advise_on_changes(replayer: Replayer, finding: Finding, say: Say) -> None:
+    """After a portable run's move, the verdict has named the cause already."""
+    if finding.outcome not in (EQUAL, WITHIN) and (changes := replayer.not_as_recorded().get(DATA)):
+        say(f"The likely cause is that the files are not those of the run ({'; '.join(changes)}). Put those in place.")
+    elif (
+        finding.outcome == DIFFERENT and MACHINE in finding.not_as_recorded and not replayer.experiment.keys.is_portable
+    ):
         say(point_to_tolerance(replayer.original))
 
 
@@ -228,7 +233,8 @@ def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> Checke
     trial, verdict = _replay(replayer, judge, window)
     judge.report(window, verdict)
     usual = named_layout(replayer, window.first)
-    if trial.complete or trial.departure or window.layout == usual:
+    is_explained = any(each.startswith("data, missing") for each in replayer.not_as_recorded().get(DATA, ()))
+    if trial.complete or trial.departure or window.layout == usual or is_explained:
         return window, verdict
     if window.layout.workers > usual.workers and not trial.outcome.bad_input:
         # Many a sound data set cannot be used in a forked process, such as one that lies on the GPU.

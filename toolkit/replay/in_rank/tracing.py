@@ -51,8 +51,9 @@ class Tracer:
         sys.setprofile(self._watch_call if phase else None)
 
     def _note_operation(self, func: Any, args: Any, result: Any, caller: FrameType) -> None:
-        # A collective's output is not there yet when it returns.
-        if self.phase and func.namespace == "aten" and "empty" not in func.__name__:
+        # A collective's output is not there yet when it returns, nor that of `set_` when deepcopy gives it new memory.
+        is_unwritten = "empty" in func.__name__ or func.__name__.startswith("set_.")
+        if self.phase and func.namespace == "aten" and not is_unwritten:
             outputs = tensors_in(args[0] if result is None and args else result)
             digests = [tensor_digest(each) for each in outputs if each.layout == torch.strided and not each.is_meta]
             node = running_backward_node()

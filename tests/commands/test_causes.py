@@ -1,0 +1,41 @@
+"""A replay that fails points to the true cause."""
+
+from harness import toolkit
+
+PROGRAM = """\
+import copy, os, pathlib, torch
+
+def main(run):
+    scale = float(pathlib.Path("scale.txt").read_text())
+    model = torch.nn.Linear(2, 1)
+    copies = [copy.deepcopy(torch.zeros(size)) for size in range(1, 200)]
+    learner = run.learner("model", model, torch.optim.Adam)
+    for step in run.steps(2):
+        noise = int.from_bytes(os.urandom(2)) if run.config.noisy else 0
+        run.log(learner.update(lambda model, x: (model(x * scale + noise) - 1).square().mean(), [torch.ones(1, 2)]))
+"""
+
+
+def train(folder, noisy):
+    (folder / "a.py").write_text(PROGRAM)
+    (folder / "a.yaml").write_text("{entry: a.main, tensorboard: false, run_dir: run}")
+    (folder / "scale.txt").write_text("2")
+    toolkit("train", "a.yaml", f"+noisy={noisy}", cwd=folder)
+
+
+def test_the_new_memory_of_a_deep_copy_is_no_difference(tmp_path):
+    train(tmp_path, noisy=True)
+    said = toolkit("verify", "run", "--locate", "nproc=1", cwd=tmp_path, code=1).output
+    assert "The first operation whose output differs is aten.add.Tensor, in step" in said
+
+
+def test_data_that_is_changed_or_missing_is_named_last(tmp_path):
+    train(tmp_path, noisy=False)
+    (tmp_path / "scale.txt").write_text("3")
+    changed = toolkit("verify", "run", cwd=tmp_path, code=1).stdout
+    (tmp_path / "scale.txt").unlink()
+    missing = toolkit("verify", "run", cwd=tmp_path, code=1).stdout
+    assert "(data, changed: scale.txt). Put those in place." in changed.splitlines()[-2]
+    assert "(data, missing: scale.txt). Put those in place." in missing.splitlines()[-2]
+    assert "--locate" not in changed
+    assert "due to the workers" not in missing
