@@ -16,7 +16,7 @@ from toolkit.commands.side_by_side import shares_for, side_by_side
 from toolkit.commands.train import given_folder, train
 from toolkit.config.compose import Experiment, compose, group_options
 from toolkit.config.entry_process import end_entry_processes
-from toolkit.config.keys import identity
+from toolkit.config.keys import data_root, identity
 from toolkit.config.loading import parse_override
 from toolkit.config.paths import Url, typed_place
 from toolkit.errors import ToolkitError
@@ -60,13 +60,13 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
     if prod(map(len, swept.values())) > MOST_RUNS:
         raise ToolkitError(f"This sweep has more than {MOST_RUNS} runs. Split it into smaller ones.")
     points: dict[str, Point] = {}
-    snapshots: dict[str, Snapshot] = {}
+    snapshots: dict[tuple[str, str | None], Snapshot] = {}
     known: dict[str, InitialWeights | None] = {}
     for num, values in enumerate(product(*swept.values())):
         experiment = compose(name, [*fixed, *values], num)
         config = experiment.config
-        if (entry := experiment.keys.entry) not in snapshots:
-            snapshots[entry] = take_snapshot(config, Path.cwd(), experiment.secrets)
+        if (source := (experiment.keys.entry, data_root(config))) not in snapshots:  # it leaves the data out
+            snapshots[source] = take_snapshot(config, Path.cwd(), experiment.secrets)
         weights = pin_weights(experiment, goes_on=True, known=known)
         shown = [experiment.secrets.hide_in_argument(value) for value in values]
         if twin := points.get(identity(config)):
@@ -74,7 +74,7 @@ def expand(name: str, overrides: list[str]) -> list[Point]:
                 f"'{' '.join(twin.values)}' and '{' '.join(shown)}' are the same experiment. Sweep over keys that can "
                 "change a result. To try another rank count, use: toolkit reproduce RUN nproc=3"
             )
-        points[identity(config)] = Point(shown, experiment, snapshots[entry], weights)
+        points[identity(config)] = Point(shown, experiment, snapshots[source], weights)
     _give_each_a_folder(points)
     return list(points.values())
 
