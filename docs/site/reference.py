@@ -12,6 +12,7 @@ import griffe
 
 import toolkit
 from toolkit.cli.main import make_parser
+from toolkit.config.files import read_defaults
 from toolkit.config.toolkit_keys import OPERATIONAL, ToolkitKeys, section_of
 
 FOLDER = Path(__file__).parents[1] / "reference"
@@ -68,7 +69,7 @@ def signature(name: str, function: Any) -> str:
 def commands_page() -> Iterator[str]:
     parser, commands = make_parser()
     yield "# Commands"
-    yield f"`toolkit COMMAND --help` prints the same as this page. {parser.epilog}"
+    yield f"`toolkit COMMAND --help` prints the same as this page, and `toolkit --version` the version. {parser.epilog}"
     arguments = {
         f"`{action.metavar}`": sentence(action.help)
         for command in commands.choices.values()
@@ -107,7 +108,7 @@ def config_page(package: Any) -> Iterator[str]:
         "Every config has these keys, so you override them without Hydra's `+`. "
         "[Configure an experiment](../guides/config.md) covers the files."
     )
-    rows = list(keys_of(ToolkitKeys(entry="???"), package["config.toolkit_keys"]))
+    rows = list(keys_of(ToolkitKeys, read_defaults(), package["config.toolkit_keys"]))
     yield "## Keys that define the experiment"
     yield (
         "Your own keys define it too. Three of them have a meaning to toolkit: a resume may raise `steps` and "
@@ -120,14 +121,14 @@ def config_page(package: Any) -> Iterator[str]:
     yield table(header, [row for top, row in rows if top in OPERATIONAL])
 
 
-def keys_of(defaults: Any, module: Any, prefix: str = "") -> Iterator[tuple[str, tuple[str, ...]]]:
+def keys_of(section: Any, defaults: Any, module: Any, prefix: str = "") -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each key's top-level name, and its row."""
-    for each in fields(defaults):
-        key, default = prefix + each.name, getattr(defaults, each.name)
-        if section_of(each.type):
-            yield from keys_of(default, module, f"{key}.")
+    for each in fields(section):
+        key, default = prefix + each.name, defaults.get(each.name)
+        if inner := section_of(each.type):
+            yield from keys_of(inner, default, module, f"{key}.")
         else:
-            meaning = module[type(defaults).__name__][each.name].docstring.value
+            meaning = module[section.__name__][each.name].docstring.value
             spelt = default if isinstance(default, str) else json.dumps(default)
             yield key.partition(".")[0], (f"`{key}`", f"`{spelt}`", meaning)
 

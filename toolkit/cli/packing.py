@@ -20,7 +20,7 @@ def add_commands(commands: Commands) -> None:
         action="append",
         default=[],
         metavar="WHICH",
-        help="best (the default), all or a step; the last is always packed",
+        help="best (default), last, all or a step; the last is always packed",
     )
     parser.add_argument("--redact-code", action="store_true", help="replace names in your code and kept values too")
     parser.add_argument("--keep", action="append", default=[], metavar="TEXT", help="a name or address that may stay")

@@ -48,7 +48,9 @@ def add_commands(commands: Commands) -> None:
         "--locate", action="store_true", help="find the cause: lost state, ranks, workers or an operation"
     )
     verify.add_argument(
-        "--edited-source", action="store_true", help="replay with your working files, not the recorded source"
+        "--edited-source",
+        action="store_true",
+        help="replay with your working files; exit with 125 if they cannot be tested",
     )
     verify.add_argument(
         "--tolerance",

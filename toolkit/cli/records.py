@@ -24,7 +24,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--status", choices=_STATUSES, help="keep runs with any of these statuses", **several)
     parser.add_argument("--tag", help="keep runs with all of these tags", **several)
     parser.add_argument(
-        "--where", metavar="CONDITION", help="such as lr=1e-3, 'val/loss<0.5' or 'name=mip*'", **several
+        "--where", metavar="CONDITION", help="with = != < <= > or >=, such as 'val/loss<0.5' or 'name=mip*'", **several
     )
     parser.add_argument("--sort", metavar="KEY", help="a metric or config key, lowest first; or 'best', best first")
     parser.add_argument("--descending", action="store_true", help="highest or newest first")
