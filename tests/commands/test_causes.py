@@ -33,6 +33,8 @@ def test_data_that_is_changed_or_missing_is_named_last(tmp_path):
     train(tmp_path, noisy=False)
     (tmp_path / "scale.txt").write_text("3")
     changed = toolkit("verify", "run", cwd=tmp_path, code=1).stdout
+    assert "different (other data)" in toolkit("ls", ".", cwd=tmp_path).stdout
+    assert "so send that too: scale.txt" in toolkit("pack", "run", cwd=tmp_path).stdout
     (tmp_path / "scale.txt").unlink()
     missing = toolkit("verify", "run", cwd=tmp_path, code=1).stdout
     assert "(data, changed: scale.txt). Put those in place." in changed.splitlines()[-2]

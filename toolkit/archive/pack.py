@@ -18,6 +18,8 @@ from toolkit.record.files import sha256_of, sync
 from toolkit.record.folder import RUNNING, RunFolder
 from toolkit.record.integrity import stored_problems
 from toolkit.record.provenance import toolkit_code
+from toolkit.record.provenance.data_file import read_hashes
+from toolkit.record.provenance.places import HUB
 from toolkit.record.provenance.schema import read_provenance
 from toolkit.record.provenance.source_files import CODE
 
@@ -82,6 +84,8 @@ def pack(
         else "no checkpoint"
     )
     say(f"Wrote {target} ({target.stat().st_size / 1e6:,.1f} MB), with {held}.")
+    if data := [label for label in read_hashes(folder) if not label.startswith(HUB)]:
+        say(f"It does not hold the data that the run read, so send that too: {abbreviate(data, 10)}")
     but = f", apart from {abbreviate(keep)}" if keep else ""
     say(f"A scan of it found no user name, host, home folder, git remote, e-mail address or secret{but}.")
 
@@ -174,4 +178,5 @@ def _say_changes(folder: RunFolder, copy: RunFolder, changed: list[str], private
     if others := [name for name in names if Path(name).suffix not in (*CODE, ".yaml", ".yml", ".toml", "")]:
         say(f"Beside the code, the archive has these files, which may hold data: {abbreviate(others, 20)}")
     if private.ordinary:
-        say(f"These names are ordinary words, so they may stay in code and settings: {abbreviate(private.ordinary)}")
+        words = abbreviate(private.ordinary)
+        say(f"These names of users or hosts are ordinary words, so they may stay in code and settings: {words}")

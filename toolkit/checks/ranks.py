@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from toolkit.arithmetic.kernels.dispatch import is_strict
 from toolkit.checks.clocks import Clocks
 from toolkit.checks.collectives import guard_collectives
 from toolkit.checks.repeats import differing_weights
@@ -187,8 +186,11 @@ def _refuse_changed_switches(context: Context) -> None:
 def _switches_turned_back(kernels: bool, tf32: bool, cudnn_benchmark: bool) -> dict[str, str]:
     """What has been set to be less deterministic than the arguments say, each with the override that allows it."""
     precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    is_strict = (
+        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
     turned = {}
-    if kernels and not is_strict():
+    if kernels and not is_strict:
         turned["torch.use_deterministic_algorithms to False or warn_only"] = "determinism.kernels=false"
     if kernels and torch.autograd.is_multithreading_enabled():
         turned["torch.autograd.set_multithreading_enabled(True)"] = "determinism.kernels=false"

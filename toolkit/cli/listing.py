@@ -110,13 +110,21 @@ def _print_table(runs: list[Listed], columns: dict[str, str]) -> None:
     own += [key for key in news if news[key] and key not in columns]
     table = [[*own, *columns, *["tags"] * tagged, "created", "path"]]
     for run in runs:
-        values = [run.own_value(key) for key in own]
+        values = [_latest_finding(run) if key == "verified" else run.own_value(key) for key in own]
         values = [ABSENT if value is None else value for value in values]
         values += [_cell(run, key, main) for key in columns.values()]
         values += [",".join(run.tags) or ABSENT] * tagged
         cells = ["-" if value is ABSENT else shorten(spell_metric(value), _WIDEST_CELL) for value in values]
         table.append([*cells, _local_time(run.own_value("created")), str(run.path)])
     say_table(table, to_the_right={3})
+
+
+def _latest_finding(run: Listed) -> str | None:
+    """With what was not as recorded, or a replay on other data would seem to speak against the run."""
+    if not (run.summary and run.summary.verified):
+        return None
+    finding = run.summary.verified[-1]
+    return finding.outcome + (f" (other {', '.join(finding.not_as_recorded)})" if finding.not_as_recorded else "")
 
 
 def _cell(run: Listed, key: str, main: str | None) -> object:

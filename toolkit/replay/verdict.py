@@ -108,7 +108,7 @@ class Judge:
     def _describe_success(self, window: Window, verdict: Verdict) -> str:
         first, last = max(window.first, self._replayer.history.first_step), window.last
         steps = f"from step {first + 1} to {last}" if first < last else f"of step {last}"
-        digest = f", and so is the digest {verdict.digest}" if verdict.digest else ""
+        digest = f", and so is the digest {verdict.digest} of step {last}" if verdict.digest else ""
         return f"Equal bits: every fingerprint and logged value {steps} is as recorded{digest}."
 
     def _report_on_inputs(self, verdict: Verdict) -> None:
