@@ -128,7 +128,10 @@ class _LaunchersPopen(_ForkingPopen):
     """Starts the ranks' parent and the mirror to TensorBoard."""
 
     def suits(self, process):
-        return _is_a_helper_that_suits(process)
+        # Where runs go side by side, a fork would inherit locks that the other runs' threads hold, such as tempfile's.
+        is_beside_others = threading.current_thread() is not threading.main_thread()
+        is_a_parent = process.command[3] == "toolkit.launcher.parent"
+        return _is_a_helper_that_suits(process) and not (is_a_parent and is_beside_others)
 
     def fork(self, process):
         # Until the child has handlers of its own, the launcher's would swallow a signal.
