@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from manual.lines import PAGES, plan_of
 
-from harness import toolkit
+from harness import code_block, toolkit
 
 PROGRAM = """\
 import copy, itertools, types
@@ -61,7 +61,7 @@ def fragments_of(name):
 
 
 def run_fragment(name, text, folder):
-    fragment, (block,) = fragments_of(name)[text], [each for each in blocks_of(name) if text in each]
+    fragment, block = fragments_of(name)[text], code_block(PAGES[name], text)
 
     def train(lines, *overrides, code=0):
         (folder / "shown.py").write_text(PROGRAM.format(body=textwrap.indent("\n".join(lines), "    ")))

@@ -140,7 +140,6 @@ class ToolkitKeys:
     """How ranks share the training: `exact`, `fsdp`, `ddp` or `deepspeed`."""
     precision: Precision = "fp32"
     """`fp32`, `bf16`, `fp16`, or `fp64`, which turns models, new tensors and inputs into float64."""
-    """`fp32`, `fp64`, `bf16` or `fp16`."""
     arithmetic: Annotated[Literal["native", "portable"], Since(3)] = "native"
     """`native`, or `portable` for the same bits on any processor."""
     determinism: DeterminismKeys = field(default_factory=DeterminismKeys)
@@ -160,7 +159,6 @@ class ToolkitKeys:
     """The number of ranks. `auto` is one for each GPU. On CPUs it is up to 8, one for each core and each micro-batch
     that the config's `batch_size` and `micro_batch_size` give, or 1 without those keys.
     """
-    """The number of ranks. `auto` is one for each GPU, or for each core up to 8 and the config's micro-batches."""
     share_gpus: Operational[bool] = False
     """Lets several ranks use one GPU."""
     workers: Operational[Annotated[int, Limits(ge=0, le=256)]] = 0
