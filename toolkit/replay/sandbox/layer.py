@@ -4,6 +4,7 @@ A replay writes what its original wrote, and those files have changed since the 
 """
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
@@ -36,6 +37,16 @@ _CLOCK_SKEW_SECONDS = 300
 
 def fill_layer(layer: SandboxRoot, subject: Subject, paths: KnownPaths) -> None:
     _Filler(layer, subject).fill(paths)
+
+
+def _copy_file(real: Path, own: Path) -> None:
+    """Leaves out what only looks like a file and has no bytes to read, such as a mounted namespace in /run/netns."""
+    try:
+        shutil.copy2(real, own)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        own.unlink(missing_ok=True)
 
 
 class _Filler:
@@ -111,7 +122,7 @@ class _Filler:
                 own.symlink_to(real.readlink() if self._method == OVERLAY else self._layer.of(target))
                 self._make_way_to(target.parent)
             elif stat.S_ISREG(info.st_mode) and self._takes(real, info):
-                shutil.copy2(real, own)
+                _copy_file(real, own)
 
     def _takes(self, real: Path, info: os.stat_result) -> bool:
         # In a user namespace, an overlay cannot copy a file of another group.
