@@ -26,7 +26,8 @@ def needs():
     import tomllib  # not above, so that an older Python is told what is wrong
 
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [each for each in dependencies if name_in(each) != "torch"] + ["psutil", "pytest>=8", "pytest-xdist>=3.5"]
+    for_tests = ["hypothesis", "psutil", "pytest>=8", "pytest-xdist>=3.5"]
+    return [each for each in dependencies if name_in(each) != "torch"] + for_tests
 
 
 def name_in(requirement):

@@ -25,3 +25,14 @@ def test_a_stored_digest(name, machine, once):
         machine.toolkit(*tiny.command("device=cpu", "nproc=1", "run_dir=host"), preload=tiny.preload)
         is_alike = show(machine.folder / "host")["digest"] == digest
         pytest.fail(f"Its digest is {digest}, and this machine's CPU gives {'the same' if is_alike else 'another'}.")
+
+
+def test_a_move(machine, once):
+    """A portable run that moves from the CPU to a card and back has that digest too."""
+    tiny = prepare("zoo", once, machine.folder)
+    machine.toolkit(*tiny.command("device=cpu", "nproc=1", "steps=2"))
+    machine.toolkit("resume", "run", "steps=4", *machine.many_ranks)
+    machine.toolkit("resume", "run", "steps=5", "device=cpu", "nproc=1")
+    summary = show(machine.folder / "run")
+    assert [attempt["device"] for attempt in summary["attempts"]] == ["cpu", machine.device, "cpu"]
+    assert (summary["digest"], summary["guarantee"]) == (DIGESTS["zoo"], "exact")

@@ -25,6 +25,12 @@ def test_every_stand_in_is_registered_for_cuda():
     assert found == {"still_torchs": [], "left_out": {}, "reaches_a_stand_in": True, "started_cuda": False}
 
 
+def test_portable_arithmetic_installs_for_cuda():
+    """Unlike the simulated device, CUDA lacks some of the CPU's kernels."""
+    done = subprocess.run([sys.executable, PROGRAMS / "portable_on_cuda.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.fixture
 def train(project, tmp_path):
     """With a driver that only takes notes. Returns the output, and the rank of each process that has used it."""

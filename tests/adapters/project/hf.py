@@ -37,7 +37,8 @@ def model_of(kind=transformers.LlamaForCausalLM, dropout=0.0):
 
 
 def arguments(kind=transformers.TrainingArguments, **options):
-    usual = {"output_dir": tempfile.mkdtemp(dir="."), "use_cpu": True, "bf16": False, "disable_tqdm": True}
+    usual = {"output_dir": tempfile.mkdtemp(dir="."), "bf16": False, "disable_tqdm": True}
+    usual |= {"use_cpu": not torch.cuda.is_initialized()}
     usual |= {"optim": "sgd", "learning_rate": 0.2, "max_steps": 20, "train_sampling_strategy": "sequential"}
     usual |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "per_device_eval_batch_size": 4}
     return kind(**usual | {"eval_strategy": "epoch", "logging_steps": 5, "save_strategy": "no"} | options)

@@ -152,7 +152,8 @@ def cases():
 
 def own_trainer(**options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(accelerator="cpu", enable_model_summary=False, **quiet | options)
+    accelerator = "cuda" if torch.cuda.is_initialized() else "cpu"
+    return lightning.Trainer(accelerator=accelerator, enable_model_summary=False, **quiet | options)
 
 
 def beside_lightning(run):
@@ -165,7 +166,7 @@ def beside_lightning(run):
         metrics = {key: value.item() for key, value in trainer.callback_metrics.items()}
         for each in trainer.test(model, datamodule=Data(**data), verbose=False):
             metrics |= each
-        weights = nn.utils.parameters_to_vector(model.parameters()).detach()
+        weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
         moved = (weights - nn.utils.parameters_to_vector(start.parameters())).abs().max().item()
         found[name] = {"weights": weights, "moved": moved, "metrics": metrics, "hooks": model.hooks}
     return found

@@ -50,7 +50,8 @@ class _Installation:
             # An overload without a kernel of its own only calls another.
             families = set(map(_family, own))
             for name in own | {each for each in for_any_device if _family(each) not in families}:
-                if _is_plain(name) or (key == "CPU" and _family(name) in PLAIN_ON_CPUS):
+                is_plain = _is_plain(name) or (key == "CPU" and _family(name) in PLAIN_ON_CPUS)
+                if is_plain or not operators.has_kernel(name, key):
                     continue
                 if not name.startswith("aten::_foreach_"):
                     self._serve(name, key, key, kernel := kernel_for(name))
