@@ -21,7 +21,7 @@ _on_the_host = []
 @contextlib.contextmanager
 def refusing(note=lambda name: None, key="CPU"):
     """In strict mode, every operation in the catalogue for CUDA is refused on `key`, and has its stand-in."""
-    stand_ins = catalogue.refused_on_cuda() | catalogue.unchecked_on_cuda()
+    stand_ins = catalogue.unchecked_on_cuda() | catalogue.refused_on_cuda()
     del stand_ins["cudnn_grid_sampler_backward"]
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):

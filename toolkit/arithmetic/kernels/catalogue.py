@@ -60,13 +60,20 @@ def refused_on_cuda() -> dict[str, StandIn]:
 
 
 def unchecked_on_cuda() -> dict[str, StandIn]:
-    """These add in any order too, but not every release of torch refuses them."""
+    """These do not repeat either, but not every release of torch refuses them."""
     pooling, unpool = "adaptive_max_pool3d_backward", partial(indexing.max_pool_backward, 3)
+    padding = "reflection_pad2d_backward"
     return {
+        **{name: _where_it_crops(refused_on_cuda()[name]) for name in (padding, f"{padding}.grad_input")},
         "cudnn_grid_sampler_backward": grid_sample.cudnn_backward,  # reached by `align_corners=True`
         pooling: _with_torchs_strides(pooling, unpool),
         f"{pooling}.grad_input": unpool,
     }
+
+
+def _where_it_crops(stand_in: StandIn) -> StandIn:
+    """With a negative pad, torch's deterministic kernel reads past the end of the gradient."""
+    return lambda grad, inputs, pads: stand_in(grad, inputs, pads) if min(pads) < 0 else NotImplemented
 
 
 def _by_name(variants: dict[str, StandIn]) -> dict[str, StandIn]:

@@ -24,7 +24,7 @@ def install(key: str, stand_ins: Mapping[str, StandIn]) -> None:
 
 
 def replace(key: str, stand_ins: Mapping[str, StandIn]) -> None:
-    """For kernels that do not repeat, but that torch forgets to refuse."""
+    """For kernels that do not repeat, but that torch forgets to refuse. A stand-in may return NotImplemented."""
     _register(key, stand_ins, _whenever_strict)
 
 
@@ -100,7 +100,8 @@ def _after_a_refusal(original: Any, stand_in: StandIn) -> StandIn:
 
 def _whenever_strict(original: Any, stand_in: StandIn) -> StandIn:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return stand_in(*args, **kwargs) if is_strict() else original.call_boxed(keys, *args, **kwargs)
+        result = stand_in(*args, **kwargs) if is_strict() else NotImplemented
+        return original.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
 
     return kernel
 

@@ -82,8 +82,10 @@ def convolve_backward(
 ) -> tuple[Tensor | None, ...]:
     window = _window(weight, stride, padding, dilation, groups)
     of_inputs = of_weight = None
-    if wanted[0]:
-        of_inputs = _collect(grad, weight, window) if transposed else _spread(grad, weight, window, inputs.shape[2:])
+    if wanted[0] and transposed:  # an output padding of a whole stride makes room for a window too many
+        of_inputs = _collect(grad, weight, window)[tuple(map(slice, inputs.shape))]
+    elif wanted[0]:
+        of_inputs = _spread(grad, weight, window, inputs.shape[2:])
     if wanted[1]:
         of_weight = _correlate(grad, inputs, window) if transposed else _correlate(inputs, grad, window)
     return of_inputs, of_weight, grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None

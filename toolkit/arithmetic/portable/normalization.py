@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from toolkit.arithmetic.portable.sums import mean, total
-from toolkit.arithmetic.portable.table import kernel
+from toolkit.arithmetic.portable.table import Takes, kernel
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -168,8 +168,9 @@ class _Channels:
         return numbers.expand(self._copies).contiguous() if self._copies else numbers
 
 
-@kernel("renorm")
+@kernel("renorm", Takes.GRAPH)
 def limit_norms(x: Tensor, order: float, axis: int, limit: float) -> Tensor:
+    """torch's formula for its gradient works in float64 on a CPU, and in float32 on a GPU."""
     others = [each for each in range(x.dim()) if each != axis % x.dim()]
     norms = torch.linalg.vector_norm(x, order, others, keepdim=True)
     return x * torch.where(norms > limit, limit / (norms + 1e-7), 1)

@@ -38,7 +38,9 @@ _COMPOSED = """
     deg2rad dist hamming_window hann_window index_put mv normal_functional rad2deg rand rand_like randint randint_like
     randn randn_like soft_margin_loss soft_margin_loss_backward
 """
-PLAIN = frozenset((_MOVING + _WHOLE + _ONE_STEP + _COMPOSED).split())
+# They look only at shapes and settings.
+_ASKING = " _use_cudnn_ctc_loss _use_miopen_ctc_loss"
+PLAIN = frozenset((_MOVING + _WHOLE + _ONE_STEP + _COMPOSED + _ASKING).split())
 # Other devices need the kernel in the table.
 PLAIN_ON_CPUS = frozenset({"aten::div"})
 

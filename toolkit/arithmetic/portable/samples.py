@@ -143,6 +143,7 @@ _LAYERS: dict[str, Sample] = {
     "conv2d": lambda t: (f.conv2d(t(2, 3, 5, 5), t(4, 3, 3, 3), t(4), 2, 1), f.conv2d(t(2, 3, 4, 4), t(4, 3, 1, 1))),
     "conv3d": lambda t: f.conv3d(t(1, 2, 3, 3, 3), t(2, 2, 2, 2, 2)),
     "conv_transpose2d": lambda t: f.conv_transpose2d(t(2, 4, 3, 3), t(4, 1, 3, 3), t(2), 2, 1, 1, groups=2),
+    "with a wide output padding": lambda t: f.conv_transpose1d(t(2, 2, 4), t(2, 3, 3), output_padding=1, dilation=2),
     "batch_norm": _batch_norm,
     "layer_norm": lambda t: (f.layer_norm(t(2, 3, 7), [7], t(7), t(7)), f.rms_norm(t(3, 7), [7], t(7), 1e-6)),
     "group_norm": lambda t: (f.group_norm(t(2, 4, 5), 2, t(4), t(4)), f.instance_norm(t(2, 3, 5))),
