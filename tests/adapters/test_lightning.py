@@ -54,6 +54,13 @@ def test_what_would_give_another_result_than_lightning_is_named(programs, overri
     )
 
 
+def test_a_use_of_the_absent_logger_gets_its_line_and_a_remedy(programs):
+    train = "train", "base.yaml", "entry=lit.mistaken", "case=logger", "nproc=1"
+    said = toolkit(*train, cwd=programs, preload=PRELOAD, code=1).stderr
+    assert "module.logger.experiment.add_image" in said
+    assert "pictures to run.log" in said
+
+
 @pytest.fixture(scope="module")
 def straight(train):
     return train("lit.noisy", "nproc=1")

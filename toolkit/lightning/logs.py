@@ -22,6 +22,16 @@ _REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
 _MOST_KEYS = 256
 # To a list: its holder's number, the attribute, and the key if that is a dict.
 _Path = tuple[Any, ...]
+_OF_A_LOGGER = {
+    "experiment",
+    "log_dir",
+    "log_hyperparams",
+    "log_image",
+    "log_metrics",
+    "log_table",
+    "save_dir",
+    "watch",
+}
 
 
 class Entry(NamedTuple):
@@ -123,6 +133,13 @@ class Logs:
         outer, self._scope = self._scope, _Scope(hook, [], batch, dataloader)
         try:
             yield self._scope.entries
+        except AttributeError as error:
+            if error.obj is None and error.name in _OF_A_LOGGER:
+                error.add_note(
+                    f"If {hook} uses self.logger: that is None here, as under Trainer(logger=False). Give numbers to "
+                    "self.log, and pictures to run.log."
+                )
+            raise
         finally:
             self._scope = outer
 

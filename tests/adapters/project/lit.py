@@ -219,10 +219,16 @@ class Shrinking(lightning.Callback):
         trainer.accumulate_grad_batches += 1
 
 
+class Drawing(lightning.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.logger.experiment.add_image("weights", module.net[0].weight[None])
+
+
 def mistaken(run):
     case = run.config.case
     watching = {
         "option": [Shrinking()],
+        "logger": [Drawing()],
         "monitor": [callbacks.ModelCheckpoint(monitor="lost")],
         "interval": [callbacks.ModelCheckpoint(monitor="val/loss", every_n_epochs=2)],
         "path": [callbacks.ModelCheckpoint(monitor="val/loss")],
