@@ -209,9 +209,9 @@ def outdated(folder: RunFolder, experiment: Experiment, working: source.Snapshot
 
 def _may_have_run(folder: RunFolder, names: list[str]) -> list[str]:
     """For a record that does not list the files which ran, only the top-level modules."""
-    code = [Path(name) for name in names if name.endswith(".py")]
     imported = {*read_json(folder.imports), "experiments"} if folder.imports.exists() else None
-    return [str(path) for path in code if imported is None or imported & {*path.parts[1:-1], path.stem}]
+    code = (name for name in names if name.endswith(".py"))
+    return [name for name in code if source.may_have_run(Path(name.partition("/")[2]), imported)]
 
 
 def describe_outdated(folder: RunFolder, changes: list[str]) -> str:

@@ -20,6 +20,7 @@ from toolkit.record.provenance.drift import machine_changes
 from toolkit.record.provenance.machine import AFFECTS_BITS
 from toolkit.record.provenance.moves import HASH_SEED
 from toolkit.record.provenance.schema import read_provenance
+from toolkit.record.provenance.source import may_have_run
 from toolkit.record.provenance.source_files import CODE
 
 # difflib can take minutes on longer files, which are generated ones anyway.
@@ -60,9 +61,9 @@ class _Inputs:
     def may_have_read(self, source_file: str) -> bool:
         path = PurePath(source_file)
         if path.suffix == ".py" and path.parts[0] == "project" and self.imports is not None:
-            # Any folder may have been put on sys.path, and a script that was started by its path has no name.
+            # A script that was started by its path has no name.
             started = {PurePath(word).stem for each in self.manifest.attempts for word in each.command}
-            return not {*path.parts[1:-1], path.stem}.isdisjoint({*self.imports, *started})
+            return may_have_run(path.relative_to("project"), {*self.imports, *started})
         # Config files are read into hparams.json, which is compared by itself.
         return path.suffix in CODE or path.parts[:2] != ("project", "cfgs") or toolkit_keys(self.config).is_script
 

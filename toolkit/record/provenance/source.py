@@ -4,9 +4,9 @@ import hashlib
 import os
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from toolkit.config.keys import Config, data_root, split_entry
 from toolkit.config.secrets.hiding import Secrets
@@ -137,6 +137,14 @@ def hashes_of_copy(folder: RunFolder) -> dict[str, str]:
     hashes = {name: sha256_of(path) for name, path in found.items() if name in known or path.suffix in CODE}
     hashes |= dict.fromkeys(changed_by_variables(folder.source, index), "unknown")
     return {name: known[name] if digest == redacted.get(name) else digest for name, digest in hashes.items()}
+
+
+def may_have_run(file: PurePath, imported: Collection[str] | None) -> bool:
+    """For a Python file's path below its tree, given the top-level modules that ran, if the record knows them.
+
+    Any of its folders may have been put on sys.path.
+    """
+    return imported is None or not {*file.parts[:-1], file.stem}.isdisjoint(imported)
 
 
 def differing(old: dict[str, str], new: dict[str, str]) -> list[str]:
