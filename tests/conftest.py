@@ -4,10 +4,16 @@ import gc
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from toolkit.record.provenance.hardware import usable_cores
+from toolkit.system.linux import shared_library
+
+# Or device=auto would take this machine's cards, and refuse more ranks than that. xdist's workers inherit the choice.
+if shared_library("libcuda.so.1") and "--device=cuda" not in sys.argv and "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 pytest.register_assert_rewrite("harness")
 

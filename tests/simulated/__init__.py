@@ -44,6 +44,8 @@ _SITE = str(Path(__file__).with_name("site"))
 def environment(cards=1, memory=None):
     """`memory` is each card's, in bytes."""
     settings = {CARDS: cards, MEMORY: memory}
+    if "CUDA_VISIBLE_DEVICES" in os.environ:  # which hides the real cards
+        settings["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(cards)))
     path = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path} | {name: str(value) for name, value in settings.items() if value is not None}
 
