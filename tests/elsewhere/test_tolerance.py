@@ -37,6 +37,29 @@ def test_it_passes_within_the_tolerance_fails_beyond_it_and_never_moves_the_guar
     assert "0.001 allowed" in toolkit("show", run, cwd=programs).stdout
 
 
+BIAS_BEFORE_A_NORM = """\
+import os, torch
+
+def main(run):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 4))
+    learner = run.learner("model", model, lambda params: torch.optim.Adam(params, 0.01))
+    data, scale = run.loader(torch.randn(64, 4), 16), float(os.environ.get("ROUNDING", 1))
+    for _ in run.steps(8):
+        run.log(learner.update(lambda model, x: (model(x * scale) - x.sin()).square().mean(), next(data)))
+"""
+
+
+def test_weights_that_rounding_moves_are_named_and_can_be_left_out_by_their_full_names(tmp_path):
+    (tmp_path / "a.py").write_text(BIAS_BEFORE_A_NORM)
+    (tmp_path / "a.yaml").write_text("{entry: a.main, tensorboard: false, run_dir: run}")
+    toolkit("train", "a.yaml", cwd=tmp_path)
+    verify, elsewhere = ("verify", "run", "--tolerance", "1e-3"), {"cwd": tmp_path, "env": {"ROUNDING": "1.0000002"}}
+    said = toolkit(*verify, "--ignore=model/*", **elsewhere, code=1).stdout
+    assert "difference is in model/0.bias, model/1.running_mean.\nThe optimizer's state agrees" in said
+    toolkit(*verify, "--ignore=model/0.bias", "--ignore=model/1.running_mean", **elsewhere)
+    assert show(tmp_path / "run")["verified"][1]["ignored_values"] == ["model/0.bias", "model/1.running_mean"]
+
+
 @pytest.mark.long
 def test_a_logged_value_beyond_the_tolerance_fails(copy_of, programs):
     run = copy_of()

@@ -9,18 +9,23 @@ from collections.abc import Sequence
 
 from toolkit.errors import abbreviate
 from toolkit.record.diff.compare import differing_tensors, tensor_digests
-from toolkit.record.diff.sizes import size_of_values, tensor_sizes
+from toolkit.record.diff.sizes import OPTIMIZER, WEIGHTS, size_of_values, tensor_sizes
 from toolkit.record.logged import differing_names
 from toolkit.record.metrics import Row
 from toolkit.record.values import as_number
 from toolkit.replay.plan import Window, named_layout, plan_window, sound_starts
 from toolkit.replay.replayer import Replayer, Say
 from toolkit.replay.trial import Trial
-from toolkit.replay.verdict import Judge, Verdict
+from toolkit.replay.verdict import IGNORED, Judge, Verdict
 
 # A window is stretched up to twice as far to end at a checkpoint, where the tensors can be compared.
 _STEPS = 10
 _MOST_WINDOWS = 4
+_MOVED_BY_ROUNDING = (
+    "The optimizer's state agrees, so their true gradient may be zero, as that of a bias before BatchNorm is. Adam "
+    "moves such a weight by its rounding errors, and the running mean follows. To leave one out, pass --ignore with "
+    "its full name."
+)
 
 
 def plan_windows(replayer: Replayer, after: str | None, steps: int | None, say: Say) -> list[Window]:
@@ -99,12 +104,21 @@ class TolerantJudge(Judge):
         if not (ours.index and theirs.index) or theirs.damage() or trial.step == trial.window.first > 0:
             return
         verdict.digest = ours.index["digest"] if tensor_digests(ours) else None
-        for part, size in tensor_sizes(theirs, ours, differing_tensors(theirs, ours)).by_part.items():
+        differing = differing_tensors(theirs, ours)
+        # Only by their full names, so that no pattern for logged values can excuse the weights.
+        if ignored := set(differing).intersection(self._ignore):
+            verdict.excused[IGNORED] |= ignored
+        sizes = tensor_sizes(theirs, ours, (name for name in differing if name not in ignored))
+        for part, size in sizes.by_part.items():
             verdict.sizes[part] = size.relative if size else math.inf
             if verdict.sizes[part] > self._tolerance:
                 verdict.step, verdict.tensors_differ = trial.step if verdict.step is None else verdict.step, True
                 how = f"by {size.relative:.2g}" if size else "in names, shapes or types"
                 verdict.complaints.append(f"At step {trial.step}, the record's {part} and the replay's differ {how}.")
+        if verdict.sizes.get(WEIGHTS, 0) > self._tolerance:
+            verdict.complaints.append(f"Nearly all of the weights' difference is in {abbreviate(sizes.chief_weights)}.")
+            if verdict.sizes.get(OPTIMIZER, math.inf) <= self._tolerance:
+                verdict.complaints.append(_MOVED_BY_ROUNDING)
 
     def _compares_something(self, trial: Trial, verdict: Verdict) -> bool:
         """A fingerprint tells nothing of a distance."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +23,8 @@ _DTYPES = {"BOOL": "u1", "BF16": "<u2"} | {
     f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "FIU" for bits in (8, 16, 32, 64)
 }
 _CHUNK = 2**16
+# As a share of the squares, so that the rest has a thousandth of the difference.
+_NEARLY_ALL = 1 - 1e-6
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class TensorSizes:
     by_tensor: dict[str, Size | None] = field(default_factory=dict)
     # By WEIGHTS, OPTIMIZER and OTHER.
     by_part: dict[str, Size | None] = field(default_factory=dict)
+    # The fewest weights that hold nearly all of the weights' difference, the greatest first.
+    chief_weights: list[str] = field(default_factory=list)
 
 
 def tensor_sizes(a: Checkpoint, b: Checkpoint, names: Iterable[str]) -> TensorSizes:
@@ -68,10 +73,12 @@ def tensor_sizes(a: Checkpoint, b: Checkpoint, names: Iterable[str]) -> TensorSi
     in_a, in_b = _stored(a), _stored(b)
     sums = {name: _compare(in_a.get(name), in_b.get(name)) for name in names}
     sorts: dict[str, dict[object, list[_Sums | None]]] = defaultdict(lambda: defaultdict(list))
+    squares: dict[str, float] = {}
     for name, each in sums.items():
         stored = in_a.get(name) or in_b.get(name)
         if stored and stored.stem != TRAINING_STATE:
             sorts[WEIGHTS][stored.stem, "F" in stored.dtype].append(each)
+            squares[name] = each.difference if each else math.inf
         else:
             part = OPTIMIZER if name.startswith("learners/") else OTHER
             sorts[part][name.rpartition("/")[2]].append(each)
@@ -82,7 +89,14 @@ def tensor_sizes(a: Checkpoint, b: Checkpoint, names: Iterable[str]) -> TensorSi
             for part in (WEIGHTS, OPTIMIZER, OTHER)
             if part in sorts
         },
+        _chief(squares),
     )
+
+
+def _chief(squares: dict[str, float]) -> list[str]:
+    names, enough = sorted(squares, key=lambda name: -squares[name]), _NEARLY_ALL * sum(squares.values())
+    before = accumulate(map(squares.__getitem__, names), initial=0.0)
+    return [name for name, total in zip(names, before, strict=False) if total < enough]
 
 
 class _Stored(NamedTuple):
