@@ -1,6 +1,8 @@
 """A replay that fails points to the true cause."""
 
-from harness import toolkit
+import pytest
+
+from harness import long, toolkit
 
 PROGRAM = """\
 import copy, os, pathlib, torch
@@ -27,6 +29,35 @@ def test_the_new_memory_of_a_deep_copy_is_no_difference(tmp_path):
     train(tmp_path, noisy=True)
     said = toolkit("verify", "run", "--locate", "nproc=1", cwd=tmp_path, code=1).output
     assert "The first operation whose output differs is aten.add.Tensor, in step" in said
+
+
+STOPPED = """\
+import os, time, torch
+
+class Samples(list):
+    def __getitem__(self, index):
+        return torch.tensor([float(os.urandom(1)[0]), float(os.urandom(1)[0])])
+
+def main(run):
+    learner = run.learner("model", torch.nn.Linear(2, 1), torch.optim.Adam)
+    data = run.loader(Samples(range(8)) if run.config.where == "data" else torch.ones(8, 2), 4, 2)
+    for step in run.steps(17):
+        def loss(model, x):
+            return model(x).square().mean() * (time.time() % 1 if step == 16 else 1)
+        assert (step, run.config.where) != (3, "nowhere")
+        run.log(learner.update(loss, next(data)))
+"""
+
+
+@pytest.mark.parametrize(("where", "line"), [("data", 5), ("loss", 12), long("nowhere", None)])
+def test_locate_goes_into_the_step_that_a_run_failed_in(tmp_path, where, line):
+    (tmp_path / "a.py").write_text(STOPPED)
+    (tmp_path / "a.yaml").write_text(f"{{entry: a.main, tensorboard: false, run_dir: run, nproc: 2, where: {where}}}")
+    stop = toolkit("train", "a.yaml", cwd=tmp_path, code=None).stderr
+    assert ("toolkit verify --locate" in stop) == bool(line)
+    said = toolkit("verify", "run", "--locate", cwd=tmp_path, code=1 if line else 0).stdout
+    assert "The run failed after step" in said
+    assert (f":\n  a.py:{line}: " if line else "The reruns agree with each other.") in said
 
 
 def test_data_that_is_changed_or_missing_is_named_last(tmp_path):

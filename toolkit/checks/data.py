@@ -76,5 +76,7 @@ class DataCheck(Plugin):
             f"The data set gave different samples for one micro-batch {where}"
             + (f", and loading changes '{before.spell(cause)}'" if cause else "")
             + ". The result would depend on the numbers of ranks and workers. A sample must follow from its index "
-            f"and the global generators, which the run seeds, and loading it must change nothing.{line}"
+            "and the global generators, which the run seeds, and loading it must change nothing."
+            + ("" if cause else " To find a line that draws by chance, use toolkit verify --locate on this run.")
+            + line
         )

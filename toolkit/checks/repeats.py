@@ -129,7 +129,8 @@ class Repeats:
         if repeated != results or not (is_stirred or changes):
             raise ToolkitError(
                 f"{self._function} gave two results for one {self._item}, so the run could not be repeated. "
-                f"Look for a clock, or a native object that remembers earlier calls.{self._first_line()}"
+                "Look for a clock, or a native object that remembers earlier calls. To find a line that draws by "
+                f"chance, use toolkit verify --locate on this run.{self._first_line()}"
             )
         return self._blame_first_change()
 

@@ -4,7 +4,7 @@ from datetime import datetime
 from itertools import pairwise
 
 from toolkit.config.keys import Config
-from toolkit.record.folder import FINISHED, Attempt, Manifest, RunFolder
+from toolkit.record.folder import FAILED, FINISHED, Attempt, Manifest, RunFolder
 from toolkit.record.inheritance import branch_step
 from toolkit.record.metrics import LOOP, last_step, rows_from
 
@@ -16,7 +16,7 @@ class History:
         self.has_several_loops = any(LOOP in row for row in rows_from(original.metrics, self.last_step))
         # A branch's earlier steps are its parent's.
         self.first_step = branch_step(manifest) or 0
-        self.finished = attempts[-1].status == FINISHED
+        self.finished, self.failed = (attempts[-1].status == each for each in (FINISHED, FAILED))
         # Steps up to this one ran with other settings, code or data than the record holds now.
         self.changed_at = 0
         # By the step that each began at: the attempts that the record's rows come from, and their `steps` or `epochs`.

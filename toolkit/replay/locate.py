@@ -27,6 +27,19 @@ def locate(replayer: Replayer, judge: Judge, failed: Window, verdict: Verdict, s
         _Search(replayer, judge, scratch, say).run(failed, verdict)
 
 
+def locate_in_failed_step(replayer: Replayer, say: Say) -> bool:
+    """Whether there is chance in the step that the run failed in, which no record holds to compare with."""
+    last = replayer.history.last_step
+    start = next(iter(sound_starts(replayer, last + 1)), replayer.origin)
+    window = Window(start, last + 1, replace(recorded_layout(replayer, last), workers=0))
+    say(f"The run failed after step {last}. Running any next step twice, operation by operation")
+    with scratch_trial(replayer, window, traced=True) as one, scratch_trial(replayer, window, traced=True) as other:
+        lines = explain_traces(one.folder.logs, other.folder.logs, are_whole=False)
+    for line in lines or ["The reruns agree with each other."]:
+        say(line)
+    return bool(lines)
+
+
 class _Search:
     def __init__(self, replayer: Replayer, judge: Judge, scratch: ExitStack, say: Say) -> None:
         self._replayer, self._judge, self._scratch, self._say = replayer, judge, scratch, say

@@ -58,6 +58,10 @@ def verify(
     for problem in problems:
         say(f"Damaged: {problem}")
     with _judging(original, request, say) as (replayer, judge):
+        explains_failure = find_cause and replayer.history.failed
+        if explains_failure and replayer.history.last_step == replayer.history.first_step:
+            locate.locate_in_failed_step(replayer, say)
+            return FAILED
         _say_what_is_known(replayer, say)
         if request.tolerance is None:
             checked = _check_with_opening(replayer, judge, plan_window(replayer, after, steps, say), steps, say)
@@ -75,6 +79,9 @@ def verify(
         elif verdict.step is not None and request.tolerance is None and DATA not in finding.not_as_recorded:
             edited = " --edited-source" * request.edited_source
             say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}{edited}")
+        elif explains_failure and verdict.equal and locate.locate_in_failed_step(replayer, say):
+            say("Not verified: the recorded steps repeat, but the next one does not.")
+            return FAILED
         _advise_on_changes(replayer, finding, say)
     blames_edits = request.edited_source and finding.outcome in (DIFFERENT, BEYOND)
     outcome = FAILED if blames_edits and not _passes_unedited(original, request, window, say) else finding.outcome
@@ -155,6 +162,8 @@ def _say_what_is_known(replayer: Replayer, say: Say) -> None:
     if not (replayer.history.last_step or replayer.history.finished):
         raise ToolkitError(f"{known_as(replayer.original)} holds no step to replay. Train or resume it first.")
     say(replayer.source_note)
+    if replayer.history.failed:
+        say(f"The run failed after step {replayer.history.last_step}. Only the steps up to there can be compared.")
     is_portable = replayer.experiment.keys.is_portable
     for change in replayer.known_changes():
         allowed = ", as arithmetic=portable allows" if is_portable and change in replayer.moves() else ""

@@ -10,13 +10,17 @@ def trace_path(logs: Path, rank: int) -> Path:
     return logs / f"trace{rank}.jsonl"
 
 
-def explain_traces(first_logs: Path, second_logs: Path) -> list[str]:
-    """The first operation whose output differs, and the calls that may be to blame. Empty if none differs."""
+def explain_traces(first_logs: Path, second_logs: Path, are_whole: bool = True) -> list[str]:
+    """The first operation whose output differs, and the calls that may be to blame. Empty if none differs.
+
+    Where one rank fails, the others' traces end wherever they happen to be, so they are not whole.
+    """
     found = []
     for path in sorted(first_logs.glob("trace*.jsonl")):
         first, second = (_read(logs / path.name) for logs in (first_logs, second_logs))
         operations = ([entry for entry in trace if "operation" in entry] for trace in (first, second))
-        for position, (one, other) in enumerate(zip_longest(*operations)):
+        pairs = zip_longest(*operations) if are_whole else zip(*operations, strict=False)
+        for position, (one, other) in enumerate(pairs):
             if one != other:
                 found.append((position, one or other, other or one, [entry for entry in first if "suspect" in entry]))
                 break
@@ -34,7 +38,7 @@ def explain_traces(first_logs: Path, second_logs: Path) -> list[str]:
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def _where(entry: dict[str, Any]) -> str:
