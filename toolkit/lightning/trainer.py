@@ -67,6 +67,7 @@ class Trainer(Attached):
             self._step(learner)
             self._record(is_rated=True)
             if self._may_stop() and step < len(steps):
+                self._run.notify(f"Training ends after step {step}, since a callback has set trainer.should_stop.")
                 break
         self._end()
 
