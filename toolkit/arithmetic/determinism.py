@@ -1,6 +1,5 @@
 """torch's switches for results that repeat."""
 
-import os
 import random
 
 import numpy as np
@@ -18,7 +17,6 @@ def seed_everything(seed: int) -> None:
     Call it first, before CUDA starts. Results then repeat at the same rank and worker count.
     """
     whole(0, 2**32 - 1).check("seed", seed)
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)

@@ -72,7 +72,8 @@ def rank_environment(
 
     For `any_machine`, and for a portable run, this machine chooses the kernels: it may lack the recorded ones.
     """
-    environment = {"PYTHONHASHSEED": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}
+    # CUBLAS_WORKSPACE_CONFIG is not set: torch repeats without it, and would parse it again for every product.
+    environment = {"PYTHONHASHSEED": "0", **os.environ}
     if not environment["PYTHONHASHSEED"].isdigit():
         environment["PYTHONHASHSEED"] = "0"
     environment |= current_share().environment()

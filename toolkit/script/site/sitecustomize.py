@@ -80,6 +80,8 @@ def prepare_torch(torch: Any) -> None:
     notes.note("version", f"torch {torch.__version__}")
     torch.manual_seed(SEED)
     torch.use_deterministic_algorithms(True)
+    if torch.__version__ < "2.11":  # which may refuse a product on a GPU without it
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with contextlib.suppress(AttributeError):  # the script may have an older torch
         torch.utils.deterministic.fill_uninitialized_memory = False
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
