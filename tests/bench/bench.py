@@ -34,7 +34,8 @@ def step_times(model, ranks, options, scratch, ours="toolkit", peers=None, **tas
     unsuited = {"over_gloo"} if ranks == 1 else {"one_piece", "over_gloo"} if options.size == "gpu" else {"one_piece"}
     peers = [peer for peer in peers or options.peers if peer not in unsuited]
     tools = [ours, *peers]
-    with starting.players(tools, model, ranks, scratch, size=options.size, clock=options.clock, **task) as players:
+    task |= {"size": options.size, "clock": options.clock, "workers": options.workers}
+    with starting.players(tools, model, ranks, scratch, **task) as players:
         for tool in set(OURS).intersection(tools):
             players[tool].seconds_a_step(OUR_FIRST_STEPS)
         warm = [(each.seconds_a_step(2), each.seconds_a_step(1))[1] for each in players.values()]
@@ -78,6 +79,7 @@ def main():
     parser.add_argument(
         "--ranks", nargs="+", type=int, choices=range(1, 257), metavar="N", default=sorted({1, 2, gpus or 1})
     )
+    parser.add_argument("--workers", type=int, default=0, help="that load each contender's data, for step times")
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--kills", type=int, default=5, help="for recovery, each of which takes a minute and a half")
     parser.add_argument("--size", choices=["cpu", "gpu"], default="gpu" if gpus else "cpu", help="of the models")
