@@ -58,7 +58,7 @@ def test_a_use_of_the_absent_logger_gets_its_line_and_a_remedy(programs):
     train = "train", "base.yaml", "entry=lit.mistaken", "case=logger", "nproc=1"
     said = toolkit(*train, cwd=programs, preload=PRELOAD, code=1).stderr
     assert "module.logger.experiment.add_image" in said
-    assert "pictures to run.log" in said
+    assert "pictures to self.trainer.run.log" in said
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +72,7 @@ def test_one_digest_on_three_ranks_and_through_a_kill_that_early_stopping_counts
     run = train("lit.noisy", "nproc=3", "checkpoint.every=1", fault={"KILL": str(last - 1)}, resume=["nproc=2"])
     assert_same_run(run, straight)
     assert result(run) == result(straight)
+    assert any((run / "pictures").rglob("*.png"))
 
 
 def test_the_test_uses_the_best_weights_as_eval_does(programs, straight):

@@ -43,6 +43,7 @@ class Attached:
     def __getattr__(self, name: str) -> Any:
         raise _Missing(f"The trainer of toolkit.lightning has no '{name}'. The page on Lightning lists what it has.")
 
+    run = property(lambda self: self._run)
     model = property(lambda self: self.lightning_module)
     world_size = property(lambda self: self.num_devices * self.num_nodes)
     global_rank = local_rank = property(lambda self: self._run.rank)

@@ -174,7 +174,7 @@ def beside_lightning(run):
 
 def noisy(run):
     options = {"max_epochs": 30, "accumulate_grad_batches": 2, "devices": 2, "gradient_clip_val": 1.0}
-    watching = [*stopping(), callbacks.ModelCheckpoint(monitor="val/loss"), callbacks.LearningRateMonitor()]
+    watching = [*stopping(), callbacks.ModelCheckpoint(monitor="val/loss"), callbacks.LearningRateMonitor(), Drawing()]
     order = "shuffled" if run.config.case == "plain" else run.config.case
     return toolkit.lightning.fit(run, Classifier(0.2), Data(53, order), callbacks=watching, **options)
 
@@ -221,7 +221,9 @@ class Shrinking(lightning.Callback):
 
 class Drawing(lightning.Callback):
     def on_train_epoch_end(self, trainer, module):
-        module.logger.experiment.add_image("weights", module.net[0].weight[None])
+        trainer.run.log(weights=module.net[0].weight.sigmoid())
+        if trainer.run.config.case == "logger":
+            module.logger.experiment.add_image("weights", module.net[0].weight[None])
 
 
 def mistaken(run):
