@@ -56,8 +56,34 @@ def test_locate_goes_into_the_step_that_a_run_failed_in(tmp_path, where, line):
     stop = toolkit("train", "a.yaml", cwd=tmp_path, code=None).stderr
     assert ("toolkit verify --locate" in stop) == bool(line)
     said = toolkit("verify", "run", "--locate", cwd=tmp_path, code=1 if line else 0).stdout
-    assert "The run failed after step" in said
+    assert "The failure came after step" in said
     assert (f":\n  a.py:{line}: " if line else "The reruns agree with each other.") in said
+
+
+RARE = """\
+import os, torch
+
+def main(run):
+    learner = run.learner("model", torch.nn.Linear(2, 1), torch.optim.Adam)
+    for step in run.steps(4):
+        noise = int.from_bytes(os.urandom(3)) / 2**24
+        struck = step == 3 and os.environ["STRIKE"] == os.environ["WORLD_SIZE"]
+        run.log(learner.update(lambda model, x: (model(x) - noise * struck).square().mean(), [torch.ones(1, 2)] * 2))
+"""
+
+
+@pytest.mark.parametrize(
+    ("nproc", "original", "replays", "words"), [(1, 1, 0, "a rare chance in the original"), (2, 0, 1, "now and then")]
+)
+def test_chance_that_the_reruns_do_not_meet_is_not_blamed_on_something_else(tmp_path, nproc, original, replays, words):
+    """It strikes where STRIKE is the number of ranks."""
+    (tmp_path / "a.py").write_text(RARE)
+    (tmp_path / "a.yaml").write_text("{entry: a.main, tensorboard: false, run_dir: run}")
+    toolkit("train", "a.yaml", f"nproc={nproc}", cwd=tmp_path, env={"STRIKE": str(original)})
+    said = toolkit("verify", "run", "--locate", "nproc=1", cwd=tmp_path, env={"STRIKE": str(replays)}, code=1).stdout
+    assert words in said
+    assert "The cause is the rank count" not in said
+    assert "without a seed:\n  a.py:6: noise" in said
 
 
 def test_data_that_is_changed_or_missing_is_named_last(tmp_path):

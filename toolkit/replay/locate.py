@@ -8,7 +8,7 @@ from toolkit.record.diff.compare import differing_tensors
 from toolkit.record.logged import differing_names
 from toolkit.replay.plan import Window, recorded_layout, sound_starts
 from toolkit.replay.replayer import Replayer, Say
-from toolkit.replay.trace import explain_traces
+from toolkit.replay.trace import first_other_operation, suspects
 from toolkit.replay.trial import Trial, scratch_trial
 from toolkit.replay.verdict import Judge, Verdict
 
@@ -20,6 +20,7 @@ _RANKS = (
     "Look for a use of run.rank or run.world_size, a collective of your own, or a side effect in a loss or run.map."
 )
 _WORKERS = "Look for a data set or collate function that keeps state, or that reads what the loop changes."
+_CHANCE = "Look for a clock or os.urandom."
 
 
 def locate(replayer: Replayer, judge: Judge, failed: Window, verdict: Verdict, say: Say) -> None:
@@ -27,17 +28,30 @@ def locate(replayer: Replayer, judge: Judge, failed: Window, verdict: Verdict, s
         _Search(replayer, judge, scratch, say).run(failed, verdict)
 
 
-def locate_in_failed_step(replayer: Replayer, say: Say) -> bool:
-    """Whether there is chance in the step that the run failed in, which no record holds to compare with."""
-    last = replayer.history.last_step
+def locate_after(replayer: Replayer, last: int, say: Say) -> bool:
+    """Whether there is chance in the step after `last`, in which the run or a replay of it failed."""
     start = next(iter(sound_starts(replayer, last + 1)), replayer.origin)
     window = Window(start, last + 1, replace(recorded_layout(replayer, last), workers=0))
-    say(f"The run failed after step {last}. Running any next step twice, operation by operation")
+    say(f"The failure came after step {last}. Running any next step twice, operation by operation")
     with scratch_trial(replayer, window, traced=True) as one, scratch_trial(replayer, window, traced=True) as other:
-        lines = explain_traces(one.folder.logs, other.folder.logs, are_whole=False)
-    for line in lines or ["The reruns agree with each other."]:
-        say(line)
+        lines = _signs_of_chance(one, other, [])
+        for line in [*(lines or ["The reruns agree with each other."]), *suspects(one.folder.logs, other.folder.logs)]:
+            say(line)
     return bool(lines)
+
+
+def _signs_of_chance(one: Trial, other: Trial, values: list[str]) -> list[str]:
+    """Of two equal reruns. Only the logged `values` count, since others may be timings."""
+    if lines := first_other_operation(one.folder.logs, other.folder.logs, one.complete and other.complete):
+        return lines
+    if names := _unsteady(one, other, values):
+        return [f"The cause is chance: two equal reruns differ in {abbreviate(names)}. {_CHANCE}"]
+    return []
+
+
+def _unsteady(one: Trial, other: Trial, values: list[str]) -> list[str]:
+    names = {name for pair in zip(one.rows(), other.rows(), strict=False) for name in differing_names(*pair)}
+    return sorted(names.intersection(["fingerprint", *values])) + ["their length"] * (one.step != other.step)
 
 
 class _Search:
@@ -66,40 +80,44 @@ class _Search:
                 f"Replaying to step {step} without a stop and with {plain.layout}, then with one change at a time"
             )
             control = self._play(plain)
-            if self._judge.judge(control).equal:
-                self._name_variants(control, variants)
+            if self._judge.judge(control).equal and self._name_variants(control, variants):
                 return
         self._say(f"Running step {step} twice more, operation by operation")
         # Loader workers are processes of their own, which a trace would miss.
         traced = replace(plain, layout=replace(plain.layout, workers=0))
         one, other = (self._play(traced, traced=True) for _ in range(2))
-        if not (self._name_chance(one, other, verdict) or self._name_restore(plain, one)):
+        if lines := _signs_of_chance(one, other, verdict.values):
+            self._say("\n".join(lines))
+        elif self._judge.judge(one).equal:
+            self._say(
+                "The reruns agree with the record, so the difference comes only now and then, or takes several "
+                f"changes together. {_CHANCE}"
+            )
+        elif self._name_restore(plain, one):
+            return
+        else:
             changes = self._replayer.known_changes()
             if (had := self._replayer.history.nproc_after(max(0, step - 1))) != plain.layout.nproc:
                 changes.append(f"the original had {had} ranks, which this machine cannot run")
             known = "; ".join(changes) or "none is known; look at environment variables and files outside the project"
-            self._say(f"The reruns agree with each other, so the cause is a change since the run was made: {known}.")
+            self._say(
+                "The reruns agree with each other, so the cause is a rare chance in the original, or a change since "
+                f"the run was made: {known}."
+            )
+        for line in suspects(one.folder.logs, other.folder.logs):
+            self._say(line)
 
-    def _name_variants(self, control: Trial, variants: dict[str, Window]) -> None:
+    def _name_variants(self, control: Trial, variants: dict[str, Window]) -> bool:
+        """A change is blamed only if it makes the same difference twice, which chance does not."""
         found = False
         for cause, window in variants.items():
             trial = self._play(window)
-            if not (verdict := self._judge.judge(trial)).equal:
+            if not (verdict := self._judge.judge(trial)).equal and not _unsteady(
+                trial, self._play(window), verdict.values
+            ):
                 found = True
                 self._name(cause, verdict.complaints[:1], control, trial)
-        if not found:
-            self._say("No one change makes the difference alone. It takes several together, or comes by chance.")
-
-    def _name_chance(self, one: Trial, other: Trial, verdict: Verdict) -> bool:
-        lines = explain_traces(one.folder.logs, other.folder.logs)
-        unsteady = {name for pair in zip(one.rows(), other.rows(), strict=False) for name in differing_names(*pair)}
-        if not lines and (names := sorted(unsteady.intersection(["fingerprint", *verdict.values]))):
-            lines = [
-                f"The cause is chance: two equal reruns differ in {abbreviate(names)}. Look for a clock or os.urandom."
-            ]
-        for line in lines:
-            self._say(line)
-        return bool(lines)
+        return found
 
     def _name_restore(self, plain: Window, straight: Trial) -> bool:
         """A replay without a stop repeats, but not the record. Did the original's restore lose state, or ours?"""

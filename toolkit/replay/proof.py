@@ -60,7 +60,7 @@ def verify(
     with _judging(original, request, say) as (replayer, judge):
         explains_failure = find_cause and replayer.history.failed
         if explains_failure and replayer.history.last_step == replayer.history.first_step:
-            locate.locate_in_failed_step(replayer, say)
+            locate.locate_after(replayer, replayer.history.last_step, say)
             return FAILED
         _say_what_is_known(replayer, say)
         if request.tolerance is None:
@@ -79,7 +79,9 @@ def verify(
         elif verdict.step is not None and request.tolerance is None and DATA not in finding.not_as_recorded:
             edited = " --edited-source" * request.edited_source
             say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}{edited}")
-        elif explains_failure and verdict.equal and locate.locate_in_failed_step(replayer, say):
+        elif find_cause and verdict.failed_after is not None and DATA not in finding.not_as_recorded:
+            locate.locate_after(replayer, verdict.failed_after, say)
+        elif explains_failure and verdict.equal and locate.locate_after(replayer, replayer.history.last_step, say):
             say("Not verified: the recorded steps repeat, but the next one does not.")
             return FAILED
         _advise_on_changes(replayer, finding, say)
@@ -250,7 +252,10 @@ def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> Checke
         say("That may be due to the workers, which the original did not have.")
         return _check(replayer, judge, replace(window, layout=replace(window.layout, workers=usual.workers)), say)
     _, as_recorded = _replay(replayer, judge, replace(window, layout=usual))
-    if as_recorded.equal:
+    if (
+        as_recorded.equal and _replay(replayer, judge, window)[1].failed_after == verdict.failed_after
+    ):  # and not by chance
+        verdict.failed_after = None
         say(f"The cause is the layout: the replay fails with {window.layout}, and gives equal bits with {usual}.")
         say(f"To test that layout alone: toolkit verify {known_as(replayer.original)} {usual}")
     elif as_recorded.step is not None:

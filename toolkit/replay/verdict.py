@@ -25,6 +25,8 @@ IGNORED = "as --ignore asks"
 class Verdict:
     # The first step that differs, if one is known to.
     step: int | None = None
+    # The last step of a replay that failed, unless its layout explains that.
+    failed_after: int | None = None
     # Why the replay shows nothing, or what differs.
     complaints: list[str] = field(default_factory=list)
     # The logged values that differ, where the weights do not.
@@ -80,7 +82,7 @@ class Judge:
             verdict.step, how = trial.departure
             verdict.complaints.append(f"Step {verdict.step} is the first that differs: {how}.")
         elif not trial.complete:
-            return Verdict(complaints=[trial.why_it_ended()])
+            return Verdict(complaints=[trial.why_it_ended()], failed_after=trial.step)
         else:
             self._compare_values(trial, verdict)
         self._compare_tensors(trial, verdict)
