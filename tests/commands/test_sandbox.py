@@ -4,14 +4,12 @@ import ctypes
 import json
 import os
 import platform
-import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -20,8 +18,7 @@ from toolkit.launcher.console import Console
 from toolkit.launcher.supervisor import supervise
 from toolkit.protocol.job import SCRIPT, Job, Replay
 from toolkit.record.folder import RunFolder
-from toolkit.replay.sandbox.paths import KnownPaths
-from toolkit.replay.sandbox.root import Subject, sandbox_base_of
+from toolkit.replay.sandbox.root import sandbox_base_of
 from toolkit.script.ranks import script_environment
 
 from harness import ROOT, copy_project, edit_json, files_but_findings, long, needs_mount_namespaces, refused, toolkit
@@ -145,16 +142,6 @@ def test_an_experiment_that_exports_by_every_route_verifies_and_changes_nothing(
     assert "Verified" in said
     assert NOTICES.get(method, "") in said
     assert everything_in(exported.parent) == before
-
-
-@pytest.mark.parametrize(("method", "is_searched"), [("overlay", False), ("landlock", True)])
-def test_under_an_overlay_a_path_in_a_file_that_never_ran_is_not_searched(exported, tmp_path, method, is_searched):
-    run = RunFolder(shutil.copytree(exported / "run", tmp_path / "run"))
-    (run.source / "project" / "unused.py").write_text('"~/.private"')
-    subject = Subject(run, exported, set(), {}, method, edited_source=False)
-    named = KnownPaths.of(SimpleNamespace(argv=[], config={}), {}, subject).named
-    assert exported.with_name("beside") in named
-    assert (Path.home() / ".private" in named) == is_searched
 
 
 @pytest.mark.parametrize("seed", [None, long(1)])

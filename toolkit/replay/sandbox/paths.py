@@ -2,16 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from toolkit.protocol.job import Job
-from toolkit.record.files import read_json
 from toolkit.record.provenance.libraries import is_installed
-from toolkit.record.provenance.source import may_have_run
-from toolkit.replay.sandbox.confinement import OVERLAY
 from toolkit.replay.sandbox.reach import as_path
 from toolkit.replay.sandbox.root import Subject
 
@@ -36,7 +32,10 @@ class KnownPaths:
         def paths(texts: list[str]) -> set[Path]:
             return {path for text in texts if (path := as_path(text, subject.project))}
 
-        code = "\n".join([*_code_of(subject, job.argv), *(word for word in job.argv if " " in word)])
+        # toolkit's checkout may be the project, and its code names the system's folders and those of credentials.
+        own = (each for each in subject.sources() if not is_installed(str(each[0]), str(subject.project)))
+        sources = [os.fsdecode(content) for real, content in own if real.suffix in (".py", ".sh")]
+        code = "\n".join([*sources, *(word for word in job.argv if " " in word)])
         literals, words = _PATH_IN_CODE.findall(code), set(re.findall(r"\w+", code))
         # Search paths and the places of installed software are for reading.
         read = [
@@ -57,19 +56,6 @@ class KnownPaths:
         caches = paths([*usual, *(environment[name] for name in of_caches)])
         variables = ["HOME", "PWD", "XDG_CACHE_HOME", *of_caches, *read]
         return cls(sorted(named), sorted(fixed), sorted(caches), variables)
-
-
-def _code_of(subject: Subject, argv: list[str]) -> Iterator[str]:
-    """An overlay guards every path by itself, so there the files that no rank imported, such as tests, are left out."""
-    imports, ran = subject.original.imports, None
-    if subject.method == OVERLAY and imports.exists():
-        ran = {*read_json(imports), *(Path(word).stem for word in argv)}
-    for real, content in subject.sources():
-        is_code = real.suffix == ".sh" or (
-            real.suffix == ".py" and may_have_run(real.relative_to(subject.project), ran)
-        )
-        if is_code and not is_installed(str(real), str(subject.project)):
-            yield os.fsdecode(content)
 
 
 def named_by(argv: list[str], project: Path) -> list[Path]:
