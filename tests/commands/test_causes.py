@@ -55,9 +55,12 @@ def test_locate_goes_into_the_step_that_a_run_failed_in(tmp_path, where, line):
     (tmp_path / "a.yaml").write_text(f"{{entry: a.main, tensorboard: false, run_dir: run, nproc: 2, where: {where}}}")
     stop = toolkit("train", "a.yaml", cwd=tmp_path, code=None).stderr
     assert ("toolkit verify --locate" in stop) == bool(line)
-    said = toolkit("verify", "run", "--locate", cwd=tmp_path, code=1 if line else 0).stdout
+    said = toolkit("verify", "run", "--locate", cwd=tmp_path, code=int(where == "data")).stdout
     assert "The failure came after step" in said
-    assert (f":\n  a.py:{line}: " if line else "The reruns agree with each other.") in said
+    assert ("holds no step" if where == "data" else "after which the run failed") in said.splitlines()[-1]
+    assert (
+        f":\n  a.py:{line}: " if line else "No operation differs between the reruns.\nThe replay ended at step 2"
+    ) in said
 
 
 RARE = """\

@@ -57,7 +57,7 @@ def test_weights_that_rounding_moves_are_named_and_can_be_left_out_by_their_full
     said = toolkit(*verify, "--ignore=model/*", **elsewhere, code=1).stdout
     assert "difference is in model/0.bias, model/1.running_mean.\nThe optimizer's state agrees" in said
     toolkit(*verify, "--ignore=model/0.bias", "--ignore=model/1.running_mean", **elsewhere)
-    assert show(tmp_path / "run")["verified"][1]["ignored_values"] == ["model/0.bias", "model/1.running_mean"]
+    assert "ignored: model/0.bias, model/1.running_mean" in toolkit("show", "run", cwd=tmp_path).stdout
 
 
 @pytest.mark.long

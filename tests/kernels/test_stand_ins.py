@@ -65,6 +65,13 @@ def test_the_stand_in_for_cudnn_samples_as_cudnn_does():
     torch.testing.assert_close(found, pull_back(grad))
 
 
+def test_of_reflection_pads_only_one_that_crops_always_gets_the_stand_in():
+    values, backward = torch.randn(2, 4, 4), catalogue.unchecked_on_cuda()["reflection_pad2d_backward"]
+    padded, pull_back = torch.func.vjp(partial(F.pad, pad=[1, 0, 0, -1], mode="reflect"), values)
+    torch.testing.assert_close(backward(padded, values, [1, 0, 0, -1]), pull_back(padded)[0])
+    assert backward(torch.randn(2, 4, 5), values, [1, 0, 0, 0]) is NotImplemented
+
+
 def test_results_reach_the_tensors_that_the_caller_gave(refusals):
     values, index, aten = torch.randn(2, 3, 4, 4), torch.tensor([1, 1]), torch.ops.aten
     places, labels = torch.ones(2, 3, 4, 4).long(), torch.ones(2, 4, 4).long()

@@ -35,7 +35,8 @@ def add_commands(commands: Commands) -> None:
             action="append",
             default=[],
             metavar="PATTERN",
-            help="logged values, or a script's files and their entries, that may differ",
+            help="what may differ: logged values, a script's files and their entries, or under --tolerance a tensor's "
+            "full name",
         )
     verify.add_argument(
         "--from",

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from toolkit.config.guarantee import EXACT, RECORDED, REPEATABLE
+from toolkit.errors import abbreviate
 from toolkit.record.files import now
 from toolkit.record.folder import Manifest, RunFolder
 from toolkit.record.metrics import last_step
@@ -48,6 +49,7 @@ class Finding:
             outcome += f", {found}{self.tolerance:g} allowed"
         windows = " and ".join(f"{first} to {last}" if first < last else str(last) for first, last in self.steps)
         changed = f", not as recorded: {', '.join(self.not_as_recorded)}" if self.not_as_recorded else ""
+        changed += f", ignored: {abbreviate(self.ignored_values)}" if self.ignored_values else ""
         return f"{outcome} ({self.command}{f' of steps {windows}' * bool(windows)}, nproc={self.nproc}{changed})"
 
 

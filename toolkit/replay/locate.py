@@ -28,16 +28,15 @@ def locate(replayer: Replayer, judge: Judge, failed: Window, verdict: Verdict, s
         _Search(replayer, judge, scratch, say).run(failed, verdict)
 
 
-def locate_after(replayer: Replayer, last: int, say: Say) -> bool:
-    """Whether there is chance in the step after `last`, in which the run or a replay of it failed."""
+def locate_after(replayer: Replayer, last: int, say: Say) -> None:
+    """Look for chance in the step after `last`, in which the run or a replay of it failed."""
     start = next(iter(sound_starts(replayer, last + 1)), replayer.origin)
     window = Window(start, last + 1, replace(recorded_layout(replayer, last), workers=0))
     say(f"The failure came after step {last}. Running any next step twice, operation by operation")
     with scratch_trial(replayer, window, traced=True) as one, scratch_trial(replayer, window, traced=True) as other:
-        lines = _signs_of_chance(one, other, [])
-        for line in [*(lines or ["The reruns agree with each other."]), *suspects(one.folder.logs, other.folder.logs)]:
-            say(line)
-    return bool(lines)
+        ending = [] if one.complete else [one.why_it_ended()]
+        lines = _signs_of_chance(one, other, []) or ["No operation differs between the reruns.", *ending]
+        say("\n".join([*lines, *suspects(one.folder.logs, other.folder.logs)]))
 
 
 def _signs_of_chance(one: Trial, other: Trial, values: list[str]) -> list[str]:

@@ -58,9 +58,11 @@ def verify(
     for problem in problems:
         say(f"Damaged: {problem}")
     with _judging(original, request, say) as (replayer, judge):
-        explains_failure = find_cause and replayer.history.failed
-        if explains_failure and replayer.history.last_step == replayer.history.first_step:
-            locate.locate_after(replayer, replayer.history.last_step, say)
+        history = replayer.history
+        if find_cause and history.failed and history.last_step == history.first_step:
+            _say_what_is_known(replayer, say, needs_steps=False)
+            locate.locate_after(replayer, history.last_step, say)
+            say("Not verified: the run holds no step.")
             return FAILED
         _say_what_is_known(replayer, say)
         if request.tolerance is None:
@@ -81,9 +83,8 @@ def verify(
             say(f"To find the cause, add --locate: toolkit verify --locate {known_as(original)}{edited}")
         elif find_cause and verdict.failed_after is not None and DATA not in finding.not_as_recorded:
             locate.locate_after(replayer, verdict.failed_after, say)
-        elif explains_failure and verdict.equal and locate.locate_after(replayer, replayer.history.last_step, say):
-            say("Not verified: the recorded steps repeat, but the next one does not.")
-            return FAILED
+        elif find_cause and verdict.equal and history.failed:
+            locate.locate_after(replayer, history.last_step, say)
         _advise_on_changes(replayer, finding, say)
     blames_edits = request.edited_source and finding.outcome in (DIFFERENT, BEYOND)
     outcome = FAILED if blames_edits and not _passes_unedited(original, request, window, say) else finding.outcome
@@ -91,6 +92,8 @@ def verify(
         say("Not verified.")
     elif problems:
         say("Not verified: the stored files are damaged.")
+    elif request.tolerance is None and history.failed:
+        say(f"Verified up to step {history.last_step}, after which the run failed. The stored files are sound.")
     elif request.tolerance is None:
         say("Verified: the stored files are sound too.")
     else:
@@ -160,8 +163,8 @@ def _advise_on_changes(replayer: Replayer, finding: Finding, say: Say) -> None:
         say(point_to_tolerance(replayer.original))
 
 
-def _say_what_is_known(replayer: Replayer, say: Say) -> None:
-    if not (replayer.history.last_step or replayer.history.finished):
+def _say_what_is_known(replayer: Replayer, say: Say, needs_steps: bool = True) -> None:
+    if needs_steps and not (replayer.history.last_step or replayer.history.finished):
         raise ToolkitError(f"{known_as(replayer.original)} holds no step to replay. Train or resume it first.")
     say(replayer.source_note)
     if replayer.history.failed:

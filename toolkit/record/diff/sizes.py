@@ -57,7 +57,7 @@ class TensorSizes:
     by_tensor: dict[str, Size | None] = field(default_factory=dict)
     # By WEIGHTS, OPTIMIZER and OTHER.
     by_part: dict[str, Size | None] = field(default_factory=dict)
-    # The fewest weights that hold nearly all of the weights' difference, the greatest first.
+    # Of the model that differs most, the fewest weights that hold nearly all of that, the greatest first.
     chief_weights: list[str] = field(default_factory=list)
 
 
@@ -73,15 +73,16 @@ def tensor_sizes(a: Checkpoint, b: Checkpoint, names: Iterable[str]) -> TensorSi
     in_a, in_b = _stored(a), _stored(b)
     sums = {name: _compare(in_a.get(name), in_b.get(name)) for name in names}
     sorts: dict[str, dict[object, list[_Sums | None]]] = defaultdict(lambda: defaultdict(list))
-    squares: dict[str, float] = {}
+    squares: dict[object, dict[str, float]] = defaultdict(dict)
     for name, each in sums.items():
         stored = in_a.get(name) or in_b.get(name)
         if stored and stored.stem != TRAINING_STATE:
-            sorts[WEIGHTS][stored.stem, "F" in stored.dtype].append(each)
-            squares[name] = each.difference if each else math.inf
+            sorts[WEIGHTS][sort := (stored.stem, "F" in stored.dtype)].append(each)
+            squares[sort][name] = each.difference if each else math.inf
         else:
             part = OPTIMIZER if name.startswith("learners/") else OTHER
             sorts[part][name.rpartition("/")[2]].append(each)
+    relative = {sort: size.relative if (size := _size(sorts[WEIGHTS][sort])) else math.inf for sort in squares}
     return TensorSizes(
         {name: _size([each]) for name, each in sums.items()},
         {
@@ -89,7 +90,7 @@ def tensor_sizes(a: Checkpoint, b: Checkpoint, names: Iterable[str]) -> TensorSi
             for part in (WEIGHTS, OPTIMIZER, OTHER)
             if part in sorts
         },
-        _chief(squares),
+        _chief(squares[max(relative, key=relative.__getitem__)]) if relative else [],
     )
 
 
