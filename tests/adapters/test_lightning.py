@@ -8,7 +8,7 @@ import pytest
 import torch
 from adapters.results import assert_same_weights, refusal, result
 
-from harness import assert_same_run, code_block, long, refused, rows, show, toolkit
+from harness import assert_same_run, code_block, files_of, long, refused, rows, show, toolkit
 
 PRELOAD = ("lightning", "torchmetrics.classification")
 
@@ -72,7 +72,7 @@ def test_one_digest_on_three_ranks_and_through_a_kill_that_early_stopping_counts
     run = train("lit.noisy", "nproc=3", "checkpoint.every=1", fault={"KILL": str(last - 1)}, resume=["nproc=2"])
     assert_same_run(run, straight)
     assert result(run) == result(straight)
-    assert any((run / "pictures").rglob("*.png"))
+    assert files_of(run / "pictures") == files_of(straight / "pictures") != {}
 
 
 def test_the_test_uses_the_best_weights_as_eval_does(programs, straight):

@@ -56,7 +56,7 @@ def test_weights_that_rounding_moves_are_named_and_can_be_left_out_by_their_full
     verify, elsewhere = ("verify", "run", "--tolerance", "1e-3"), {"cwd": tmp_path, "env": {"ROUNDING": "1.0000002"}}
     said = toolkit(*verify, "--ignore=model/*", **elsewhere, code=1).stdout
     assert "difference is in model/0.bias, model/1.running_mean.\nThe optimizer's state agrees" in said
-    toolkit(*verify, "--ignore=model/0.bias", "--ignore=model/1.running_mean", **elsewhere)
+    toolkit(*verify, *re.findall(r"--ignore=\S+", said), **elsewhere)
     assert "ignored: model/0.bias, model/1.running_mean" in toolkit("show", "run", cwd=tmp_path).stdout
 
 

@@ -4,6 +4,7 @@ Training magnifies a rounding error, so each window begins afresh from a recorde
 """
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -21,10 +22,10 @@ from toolkit.replay.verdict import IGNORED, Judge, Verdict
 # A window is stretched up to twice as far to end at a checkpoint, where the tensors can be compared.
 _STEPS = 10
 _MOST_WINDOWS = 4
+_MOST_NAMED = 40
 _MOVED_BY_ROUNDING = (
     "The optimizer's state agrees, so their true gradient may be zero, as that of a bias before BatchNorm is. Adam "
-    "moves such a weight by its rounding errors, and the running mean follows. To leave one out, pass --ignore with "
-    "its full name."
+    "moves such a weight by its rounding errors, and the running mean follows. If so, leave them out:"
 )
 
 
@@ -118,7 +119,8 @@ class TolerantJudge(Judge):
         if verdict.sizes.get(WEIGHTS, 0) > self._tolerance:
             verdict.complaints.append(f"Nearly all of the weights' difference is in {abbreviate(sizes.chief_weights)}.")
             if verdict.sizes.get(OPTIMIZER, math.inf) <= self._tolerance:
-                verdict.complaints.append(_MOVED_BY_ROUNDING)
+                options = shlex.join(f"--ignore={name}" for name in sizes.chief_weights[:_MOST_NAMED])
+                verdict.complaints.append(f"{_MOVED_BY_ROUNDING} {options}")
 
     def _compares_something(self, trial: Trial, verdict: Verdict) -> bool:
         """A fingerprint tells nothing of a distance."""

@@ -220,8 +220,15 @@ class Shrinking(lightning.Callback):
 
 
 class Drawing(lightning.Callback):
-    def on_train_epoch_end(self, trainer, module):
-        trainer.run.log(weights=module.net[0].weight.sigmoid())
+    def __init__(self):
+        self.samples = []
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 0:
+            self.samples.append(batch[0].sigmoid())
+
+    def on_validation_epoch_end(self, trainer, module):
+        trainer.run.log(sample=self.samples.pop())
         if trainer.run.config.case == "logger":
             module.logger.experiment.add_image("weights", module.net[0].weight[None])
 
