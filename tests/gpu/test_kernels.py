@@ -22,7 +22,9 @@ def compare(family, case):
         found, again = compute(), compute()
     torch.testing.assert_close(again, found, rtol=0, atol=0, equal_nan=True)
     if dtype in FULL:  # in half precision, torch's own kernels round at each step
-        assert_close(found, compute(), dtype)
+        # Of equal values, torch's median on a GPU takes any, and so does its gradient.
+        count = 1 if family is medians else None
+        assert_close(found[:count], compute()[:count], dtype)
 
 
 def test_stand_ins(machine):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from toolkit.arithmetic.kernels.sums import wide
 from toolkit.arithmetic.portable.series import SERIES
 from toolkit.arithmetic.portable.table import Takes, kernel, natively, refuse
 
@@ -30,15 +31,15 @@ def correctly_rounded(fast: Callable[..., Tensor], slow: Slow, is_accurate: bool
 
     @natively
     def function(*inputs: Tensor) -> Tensor:
-        wide = fast(inputs[0].to(torch.float64, copy=True), *(each.double() for each in inputs[1:]))
+        double = fast(inputs[0].to(torch.float64, copy=True), *(each.double() for each in inputs[1:]))
         if is_accurate and inputs[0].dtype == torch.float32:
-            result, outer = wide.mul_(1 - _DOUBT).float(), wide.mul_(1 + 2 * _DOUBT).float()
+            result, outer = double.mul_(1 - _DOUBT).float(), double.mul_(1 + 2 * _DOUBT).float()
             apart = outer.view(torch.int32).bitwise_xor_(result.view(torch.int32))
             if not apart.numel() or not apart.amax():
                 return result
             in_doubt = (apart != 0) & ~result.isnan()
         else:
-            result, in_doubt = wide.to(inputs[0].dtype), wide.isfinite() & (wide != 0)
+            result, in_doubt = double.to(inputs[0].dtype), double.isfinite() & (double != 0)
             for each in inputs:
                 in_doubt &= each.isfinite()
         points = list(zip(*(each.expand_as(result)[in_doubt].tolist() for each in inputs), strict=True))
@@ -134,6 +135,14 @@ def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
         result = result.mul_(base) if size == 3 else result
         return result if exponent > 0 else result.reciprocal_()
     return _power(*_alike(base, exponent))
+
+
+@kernel("pow.Scalar pow.Scalar_out", Takes.ANYTHING)
+def power_of_a_number(base: float, exponents: Tensor) -> Tensor:
+    """torch's own would hand `power` a number that lies on the GPU, which it cannot pass to Python."""
+    dtype = torch.result_type(base, exponents)
+    exponents = exponents.to(wide(dtype))
+    return torch.pow(exponents.new_full((), base), exponents).to(dtype)
 
 
 @kernel("atan2", Takes.NUMBERS)

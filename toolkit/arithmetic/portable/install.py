@@ -85,7 +85,7 @@ class _Installation:
 
 
 def kernel_for(name: str) -> Kernel | None:
-    names = (each.removeprefix("aten::") for each in (name, name.partition(".")[0], _family(name)))
+    names = (each.removeprefix("aten::") for each in (f"{name}.default", name, name.partition(".")[0], _family(name)))
     return next((KERNELS[each] for each in names if each in KERNELS), None)
 
 

@@ -1,5 +1,6 @@
 """Largest, smallest and sorted. Of equal values, the earlier always comes first."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from toolkit.arithmetic.portable.table import Takes, kernel, natively
 
 for _name in ("amax", "amin", "aminmax", "max", "min"):
     kernel(_name, Takes.ANYTHING)(without_negative_zeros(getattr(torch, _name)))
+# For a choice among all values, torch's gradient has -0 on a GPU where it has 0 on a CPU.
+kernel("max.default", Takes.GRAPH)(lambda values: values.amax())
+kernel("min.default", Takes.GRAPH)(lambda values: values.amin())
 
 
 @kernel("sort", Takes.ANYTHING)
@@ -37,17 +41,21 @@ def kth_smallest(values: Tensor, rank: int, axis: int = -1, keepdim: bool = Fals
     return statistics.ranked(values, values.new_full(shape, rank - 1, dtype=torch.int64), axis, keepdim)
 
 
-def _along_or_of_all(median: Any) -> Any:
-    def function(values: Tensor, *axis_and_keepdim: Any) -> Any:
-        if not values.numel():
-            return NotImplemented
-        return median(values, *axis_and_keepdim) if axis_and_keepdim else median(values.flatten(), 0)[0]
-
-    return function
+def _along_an_axis(median: Any, values: Tensor, *axis_and_keepdim: Any) -> Any:
+    return median(values, *axis_and_keepdim) if values.numel() else NotImplemented
 
 
-kernel("median", Takes.ANYTHING)(_along_or_of_all(statistics.median))
-kernel("nanmedian", Takes.ANYTHING)(_along_or_of_all(statistics.nanmedian))
+def _of_all(median: Any, values: Tensor) -> Any:
+    """Equal values share the gradient, as in torch."""
+    if not values.numel():
+        return NotImplemented
+    found = median(values.detach().flatten(), 0)[0]
+    return values[(values == found) | (values.isnan() & found.isnan())].amax()
+
+
+for _name in ("median", "nanmedian"):
+    kernel(_name, Takes.ANYTHING)(partial(_along_an_axis, getattr(statistics, _name)))
+    kernel(f"{_name}.default", Takes.GRAPH)(partial(_of_all, getattr(statistics, _name)))
 
 
 @kernel("mode", Takes.ANYTHING)

@@ -111,6 +111,7 @@ _SUMS: dict[str, Sample] = {
     "trace": lambda t: t(5, 5).trace(),
     "ties": lambda t: (_ties(t).max(1), _ties(t).min(1), _ties(t).argmax(1), _ties(t).aminmax(), _ties(t).cummax(1)[0]),
     "sorted": lambda t: (t(3, 9).sort(), t(3, 9).topk(3), t(3, 9).kthvalue(4), t(3, 9).median(1), t(9).nanmedian()),
+    "of all": lambda t: (_ties(t).max(), _ties(t).min(), _ties(t).median(), t(9) * 2 ** _picks(t, 5, 9)),
     "sorted ties": lambda t: [each.values for each in (_ties(t).sort(), _ties(t).topk(3), _ties(t).mode())],
     "mm": lambda t: (t(3, 7) @ t(7, 4), t(2, 600) @ t(600, 2), t(2, 3, 7) @ t(2, 7, 4), t(2, 3, 7) @ t(7, 4)),
     "vectors": lambda t: (t(3, 7) @ t(7), t(7) @ t(7), t(3, 4).addr(t(3), t(4)), linalg.cross(t(2, 3), t(2, 3))),

@@ -42,7 +42,8 @@ class Kernel(NamedTuple):
     takes: Takes
 
 
-# By a name such as `normal.Tensor_float`, `normal_` or `add`. The last also serves `add_` and every overload of both.
+# By a name such as `normal.Tensor_float`, `max.default`, `normal_` or `add`. The last also serves `add_` and every
+# overload of both.
 KERNELS: dict[str, Kernel] = {}
 
 
