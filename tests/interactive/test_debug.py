@@ -11,12 +11,13 @@ import signal
 import termios
 from pathlib import Path
 
+import psutil
 import pytest
 from commands.test_sandbox import as_on_a_kernel_with
 
 from toolkit.replay.breakpoint_edits import same_program
 
-from harness import code_block, files_of, long, refused, rows, show, started, toolkit
+from harness import code_block, files_of, long, refused, rows, show, started, toolkit, wait_until
 
 PROJECT = Path(__file__).with_name("project")
 
@@ -183,6 +184,9 @@ def test_on_a_terminal_with_ctrl_c(finished):
         assert "misbehave(model, step)" in terminal.answer("")
         terminal.answer("until 43\n"), terminal.answer("next\n")
         assert repr(loss_at(project, 6)) in terminal.answer("p metrics['loss']\n")
+        # readline misses a signal that comes between its prompt and its wait for a key.
+        started_by_it = psutil.Process(process.pid).children(recursive=True)
+        wait_until(lambda: all(each.status() != psutil.STATUS_RUNNING for each in started_by_it))
         assert "KeyboardInterrupt" in terminal.answer("\x03", until=r"Interrupt[^(]*\(Pdb\) $")
         terminal.answer("continue\n", until="spinning")
         assert "misbehave()" in terminal.answer("\x03")
