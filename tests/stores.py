@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import secrets
 import socket
 import threading
@@ -57,6 +58,8 @@ class Relay:
         self.state, self.delay, self.sent, self.received = UP, 0.1, 0, 0
         # The blocks that have met each state.
         self.met = Counter()
+        # The relay goes DOWN at the first block that this pattern matches.
+        self.goes_down_at = None
         server = urlsplit(os.environ["AWS_ENDPOINT_URL"])
         self._server, self._listener = (server.hostname, server.port), socket.create_server(("127.0.0.1", 0))
         self.env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._listener.getsockname()[1]}"}
@@ -81,6 +84,8 @@ class Relay:
     def _pass_on(self, source, target, counter):
         with source, contextlib.suppress(OSError):
             while block := source.recv(2**20):
+                if self.goes_down_at and re.match(self.goes_down_at, block):
+                    self.state = DOWN
                 self.met[self.state] += 1
                 while self.state == HUNG:
                     time.sleep(0.02)

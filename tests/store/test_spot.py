@@ -59,7 +59,7 @@ def test_a_run_outlives_its_machines(url, relay, new_machine, backend, kills):
             if kill % 2:
                 wait_until(lambda: stored_step(url) > stored, process)  # noqa: B023
             else:  # while a checkpoint is on its way
-                wait_until(lambda: local_step(project) > stored, process)  # noqa: B023
+                wait_until(lambda: listing_of(url) and local_step(project) > stored, process)  # noqa: B023
                 relay.state = SLOW
                 wait_until(lambda: any(working_copy(project).glob(".toolkit.outbox/*")), process)  # noqa: B023
                 time.sleep(choose.random() / 2)
@@ -74,6 +74,21 @@ def test_a_run_outlives_its_machines(url, relay, new_machine, backend, kills):
     listing = listing_of(url)
     unused = set(Client(url).names_below(PIECES)) - set(pieces_in(listing.values()))
     assert len(unused) == 1  # the listing's own
+
+
+def test_a_machine_that_is_lost_before_anything_has_arrived_leaves_room_for_the_next(
+    url, relay, new_machine, reference
+):
+    relay.goes_down_at, project = rf"PUT \S*/{PIECES}/".encode(), new_machine()
+    with started(
+        *tricky(url, "nproc=1"), cwd=project, env=relay.env | held_at(5, project.parent / "marker")
+    ) as process:
+        wait_until(lambda: relay.state == DOWN and local_step(project), process)
+        kill_9(process)
+    project = new_machine()
+    assert "is not a run" in refused("show", url, cwd=project)
+    toolkit(*tricky(url), cwd=project)
+    assert_same(url, reference)
 
 
 def test_a_stop_uploads_before_the_exit_and_frozen_weights_go_once(url, relay, new_machine, tuned):
