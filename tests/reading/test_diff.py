@@ -51,6 +51,15 @@ def test_what_cannot_change_a_result_is_no_difference_in_it(reference, twin):
     assert "The results are the same." in command("diff", reference, twin).out
 
 
+def test_a_run_that_failed_after_its_last_step_is_not_the_same_as_one_that_finished(reference, twin):
+    with editing(twin / "manifest.json") as manifest:
+        manifest["attempts"][-1]["status"] = "failed"
+    said = command("diff", reference, twin, code=1).out
+    assert "B has not finished." in said
+    assert "the same" not in said
+    assert "The results are the same so far." in command("diff", twin, twin).out
+
+
 def test_causes_come_first_then_the_step_and_the_tensors(reference, twin):
     with editing(twin / "hparams.json") as config:
         config.update(lr=0.5, console="file")

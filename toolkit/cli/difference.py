@@ -120,6 +120,8 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
         yield f"The weights are equal at every step up to {min(a.step, b.step)}."
     if a.step != b.step:
         yield f"A ends at step {a.step} and B at step {b.step}."
+    if results.unfinished:
+        yield " ".join(f"{key} has not finished." for key in results.unfinished)
     if results.first_differing_values:
         logged_step, values = results.first_differing_values
         yield f"Logged values first differ at step {logged_step}:"
@@ -147,7 +149,8 @@ def _result_lines(results: Results, has_cause: bool, whole: bool) -> Iterator[st
     yield from _output_lines(results, whole)
     if not results.differ:
         has_result = any(run.checkpoints or run.outputs or run.latest or run.step for run in (a, b))
-        yield "The results are the same." if has_result else "Neither run has a result to compare."
+        so_far = " so far" if results.unfinished else ""
+        yield f"The results are the same{so_far}." if has_result else "Neither run has a result to compare."
     elif (step is not None or results.outputs.unequal) and not has_cause:
         yield "Nothing in the records explains this. Look for a clock, os.urandom or an unrecorded file."
         if a.arithmetic == b.arithmetic == "portable":

@@ -9,7 +9,7 @@ from toolkit.record.checkpoints import Checkpoint
 from toolkit.record.diff.compare import differing_tensors, first_differing_values, first_divergent_step, tensor_digests
 from toolkit.record.diff.sizes import TensorSizes, tensor_sizes
 from toolkit.record.diff.written import Comparison, Written, compare_written
-from toolkit.record.folder import RunFolder
+from toolkit.record.folder import FINISHED, RunFolder
 from toolkit.record.formats import Format
 from toolkit.record.logged import differing_values, is_ignored
 from toolkit.record.summary import Summary
@@ -38,7 +38,13 @@ class Results:
     @property
     def differ(self) -> bool:
         found = self.first_differing_values or self.tensors or self.outputs.unequal
-        return bool(found) or self.first_divergent_step is not None or self.a.step != self.b.step
+        ends_otherwise = self.a.step != self.b.step or len(self.unfinished) == 1
+        return bool(found) or self.first_divergent_step is not None or ends_otherwise
+
+    @property
+    def unfinished(self) -> list[str]:
+        """A run may fail after its last step, and then lacks its evaluation."""
+        return [key for key, run in (("A", self.a), ("B", self.b)) if run.status != FINISHED]
 
 
 def compare_results(a: Summary, b: Summary, ignore: Sequence[str]) -> Results:
