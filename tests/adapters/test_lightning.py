@@ -54,6 +54,12 @@ def test_what_would_give_another_result_than_lightning_is_named(programs, overri
     )
 
 
+def test_a_stop_quotes_the_modules_step(programs):
+    said = refused("train", "base.yaml", "entry=lit.by_chance", "nproc=1", cwd=programs, preload=PRELOAD)
+    assert "gave two results" in said
+    assert ": def training_step(" in said
+
+
 def test_a_use_of_the_absent_logger_gets_its_line_and_a_remedy(programs):
     train = "train", "base.yaml", "entry=lit.mistaken", "case=logger", "nproc=1"
     said = toolkit(*train, cwd=programs, preload=PRELOAD, code=1).stderr

@@ -16,6 +16,7 @@ ACCUMULATING = [
     ("unsaved_buffer", "The loss function changes 'model.0.middle'"),
     long("late_large_accumulator", "The loss function changes 'bank'"),
     ("table_in_map", "run.map's function changes 'self.sizes'"),
+    long("total_of_a_metric", "the total of a torchmetrics metric"),
     long("list_in_map", "run.map's function changes 'sizes'"),
 ]
 

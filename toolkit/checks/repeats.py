@@ -3,6 +3,7 @@
 The function *accumulates* if a second call changes something again.
 """
 
+import inspect
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -132,7 +133,14 @@ class Repeats:
                 "Look for a clock, or a native object that remembers earlier calls. To find a line that draws by "
                 f"chance, use toolkit verify --locate on this run.{self._first_line()}"
             )
-        return self._blame_first_change()
+        if is_stirred:
+            return self._blame_first_change()
+        # The first call's metrics are gone, so a rare chance cannot be told from a use of their totals.
+        return (
+            f"{self._function} gave another result for one {self._item} when it was run again. If it computes with the "
+            f"total of a torchmetrics metric that it updates, pass that total in from the loop. {_WHY} If not, it "
+            f"draws by chance, and toolkit verify --locate on this run finds the line.{self._first_line()}"
+        )
 
     def _works_by_side_effects(self, indices: list[int]) -> bool:
         """A mapped function that returns nothing is not keeping a cache, but filling a table with its share."""
@@ -214,7 +222,7 @@ class Repeats:
         )
 
     def _first_line(self) -> str:
-        code = getattr(self._work.function, "__code__", None)
+        code = getattr(inspect.unwrap(self._work.function), "__code__", None)
         return quote(code.co_filename, code.co_firstlineno) if code else self._own.here()
 
 

@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -230,7 +230,7 @@ class Trainer(Attached):
             batch = [item]
         # Lightning divides by the full number of batches, also in an epoch's short last step.
         share = len(step.numbers) / self.accumulate_grad_batches
-        metrics = learner.update(partial(self._training_step, share), batch)
+        metrics = learner.update(self._for_step("training", partial(self._training_step, share)), batch)
         self.logs.row |= metrics | {"loss": metrics["loss"] / share, "epoch": self.current_epoch}
         for first in range(0, len(learner.outputs), self.world_size):
             self.logs.apply("training_step", True, learner.outputs[first : first + self.world_size])
@@ -342,7 +342,7 @@ class Trainer(Attached):
             self._call_everywhere(f"on_{stage}_epoch_start")
             for number, loader in enumerate(loaders):
                 evaluate = partial(self._evaluation_step, stage, number if len(loaders) > 1 else None)
-                lefts = self._run.map(evaluate, one_pass(loader, limit, most))
+                lefts = self._run.map(self._for_step(stage, evaluate), one_pass(loader, limit, most))
                 for left in lefts:
                     self.logs.apply(f"{stage}_step", False, [left])
                 outputs.append([left.prediction for left in lefts])
@@ -368,6 +368,10 @@ class Trainer(Attached):
         if stage == "predict":
             left.prediction = self._library.utilities.move_data_to_device(output, "cpu")
         return left
+
+    def _for_step(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """So that the run's messages quote the module's step, and not the call of `fit`."""
+        return update_wrapper(function, getattr(self.lightning_module, f"{stage}_step"), assigned=(), updated=())
 
     def _record(self, is_rated: bool = False) -> None:
         row, self.logs.row = self.logs.row, {}

@@ -1,6 +1,7 @@
 """A LightningModule with the usual habits, for toolkit and for Lightning's own Trainer."""
 
 import copy
+import os
 from collections import defaultdict
 
 import lightning
@@ -152,8 +153,7 @@ def cases():
 
 def own_trainer(**options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    accelerator = "cuda" if torch.cuda.is_initialized() else "cpu"
-    return lightning.Trainer(accelerator=accelerator, enable_model_summary=False, **quiet | options)
+    return lightning.Trainer(accelerator="cpu", enable_model_summary=False, **quiet | options)
 
 
 def beside_lightning(run):
@@ -249,6 +249,15 @@ def mistaken(run):
     if case == "path":
         Classifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     trainer.fit(module, Data(8))
+
+
+class Unsteady(Classifier):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx)["loss"] * int.from_bytes(os.urandom(3))
+
+
+def by_chance(run):
+    toolkit.lightning.fit(run, Unsteady(), Data(), max_epochs=1)
 
 
 ON_TWO_DEVICES = {"max_epochs": 4, "devices": 2, "accumulate_grad_batches": 2, "limit_val_batches": 0}

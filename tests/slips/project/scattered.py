@@ -343,6 +343,18 @@ def metrics_in_the_loss(run):
     run.log(score=model[0].mean.compute() + others.compute()["pearson"])
 
 
+def total_of_a_metric(run):
+    from torchmetrics import SumMetric
+
+    total = SumMetric()
+
+    def loss(model, x):  # slip: total_of_a_metric
+        total.update(x.mean())
+        return misfit(model, x, total.compute())
+
+    train(run, loss)
+
+
 def timed_and_overwritten(run):
     learner, data = begin(run)
     last, began = {}, time.time()
