@@ -1,6 +1,7 @@
 """`verify --locate`: replay up to the first bad step with one thing changed at a time, and name what matters."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from toolkit.errors import abbreviate
@@ -31,12 +32,20 @@ def locate(replayer: Replayer, judge: Judge, failed: Window, verdict: Verdict, s
 def locate_after(replayer: Replayer, last: int, say: Say) -> None:
     """Look for chance in the step after `last`, in which the run or a replay of it failed."""
     start = next(iter(sound_starts(replayer, last + 1)), replayer.origin)
-    window = Window(start, last + 1, replace(recorded_layout(replayer, last), workers=0))
+    window = Window(start, last + 1, recorded_layout(replayer, last))
     say(f"The failure came after step {last}. Running any next step twice, operation by operation")
-    with scratch_trial(replayer, window, traced=True) as one, scratch_trial(replayer, window, traced=True) as other:
+    with _traced_twice(replayer, window) as (one, other):
         ending = [] if one.complete else [one.why_it_ended()]
         lines = _signs_of_chance(one, other, []) or ["No operation differs between the reruns.", *ending]
         say("\n".join([*lines, *suspects(one.folder.logs, other.folder.logs)]))
+
+
+@contextmanager
+def _traced_twice(replayer: Replayer, window: Window) -> Iterator[tuple[Trial, Trial]]:
+    """Loader workers are processes of their own, which a trace would miss."""
+    window = replace(window, layout=replace(window.layout, workers=0))
+    with scratch_trial(replayer, window, traced=True) as one, scratch_trial(replayer, window, traced=True) as other:
+        yield one, other
 
 
 def _signs_of_chance(one: Trial, other: Trial, values: list[str]) -> list[str]:
@@ -82,9 +91,7 @@ class _Search:
             if self._judge.judge(control).equal and self._name_variants(control, variants):
                 return
         self._say(f"Running step {step} twice more, operation by operation")
-        # Loader workers are processes of their own, which a trace would miss.
-        traced = replace(plain, layout=replace(plain.layout, workers=0))
-        one, other = (self._play(traced, traced=True) for _ in range(2))
+        one, other = self._scratch.enter_context(_traced_twice(self._replayer, plain))
         if lines := _signs_of_chance(one, other, verdict.values):
             self._say("\n".join(lines))
         elif self._judge.judge(one).equal:
@@ -150,5 +157,5 @@ class _Search:
         for line in evidence:
             self._say(f"  {line}")
 
-    def _play(self, window: Window, traced: bool = False) -> Trial:
-        return self._scratch.enter_context(scratch_trial(self._replayer, window, traced))
+    def _play(self, window: Window) -> Trial:
+        return self._scratch.enter_context(scratch_trial(self._replayer, window))

@@ -60,10 +60,11 @@ def verify(
     with _judging(original, request, say) as (replayer, judge):
         history = replayer.history
         if find_cause and history.failed and history.last_step == history.first_step:
-            _say_what_is_known(replayer, say, needs_steps=False)
+            _say_what_is_known(replayer, say)
             locate.locate_after(replayer, history.last_step, say)
             say("Not verified: the run holds no step.")
             return FAILED
+        _require_steps(replayer)
         _say_what_is_known(replayer, say)
         if request.tolerance is None:
             checked = _check_with_opening(replayer, judge, plan_window(replayer, after, steps, say), steps, say)
@@ -104,6 +105,7 @@ def verify(
 def reproduce(original: RunFolder, request: Request, say: Say, run_dir: Place | None) -> bool:
     """Run it all again, into a new run folder."""
     with replaying(original, request.overrides, unprotected=request.unprotected) as replayer:
+        _require_steps(replayer)
         _say_what_is_known(replayer, say)
         folder, config, history = new_folder_for_copy(original, run_dir), replayer.experiment.config, replayer.history
         is_doubted = replayer.manifest.doubts and "nproc" not in replayer.named
@@ -163,9 +165,12 @@ def _advise_on_changes(replayer: Replayer, finding: Finding, say: Say) -> None:
         say(point_to_tolerance(replayer.original))
 
 
-def _say_what_is_known(replayer: Replayer, say: Say, needs_steps: bool = True) -> None:
-    if needs_steps and not (replayer.history.last_step or replayer.history.finished):
+def _require_steps(replayer: Replayer) -> None:
+    if not (replayer.history.last_step or replayer.history.finished):
         raise ToolkitError(f"{known_as(replayer.original)} holds no step to replay. Train or resume it first.")
+
+
+def _say_what_is_known(replayer: Replayer, say: Say) -> None:
     say(replayer.source_note)
     if replayer.history.failed:
         say(f"The run failed after step {replayer.history.last_step}. Only the steps up to there can be compared.")
@@ -255,9 +260,8 @@ def _check(replayer: Replayer, judge: Judge, window: Window, say: Say) -> Checke
         say("That may be due to the workers, which the original did not have.")
         return _check(replayer, judge, replace(window, layout=replace(window.layout, workers=usual.workers)), say)
     _, as_recorded = _replay(replayer, judge, replace(window, layout=usual))
-    if (
-        as_recorded.equal and _replay(replayer, judge, window)[1].failed_after == verdict.failed_after
-    ):  # and not by chance
+    # The layout is blamed only if the failure comes twice at one step, which chance does not.
+    if as_recorded.equal and _replay(replayer, judge, window)[1].failed_after == verdict.failed_after:
         verdict.failed_after = None
         say(f"The cause is the layout: the replay fails with {window.layout}, and gives equal bits with {usual}.")
         say(f"To test that layout alone: toolkit verify {known_as(replayer.original)} {usual}")

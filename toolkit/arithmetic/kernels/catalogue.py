@@ -62,9 +62,10 @@ def refused_on_cuda() -> dict[str, StandIn]:
 def unchecked_on_cuda() -> dict[str, StandIn]:
     """These do not repeat either, but not every release of torch refuses them."""
     pooling, unpool = "adaptive_max_pool3d_backward", partial(indexing.max_pool_backward, 3)
-    padding = "reflection_pad2d_backward"
+    padding, unpad = "reflection_pad2d_backward", partial(resampling.pad_backward, resampling.reflected)
     return {
-        **{name: _where_it_crops(refused_on_cuda()[name]) for name in (padding, f"{padding}.grad_input")},
+        padding: _where_it_crops(_with_torchs_strides(padding, unpad)),
+        f"{padding}.grad_input": _where_it_crops(unpad),
         "cudnn_grid_sampler_backward": grid_sample.cudnn_backward,  # reached by `align_corners=True`
         pooling: _with_torchs_strides(pooling, unpool),
         f"{pooling}.grad_input": unpool,

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -72,29 +72,31 @@ def tensor_sizes(a: Checkpoint, b: Checkpoint, names: Iterable[str]) -> TensorSi
         return TensorSizes()
     in_a, in_b = _stored(a), _stored(b)
     sums = {name: _compare(in_a.get(name), in_b.get(name)) for name in names}
-    sorts: dict[str, dict[object, list[_Sums | None]]] = defaultdict(lambda: defaultdict(list))
-    squares: dict[object, dict[str, float]] = defaultdict(dict)
+    sorts: dict[str, dict[object, dict[str, _Sums | None]]] = defaultdict(lambda: defaultdict(dict))
     for name, each in sums.items():
         stored = in_a.get(name) or in_b.get(name)
         if stored and stored.stem != TRAINING_STATE:
-            sorts[WEIGHTS][sort := (stored.stem, "F" in stored.dtype)].append(each)
-            squares[sort][name] = each.difference if each else math.inf
+            sorts[WEIGHTS][stored.stem, "F" in stored.dtype][name] = each
         else:
             part = OPTIMIZER if name.startswith("learners/") else OTHER
-            sorts[part][name.rpartition("/")[2]].append(each)
-    relative = {sort: size.relative if (size := _size(sorts[WEIGHTS][sort])) else math.inf for sort in squares}
+            sorts[part][name.rpartition("/")[2]][name] = each
     return TensorSizes(
         {name: _size([each]) for name, each in sums.items()},
         {
-            part: _greatest(list(map(_size, sorts[part].values())))
+            part: _greatest([_size(sort.values()) for sort in sorts[part].values()])
             for part in (WEIGHTS, OPTIMIZER, OTHER)
             if part in sorts
         },
-        _chief(squares[max(relative, key=relative.__getitem__)]) if relative else [],
+        _chief(max(sorts[WEIGHTS].values(), key=_relative_size, default={})),
     )
 
 
-def _chief(squares: dict[str, float]) -> list[str]:
+def _relative_size(sort: "dict[str, _Sums | None]") -> float:
+    return size.relative if (size := _size(sort.values())) else math.inf
+
+
+def _chief(sort: "dict[str, _Sums | None]") -> list[str]:
+    squares = {name: each.difference if each else math.inf for name, each in sort.items()}
     names, enough = sorted(squares, key=lambda name: -squares[name]), _NEARLY_ALL * sum(squares.values())
     before = accumulate(map(squares.__getitem__, names), initial=0.0)
     return [name for name, total in zip(names, before, strict=False) if total < enough]
@@ -117,7 +119,7 @@ class _Sums(NamedTuple):
     absolute: float
 
 
-def _size(tensors: list[_Sums | None]) -> Size | None:
+def _size(tensors: Collection[_Sums | None]) -> Size | None:
     if len(known := [each for each in tensors if each]) < len(tensors):
         return None
     difference, a, b, _ = map(sum, zip(*known, strict=True))
