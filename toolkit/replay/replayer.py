@@ -19,7 +19,7 @@ from toolkit.attempts.recorded import (
     working_folder,
 )
 from toolkit.config.guarantee import EXACT, guarantee_of
-from toolkit.config.keys import Config, differences, split_entry
+from toolkit.config.keys import Config, data_root, differences, split_entry
 from toolkit.config.loading import parse_override
 from toolkit.errors import ToolkitError
 from toolkit.launcher.placement import place, rank_environment
@@ -91,12 +91,14 @@ class Replayer:
         as_recorded = [f"nproc={nproc}", f"device={device}", "wandb.mode=disabled", "max_restarts=0"]
         self.experiment = recorded_experiment(original, [*as_recorded, *overrides])
         changed = differences(original.read_config(), self.experiment.config, self.manifest.format_version)
-        free = (DATA_ROOT, _THREADS) if self._is_for_any_machine else (DATA_ROOT,)
+        has_root = data_root(original.read_config()) is not None
+        free = [DATA_ROOT] * has_root + [_THREADS] * self._is_for_any_machine
         if changed := {key: pair for key, pair in changed.items() if key not in free}:
             hint = f" {point_to_tolerance(original)}" if changed.keys() == {_THREADS} else ""
+            data = "data.root may move too" if has_root else "The run has no data.root, so put its data where it was"
             raise ToolkitError(
                 f"A replay runs the recorded config, but {'; '.join(describe_differences(changed))}. Override only "
-                f"what cannot change a result, such as nproc, device or the place of data.root.{hint}"
+                f"what cannot change a result, such as nproc or device. {data}.{hint}"
             )
         config, hidden = self.experiment.config, self.experiment.secrets
         # The working files, where they run in place of the recorded source.
