@@ -46,6 +46,7 @@ def main(run):
     data, scale = run.loader(torch.randn(64, 4), 16), float(os.environ.get("ROUNDING", 1))
     for _ in run.steps(8):
         run.log(learner.update(lambda model, x: (model(x * scale) - x.sin()).square().mean(), next(data)))
+    return model[0].bias[0].item()
 """
 
 
@@ -56,8 +57,10 @@ def test_weights_that_rounding_moves_are_named_and_can_be_left_out_by_their_full
     verify, elsewhere = ("verify", "run", "--tolerance", "1e-3"), {"cwd": tmp_path, "env": {"ROUNDING": "1.0000002"}}
     said = toolkit(*verify, "--ignore=model/*", **elsewhere, code=1).stdout
     assert "difference is in model/0.bias, model/1.running_mean.\nThe optimizer's state agrees" in said
-    toolkit(*verify, *re.findall(r"--ignore=\S+", said), **elsewhere)
-    assert "ignored: model/0.bias, model/1.running_mean" in toolkit("show", "run", cwd=tmp_path).stdout
+    *weights, value = options = re.findall(r"--ignore=\S+", said)
+    assert f"follow the ignored ones. If so, add: {value}" in toolkit(*verify, *weights, **elsewhere, code=1).stdout
+    toolkit(*verify, *options, **elsewhere)
+    assert "ignored: model/0.bias, model/1.running_mean, result" in toolkit("show", "run", cwd=tmp_path).stdout
 
 
 @pytest.mark.long

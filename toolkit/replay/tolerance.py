@@ -25,8 +25,9 @@ _MOST_WINDOWS = 4
 _MOST_NAMED = 40
 _MOVED_BY_ROUNDING = (
     "The optimizer's state agrees, so their true gradient may be zero, as that of a bias before BatchNorm is. Adam "
-    "moves such a weight by its rounding errors, and the running mean follows. If so, leave them out:"
+    "moves such a weight by its rounding errors, and the running mean and the evaluation follow. If so, leave them out:"
 )
+_FOLLOWS_THE_IGNORED = "The other tensors agree, so these values may only follow the ignored ones. If so, add:"
 
 
 def plan_windows(replayer: Replayer, after: str | None, steps: int | None, say: Say) -> list[Window]:
@@ -119,8 +120,9 @@ class TolerantJudge(Judge):
         if verdict.sizes.get(WEIGHTS, 0) > self._tolerance:
             verdict.complaints.append(f"Nearly all of the weights' difference is in {abbreviate(sizes.chief_weights)}.")
             if verdict.sizes.get(OPTIMIZER, math.inf) <= self._tolerance:
-                options = shlex.join(f"--ignore={name}" for name in sizes.chief_weights[:_MOST_NAMED])
-                verdict.complaints.append(f"{_MOVED_BY_ROUNDING} {options}")
+                verdict.complaints.append(f"{_MOVED_BY_ROUNDING} {_ignoring(sizes.chief_weights + verdict.values)}")
+        elif ignored and verdict.values and not verdict.tensors_differ:
+            verdict.complaints.append(f"{_FOLLOWS_THE_IGNORED} {_ignoring(verdict.values)}")
 
     def _compares_something(self, trial: Trial, verdict: Verdict) -> bool:
         """A fingerprint tells nothing of a distance."""
@@ -130,3 +132,7 @@ class TolerantJudge(Judge):
             for name, value in row.items()
             if not any(name in names for names in verdict.excused.values())
         )
+
+
+def _ignoring(names: list[str]) -> str:
+    return shlex.join(f"--ignore={name}" for name in names[:_MOST_NAMED])
