@@ -45,6 +45,7 @@ def test_the_best_weights_predictions_and_saved_file_are_lightnings(train, case,
         ("case=interval", "has every_n_epochs"),
         ("case=stream", "ExponentialLR goes by epochs, but the stream has no length"),
         ("case=path", "best_model_path is no file"),
+        ("case=log_in_a_step", "call it afterwards.\n  lit.py:"),
         ("case=twice", "fit came a second time"),
     ],
 )
@@ -64,7 +65,7 @@ def test_a_use_of_the_absent_logger_gets_its_line_and_a_remedy(programs):
     train = "train", "base.yaml", "entry=lit.mistaken", "case=logger", "nproc=1"
     said = toolkit(*train, cwd=programs, preload=PRELOAD, code=1).stderr
     assert "module.logger.experiment.add_image" in said
-    assert "pictures to self.trainer.run.log" in said
+    assert "give it to self.trainer.run.log at the epoch's end" in said
 
 
 @pytest.fixture(scope="module")

@@ -106,7 +106,10 @@ class Context:
     def require_all_ranks(self, call: str, unless_in: str | None = None) -> None:
         """Refused on one rank too, so that what works there also works on eight."""
         if self.apart_in not in (None, unless_in):
-            raise ToolkitError(f"{call} needs all ranks together, so it cannot be called inside {self.apart_in}.")
+            raise ToolkitError(
+                f"{call} needs all ranks together, so it cannot be called inside {self.apart_in}. Hand on what it "
+                f"needs, and call it afterwards.{self.own_code.here()}"
+            )
 
     def take_own_seed(self, call: str) -> None:
         """The seeds that the set-up has given so far enter the streams, and no later one will."""

@@ -137,7 +137,7 @@ class Logs:
             if error.obj is None and error.name in _OF_A_LOGGER:
                 error.add_note(
                     f"If {hook} uses self.logger: that is None here, as under Trainer(logger=False). Give numbers to "
-                    "self.log, and pictures to self.trainer.run.log."
+                    "self.log. Append a picture to a list, and give it to self.trainer.run.log at the epoch's end."
                 )
             raise
         finally:

@@ -59,7 +59,7 @@ def _signs_of_chance(one: Trial, other: Trial, values: list[str]) -> list[str]:
 
 def _unsteady(one: Trial, other: Trial, values: list[str]) -> list[str]:
     names = {name for pair in zip(one.rows(), other.rows(), strict=False) for name in differing_names(*pair)}
-    return sorted(names.intersection(["fingerprint", *values])) + ["their length"] * (one.step != other.step)
+    return sorted(names.intersection(["fingerprint", *values])) + ["the number of steps"] * (one.step != other.step)
 
 
 class _Search:

@@ -135,7 +135,8 @@ def describe_coverage(replayer: Replayer, window: Window, opening: Window | None
     elif choose_device(replayer.experiment.keys) == "cuda" and len(hardware.gpus()) == 1:
         why = " (on one GPU, pass nproc=2 share_gpus=true)"
     note(counts != {layout.nproc}, f"nproc={layout.nproc}, where the original had {had}", f"another rank count{why}")
-    other_workers = f"workers={layout.workers}, where the original had {workers}"
+    # The record holds only the last attempt's number.
+    other_workers = f"workers={layout.workers}, where the original {'last ' * bool(history.resumes)}had {workers}"
     note(layout.workers != workers, other_workers, "another worker count")
     if history.finished:
         note(window.evaluates, "the evaluation and the result", "the evaluation and the result (--from last runs them)")

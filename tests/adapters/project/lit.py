@@ -226,6 +226,8 @@ class Drawing(lightning.Callback):
     def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if batch_idx == 0:
             self.samples.append(batch[0].sigmoid())
+        if trainer.run.config.case == "log_in_a_step":
+            trainer.run.log(sample=batch[0].sigmoid())
 
     def on_validation_epoch_end(self, trainer, module):
         trainer.run.log(sample=self.samples.pop())
@@ -238,6 +240,7 @@ def mistaken(run):
     watching = {
         "option": [Shrinking()],
         "logger": [Drawing()],
+        "log_in_a_step": [Drawing()],
         "monitor": [callbacks.ModelCheckpoint(monitor="lost")],
         "interval": [callbacks.ModelCheckpoint(monitor="val/loss", every_n_epochs=2)],
         "path": [callbacks.ModelCheckpoint(monitor="val/loss")],
