@@ -93,11 +93,11 @@ def test_edited_data_is_named_and_an_edited_project_does_not_matter(project, pla
     assert len(rows(project / "again")) == 1
 
 
-@pytest.mark.long
 def test_data_root_moves_no_data_of_a_run_that_has_none(project, reference):
     assert "The run has no data.root" in refused("verify", reference, "+data.root=elsewhere", cwd=project)
 
 
+@pytest.mark.long
 def test_a_cause_outside_the_run_is_told_from_one_inside(project, planted):
     planted()
     said = toolkit("verify", "run", "nproc=1", "--locate", cwd=project, env={"HIDDEN_FACTOR": "2"}, code=1).stdout

@@ -44,9 +44,10 @@ def main(run):
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 4))
     learner = run.learner("model", model, lambda params: torch.optim.Adam(params, 0.01))
     data, scale = run.loader(torch.randn(64, 4), 16), float(os.environ.get("ROUNDING", 1))
+    extra = float(os.environ.get("EXTRA", 0))
     for _ in run.steps(8):
-        run.log(learner.update(lambda model, x: (model(x * scale) - x.sin()).square().mean(), next(data)))
-    return model[0].bias[0].item()
+        run.log(learner.update(lambda model, x: (model(x * scale) - x.sin()).square().mean() + extra, next(data)))
+    return {"bias[0]": model[0].bias[0].item()}
 """
 
 
@@ -57,10 +58,14 @@ def test_weights_that_rounding_moves_are_named_and_can_be_left_out_by_their_full
     verify, elsewhere = ("verify", "run", "--tolerance", "1e-3"), {"cwd": tmp_path, "env": {"ROUNDING": "1.0000002"}}
     said = toolkit(*verify, "--ignore=model/*", **elsewhere, code=1).stdout
     assert "difference is in model/0.bias, model/1.running_mean.\nThe optimizer's state agrees" in said
-    *weights, value = options = re.findall(r"--ignore=\S+", said)
-    assert f"follow the ignored ones. If so, add: {value}" in toolkit(*verify, *weights, **elsewhere, code=1).stdout
+    *weights, value = options = re.findall(r"--ignore=[^\s']+", said)
+    assert f"follow the ignored ones. If so, add: '{value}'" in toolkit(*verify, *weights, **elsewhere, code=1).stdout
     toolkit(*verify, *options, **elsewhere)
     assert "ignored: model/0.bias, model/1.running_mean, result" in toolkit("show", "run", cwd=tmp_path).stdout
+    elsewhere["env"]["EXTRA"] = "5"
+    said = toolkit(*verify, **elsewhere, code=1).stdout
+    assert "differs: loss was" in said
+    assert re.findall(r"--ignore=[^\s']+", said) == options
 
 
 @pytest.mark.long

@@ -95,10 +95,11 @@ class Replayer:
         free = [DATA_ROOT] * has_root + [_THREADS] * self._is_for_any_machine
         if changed := {key: pair for key, pair in changed.items() if key not in free}:
             hint = f" {point_to_tolerance(original)}" if changed.keys() == {_THREADS} else ""
-            data = "data.root may move too" if has_root else "The run has no data.root, so put its data where it was"
+            if DATA_ROOT in changed:
+                hint = " The run has no data.root, so put its data where it was."
             raise ToolkitError(
                 f"A replay runs the recorded config, but {'; '.join(describe_differences(changed))}. Override only "
-                f"what cannot change a result, such as nproc or device. {data}.{hint}"
+                f"what cannot change a result, such as nproc or device{', or the place of data.root' * has_root}.{hint}"
             )
         config, hidden = self.experiment.config, self.experiment.secrets
         # The working files, where they run in place of the recorded source.

@@ -3,9 +3,10 @@
 Training magnifies a rounding error, so each window begins afresh from a recorded checkpoint.
 """
 
+import glob
 import math
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from toolkit.errors import abbreviate
@@ -117,12 +118,15 @@ class TolerantJudge(Judge):
                 verdict.step, verdict.tensors_differ = trial.step if verdict.step is None else verdict.step, True
                 how = f"by {size.relative:.2g}" if size else "in names, shapes or types"
                 verdict.complaints.append(f"At step {trial.step}, the record's {part} and the replay's differ {how}.")
+        # What every step logs is training's, which a weight without a gradient cannot move.
+        counts = Counter(name for row in trial.rows(self._replayer.original) for name in row)
+        of_evaluation = [glob.escape(name) for name in verdict.values if counts[name] < trial.step - trial.window.first]
         if verdict.sizes.get(WEIGHTS, 0) > self._tolerance:
             verdict.complaints.append(f"Nearly all of the weights' difference is in {abbreviate(sizes.chief_weights)}.")
             if verdict.sizes.get(OPTIMIZER, math.inf) <= self._tolerance:
-                verdict.complaints.append(f"{_MOVED_BY_ROUNDING} {_ignoring(sizes.chief_weights + verdict.values)}")
-        elif ignored and verdict.values and not verdict.tensors_differ:
-            verdict.complaints.append(f"{_FOLLOWS_THE_IGNORED} {_ignoring(verdict.values)}")
+                verdict.complaints.append(f"{_MOVED_BY_ROUNDING} {_ignoring(sizes.chief_weights + of_evaluation)}")
+        elif ignored and of_evaluation and not verdict.tensors_differ:
+            verdict.complaints.append(f"{_FOLLOWS_THE_IGNORED} {_ignoring(of_evaluation)}")
 
     def _compares_something(self, trial: Trial, verdict: Verdict) -> bool:
         """A fingerprint tells nothing of a distance."""
