@@ -31,6 +31,34 @@ def test_the_new_memory_of_a_deep_copy_is_no_difference(tmp_path):
     assert "The first operation whose output differs is aten.add.Tensor, in step" in said
 
 
+OWN_WORKERS = """\
+import os, torch
+
+class Samples(list):
+    def __getitem__(self, index):
+        return torch.randn(2)
+
+def main(run):
+    learner, own = run.learner("model", torch.nn.Linear(2, 1), torch.optim.Adam), torch.Generator()
+    data = run.loader(batches=torch.utils.data.BatchSampler(range(8), 4, False), dataset=Samples(range(8)), workers=1)
+    own.manual_seed(os.getpid())
+    for step in run.steps(4):
+        batch = next(data)
+        noise = torch.randn(2, generator=own) if step == 3 else 0
+        run.log(learner.update(lambda model, x: model(x + noise).square().mean(), batch))
+"""
+
+
+@pytest.mark.long
+def test_a_loaders_own_workers_stay_out_of_the_trace(tmp_path):
+    (tmp_path / "a.py").write_text(OWN_WORKERS)
+    (tmp_path / "a.yaml").write_text("{entry: a.main, tensorboard: false, run_dir: run, nproc: 1}")
+    toolkit("train", "a.yaml", cwd=tmp_path)
+    said = toolkit("verify", "run", "--locate", "nproc=1", cwd=tmp_path, code=1).stdout
+    assert "aten.randn.generator, in step 3:\n  a.py:13: " in said
+    assert "A likely cause" not in said
+
+
 STOPPED = """\
 import os, time, torch
 

@@ -152,7 +152,7 @@ class Run:
         sizes = Sizes(
             batch_size, micro_batch_size, 1 if batches is not None and micro_batches is None else micro_batches
         )
-        workers = 0 if context.job.keeps_terminal else context.keys.workers if workers is None else workers
+        workers = 0 if context.job.loads_in_the_rank else context.keys.workers if workers is None else workers
         prefetch = context.keys.prefetch if prefetch is None else prefetch
         options: dict[str, Any] = {"collate": collate, "workers": workers, "prefetch": prefetch}
         loader: Loader

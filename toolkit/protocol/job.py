@@ -101,6 +101,11 @@ class Job:
         return self.debug or self.is_debug_session
 
     @property
+    def loads_in_the_rank(self) -> bool:
+        """Neither a debugger nor a trace can follow a loader's workers."""
+        return self.keeps_terminal or (self.replay is not None and self.replay.traced)
+
+    @property
     def is_debug_session(self) -> bool:
         return self.replay is not None and self.replay.debug_step is not None
 

@@ -42,8 +42,6 @@ def locate_after(replayer: Replayer, last: int, say: Say) -> None:
 
 @contextmanager
 def _traced_twice(replayer: Replayer, window: Window) -> Iterator[tuple[Trial, Trial]]:
-    """Loader workers are processes of their own, which a trace would miss."""
-    window = replace(window, layout=replace(window.layout, workers=0))
     with scratch_trial(replayer, window, traced=True) as one, scratch_trial(replayer, window, traced=True) as other:
         yield one, other
 

@@ -2,6 +2,7 @@
 
 import json
 import linecache
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ class Tracer:
     def installed(self) -> Iterator[None]:
         # Otherwise whatever was in a new tensor's memory would count as a difference.
         torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
+        os.register_at_fork(after_in_child=partial(self.switch, None))  # a child's lines would land among ours
         with watching_operations(self._note_operation):
             self.switch("the set-up")
             yield
