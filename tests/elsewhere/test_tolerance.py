@@ -69,6 +69,18 @@ def test_weights_that_rounding_moves_are_named_and_can_be_left_out_by_their_full
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("end", [4, 8])
+def test_a_loop_that_stops_at_another_step_is_explained_and_shorter_windows_pass(tmp_path, end):
+    stopping = '        if run.step == int(os.environ["END"]):\n            break\n    return'
+    (tmp_path / "a.py").write_text(BIAS_BEFORE_A_NORM.replace("    return", stopping))
+    (tmp_path / "a.yaml").write_text("{entry: a.main, tensorboard: false, run_dir: run}")
+    toolkit("train", "a.yaml", cwd=tmp_path, env={"END": "6"})
+    verify, elsewhere = ("verify", "run", "--tolerance", "1e-3"), {"cwd": tmp_path, "env": {"END": str(end)}}
+    assert "as in early stopping" in toolkit(*verify, **elsewhere, code=1).stdout
+    toolkit(*verify, "--steps", "3", **elsewhere)
+
+
+@pytest.mark.long
 def test_a_logged_value_beyond_the_tolerance_fails(copy_of, programs):
     run = copy_of()
     said = toolkit("verify", run, "--tolerance", "1e-3", cwd=programs, env={"DRIFT": "score", "BY": "1"}, code=1).stdout

@@ -7,7 +7,7 @@ import glob
 import math
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from toolkit.errors import abbreviate
 from toolkit.record.diff.compare import differing_tensors, tensor_digests
@@ -27,6 +27,10 @@ _MOST_NAMED = 40
 _MOVED_BY_ROUNDING = (
     "The optimizer's state agrees, so their true gradient may be zero, as that of a bias before BatchNorm is. Adam "
     "moves such a weight by its rounding errors, and the running mean and the evaluation follow. If so, leave them out:"
+)
+_ENDS_ELSEWHERE = (
+    "The loop ends at another step here. A value that differs can decide that, as in early stopping, even if it is "
+    "ignored. To compare the steps before that, shorten the windows with --steps."
 )
 _FOLLOWS_THE_IGNORED = "The other tensors agree, so these values may only follow the ignored ones. If so, add:"
 
@@ -72,6 +76,12 @@ class TolerantJudge(Judge):
         if verdict.step is not None:
             self._say(f"That is beyond the tolerance of {self._tolerance:g}:")
         super().report(window, verdict)
+
+    def judge(self, trial: Trial, unknowable: Collection[str] = ()) -> Verdict:
+        verdict = super().judge(trial, unknowable)
+        if trial.departure:  # other bits are none here, so it is the loop's end
+            verdict.complaints.insert(1, _ENDS_ELSEWHERE)
+        return verdict
 
     def _describe_success(self, window: Window, verdict: Verdict) -> str:
         what = "every logged value" + (f", and the tensors of step {window.last}" if verdict.digest else "")
