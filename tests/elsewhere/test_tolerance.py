@@ -51,6 +51,7 @@ def main(run):
 """
 
 
+@pytest.mark.long
 def test_weights_that_rounding_moves_are_named_and_can_be_left_out_by_their_full_names(tmp_path):
     (tmp_path / "a.py").write_text(BIAS_BEFORE_A_NORM)
     (tmp_path / "a.yaml").write_text("{entry: a.main, tensorboard: false, run_dir: run}")
