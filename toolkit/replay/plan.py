@@ -135,8 +135,9 @@ def describe_coverage(replayer: Replayer, window: Window, opening: Window | None
     elif choose_device(replayer.experiment.keys) == "cuda" and len(hardware.gpus()) == 1:
         why = " (on one GPU, pass nproc=2 share_gpus=true)"
     note(counts != {layout.nproc}, f"nproc={layout.nproc}, where the original had {had}", f"another rank count{why}")
-    # The record holds only the last attempt's number.
-    other_workers = f"workers={layout.workers}, where the original {'last ' * bool(history.resumes)}had {workers}"
+    # The record holds only the last attempt's config, and not what the code asks for.
+    before = f"where the original {'last ' * bool(history.resumes)}had {workers}"
+    other_workers = f"workers={layout.workers}, {before} (not for a loader whose code sets its workers)"
     note(layout.workers != workers, other_workers, "another worker count")
     if history.finished:
         note(window.evaluates, "the evaluation and the result", "the evaluation and the result (--from last runs them)")
