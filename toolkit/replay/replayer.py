@@ -90,8 +90,9 @@ class Replayer:
         device = "auto" if self._is_for_any_machine and last_attempt.device == "cuda" else last_attempt.device
         as_recorded = [f"nproc={nproc}", f"device={device}", "wandb.mode=disabled", "max_restarts=0"]
         self.experiment = recorded_experiment(original, [*as_recorded, *overrides])
-        changed = differences(original.read_config(), self.experiment.config, self.manifest.format_version)
-        has_root = data_root(original.read_config()) is not None
+        recorded = original.read_config()
+        changed = differences(recorded, self.experiment.config, self.manifest.format_version)
+        has_root = data_root(recorded) is not None
         free = [DATA_ROOT] * has_root + [_THREADS] * self._is_for_any_machine
         if changed := {key: pair for key, pair in changed.items() if key not in free}:
             hint = f" {point_to_tolerance(original)}" if changed.keys() == {_THREADS} else ""

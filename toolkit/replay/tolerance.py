@@ -79,7 +79,7 @@ class TolerantJudge(Judge):
 
     def judge(self, trial: Trial, unknowable: Collection[str] = ()) -> Verdict:
         verdict = super().judge(trial, unknowable)
-        if trial.departure:  # other bits are none here, so it is the loop's end
+        if trial.departure:  # under a tolerance, only the loop's end can be one
             verdict.complaints.insert(1, _ENDS_ELSEWHERE)
         return verdict
 
